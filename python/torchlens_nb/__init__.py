@@ -1,0 +1,1 @@
+"""See inside any PyTorch model from a notebook cell."""

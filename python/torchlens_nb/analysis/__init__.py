@@ -1,0 +1,1 @@
+"""From records to facts: health, replay, summary, gradients and comparison."""

@@ -1,0 +1,1 @@
+"""From facts to static HTML and text."""

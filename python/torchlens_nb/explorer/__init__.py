@@ -1,0 +1,1 @@
+"""The widget, its request handlers and the built bundle."""

@@ -1,0 +1,1 @@
+"""Files: the report, the snapshot and the saved trace."""

@@ -1,0 +1,1 @@
+"""The IPython extension: magics, root names and formatters."""

@@ -1,0 +1,1 @@
+"""From records to scopes, and the static SVG."""

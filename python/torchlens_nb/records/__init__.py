@@ -1,0 +1,1 @@
+"""Plain typed data for one capture, selectors, and where values are kept."""

@@ -1,0 +1,43 @@
+"""The errors and warnings that several parts of the package raise."""
+
+import warnings
+
+
+class TorchLensError(Exception):
+    """The base of every error that this package raises."""
+
+
+class UsageError(TorchLensError, ValueError):
+    """An argument or option is not valid."""
+
+
+class KeyLookupError(TorchLensError, KeyError):
+    """A key names no record, or several."""
+
+    def __str__(self) -> str:
+        # KeyError would show the message as a quoted literal.
+        return str(self.args[0])
+
+
+class ValueUnavailableError(TorchLensError):
+    """A value or gradient was not captured, or is no longer what was captured."""
+
+
+class FileFormatError(TorchLensError, ValueError):
+    """A file is damaged, foreign, too new or past a limit."""
+
+
+class SpillError(TorchLensError, OSError):
+    """Values could not be written to the spill directory."""
+
+
+class TorchLensWarning(UserWarning):
+    """A warning with a stable `code`, which its message starts with."""
+
+    code = ""
+
+
+def warn(code: str, message: str) -> None:
+    warning = TorchLensWarning(f"{code}: {message}")
+    warning.code = code
+    warnings.warn(warning, stacklevel=3)

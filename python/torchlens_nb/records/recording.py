@@ -1,0 +1,102 @@
+"""A document together with its tensors: what every layer below the handles works on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord
+from torchlens_nb.records.values import Slot, ValueKind
+
+T = TypeVar("T")
+
+
+class Operand(NamedTuple):
+    """Stands for the tensor at this position of `OpRecord.args` in an `Invocation`."""
+
+    position: int
+
+
+class Invocation(NamedTuple):
+    """What is needed to make an op's call again. It exists only in the capturing process."""
+
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # The device type and dtype of the autocast that was on.
+    autocast: tuple[str, Any] | None = None
+    # The generator that a random op drew from, and its state before the draw.
+    random: tuple[Any, Any] | None = None
+    grad_enabled: bool = False
+
+
+@dataclass(eq=False)
+class Recording:
+    document: Document
+    # By position in `document.ops` for "op" and "op_grad", in `document.params` for the others.
+    values: dict[ValueKind, dict[int, Slot]] = field(default_factory=dict)
+    # Copies of the parameters and buffers as the run found them, where they may have changed.
+    initial_params: dict[int, Slot] = field(default_factory=dict)
+    invocations: dict[int, Invocation] = field(default_factory=dict)
+    # What is known of a missing value when `values` has no slot for it.
+    has_values: bool = True
+    _memo: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
+
+    def slot(self, kind: ValueKind, index: int) -> Slot:
+        """The slot of a value; an empty one, which knows why, when nothing was kept."""
+        if found := self.values.get(kind, {}).get(index):
+            return found
+        if not self.has_values:
+            return Slot(reason="not_in_file")
+        return Slot(reason="no_grad" if kind.endswith("_grad") else "unsaved")
+
+    def memo(self, compute: "Callable[[Recording], T]") -> T:
+        """`compute(self)`, worked out once. The result must not refer back to the recording."""
+        if compute not in self._memo:
+            self._memo[compute] = compute(self)
+        return cast(T, self._memo[compute])
+
+    def module_of(self, op: OpRecord) -> ModuleRecord:
+        return self.document.modules[self.document.calls[op.call].module]
+
+    def call_chain(self, call: int) -> list[int]:
+        """The calls around this one and then itself, outermost first."""
+        chain = [call]
+        while (parent := self.document.calls[chain[-1]].parent) is not None:
+            chain.append(parent)
+        return chain[::-1]
+
+    def call_key(self, call: int) -> str:
+        """The module's address, with the call's number when the module ran several times."""
+        record = self.document.calls[call]
+        address = self.document.modules[record.module].address
+        return f"{address}:{record.number}" if len(self.calls_of[record.module]) > 1 else address
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        children: list[list[int]] = [[] for _ in self.document.ops]
+        for op in self.document.ops:
+            for parent in op.parents:
+                children[parent].append(op.index)
+        return children
+
+    @cached_property
+    def calls_of(self) -> list[list[int]]:
+        """The calls of each module."""
+        calls: list[list[int]] = [[] for _ in self.document.modules]
+        for index, call in enumerate(self.document.calls):
+            calls[call.module].append(index)
+        return calls
+
+    @cached_property
+    def users_of(self) -> list[list[int]]:
+        """The ops that read each parameter."""
+        users: list[list[int]] = [[] for _ in self.document.params]
+        for op in self.document.ops:
+            for param in {arg.param for arg in op.args if arg.param is not None}:
+                users[param].append(op.index)
+        return users
+
+    @cached_property
+    def by_label(self) -> dict[str, int]:
+        return {op.label: op.index for op in self.document.ops}

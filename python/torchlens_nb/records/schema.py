@@ -1,0 +1,253 @@
+"""The document: everything known about one capture except its tensors.
+
+One versioned schema lies under the saved trace, the snapshot and the report. Records point at
+each other by position in the document's lists.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SCHEMA_ID = "torchlens_nb/1"
+
+Shape = tuple[int, ...]
+Outcome = Literal["complete", "partial", "failed"]
+OpKind = Literal["op", "input", "output", "opaque", "failed"]
+ParamKind = Literal["parameter", "buffer", "constant"]
+Check = Literal["finite", "nonfinite", "not_float", "unchecked"]
+
+
+class Source(Struct, frozen=True, gc=False):
+    """A line of the model's code."""
+
+    file: str
+    line: int
+    function: str
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Geometry(Struct, frozen=True, gc=False):
+    """Where a tensor lies in its storage, in elements."""
+
+    shape: Shape
+    stride: Shape
+    offset: int
+
+
+class Write(Struct, frozen=True, gc=False):
+    """An in-place op that changed an operand through another view of its memory."""
+
+    op: int
+    target: Geometry
+    reader: Geometry
+
+
+class Arg(Struct, frozen=True, gc=False, omit_defaults=True):
+    """One argument, with containers flattened: a tensor (`op`, `param` or both) or `text`.
+
+    `name` is a position ("0"), a keyword ("dim") or a path into either ("0[2]"). A tensor has both
+    `op` and `param` when the parameter was written earlier in the capture, by `op`. Its value is
+    that of `op` with `writes` laid over it, or else that of `param`.
+    """
+
+    name: str
+    op: int | None = None
+    param: int | None = None
+    text: str | None = None
+    writes: tuple[Write, ...] = ()
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.op is not None or self.param is not None
+
+
+class Cause(Struct, frozen=True, gc=False):
+    """The first non-finite cell of a parameter, buffer or constant, as it was during capture."""
+
+    param: int
+    index: Shape
+    value: Literal["nan", "inf", "-inf"]
+
+
+class NonFinite(Struct, gc=False, omit_defaults=True):
+    """The non-finite cells of one value, and where they come from.
+
+    `origins` are the ops where those cells began, this one included if some began here. Intended
+    infinities have no origin; `mask` is the op that first held them.
+    """
+
+    nan: int
+    posinf: int
+    neginf: int
+    first: Shape
+    origins: tuple[int, ...] = ()
+    mask: int | None = None
+    cause: Cause | None = None
+
+
+class Gradient(Struct, gc=False, omit_defaults=True):
+    """What is known of an adjoint even when its value was not kept. `norm` is of finite cells."""
+
+    norm: float | None = None
+    nonfinite: int = 0
+    began_here: bool = False
+
+
+class OpRecord(Struct, gc=False, omit_defaults=True):
+    """One tensor result of one call, or an input, an output, an opaque part or the failed call."""
+
+    index: int
+    label: str
+    func: str
+    call: int
+    args: tuple[Arg, ...] = ()
+    parents: tuple[int, ...] = ()
+    # None only for the failed call and for ragged tensors.
+    shape: Shape | None = None
+    dtype: str = ""
+    device: str = "cpu"
+    nbytes: int = 0
+    # None when there is no formula; 0 for ops that only move data.
+    flops: int | None = None
+    source: Source | None = None
+    check: Check = "unchecked"
+    kind: OpKind = "op"
+    layout: str = "strided"
+    # Position among the tensor results of its call, which are consecutive ops.
+    result: int = 0
+    # The argument name of an input, the path of an output, or what an opaque op stands for.
+    name: str = ""
+    # Largest finite magnitude, when the check found it.
+    absmax: float | None = None
+    nonfinite: NonFinite | None = None
+    # Origins whose non-finite cells decide something here: an index, a Python number, a weight.
+    harmed_by: tuple[int, ...] = ()
+    # Positions in `args` of the operand that was written, and of the one whose memory is shared.
+    mutates: int | None = None
+    aliases: int | None = None
+    # The call handed back that very operand, as `contiguous` or `dropout` in eval mode may.
+    returns_operand: bool = False
+    requires_grad: bool = False
+    # The name of the custom autograd function inside which it ran.
+    autograd_function: str = ""
+    intervention: str = ""
+    # The placements of a DTensor, whose record describes the local shard.
+    placements: str = ""
+    collective: bool = False
+    grad: Gradient | None = None
+
+    @property
+    def layer(self) -> str:
+        """The label without its pass number."""
+        return self.label.partition(":")[0]
+
+
+class ModuleRecord(Struct, gc=False, omit_defaults=True):
+    """One module object. The first is the root, at address "", even for a plain function."""
+
+    address: str
+    type: str
+    # Its own parameters and buffers, not those of its children.
+    params: tuple[int, ...] = ()
+    training: bool = False
+    # Further addresses of a module that is registered in several places.
+    aliases: tuple[str, ...] = ()
+
+
+class CallRecord(Struct, gc=False, omit_defaults=True):
+    """One call of a module. It spans `ops[start:stop]`; the first call spans the whole capture."""
+
+    module: int
+    parent: int | None
+    # Which call of this module it is, from 1.
+    number: int
+    start: int
+    stop: int
+    # The ops that produced its tensor outputs; they lie before `start` when it only hands one on.
+    outputs: tuple[int, ...] = ()
+
+
+class ParamRecord(Struct, gc=False, omit_defaults=True):
+    """A tensor that the run found already there: a parameter, a buffer or another constant."""
+
+    address: str
+    kind: ParamKind
+    shape: Shape
+    dtype: str
+    device: str = "cpu"
+    nbytes: int = 0
+    requires_grad: bool = False
+    # Further addresses of a tied weight.
+    aliases: tuple[str, ...] = ()
+    placements: str = ""
+    grad: Gradient | None = None
+
+
+class Notice(Struct, frozen=True):
+    """Something the reader must know to trust the trace. The text quotes no tensor values."""
+
+    code: str
+    text: str
+
+
+class Failure(Struct, frozen=True):
+    """The exception that ended the run. Its message may quote data."""
+
+    type: str
+    message: str
+    op: int
+
+
+class Conditions(Struct, omit_defaults=True):
+    """The circumstances of the run."""
+
+    torch_version: str = ""
+    package_version: str = ""
+    training: bool = False
+    grad_mode: Literal["grad", "no_grad", "inference"] = "grad"
+    # Each autocast state that some op ran under, such as "cpu:bfloat16".
+    autocast: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    rank: int | None = None
+    world_size: int | None = None
+
+
+class Saving(Struct, omit_defaults=True):
+    """Which values were asked for and which were kept, as counts of ops."""
+
+    policy: str = "all"
+    saved: int = 0
+    saved_bytes: int = 0
+    spilled: int = 0
+    over_budget: int = 0
+    # Kept although not asked for, or past the budget, because they surround a first fault.
+    around_fault: int = 0
+    budget: int | None = None
+
+
+class Backward(Struct, omit_defaults=True):
+    """The backward passes that were observed. `seeds` are the ops they started from."""
+
+    seeds: tuple[int, ...] = ()
+
+
+class Document(Struct, omit_defaults=True):
+    """One execution path of one model."""
+
+    schema: str
+    name: str
+    outcome: Outcome
+    ops: list[OpRecord]
+    modules: list[ModuleRecord]
+    calls: list[CallRecord]
+    params: list[ParamRecord]
+    notices: list[Notice]
+    conditions: Conditions
+    saving: Saving
+    failure: Failure | None = None
+    backward: Backward | None = None
+    # A `record` block has no return value, so any value it leaves unused may be a result.
+    open_ended: bool = False

@@ -1,0 +1,75 @@
+"""Where one tensor of a trace is kept: in memory, on disk, or nowhere, for a stated reason."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.records.torch_private import version_of
+
+ValueKind = Literal["op", "param", "op_grad", "param_grad"]
+Missing = Literal["unsaved", "over_budget", "overwritten", "failed", "no_grad", "not_in_file"]
+
+WHY_MISSING: dict[Missing, str] = {
+    "unsaved": 'it was not saved; capture with save="all" or a selector that matches it',
+    "over_budget": "the save budget was spent; raise max_saved_bytes or set spill_dir",
+    "overwritten": "it was overwritten after it was recorded; capture again",
+    "failed": "the call failed before it had a result",
+    "no_grad": "no gradient was captured; capture with backward=True or backward=<function>",
+    "not_in_file": "this file holds no values; save the trace with log.save(path) to keep them",
+}
+
+
+class Slot:
+    """Holds a tensor without copying it, and notices when something has written to it since."""
+
+    __slots__ = ("cache", "live", "loader", "reason", "tensor", "version")
+
+    def __init__(
+        self,
+        tensor: torch.Tensor | None = None,
+        *,
+        loader: Callable[[], torch.Tensor] | None = None,
+        reason: Missing = "unsaved",
+        live: bool = False,
+    ) -> None:
+        self.loader = loader
+        self.reason = reason
+        # A live slot follows its tensor, as for a parameter, so a write marks it but keeps it.
+        self.live = live
+        # Free for the statistics of the value, with the version they were computed at.
+        self.cache: Any = None
+        self.hold(tensor)
+
+    def hold(self, tensor: torch.Tensor | None) -> None:
+        self.tensor = tensor
+        self.version = None if tensor is None else version_of(tensor)
+
+    def drop(self, reason: Missing) -> None:
+        self.tensor = self.version = None
+        self.reason = reason
+
+    @property
+    def on_disk(self) -> bool:
+        return self.tensor is None and self.loader is not None
+
+    @property
+    def changed(self) -> bool:
+        return self.tensor is not None and version_of(self.tensor) != self.version
+
+    @property
+    def missing(self) -> Missing | None:
+        """Why there is no value, or None when there is one. Reads nothing from disk."""
+        if self.tensor is None:
+            return None if self.loader else self.reason
+        return "overwritten" if self.changed and not self.live else None
+
+    def get(self, what: str = "this record") -> torch.Tensor:
+        """The detached value. One on disk is memory-mapped, so only the cells used are read."""
+        if missing := self.missing:
+            raise ValueUnavailableError(f"{what} has no value: {WHY_MISSING[missing]}")
+        if self.tensor is not None:
+            return self.tensor
+        assert self.loader is not None
+        return self.loader()
