@@ -1,0 +1,54 @@
+"""The shell of every offline page: one file that can load nothing and run only our own script.
+
+The script is the bundle of js/src/page.tsx. It finds the page's data in `#tl-data` and starts the
+app that `data-app` names there, in the element `#tl-app` of the body.
+"""
+
+import base64
+import hashlib
+from functools import cache
+from html import escape
+from importlib.resources import files
+from string import Template
+
+import msgspec
+
+POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; "
+    "base-uri 'none'; form-action 'none'"
+)
+
+
+@cache
+def template(name: str) -> str:
+    """A file of export/templates."""
+    return files("torchlens_nb").joinpath("export", "templates", name).read_text("utf-8")
+
+
+def json_script(element_id: str, data: object, app: str = "") -> str:
+    """A script element that holds data. Without `<`, no text in it can end the element."""
+    text = msgspec.json.encode(data).decode().replace("<", "\\u003c")
+    attributes = f'id="{element_id}"' + (f' data-app="{app}"' if app else "")
+    return f'<script type="application/json" {attributes}>{text}</script>'
+
+
+def render_page(title: str, body: str, *, css: str = "", app: str = "", data: object = None) -> str:
+    """A whole page around `body`, which is already escaped. Without `app` it has no script."""
+    policy, scripts = POLICY, ""
+    if app:
+        script, digest = _bundle()
+        policy += f"; script-src 'sha256-{digest}'"
+        scripts = f"{json_script('tl-data', data, app)}\n<script>{script}</script>"
+    return Template(template("page.html")).substitute(
+        policy=policy,
+        title=escape(title),
+        css=template("page.css") + css,
+        body=body,
+        scripts=scripts,
+    )
+
+
+@cache
+def _bundle() -> tuple[str, str]:
+    script = files("torchlens_nb").joinpath("explorer", "static", "page.js").read_text("utf-8")
+    return script, base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
