@@ -1,0 +1,220 @@
+"""The model as a table: one row per module, with repeated blocks folded into one.
+
+Ops and parameters are added up bottom-up in a single pass, so the cost is linear in the trace.
+A tied weight counts once in every row that holds it, however many addresses it has there.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import prod
+
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class SummaryRow:
+    """A module, or a run of alike siblings. Counts cover the whole run and all that is inside."""
+
+    address: str
+    # The address below the row's parent.
+    name: str
+    type: str
+    depth: int
+    # The addresses folded into this row, its own first. Rows below it describe the first only.
+    members: tuple[str, ...]
+    calls: int
+    # Of the first tensor that its first call returned.
+    shape: Shape | None
+    ops: int
+    params: int
+    flops: int
+    # The size of every op's result, whether or not it was saved. Views take none.
+    output_bytes: int
+    ops_without_formula: int
+
+    @property
+    def repeats(self) -> int:
+        return len(self.members)
+
+
+@dataclass(frozen=True)
+class SummaryTable:
+    """`rows` are in depth-first order from the root, whose row holds the totals."""
+
+    rows: tuple[SummaryRow, ...]
+    num_params: int
+    trainable_params: int
+    flops: int
+    output_bytes: int
+    # How many ops of each function are missing from `flops`, commonest first.
+    without_formula: dict[str, int]
+
+
+@dataclass(slots=True)
+class _Node:
+    children: list[int] = field(default_factory=list)
+    params: set[int] = field(default_factory=set)
+    ops: int = 0
+    flops: int = 0
+    output_bytes: int = 0
+    ops_without_formula: int = 0
+    # Equal for modules that are alike all the way down.
+    pattern: int = 0
+
+
+def summary_of(recording: Recording) -> SummaryTable:
+    return recording.memo(_summarise)
+
+
+def ops_inside(recording: Recording, module: int) -> list[int]:
+    """The ops that ran in a module or, as for a ModuleList, in the modules below it."""
+    document = recording.document
+    spans = [
+        document.calls[call]
+        for below in _subtree(recording, module)
+        for call in recording.calls_of[below]
+    ]
+    inside: list[int] = []
+    for call in sorted(spans, key=lambda call: call.start):
+        inside += range(max(call.start, inside[-1] + 1 if inside else 0), call.stop)
+    return inside
+
+
+def params_inside(recording: Recording, module: int) -> list[int]:
+    """The parameters of a module and of those below it, tied ones once."""
+    document = recording.document
+    held = {
+        index for below in _subtree(recording, module) for index in document.modules[below].params
+    }
+    return [
+        index
+        for index, param in enumerate(document.params)
+        if param.kind == "parameter" and (index in held or module == 0)
+    ]
+
+
+def _subtree(recording: Recording, module: int) -> list[int]:
+    modules = recording.document.modules
+    prefix = f"{modules[module].address}." if module else ""
+    return [
+        index
+        for index, record in enumerate(modules)
+        if index == module
+        or any(name.startswith(prefix) for name in (record.address, *record.aliases))
+    ]
+
+
+def _summarise(recording: Recording) -> SummaryTable:
+    document = recording.document
+    nodes = [_Node() for _ in document.modules]
+    without_formula: Counter[str] = Counter()
+    for op in document.ops:
+        if op.kind in ("input", "output"):
+            continue
+        node = nodes[document.calls[op.call].module]
+        node.ops += 1
+        if op.aliases is None or op.mutates is not None:
+            node.output_bytes += op.nbytes
+        if op.flops is not None:
+            node.flops += op.flops
+        elif op.kind != "failed":
+            node.ops_without_formula += 1
+            without_formula[op.func] += 1
+    sizes = [prod(p.shape) if p.kind == "parameter" else 0 for p in document.params]
+    _add_up(recording, nodes, sizes)
+    rows = _rows(recording, nodes, sizes)
+    trainable = sum(size for size, p in zip(sizes, document.params, strict=True) if p.requires_grad)
+    root = rows[0]
+    return SummaryTable(
+        rows,
+        root.params,
+        trainable,
+        root.flops,
+        root.output_bytes,
+        dict(without_formula.most_common()),
+    )
+
+
+def _add_up(recording: Recording, nodes: list[_Node], sizes: list[int]) -> None:
+    """Links each module to the nearest one above its address, and totals from the leaves up."""
+    modules = recording.document.modules
+    positions = {module.address: index for index, module in enumerate(modules)}
+    for index, module in enumerate(modules[1:], 1):
+        above = module.address.rpartition(".")[0]
+        while above and above not in positions:
+            above = above.rpartition(".")[0]
+        nodes[positions.get(above, 0)].children.append(index)
+    nodes[0].params.update(range(len(sizes)))
+    patterns: dict[object, int] = {}
+    for index in sorted(range(len(nodes)), key=lambda index: -len(modules[index].address)):
+        node = nodes[index]
+        node.params.update(modules[index].params)
+        for child in map(nodes.__getitem__, node.children):
+            node.params |= child.params
+            node.ops += child.ops
+            node.flops += child.flops
+            node.output_bytes += child.output_bytes
+            node.ops_without_formula += child.ops_without_formula
+        pattern = (
+            modules[index].type,
+            len(recording.calls_of[index]),
+            _shape_of(recording, index),
+            node.flops,
+            tuple(sizes[param] for param in modules[index].params),
+            tuple(nodes[child].pattern for child in node.children),
+        )
+        node.pattern = patterns.setdefault(pattern, len(patterns))
+
+
+def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[SummaryRow, ...]:
+    modules = recording.document.modules
+    rows: list[SummaryRow] = []
+    pending = [([0], 0, "")]
+    while pending:
+        run, depth, above = pending.pop()
+        first = modules[run[0]]
+        members = [nodes[index] for index in run]
+        held = set[int]().union(*(node.params for node in members))
+        rows.append(
+            SummaryRow(
+                address=first.address,
+                name=first.address[len(above) + 1 :] if above else first.address,
+                type=first.type,
+                depth=depth,
+                members=tuple(modules[index].address for index in run),
+                calls=len(recording.calls_of[run[0]]),
+                shape=_shape_of(recording, run[0]),
+                ops=sum(node.ops for node in members),
+                params=sum(sizes[param] for param in held),
+                flops=sum(node.flops for node in members),
+                output_bytes=sum(node.output_bytes for node in members),
+                ops_without_formula=sum(node.ops_without_formula for node in members),
+            )
+        )
+        runs: list[list[int]] = []
+        for child in members[0].children:
+            last = runs[-1][-1] if runs else None
+            if (
+                last is not None
+                and nodes[last].pattern == nodes[child].pattern
+                and _stem(modules[last].address) == _stem(modules[child].address)
+            ):
+                runs[-1].append(child)
+            else:
+                runs.append([child])
+        pending += [(run, depth + 1, first.address) for run in reversed(runs)]
+    return tuple(rows)
+
+
+def _stem(address: str) -> str:
+    """Only numbered siblings are repeats: `query` and `key` are alike but play different parts."""
+    return address.rstrip("0123456789").rstrip("_")
+
+
+def _shape_of(recording: Recording, module: int) -> Shape | None:
+    document = recording.document
+    for call in recording.calls_of[module]:
+        if outputs := document.calls[call].outputs:
+            return document.ops[outputs[0]].shape
+    return None

@@ -1,0 +1,60 @@
+"""One module of the model, with all its calls."""
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from torchlens_nb.analysis.summary import ops_inside, params_inside
+from torchlens_nb.handles.base import Handle
+from torchlens_nb.handles.op import Op
+from torchlens_nb.handles.param import Param
+
+if TYPE_CHECKING:
+    from torchlens_nb.handles.trace import Trace
+
+
+class Module(Handle):
+    """A module as the trace saw it. The root's address is ""."""
+
+    def __init__(self, trace: "Trace", index: int) -> None:
+        super().__init__(trace, index)
+        self.index = index
+        self.record = trace.recording.document.modules[index]
+
+    @property
+    def address(self) -> str:
+        return self.record.address
+
+    @property
+    def type(self) -> str:
+        """The name of its class."""
+        return self.record.type
+
+    @property
+    def num_calls(self) -> int:
+        return len(self.recording.calls_of[self.index])
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """Every op that ran inside it, at any depth."""
+        return tuple(Op(self.trace, index) for index in ops_inside(self.recording, self.index))
+
+    @property
+    def outputs(self) -> tuple[Op, ...]:
+        """The ops whose values it returned, call after call."""
+        calls = self.recording.document.calls
+        mine = self.recording.calls_of[self.index]
+        return tuple(Op(self.trace, index) for call in mine for index in calls[call].outputs)
+
+    @property
+    def params(self) -> tuple[Param, ...]:
+        """Its parameters and those of the modules below it, tied ones once."""
+        return tuple(
+            Param(self.trace, index) for index in params_inside(self.recording, self.index)
+        )
+
+    @property
+    def num_params(self) -> int:
+        return sum(prod(param.shape) for param in self.params)
+
+    def __repr__(self) -> str:
+        return f"<Module {self.address or '(root)'}: {self.type}>"

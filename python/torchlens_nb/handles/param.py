@@ -1,0 +1,67 @@
+"""A parameter, or another tensor that the run found already there."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from torchlens_nb.handles.base import Handle
+from torchlens_nb.records.schema import ParamKind, Shape
+
+if TYPE_CHECKING:
+    from torchlens_nb.arrays.stats import Stats
+    from torchlens_nb.handles.trace import Trace
+
+
+class Param(Handle):
+    """A parameter, buffer or constant. Its value is live: it follows the model."""
+
+    def __init__(self, trace: "Trace", index: int) -> None:
+        super().__init__(trace, index)
+        self.index = index
+        self.record = trace.recording.document.params[index]
+
+    @property
+    def address(self) -> str:
+        return self.record.address
+
+    @property
+    def kind(self) -> ParamKind:
+        return self.record.kind
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.record.shape)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.record.dtype, None)
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self.recording.slot("param", self.index).get(self.address)
+
+    @property
+    def grad(self) -> torch.Tensor:
+        return self.recording.slot("param_grad", self.index).get(f"the gradient of {self.address}")
+
+    @property
+    def changed(self) -> bool:
+        """Whether it has been written since the capture."""
+        return self.recording.slot("param", self.index).changed
+
+    @property
+    def used_by(self) -> tuple[str, ...]:
+        """The labels of the ops that read it."""
+        ops = self.recording.document.ops
+        return tuple(ops[index].label for index in self.recording.users_of[self.index])
+
+    def stats(self) -> "Stats":
+        """Statistics of the value as it is now. Its card shows them until it changes."""
+        from torchlens_nb.arrays.stats import stats_of
+
+        slot = self.recording.slot("param", self.index)
+        slot.get(self.address)
+        return stats_of(slot)
+
+    def __repr__(self) -> str:
+        return f"<Param {self.address} {self.record.dtype}{list(self.shape)}>"

@@ -1,0 +1,199 @@
+"""The object that `trace`, `record` and `load` return."""
+
+from collections.abc import Iterator
+from math import prod
+from os import PathLike
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from torchlens_nb.analysis import keys
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.handles.base import Shown
+from torchlens_nb.handles.findings import Health, Summary, Verification
+from torchlens_nb.handles.module import Module
+from torchlens_nb.handles.op import Layer, Op
+from torchlens_nb.handles.param import Param
+from torchlens_nb.handles.views import ByAddress, Listing
+from torchlens_nb.records.errors import KeyLookupError, UsageError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Outcome
+from torchlens_nb.records.selectors import Selector, select
+
+UNFILLED = "this trace is still being recorded; use it after the `with tl.record(...)` block"
+
+
+class Trace(Shown):
+    """The record of one execution path of a model. `log[key]` finds its ops and parameters."""
+
+    def __init__(self, recording: Recording | None, output: Any = None) -> None:
+        self._recording = recording
+        self._output = output
+        self._summary: Summary | None = None
+
+    @property
+    def recording(self) -> Recording:
+        if self._recording is None:
+            raise UsageError(UNFILLED)
+        return self._recording
+
+    @recording.setter
+    def recording(self, recording: Recording) -> None:
+        self._recording = recording
+        self._summary = None
+
+    @property
+    def output(self) -> Any:
+        """What the call returned."""
+        if self._recording is None:
+            raise UsageError(UNFILLED)
+        return self._output
+
+    @output.setter
+    def output(self, output: Any) -> None:
+        self._output = output
+
+    @property
+    def name(self) -> str:
+        return self.recording.document.name
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.recording.document.outcome
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What the reader must know to trust this trace."""
+        return tuple(notice.text for notice in self.recording.document.notices)
+
+    @property
+    def ops(self) -> Listing[Op]:
+        """Every op in execution order, inputs and outputs included."""
+        return Listing(len(self), lambda index: Op(self, index), self._op_named)
+
+    @property
+    def layers(self) -> Listing[Layer]:
+        """Every place in the model, with its passes."""
+        passes = keys.layers_of(self.recording)
+        labels = self.recording.memo(_layer_labels)
+
+        def named(label: str) -> Layer:
+            if label not in passes:
+                raise KeyLookupError(keys.no_such("layer", label, labels))
+            return Layer(self, label, passes[label])
+
+        return Listing(len(labels), lambda position: named(labels[position]), named)
+
+    @property
+    def params(self) -> ByAddress[Param]:
+        listed, positions = self.recording.memo(_stored)[True]
+        return ByAddress("parameter", listed, positions, lambda index: Param(self, index))
+
+    @property
+    def buffers(self) -> ByAddress[Param]:
+        """Buffers, and the other tensors that the run found already there."""
+        listed, positions = self.recording.memo(_stored)[False]
+        return ByAddress("buffer", listed, positions, lambda index: Param(self, index))
+
+    @property
+    def modules(self) -> ByAddress[Module]:
+        listed = self.recording.memo(_module_addresses)
+        positions = keys.addresses_of(self.recording).modules
+        return ByAddress("module", listed, positions, lambda index: Module(self, index))
+
+    @property
+    def num_params(self) -> int:
+        """The number of weights, tied ones once."""
+        return sum(prod(p.shape) for p in self.recording.document.params if p.kind == "parameter")
+
+    @property
+    def flops(self) -> int:
+        """A multiply-add counts 2. `summary()` lists the ops that have no formula."""
+        return sum(op.flops or 0 for op in self.recording.document.ops)
+
+    @property
+    def failed_op(self) -> Op | None:
+        failure = self.recording.document.failure
+        return None if failure is None else Op(self, failure.op)
+
+    @property
+    def interventions(self) -> tuple[Op, ...]:
+        """The ops whose values an intervention changed."""
+        return tuple(Op(self, op.index) for op in self.recording.document.ops if op.intervention)
+
+    @property
+    def health(self) -> Health:
+        return Health(self)
+
+    def summary(self) -> Summary:
+        """Shapes, parameters, FLOPs and output bytes by module."""
+        if self._summary is None:
+            self._summary = Summary(self)
+        return self._summary
+
+    def verify(self) -> Verification:
+        """Replays each op from its saved operands and compares the results."""
+        from torchlens_nb.analysis.verify import verify
+
+        return Verification(self, verify(self.recording))
+
+    def find(self, selector: Selector) -> list[Op]:
+        """The ops that match, in execution order."""
+        return [Op(self, index) for index in select(self.recording, selector)]
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes the trace with its values, for `tl.load`."""
+        from torchlens_nb.export.saved import save
+
+        return save(self.recording, path)
+
+    def __getitem__(self, key: str | SupportsIndex) -> Op | Layer | Param:
+        target = keys.resolve(self.recording, key)
+        if target.kind == "layer":
+            return Layer(self, target.label, target.indices)
+        return (Op if target.kind == "op" else Param)(self, target.indices[0])
+
+    def __contains__(self, key: object) -> bool:
+        if isinstance(key, Op | Layer | Param):
+            return key.recording is self.recording
+        return isinstance(key, str | SupportsIndex) and keys.is_key(self.recording, key)
+
+    def __iter__(self) -> Iterator[Op]:
+        return iter(self.ops)
+
+    def __len__(self) -> int:
+        return len(self.recording.document.ops)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [] if self._recording is None else keys.all_keys(self._recording)
+
+    def _op_named(self, label: str) -> Op:
+        found = self[label]
+        if not isinstance(found, Op):
+            raise KeyLookupError(f"{label!r} names {found!r}, not one op; use log[{label!r}]")
+        return found
+
+    def __repr__(self) -> str:
+        if self._recording is None:
+            return "<Trace, still being recorded>"
+        return f"<Trace of {self.name}, {len(self):,} ops. {verdict_of(self._recording).headline}>"
+
+
+def _layer_labels(recording: Recording) -> list[str]:
+    return list(keys.layers_of(recording))
+
+
+def _module_addresses(recording: Recording) -> list[str]:
+    return [module.address for module in recording.document.modules]
+
+
+def _stored(recording: Recording) -> dict[bool, tuple[list[str], dict[str, int]]]:
+    """The addresses to list and to find, for the parameters (True) and for the rest."""
+    tables: dict[bool, tuple[list[str], dict[str, int]]] = {True: ([], {}), False: ([], {})}
+    for index, record in enumerate(recording.document.params):
+        listed, positions = tables[record.kind == "parameter"]
+        listed.append(record.address)
+        positions.update(dict.fromkeys((record.address, *record.aliases), index))
+    return tables
