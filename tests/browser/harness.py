@@ -1,0 +1,253 @@
+"""Real Chromium, a real Jupyter server and real files, for tests and for scripts.
+
+    with chromium() as browser, jupyterlab(browser) as lab:
+        notebook = lab.open("import torch", "torch.eye(3)").run_all()
+        notebook.output(1).screenshot(path="output.png")
+
+Every server has its own port, token and folders, so several can run at once.
+"""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).resolve().parents[2]
+# Generous, because a kernel's first `import torch` is slow on a busy machine.
+TIMEOUT_S = 120
+VIEWPORT = {"width": 1400, "height": 1000}
+LAB_SETTINGS = {
+    # The theme follows the colour scheme of each page, so tests do not share it.
+    "apputils-extension/themes": {"adaptive-theme": True},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # Keeps off-screen cells in the document, where locators can find them.
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "docmanager-extension/plugin": {"autosave": False},
+}
+
+
+@contextmanager
+def chromium():
+    """The Chromium on PATH, or else Playwright's own."""
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        path = shutil.which("chromium") or shutil.which("chromium-browser")
+        with playwright.chromium.launch(executable_path=path, args=["--disable-quic"]) as browser:
+            yield browser
+
+
+class Tab:
+    """A page in a browser context of its own, with the URLs it requested and its errors."""
+
+    def __init__(self, browser, *, theme="light", javascript=True, **context_options):
+        options = {"viewport": VIEWPORT, "permissions": ["clipboard-read", "clipboard-write"]}
+        self.context = browser.new_context(
+            color_scheme=theme, java_script_enabled=javascript, **options | context_options
+        )
+        self.page = self.context.new_page()
+        self.page.set_default_navigation_timeout(TIMEOUT_S * 1000)
+        self.requests = []
+        self.errors = []
+        self.page.on("request", lambda request: self.requests.append(request.url))
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on("console", self._on_console)
+
+    def _on_console(self, message):
+        if message.type == "error":
+            self.errors.append(message.text)
+
+    def set_theme(self, theme):
+        self.page.emulate_media(color_scheme=theme)
+
+    def close(self):
+        self.context.close()
+
+
+class FileTab(Tab):
+    """A file opened through file://. `requests` lists what it fetched besides itself."""
+
+    def __init__(self, browser, path, **options):
+        super().__init__(browser, **options)
+        url = Path(path).resolve().as_uri()
+        self.page.goto(url)
+        self.requests.remove(url)
+
+
+class Notebook(Tab):
+    """An open notebook. Cells are numbered from 0."""
+
+    def __init__(self, browser, url, path, **options):
+        super().__init__(browser, **options)
+        self.path = path
+        self.page.goto(url)
+        self.page.wait_for_function(
+            """() => window.jupyterapp?.shell.currentWidget?.sessionContext
+                ?.kernelDisplayStatus === 'idle'""",
+            timeout=TIMEOUT_S * 1000,
+            polling=100,
+        )
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def command(self, name, **args):
+        """Runs a JupyterLab command, such as "notebook:clear-all-cell-outputs", to its end."""
+        self.page.evaluate(
+            """([name, args, seconds]) => new Promise((resolve, reject) => {
+                jupyterapp.commands.execute(name, args).then(() => resolve(), reject);
+                setTimeout(() => reject(new Error(`${name} did not finish`)), seconds * 1000);
+            })""",
+            [name, args, TIMEOUT_S],
+        )
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def output(self, index):
+        """All the outputs of a cell. Locators below it reach into shadow roots."""
+        return self.cell(index).locator(".jp-OutputArea").first
+
+    def run_all(self):
+        self.command("notebook:run-all-cells")
+        self._raise_errors(self._cells())
+        return self
+
+    def run(self, index, *, wait=True):
+        """Runs one cell. With `wait=False` it returns while the kernel is still busy."""
+        self._on_notebook("{ notebook.deselectAll(); notebook.activeCellIndex = arg }", index)
+        if wait:
+            self.command("notebook:run-cell")
+            self._raise_errors([self._cells()[index]])
+        else:
+            self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+        return self.output(index)
+
+    def evaluate(self, expression):
+        """The value of a Python expression in the kernel, which must be JSON-serialisable."""
+        reply = self.page.evaluate(
+            """async (value) => {
+                const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+                const request = { code: "", silent: true, user_expressions: { value } };
+                return (await kernel.requestExecute(request).done).content.user_expressions.value;
+            }""",
+            f"__import__('IPython').display.Pretty(__import__('json').dumps(({expression})))",
+        )
+        assert reply["status"] == "ok", f"{reply['ename']}: {reply['evalue']}"
+        return json.loads(reply["data"]["text/plain"])
+
+    def set_theme(self, theme):
+        super().set_theme(theme)
+        is_light = json.dumps(theme == "light")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", is_light)
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def save(self):
+        """Saves the notebook and returns it as it is on disk."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        return nbformat.read(self.path, as_version=4)
+
+    def close(self):
+        if not self.page.is_closed():
+            self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        super().close()
+
+    def _on_notebook(self, body, arg=None):
+        call = f"((notebook) => {body})(jupyterapp.shell.currentWidget.content)"
+        return self.page.evaluate(f"(arg) => {call}", arg)
+
+    def _cells(self):
+        return self._on_notebook("notebook.model.toJSON().cells")
+
+    @staticmethod
+    def _raise_errors(cells):
+        for cell in cells:
+            if "raises-exception" not in cell["metadata"].get("tags", ()):
+                for output in cell.get("outputs", ()):
+                    assert output["output_type"] != "error", "\n".join(output["traceback"])
+
+
+def code_cell(source, *, html=None, raises=False):
+    """A cell with a saved HTML output, or one that is meant to raise."""
+    outputs = [nbformat.v4.new_output("display_data", {"text/html": html})] if html else []
+    tags = ["raises-exception"] if raises else []
+    return nbformat.v4.new_code_cell(source, outputs=outputs, metadata={"tags": tags})
+
+
+class Lab:
+    """A running server. Its kernels work in `folder` and can import `tests.models`."""
+
+    def __init__(self, browser, url, token, folder):
+        self.browser, self.url, self.token, self.folder = browser, url, token, folder
+        self.notebooks = []
+
+    def open(self, *cells, app="lab", **options):
+        """Opens a new notebook in JupyterLab, or in Notebook 7 with `app="notebook"`.
+
+        Cells are source strings or nbformat cells. The file is unsigned, so any outputs that they
+        bring are untrusted, as in a notebook from a colleague.
+        """
+        notebook = nbformat.v4.new_notebook(
+            cells=[code_cell(cell) if isinstance(cell, str) else cell for cell in cells],
+            metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+        )
+        name = secrets.token_hex(4)
+        path = self.folder / f"{name}.ipynb"
+        nbformat.write(notebook, path)
+        route = {"lab": f"lab/workspaces/{name}/tree", "notebook": "notebooks"}[app]
+        url = f"{self.url}{route}/{path.name}?token={self.token}"
+        self.notebooks.append(Notebook(self.browser, url, path, **options))
+        return self.notebooks[-1]
+
+
+def isolated_environment(home):
+    """An environment in which Jupyter and IPython neither read nor write the user's own files."""
+    folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    return os.environ | {name: str(home / name) for name in folders} | {"PYTHONPATH": str(ROOT)}
+
+
+@contextmanager
+def jupyterlab(browser):
+    """Starts JupyterLab with the demo's configuration: on loopback, with a token."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        home = Path(scratch)
+        environment = isolated_environment(home)
+        settings = Path(environment["JUPYTER_CONFIG_DIR"], "lab/user-settings/@jupyterlab")
+        for plugin, values in LAB_SETTINGS.items():
+            path = settings / f"{plugin}.jupyterlab-settings"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(values))
+        folder, log = home / "notebooks", home / "server.log"
+        folder.mkdir()
+        command = [
+            *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+            f"--config={ROOT / 'jupyter-config/jupyter_lab_config.py'}",
+            f"--port={20000 + secrets.randbelow(10000)}",
+            "--LabApp.expose_app_in_browser=True",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
+        ]
+        with (
+            log.open("w") as sink,
+            subprocess.Popen(command, cwd=folder, env=environment, stdout=sink, stderr=sink) as lab,
+        ):
+            try:
+                info = _wait_for_server(lab, Path(environment["JUPYTER_RUNTIME_DIR"]), log)
+                yield Lab(browser, info["url"], info["token"], folder)
+            finally:
+                lab.terminate()
+
+
+def _wait_for_server(process, runtime, log):
+    deadline = time.monotonic() + TIMEOUT_S
+    while "is running at" not in log.read_text():
+        assert process.poll() is None, log.read_text()
+        assert time.monotonic() < deadline, log.read_text()
+        time.sleep(0.1)
+    return json.loads((runtime / f"jpserver-{process.pid}.json").read_text())

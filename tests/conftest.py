@@ -1,0 +1,51 @@
+"""Fixtures for tests in a real browser. Nothing starts until a test asks for one."""
+
+import pytest
+from hypothesis import settings
+
+from tests.browser.harness import FileTab, chromium, jupyterlab
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_collection_modifyitems(items):
+    # Once started, Playwright keeps an event loop running in this thread, which other tests may
+    # need for themselves.
+    items.sort(key=lambda item: "browser" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def lab_server(browser):
+    """The one server of the run. Whoever opens a notebook through this fixture closes it."""
+    with jupyterlab(browser) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(lab_server):
+    """The server, with the notebooks that the test opened closed after it."""
+    already_open = len(lab_server.notebooks)
+    yield lab_server
+    while len(lab_server.notebooks) > already_open:
+        lab_server.notebooks.pop().close()
+
+
+@pytest.fixture
+def open_file(browser):
+    """`open_file(path, javascript=True, theme="light")` gives a `FileTab`."""
+    tabs = []
+
+    def open_file(path, **options):
+        tabs.append(FileTab(browser, path, **options))
+        return tabs[-1]
+
+    yield open_file
+    for tab in tabs:
+        tab.close()
