@@ -1,0 +1,95 @@
+"""The shape of the source: who may import whom, and where torch's private API may appear."""
+
+import ast
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGE = ROOT / "python/torchlens_nb"
+LAYERS = [
+    *("records", "options", "arrays", "capture", "analysis", "graph", "cards", "explorer"),
+    *("export", "handles", "bridge", "api", "extension", "cli", "__init__", "__main__"),
+]
+PRIVATE_HOME = PACKAGE / "records/torch_private.py"
+TORCH_OBJECTS = (torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.Generator)
+PRIVATE_ATTRIBUTES = {
+    name for owner in TORCH_OBJECTS for name in dir(owner) if re.fullmatch(r"_[^_].*", name)
+}
+
+
+def sources():
+    return {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+
+
+def imports(tree):
+    """Every dotted name that is imported anywhere in the tree, inside functions too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def downward_imports(layer, tree):
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    if layer in ("cli", "__init__", "__main__"):
+        allowed = LAYERS
+    ours = [name for name in imports(tree) if name.split(".")[0] == "torchlens_nb"]
+    return [name for name in ours if [*name.split("."), "__init__"][1] not in allowed]
+
+
+def private_torch_uses(tree):
+    dotted = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    names = [name for name in (*imports(tree), *dotted) if re.match(r"torch(\.\w+)*\._[^_]", name)]
+    on_objects = [name for name in dotted if name.rpartition(".")[2] in PRIVATE_ATTRIBUTES]
+    return names + [name for name in on_objects if not re.fullmatch(r"self\.\w+", name)]
+
+
+def test_a_layer_imports_only_from_those_above_it():
+    found = {
+        str(path): downward_imports(path.relative_to(PACKAGE).with_suffix("").parts[0], tree)
+        for path, tree in sources().items()
+        # The public namespace of options gathers them from the layers that define them.
+        if path != PACKAGE / "options.py"
+    }
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_private_torch_api_stays_in_one_module():
+    found = {path: private_torch_uses(tree) for path, tree in sources().items()}
+    assert found.pop(PRIVATE_HOME)
+    assert {str(path): names for path, names in found.items() if names} == {}
+
+
+def test_every_imported_package_is_a_declared_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
+    used = {name.split(".")[0].lower() for tree in sources().values() for name in imports(tree)}
+    # Jinja2 documents markupsafe as the way to mark text safe.
+    assert used - sys.stdlib_module_names - {"torchlens_nb", "markupsafe"} == declared
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from torchlens_nb.handles.op import Op",
+        "from torchlens_nb import explorer",
+        "def late(): import torchlens_nb",
+    ],
+)
+def test_a_downward_import_is_noticed(line):
+    assert downward_imports("cards", ast.parse(line))
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["torch._C.x()", "from torch.utils import _pytree", "x[0]._version", "self.model._modules"],
+)
+def test_private_torch_api_is_noticed(line):
+    assert private_torch_uses(ast.parse(line))

@@ -1,0 +1,70 @@
+"""The manual is true: its notebooks execute, its code blocks run and its links lead somewhere."""
+
+import multiprocessing
+import os
+import re
+import runpy
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.browser.harness import TIMEOUT_S, isolated_environment
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jupyter-config/*.md")])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def python_of(page):
+    """The page with all but its Python blocks blanked, so a traceback has the page's lines."""
+    lines, inside = [], False
+    for line in page.read_text(encoding="utf-8").splitlines():
+        is_fence = line.startswith("```")
+        lines.append(line if inside and not is_fence else "")
+        if is_fence:
+            inside = line.strip() == "```python"
+    return "\n".join(lines)
+
+
+def run_script(path):
+    os.chdir(path.parent)
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def name_of(path):
+    return path.name
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
+def test_code_blocks_run(page, tmp_path):
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(python_of(page), encoding="utf-8")
+    # Each page gets a process of its own, forked from one that has imported torch already.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "nbclient", "tests.browser.harness"])
+    with ProcessPoolExecutor(1, mp_context=context) as process:
+        process.submit(run_script, script).result()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
+def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+
+    environment = isolated_environment(tmp_path) | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    NotebookClient(notebook, timeout=TIMEOUT_S).execute(cwd=str(tmp_path), env=environment)
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+    cards = [data["text/html"] for data in shown if "text/html" in data]
+    assert cards
+    assert [card for card in cards if "card unavailable" in card] == []
