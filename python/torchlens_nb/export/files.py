@@ -3,12 +3,16 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
 
 from torchlens_nb.records.errors import TorchLensError, UsageError
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 
 
@@ -28,7 +32,7 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yields an empty file beside `path`, which takes its place if the block succeeds."""
     # Following links keeps a link such as latest.html a link.
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{secrets.token_hex(8)}.part") if target.name else target
+    draft = target.parent / f".{secrets.token_hex(8)}.part"
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is a directory" if target.is_dir() else "it is not a regular file")
@@ -36,10 +40,7 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.touch(exist_ok=False)
         if target.exists():
             shutil.copymode(target, draft)
-        mode = draft.stat().st_mode
         yield draft
-        # A library may have put a private file of its own in the draft's place.
-        draft.chmod(mode)
         draft.replace(target)
     except OSError as error:
         raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from error
@@ -54,3 +55,8 @@ def write_text(path: PathLike, text: str, rank: int | None = None) -> Path:
     with atomic(target) as draft:
         draft.write_bytes(text.encode("utf-8", "backslashreplace"))
     return target
+
+
+def progress(items: Collection[T], doing: str, unit: str) -> Iterable[T]:
+    """The items, with a bar on standard error once they have taken two seconds."""
+    return tqdm(items, doing, unit=unit, delay=2, leave=False)

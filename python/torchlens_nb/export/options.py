@@ -1,36 +1,40 @@
 """The settings of a report. This module is light, because `tl.options` imports it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeVar
 
 from torchlens_nb.records.errors import UsageError
 
-_LEAST = {"thumbnail_cells": 1}
+T = TypeVar("T")
+ArrayPolicy = Literal["frontier", "flagged", "none"]
+GraphPolicy = Literal["collapsed", "flat", "none"]
+
+
+def _option(default: T, text: str, least: int = 0) -> T:
+    """The text is also the help of the command's flag."""
+    return field(default=default, metadata={"help": text, "least": least})
 
 
 @dataclass(frozen=True, kw_only=True)
 class HtmlReportOptions:
     """What a report may hold. Whatever a budget leaves out is counted in the report."""
 
-    # Remove every value: thumbnails, statistics, and data quoted in arguments, code and messages.
-    share_safe: bool = False
-    # Leave out the timestamp, so that the same trace always gives the same bytes.
-    deterministic: bool = False
-    # Levels of modules that the graph opens. None opens as many as stay readable.
-    depth: int | None = None
-    max_array_sites: int = 24
-    # Of all thumbnails together, as they are embedded.
-    max_array_bytes: int = 2_000_000
-    # Cells in one thumbnail; a larger tensor is pooled.
-    thumbnail_cells: int = 4096
-    max_graph_nodes: int = 300
-    max_op_rows: int = 10_000
-    max_module_rows: int = 500
+    share_safe: bool = _option(False, "remove every value, also from arguments and messages")
+    deterministic: bool = _option(False, "leave out the time, so that a trace gives the same bytes")
+    depth: int | None = _option(None, "levels of modules to open (default: what stays readable)")
+    max_array_sites: int = _option(24, "the most tensors that get a thumbnail")
+    max_array_bytes: int = _option(2_000_000, "the most bytes of all thumbnails together")
+    thumbnail_cells: int = _option(4096, "the most cells of a thumbnail; more are pooled", least=1)
+    max_graph_nodes: int = _option(300, "the most nodes of the static graph")
+    max_op_rows: int = _option(12_000, "the most rows of the op table")
+    max_module_rows: int = _option(500, "the most rows of the module index")
+    max_explorer_ops: int = _option(50_000, "the most ops for which the explorer is embedded")
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, least = getattr(self, field.name), _LEAST.get(field.name, 0)
-            if field.type is bool:
+        for option in fields(self):
+            name, value, least = option.name, getattr(self, option.name), option.metadata["least"]
+            if option.type is bool:
                 if not isinstance(value, bool):
-                    raise UsageError(f"{field.name} must be True or False, not {value!r}")
-            elif value is not field.default and (type(value) is not int or value < least):
-                raise UsageError(f"{field.name} must be an integer from {least} up, not {value!r}")
+                    raise UsageError(f"{name} must be True or False, not {value!r}")
+            elif value is not option.default and (type(value) is not int or value < least):
+                raise UsageError(f"{name} must be an integer from {least} up, not {value!r}")

@@ -32,23 +32,24 @@ def json_script(element_id: str, data: object, app: str = "") -> str:
     return f'<script type="application/json" {attributes}>{text}</script>'
 
 
-def render_page(title: str, body: str, *, css: str = "", app: str = "", data: object = None) -> str:
-    """A whole page around `body`, which is already escaped. Without `app` it has no script."""
+def render_page(
+    title: str, body: str, *, css: str = "", app: str = "", data: object = None, script: str = ""
+) -> str:
+    """A whole page around `body`, which is already escaped.
+
+    It runs the bundle if `app` is named, or else the small `script` of our own, or else nothing.
+    """
     policy, scripts = POLICY, ""
     if app:
-        script, digest = _bundle()
+        script, scripts = _bundle(), json_script("tl-data", data, app)
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
         policy += f"; script-src 'sha256-{digest}'"
-        scripts = f"{json_script('tl-data', data, app)}\n<script>{script}</script>"
-    return Template(template("page.html")).substitute(
-        policy=policy,
-        title=escape(title),
-        css=template("page.css") + css,
-        body=body,
-        scripts=scripts,
-    )
+        scripts += f"\n<script>{script}</script>"
+    css = template("page.css") + css
+    parts = {"policy": policy, "title": escape(title), "css": css, "body": body, "scripts": scripts}
+    return Template(template("page.html")).substitute(parts)
 
 
-@cache
-def _bundle() -> tuple[str, str]:
-    script = files("torchlens_nb").joinpath("explorer", "static", "page.js").read_text("utf-8")
-    return script, base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+def _bundle() -> str:
+    return files("torchlens_nb").joinpath("explorer", "static", "page.js").read_text("utf-8")

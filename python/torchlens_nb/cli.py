@@ -1,0 +1,140 @@
+"""The `torchlens-nb` command. It imports torch only once there is work to do."""
+
+import argparse
+import dataclasses
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.records.version import __version__
+
+EXIT_STATUS = "exit status: 0 written; 1 written, but the model failed; 2 nothing could be written"
+TARGET = (
+    "a saved trace, or package.module:build or file.py:build, "
+    "where build() returns (model, args) or (model, args, kwargs)"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except TorchLensError as error:
+        _say(f"torchlens-nb: error: {error}")
+        return 2
+    except Exception:
+        # The user's build function, most likely. Status 1 would promise a report.
+        traceback.print_exc()
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("torchlens-nb", description="See inside a PyTorch model.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "write one offline HTML file about a run"
+    report = commands.add_parser("report", help=about, description=about, epilog=EXIT_STATUS)
+    report.set_defaults(run=_report)
+    report.add_argument(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help=f"{TARGET}; several saved traces, or a path with {{rank}}, are the ranks of one run",
+    )
+    report.add_argument("--arrays", choices=get_args(ArrayPolicy), default="frontier")
+    report.add_argument("--graph", choices=get_args(GraphPolicy), default="collapsed")
+    for field in dataclasses.fields(HtmlReportOptions):
+        flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"]
+        if field.type is bool:
+            report.add_argument(flag, action="store_true", help=text)
+        else:
+            text += " (default: %(default)s)" if field.default else ""
+            report.add_argument(flag, type=int, default=field.default, metavar="N", help=text)
+    report.add_argument("--backward", action="store_true", help="also record the backward pass")
+    report.add_argument("--save-trace", metavar="PATH", help="also save the trace, with values")
+
+    about = "write one offline HTML file about what differs between two runs"
+    compare = commands.add_parser("compare", help=about, description=about)
+    compare.set_defaults(run=_compare)
+    compare.add_argument("before", metavar="BEFORE", help=f"a snapshot, {TARGET}")
+    compare.add_argument("after", metavar="AFTER", help="likewise")
+    compare.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
+    compare.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype)")
+
+    about = "write the offline page that opens snapshots"
+    viewer = commands.add_parser("viewer", help=about, description=about)
+    viewer.set_defaults(run=_viewer)
+
+    for command, name in ((report, "report"), (compare, "comparison"), (viewer, "viewer")):
+        command.add_argument(
+            "-o", "--output", default=f"{name}.html", metavar="PATH", help="default: %(default)s"
+        )
+    return parser
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    names = [field.name for field in dataclasses.fields(HtmlReportOptions)]
+    options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
+    _check_outputs([arguments.output, arguments.save_trace], arguments.targets)
+
+    from torchlens_nb.analysis.health import verdict_of
+    from torchlens_nb.api.targets import expand_ranks, open_target
+    from torchlens_nb.export.ranks import order_ranks
+    from torchlens_nb.export.report import write_report
+    from torchlens_nb.export.saved import save
+
+    targets = [found for target in arguments.targets for found in expand_ranks(target)]
+    recordings = [open_target(target, _say, backward=arguments.backward) for target in targets]
+    ranks = order_ranks(recordings) if len(recordings) > 1 else None
+    first = ranks.recordings[0] if ranks else recordings[0]
+    verdict = verdict_of(first)
+    print(ranks or (verdict.headline if options.share_safe else verdict))
+    for recording in recordings if "{rank}" in arguments.output else [first]:
+        _say("Writing the report")
+        path = write_report(
+            recording, arguments.output, arguments.arrays, arguments.graph, options, ranks
+        )
+        print(f"Wrote {path}")
+    if arguments.save_trace:
+        print(f"Wrote {save(first, arguments.save_trace)}")
+    return int(any(recording.document.failure for recording in recordings))
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    _check_outputs([arguments.output], [arguments.before, arguments.after])
+
+    from torchlens_nb.api.targets import open_target
+    from torchlens_nb.export.comparison import write_comparison
+
+    before, after = open_target(arguments.before, _say), open_target(arguments.after, _say)
+    _say("Comparing")
+    tolerances = {"rtol": arguments.rtol, "atol": arguments.atol}
+    print(f"Wrote {write_comparison(before, after, arguments.output, **tolerances)}")
+    return 0
+
+
+def _viewer(arguments: argparse.Namespace) -> int:
+    from torchlens_nb.export.viewer import write_viewer
+
+    print(f"Wrote {write_viewer(arguments.output)}")
+    return 0
+
+
+def _check_outputs(outputs: list[str | None], targets: list[str]) -> None:
+    taken = {Path(name).resolve() for t in targets for name in (t, t.rpartition(":")[0] or t)}
+    for output in filter(None, outputs):
+        if Path(output).resolve() in taken:
+            raise UsageError(f"{output} is named twice and would be overwritten")
+        taken.add(Path(output).resolve())
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,204 @@
+"""The saved trace: one safetensors file that opens without the model's code.
+
+It holds two arrays of bytes: `values`, and `index`, which is JSON. Opening reads only the index.
+"""
+
+import os
+import weakref
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import torch
+from msgspec import Struct
+from safetensors import SafetensorError, safe_open
+
+from torchlens_nb.export.files import PathLike, atomic, output_path, progress
+from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
+from torchlens_nb.export.privacy import without_homes
+from torchlens_nb.records.errors import FileFormatError, warn
+from torchlens_nb.records.notes import Notes
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Document
+from torchlens_nb.records.validate import check_document, check_notes, check_refs, require
+from torchlens_nb.records.values import Missing, Slot, ValueKind
+
+FORMAT = "torchlens_nb.trace"
+VERSION = 1
+# The header is written last, into this much room, so that values can stream out one at a time.
+HEADER_BYTES = 512
+# A shorter value is copied, because every live mapping holds a file descriptor.
+MAP_FROM_BYTES = 1 << 22
+
+Table = ValueKind | Literal["initial_param"]
+
+
+class Entry(Struct, omit_defaults=True, gc=False):
+    """One slot: its value, or why it has none. `changed` marks a parameter written since."""
+
+    value: Packed | None = None
+    reason: Missing = "unsaved"
+    changed: bool = False
+
+
+class Index(Struct):
+    """`tables` maps the position of an op or parameter to its place in `entries`."""
+
+    document: Document
+    notes: Notes
+    entries: list[Entry]
+    tables: dict[Table, dict[int, int]]
+    has_values: bool
+
+
+def save(recording: Recording, path: PathLike) -> Path:
+    """Write the records and every kept value, and return where they went."""
+    target = output_path(path, recording.document.conditions.rank)
+    tables: dict[Table, dict[int, Slot]] = {"initial_param": recording.initial_params}
+    # Parameters come first so that views of them, which are ops, find their memory written.
+    for kind in ("param", "op", "op_grad", "param_grad"):
+        tables[kind] = dict(sorted(recording.values.get(kind, {}).items()))
+    places: dict[Slot, int] = {}
+    refs = {
+        name: {index: places.setdefault(slot, len(places)) for index, slot in table.items()}
+        for name, table in tables.items()
+    }
+    with atomic(target) as draft, draft.open("wb") as file:
+        file.seek(HEADER_BYTES)
+        packer = Packer(file)
+        entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]
+        size = file.tell() - HEADER_BYTES
+        document, notes = without_homes(recording.document), without_homes(recording.notes)
+        index = msgspec.json.encode(Index(document, notes, entries, refs, recording.has_values))
+        file.write(index)
+        file.seek(0)
+        file.write(_header(size, index))
+    return target
+
+
+def is_saved_trace(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is, or was once, a saved trace."""
+    return head[8:9] == b"{" and FORMAT.encode() in head
+
+
+def read_saved(path: Path) -> Recording:
+    """The recording in a saved trace. Its slots read the file when asked."""
+    try:
+        index, values = _open(path)
+        _check(index, values.size)
+    except (SafetensorError, msgspec.DecodeError, FileFormatError) as error:
+        cut = "it is truncated or damaged: " if isinstance(error, SafetensorError) else ""
+        raise FileFormatError(f"cannot open the saved trace {path}: {cut}{error}") from error
+    slots = [
+        (_ChangedSlot if entry.changed else Slot)(
+            loader=entry.value and partial(values.load, entry.value), reason=entry.reason
+        )
+        for entry in index.entries
+    ]
+    recording = Recording(index.document, has_values=index.has_values, notes=index.notes)
+    for name, refs in index.tables.items():
+        table = {position: slots[place] for position, place in refs.items()}
+        if name == "initial_param":
+            recording.initial_params = table
+        else:
+            recording.values[name] = table
+    return recording
+
+
+class _ChangedSlot(Slot):
+    """A parameter that had been written between the capture and the save."""
+
+    @property
+    def changed(self) -> bool:
+        return True
+
+
+class _Values:
+    """The values of an open file, which stay readable when it is moved, deleted or saved over.
+
+    Each is mapped on its own and privately. Mapping the whole file, as safetensors does for torch,
+    fails once the file is larger than the machine's memory.
+    """
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.size = path, size
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        self._opened_as = self._state()
+
+    def load(self, packed: Packed) -> torch.Tensor:
+        require(self._state() == self._opened_as, f"{self.path} has changed; load it again")
+        try:
+            return unpack(packed, self._read)
+        except (RuntimeError, ValueError) as error:
+            raise FileFormatError(f"a value in {self.path} is damaged: {error}") from error
+
+    def _read(self, offset: int, length: int) -> torch.Tensor:
+        mapped = torch.from_numpy(
+            np.memmap(self._file, np.uint8, "c", HEADER_BYTES + offset, length)
+        )
+        return mapped if length >= MAP_FROM_BYTES else mapped.clone()
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+def _entry(slot: Slot, packer: Packer) -> Entry:
+    if missing := slot.missing:
+        return Entry(reason=missing)
+    tensor = slot.get()
+    if packed := packer.pack(tensor, stays_alive=not slot.on_disk):
+        return Entry(packed, changed=slot.changed)
+    warn("value_not_saved", f"a {type(tensor).__name__} hides its memory, so it is left out")
+    return Entry(reason="not_in_file")
+
+
+def _header(size: int, index: bytes) -> bytes:
+    header = {
+        "__metadata__": {"format": FORMAT, "version": f"{VERSION}", "crc": f"{zlib.crc32(index)}"},
+        "values": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
+        "index": {"dtype": "U8", "shape": [len(index)], "data_offsets": [size, size + len(index)]},
+    }
+    room = HEADER_BYTES - 8
+    return room.to_bytes(8, "little") + msgspec.json.encode(header).ljust(room)
+
+
+def _open(path: Path) -> tuple[Index, _Values]:
+    with safe_open(path, framework="numpy") as file:
+        metadata = file.metadata() or {}
+        require(
+            metadata.get("version") == f"{VERSION}",
+            f"it has format version {metadata.get('version')} and this release reads {VERSION}; "
+            "upgrade torchlens-nb to open a newer file",
+        )
+        index = file.get_tensor("index").tobytes()
+        size = path.stat().st_size - HEADER_BYTES - len(index)
+        require(
+            file.offset_keys()[-1] == "index" and file.get_slice("values").get_shape() == [size],
+            "another program has rearranged it",
+        )
+    require(metadata.get("crc") == f"{zlib.crc32(index)}", "it is damaged: its checksum is wrong")
+    return msgspec.json.decode(index, type=Index), _Values(path, size)
+
+
+def _check(index: Index, size: int) -> None:
+    document = index.document
+    check_document(document)
+    check_notes(index.notes, document)
+    for entry in index.entries:
+        if entry.value:
+            check_packed(entry.value, size)
+    for name, refs in index.tables.items():
+        records = document.ops if name.startswith("op") else document.params
+        check_refs(f"the table {name}", "record", refs, len(records))
+        check_refs(f"the table {name}", "value", refs.values(), len(index.entries))
+    for position, place in index.tables.get("op", {}).items():
+        op, value = document.ops[position], index.entries[place].value
+        require(
+            value is None or (value.dtype, value.shape) == (op.dtype, op.shape),
+            f"the value of {op.label} does not have its shape and dtype",
+        )

@@ -1,0 +1,47 @@
+import os
+import stat
+
+import pytest
+
+from torchlens_nb.export.files import FileAccessError, atomic, write_text
+from torchlens_nb.records.errors import UsageError
+
+
+def test_rank_home_and_missing_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert write_text("~/run{rank}/{x}.{rank}.html", "é", 3) == tmp_path / "run3/{x}.3.html"
+    assert (tmp_path / "run3/{x}.3.html").read_bytes() == "é".encode()
+    assert write_text("~/{rank}.html", "").name == "0.html"
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_no_draft(tmp_path):
+    path = write_text(tmp_path / "report.html", "old")
+
+    def interrupted():
+        with atomic(path) as draft:
+            draft.write_text("half of the new")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "old"
+
+
+def test_a_link_stays_a_link_and_a_private_file_private(tmp_path):
+    real, link = write_text(tmp_path / "real", "old"), tmp_path / "latest"
+    real.chmod(0o600)
+    link.symlink_to(real)
+    write_text(link, "new")
+    assert link.is_symlink()
+    assert (real.read_text(), stat.S_IMODE(real.stat().st_mode)) == ("new", 0o600)
+
+
+def test_what_is_not_a_file_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileAccessError, match="pipe: it is not a regular file"):
+        write_text(tmp_path / "pipe", "")
+    with pytest.raises(FileAccessError, match="it is a directory"):
+        write_text(tmp_path, "")
+    with pytest.raises(UsageError, match="not a NoneType"):
+        write_text(None, "")
