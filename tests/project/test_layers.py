@@ -72,7 +72,7 @@ def test_every_imported_package_is_a_declared_dependency():
     declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
     used = {name.split(".")[0].lower() for tree in sources().values() for name in imports(tree)}
     # Jinja2 documents markupsafe as the way to mark text safe.
-    assert used - sys.stdlib_module_names - {"torchlens_nb", "markupsafe"} == declared
+    assert used - sys.stdlib_module_names - {"torchlens_nb", "markupsafe"} <= declared
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""How a trace or record looks inside a dict or list that treescope renders.
+
+It is a foldable summary of plain strings and numbers. No record is handed back to treescope, which
+would walk the whole graph and every tensor in it.
+"""
+
+from typing import Any
+
+from treescope import rendering_parts as parts
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.handles.module import Module
+from torchlens_nb.handles.op import Layer, Op
+from torchlens_nb.handles.param import Param
+from torchlens_nb.handles.trace import Trace
+
+HANDLED: tuple[type, ...] = (Trace, Op, Layer, Param, Module)
+MAX_KEYS = 12
+MAX_NOTICES = 3
+
+
+def card_part(node: Any) -> Any:
+    """The object's own card, and its text where there is no HTML."""
+    return parts.embedded_iframe(node._repr_html_(), parts.text(str(node)))
+
+
+def render_node(node: Any, path: str | None, subtree_renderer: Any) -> Any:
+    # The root of a rendering has the empty path.
+    if path == "":
+        return card_part(node)
+    try:
+        if isinstance(node, Trace):
+            return _trace(node, path, subtree_renderer)
+        heading, *rows = str(node).splitlines()
+        return _folded(heading, [_line(row.strip()) for row in rows], path)
+    except Exception:
+        # A card never raises, and says what is wrong.
+        return card_part(node)
+
+
+def _trace(trace: Trace, path: str | None, subtree_renderer: Any) -> Any:
+    verdict = verdict_of(trace.recording)
+    saving = trace.recording.document.saving
+    fields = {
+        "outcome": trace.outcome,
+        "checked": verdict.coverage,
+        "saved": f"{saving.saved:,} values ({_clip(saving.policy)})",
+        "ops": len(trace),
+        "num_params": trace.num_params,
+        "flops": trace.flops,
+    }
+    rows = [_line(detail) for detail in verdict.details]
+    rows += [
+        parts.siblings_with_annotations(f"{name}=", subtree_renderer(value, path=None))
+        for name, value in fields.items()
+    ]
+    notices = [_line(notice) for notice in trace.notices[:MAX_NOTICES]]
+    if notices:
+        rows.append(_folded(f"notices, shown {len(notices)} of {len(trace.notices)}", notices))
+    keys = [_key(label, path) for label in _key_labels(trace)]
+    rows.append(_folded(f"keys, shown {len(keys)} of {len(trace):,}", keys))
+    return _folded(f"Trace of {_clip(trace.name, 40)}: {verdict.headline}", rows, path)
+
+
+def _key_labels(trace: Trace) -> list[str]:
+    """The ops that the verdict names, and then those at both ends of the run."""
+    ops = trace.recording.document.ops
+    ends = [end for step in range(min(MAX_KEYS, len(ops))) for end in (step, len(ops) - 1 - step)]
+    named = [op.index for op in (trace.failed_op, trace.health.first_bad) if op is not None]
+    return [ops[index].label for index in sorted(list(dict.fromkeys(named + ends))[:MAX_KEYS])]
+
+
+def _key(label: str, path: str | None) -> Any:
+    expression = f"{path}[{label!r}]" if path else None
+    return parts.build_one_line_tree_node(expression or repr(label), path=expression)
+
+
+def _folded(heading: str, rows: list[Any], path: str | None = None) -> Any:
+    """Folded it shows only its heading, where treescope's own nodes put all on one line."""
+    return parts.build_custom_foldable_tree_node(
+        label=_line(heading),
+        contents=parts.fold_condition(
+            expanded=parts.siblings(parts.build_copy_button(path), parts.indented_children(rows))
+        ),
+        path=path,
+    )
+
+
+def _line(text: str) -> Any:
+    return parts.text(_clip(text))
+
+
+def _clip(text: str, width: int = 200) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
