@@ -4,18 +4,17 @@ A full label always wins. Every other reading of a key is collected, so that a k
 meanings can be refused with both named, whatever the model's author called the modules.
 """
 
+import bisect
 import difflib
-import heapq
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Literal, NamedTuple, SupportsIndex
 
 from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
 
-# difflib takes about a second for 100,000 candidates, so it only sees the likeliest.
+# difflib takes about a second for 100,000 candidates, so it only sees alphabetical neighbours.
 MAX_COMPARED = 3000
 
 
@@ -92,8 +91,12 @@ def all_keys(recording: Recording) -> list[str]:
 def no_such(what: str, key: object, candidates: list[str]) -> str:
     """The message for a miss, with the nearest keys."""
     text = str(key)[:200]
-    likely = heapq.nlargest(MAX_COMPARED, candidates, lambda name: len(commonprefix([name, text])))
-    nearest = difflib.get_close_matches(text, likely, n=4, cutoff=0.5) or likely[:4]
+    ordered = sorted(candidates)
+    start = max(
+        0, min(bisect.bisect(ordered, text) - MAX_COMPARED // 2, len(ordered) - MAX_COMPARED)
+    )
+    likely = ordered[start : start + MAX_COMPARED]
+    nearest = difflib.get_close_matches(text, likely, n=4, cutoff=0.5) or candidates[:4]
     hint = f"; nearest: {', '.join(map(repr, nearest))}" if nearest else ""
     return f"no {what} is named {text!r}{hint}"
 
