@@ -1,0 +1,194 @@
+"""The last step of a capture with gradients: what the hooks could not see.
+
+It adds up the few adjoints that autograd never holds as one tensor, and finds the op whose
+derivative made a non-finite gradient. Both need replay, so both are done once, here, and written
+into the document, where files find them.
+"""
+
+from bisect import bisect_right
+
+import torch
+
+from torchlens_nb.analysis.contributions import (
+    CHECKPOINT,
+    Quantity,
+    Use,
+    hands_on,
+    is_custom,
+    is_seed,
+    kind_of,
+    pull_back,
+    quantity_of,
+    uses_of,
+)
+from torchlens_nb.analysis.gradients import spoiled_leaves
+from torchlens_nb.capture.gradients import Keep, as_gradient, measure
+from torchlens_nb.records.errors import TorchLensError, ValueUnavailableError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Gradient, Notice, OpRecord
+
+# Ops whose derivative can be infinite at a finite point. They are the suspects when the values
+# that would settle it were not saved.
+SINGULAR = frozenset(
+    {"sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "div", "reciprocal", "exp", "std"}
+    | {"acos", "asin", "atan2", "acosh", "atanh", "logit", "xlogy", "norm", "cdist", "logsumexp"}
+)
+
+
+def complete(recording: Recording, keep: Keep) -> None:
+    if recording.document.backward is None:
+        return
+    ops = recording.document.ops
+    unseen = _written_views(recording) | _handed_on(recording) | _checkpointed(recording)
+    for index in sorted(unseen, reverse=True):
+        _add_up(recording, ops[index], keep)
+    _blame(recording)
+    for op in ops:
+        if op.kind == "output":
+            source = quantity_of(op.args[0])
+            if grad := source.record(recording).grad:
+                op.grad = Gradient(grad.norm, grad.nonfinite)
+                slot = recording.slot(
+                    "op_grad" if source.kind == "op" else "param_grad", source.position
+                )
+                recording.values.setdefault("op_grad", {})[op.index] = slot
+
+
+def _written_views(recording: Recording) -> set[int]:
+    """Views that were still read after a write to their memory. Autograd then bypasses them."""
+    ops = recording.document.ops
+    root = list(range(len(ops)))
+    viewed: dict[int, int] = {}
+    writes: dict[int, list[int]] = {}
+    for op in ops:
+        shared = op.aliases if op.mutates is None else op.mutates
+        if shared is not None and (source := op.args[shared].op) is not None:
+            root[op.index] = root[source]
+            if op.mutates is None:
+                viewed[op.index] = source
+            else:
+                writes.setdefault(root[source], []).append(op.index)
+    last_read = [max(children, default=-1) for children in recording.children]
+    for view, source in reversed(viewed.items()):
+        last_read[source] = max(last_read[source], last_read[view])
+    return {
+        op.index
+        for op in ops
+        # An input may be a view of something else; if it is not, its hook has fired.
+        if op.requires_grad and (op.index in viewed or (op.kind == "input" and not op.grad))
+        if (later := writes.get(root[op.index]))
+        if bisect_right(later, op.index) < bisect_right(later, last_read[op.index])
+    }
+
+
+def _handed_on(recording: Recording) -> set[int]:
+    """Ops that returned an operand with other uses, whose gradient their hook has seen too."""
+    found: set[int] = set()
+    for op in recording.document.ops:
+        if op.grad and (same := hands_on(recording, op)) is not None:
+            source = quantity_of(op.args[same])
+            inherited = source.kind == "op" and source.position in found
+            if inherited or len(uses_of(recording, source)) > 1 or is_seed(recording, source):
+                found.add(op.index)
+    return found
+
+
+def _checkpointed(recording: Recording) -> set[int]:
+    """Ops in a reentrant checkpoint. They ran under `no_grad`; hooks saw only outside uses."""
+    ops = recording.document.ops
+    found: set[int] = set()
+    for op in ops:
+        if op.autograd_function != CHECKPOINT:
+            continue
+        operands = (quantity_of(arg).record(recording) for arg in op.args if arg.is_tensor)
+        op.requires_grad = (
+            "float" in op.dtype
+            and op.func not in ("detach", "data")
+            and not (op.func.endswith("_like") or op.func.startswith("new_"))
+            and any(record.requires_grad for record in (*operands, *(ops[i] for i in op.parents)))
+        )
+        read_inside = any(ops[child].autograd_function for child in recording.children[op.index])
+        if op.requires_grad and (read_inside or not op.grad):
+            found.add(op.index)
+    return found
+
+
+def _add_up(recording: Recording, op: OpRecord, keep: Keep) -> None:
+    quantity = Quantity("op", op.index)
+    uses = [
+        use
+        for use in uses_of(recording, quantity)
+        if kind_of(recording, quantity, use) in ("flow", "custom")
+    ]
+    if is_seed(recording, quantity) and not uses:
+        return
+    try:
+        flows = [flow for use in uses if (flow := pull_back(recording, quantity, use)) is not None]
+    except ValueUnavailableError:
+        flows = []
+        op.grad = Gradient(None, op.grad.nonfinite if op.grad else 0)
+    else:
+        op.grad = None
+    recording.values.get("op_grad", {}).pop(op.index, None)
+    if flows:
+        total = sum(flows[1:], flows[0])
+        op.grad = as_gradient(measure(total))
+        keep("op_grad", op.index, total)
+
+
+def _blame(recording: Recording) -> None:
+    """Follows non-finite gradients from the leaves they spoiled up to a finite adjoint."""
+    ops = recording.document.ops
+    stack = spoiled_leaves(recording)
+    seen = set(stack)
+    while stack:
+        quantity = stack.pop()
+        culprits = _culprits(recording, quantity)
+        grad = quantity.record(recording).grad
+        if not culprits and quantity.kind == "op" and grad and grad.nonfinite:
+            grad.began_here = True
+        for consumer in culprits:
+            if _is_finite(grad := ops[consumer].grad):
+                assert grad is not None
+                grad.began_here = True
+            elif (step := Quantity("op", consumer)) not in seen:
+                seen.add(step)
+                stack.append(step)
+
+
+def _culprits(recording: Recording, quantity: Quantity) -> set[int]:
+    """The consumers that sent non-finite cells back to this value."""
+    document = recording.document
+    ops = document.ops
+    uses = [
+        use
+        for use in uses_of(recording, quantity)
+        if ops[use.consumer].grad or is_custom(ops[use.consumer])
+    ]
+    consumers = {use.consumer for use in uses}
+    if len(consumers) == 1 or not any(_is_finite(ops[index].grad) for index in consumers):
+        return consumers
+    tried = {use: _spoils(recording, quantity, use) for use in uses}
+    if guilty := {use.consumer for use, spoils in tried.items() if spoils}:
+        return guilty
+    unknown = {use.consumer for use, spoils in tried.items() if spoils is None}
+    if carriers := {index for index in unknown if not _is_finite(ops[index].grad)}:
+        return carriers
+    suspects = {i for i in unknown if ops[i].func in SINGULAR or is_custom(ops[i])} or unknown
+    if len(suspects) > 1:
+        labels = ", ".join(ops[index].label for index in sorted(suspects)[:8])
+        text = f'The non-finite gradient began at one of {labels}; save="all" tells which.'
+        document.notices.append(Notice("gradient_origin", text))
+    return suspects
+
+
+def _spoils(recording: Recording, quantity: Quantity, use: Use) -> bool | None:
+    try:
+        flow = pull_back(recording, quantity, use)
+    except TorchLensError:
+        return None
+    return flow is not None and not torch.isfinite(flow.to_dense()).all()
+
+
+def _is_finite(grad: Gradient | None) -> bool:
+    return grad is not None and grad.norm is not None and not grad.nonfinite

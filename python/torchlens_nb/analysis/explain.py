@@ -1,0 +1,342 @@
+"""A small computation as a worked example: each op forward, then each adjoint backward."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from torchlens_nb.analysis.contributions import (
+    Kind,
+    Quantity,
+    Use,
+    contributions_to,
+    is_seed,
+    kind_of,
+    quantity_of,
+    uses_of,
+)
+from torchlens_nb.analysis.explain_match import agree, fit, match_rule
+from torchlens_nb.analysis.explain_notation import Phrase, Role, Writer, atom, call, join
+from torchlens_nb.analysis.explain_rules import GLOSSARY
+from torchlens_nb.analysis.replay import operand_value
+from torchlens_nb.records.errors import UsageError, ValueUnavailableError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Arg, OpRecord
+from torchlens_nb.records.values import WHY_MISSING
+
+MAX_OPS = 60
+MAX_TERMS = 12
+# Past this many characters a subformula keeps its name, or reuse would double it at every step.
+MAX_INLINED = 100
+
+# The sides of a chain of equalities.
+Equation = tuple[Phrase, ...]
+
+_NOTES: dict[Kind, str] = {
+    "stop": "stop-gradient: nothing passes back",
+    "unused": "does not lead to the loss",
+    "custom": "a custom backward; this is what the other uses leave of the adjoint",
+}
+
+
+@dataclass
+class Term:
+    """One use of a quantity, with its local derivative (if known) and its contribution."""
+
+    caption: str
+    local: Equation
+    contribution: Equation
+    note: str = ""
+
+
+@dataclass
+class Card:
+    key: str
+    caption: str
+    equation: Equation
+    tags: list[str] = field(default_factory=list)
+    note: str = ""
+    terms: list[Term] = field(default_factory=list)
+    # The keys of the cards whose numbers go straight into this adjoint.
+    needs: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Steps:
+    name: str
+    formulas: list[Equation]
+    given: list[Card]
+    forward: list[Card]
+    backward: list[Card]
+    notes: list[str]
+
+
+def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, both: bool) -> Steps:
+    """The cards for the chosen ops, or for all of them; with `both`, the adjoints too."""
+    document = recording.document
+    pool = document.ops if chosen is None else [document.ops[index] for index in chosen]
+    ops = [op for op in pool if op.kind in ("op", "opaque")]
+    if len(ops) > MAX_OPS:
+        raise UsageError(
+            f"explain shows at most {MAX_OPS} ops, not {len(ops):,}; choose some with a selector, "
+            "as in tl.explain(log, only=tl.in_module('head'))"
+        )
+    if not pool:
+        raise UsageError("there is nothing to explain: no op was recorded, or none matches only=")
+    read = [quantity_of(arg) for op in ops for arg in op.args if arg.is_tensor]
+    inputs = [Quantity("op", op.index) for op in pool if op.kind == "input"]
+    made = [Quantity("op", op.index) for op in ops]
+    given = [quantity for quantity in dict.fromkeys(inputs + read) if quantity not in made]
+    if len(given) > 3 * MAX_OPS:
+        raise UsageError(
+            f"these ops read {len(given):,} tensors; choose fewer with only=<selector>"
+        )
+
+    author = _Author(recording, writer, given, ops)
+    steps = Steps(
+        document.name,
+        author.formulas(whole=chosen is None),
+        [author.given_card(quantity) for quantity in given],
+        [author.primal_card(op) for op in ops],
+        [],
+        [],
+    )
+    if both and document.backward is None:
+        steps.notes.append(f"Forward only: {WHY_MISSING['no_grad']}.")
+    elif both:
+        order = [q for q in (*made[::-1], *given) if q in inputs or q.record(recording).grad]
+        steps.backward = [author.adjoint_card(quantity) for quantity in order]
+    if chosen is not None:
+        total = sum(op.kind in ("op", "opaque") for op in document.ops)
+        steps.notes.append(f"Shown {len(ops)} of {total:,} ops; what they read counts as given.")
+    if document.failure:
+        steps.notes.append(f"The run failed at {document.ops[document.failure.op].label}.")
+    rules = " ".join(f"{m.rule.primal} {m.rule.local}" for m in author.matches.values() if m)
+    steps.notes += [f"{writer.function(f)} is {GLOSSARY[f]}." for f in GLOSSARY if f"{f}(" in rules]
+    return steps
+
+
+class _Author:
+    """Holds the names of the quantities, and writes the cards with them."""
+
+    def __init__(
+        self, recording: Recording, writer: Writer, given: list[Quantity], ops: list[OpRecord]
+    ) -> None:
+        self.recording, self.writer, self.ops = recording, writer, ops
+        self.matches = {op.index: match_rule(recording, op) for op in ops}
+        self.names = {quantity: self.name(quantity, fresh=True) for quantity in given}
+        letter = "v"
+        while any(re.fullmatch(rf"{letter}\d+", name) for name in self.names.values()):
+            letter += "v"
+        for number, op in enumerate(ops, 1):
+            self.names[Quantity("op", op.index)] = writer.numbered(letter, number)
+
+    def name(self, quantity: Quantity, fresh: bool = False) -> str:
+        if not fresh and quantity in self.names:
+            return self.names[quantity]
+        record = quantity.record(self.recording)
+        if not isinstance(record, OpRecord):
+            return record.address
+        return record.name if record.kind == "input" and record.name else record.label
+
+    def formulas(self, whole: bool) -> list[Equation]:
+        """Each result in terms of the inputs alone."""
+        document = self.recording.document
+        expanded: dict[Quantity, Phrase] = {}
+        named: list[Equation] = []
+        for op in self.ops:
+            quantity = Quantity("op", op.index)
+            phrase = self._apply(op, lambda a: expanded.get(quantity_of(a)) or self._symbol(a))
+            if len(str(phrase)) > MAX_INLINED and uses_of(self.recording, quantity):
+                named.append((atom(self.name(quantity), "primal"), phrase))
+            else:
+                expanded[quantity] = phrase
+        inputs = [Quantity("op", op.index) for op in document.ops if op.kind == "input"]
+        head = call(document.name.strip("<>"), [atom(self.name(q), "primal") for q in inputs])
+        returned = [quantity_of(op.args[0]) for op in document.ops if op.kind == "output"]
+        results: list[Equation] = []
+        for quantity, phrase in expanded.items():
+            consumers = (use.consumer for use in uses_of(self.recording, quantity))
+            if quantity in returned and whole:
+                place = f"[{returned.index(quantity)}]" if len(returned) > 1 else ""
+                results.append((join(head, place), phrase))
+            elif is_seed(self.recording, quantity) or not any(c in self.matches for c in consumers):
+                results.append((atom(self.name(quantity), "primal"), phrase))
+        return results + named[::-1]
+
+    def given_card(self, quantity: Quantity) -> Card:
+        record = quantity.record(self.recording)
+        caption = record.label if isinstance(record, OpRecord) else record.kind
+        equation = (atom(self.name(quantity), "primal"), self._number(_arg_for(quantity)))
+        return Card(_key("primal", quantity), caption, equation)
+
+    def primal_card(self, op: OpRecord) -> Card:
+        quantity = Quantity("op", op.index)
+        equation = _chain(
+            atom(self.name(quantity), "primal"),
+            self._apply(op, self._symbol),
+            self._apply(op, self._number),
+            self._number(_arg_for(quantity)),
+        )
+        card = Card(_key("primal", quantity), op.label, equation)
+        operands = (quantity_of(arg).record(self.recording) for arg in op.args if arg.is_tensor)
+        if not op.requires_grad and "float" in op.dtype and any(o.grad for o in operands):
+            card.tags.append("custom function" if op.autograd_function else "stop-gradient")
+        if op.intervention:
+            card.tags.append(op.intervention)
+        return card
+
+    def adjoint_card(self, quantity: Quantity) -> Card:
+        recording, writer = self.recording, self.writer
+        record, name = quantity.record(recording), self.name(quantity)
+        symbol = atom(writer.adjoint(name), "adjoint")
+        total = self._adjoint(quantity)
+        caption = record.label if isinstance(record, OpRecord) else record.kind
+        card = Card(_key("adjoint", quantity), caption, (symbol, writer.value(total, "adjoint")))
+        card.needs.add(_key("primal", quantity))
+        uses = uses_of(recording, quantity)
+        found: list[tuple[Kind, torch.Tensor | None]]
+        found = [(kind_of(recording, quantity, use), None) for use in uses]
+        with suppress(ValueUnavailableError):
+            found = [(part.kind, part.value) for part in contributions_to(recording, quantity)]
+        for use, (kind, value) in zip(uses[:MAX_TERMS], found, strict=False):
+            twice = sum(other.consumer == use.consumer for other in uses) > 1
+            card.terms.append(self._term(card, name, use, kind, value, twice))
+        if is_seed(recording, quantity):
+            card.tags.append("seed")
+            card.note = "the backward pass starts here"
+            if len(found) > len(uses) > 0:
+                seed = (atom("seed", "contribution"), writer.value(found[-1][1], "contribution"))
+                card.terms.append(Term("seed", (), seed))
+        if any(kind == "stop" for kind, _ in found):
+            card.tags.append("stop-gradient")
+        if not record.grad:
+            card.equation, card.note = (symbol, atom("0", "adjoint")), "no gradient reached it"
+        elif len(uses) > MAX_TERMS:
+            card.note = f"shown {MAX_TERMS} of {len(uses):,} contributions"
+        elif card.terms:
+            letters = [f"t{number}" for number in range(len(card.terms))]
+            sums = [
+                writer.formula(
+                    " + ".join(letters),
+                    {
+                        t: term.contribution[side]
+                        for t, term in zip(letters, card.terms, strict=True)
+                    },
+                )
+                for side in ((0, -1) if len(letters) > 1 else (0,))
+            ]
+            card.equation = (symbol, *sums, card.equation[1])
+        return card
+
+    def _term(
+        self, card: Card, name: str, use: Use, kind: Kind, value: torch.Tensor | None, twice: bool
+    ) -> Term:
+        writer, op = self.writer, self.recording.document.ops[use.consumer]
+        consumer, arg = Quantity("op", op.index), op.args[use.operand]
+        result = self.name(consumer)
+        mark = (f"[{use.operand}]" if writer.book else f"_{use.operand}") if twice else ""
+        caption = f"through {result}" + (f", operand {use.operand}" if twice else "")
+        symbol = atom(writer.contribution(name, result) + mark, "contribution")
+        term = Term(caption, (), (symbol, writer.value(value, "contribution")))
+        if kind not in ("flow", "custom"):
+            term.contribution, term.note = (symbol, atom("0", "contribution")), _NOTES[kind]
+            return term
+        card.needs.add(_key("adjoint", consumer))
+        match, grad = self.matches.get(op.index), self._adjoint(consumer)
+        formulas = match.derivative(arg) if match and kind == "flow" and not arg.writes else None
+        if match and formulas and grad is not None:
+            # A rule that does not cover these shapes fails here, and the plain number is shown.
+            with suppress(RuntimeError):
+                local, flow = match.pull_back(formulas, grad)
+                shape = operand_value(self.recording, arg).shape
+                fitted = fit(flow, shape)
+                if value is None or agree(fitted, value):
+                    symbols = {letter: self._symbol(each) for letter, each in match.args.items()}
+                    numbers = {letter: self._number(each) for letter, each in match.args.items()}
+                    count = atom(f"{float(match.values['n']):g}", "constant")
+                    symbols |= {"y": atom(result, "primal"), "n": count}
+                    numbers |= {"y": self._number(_arg_for(consumer)), "n": count}
+                    term.local = _chain(
+                        atom(writer.local(result, name) + mark, "local"),
+                        writer.formula(formulas[0], symbols),
+                        writer.formula(formulas[0], numbers),
+                        writer.value(local, "local"),
+                    )
+                    factors = {"g": atom(writer.adjoint(result), "adjoint"), "d": term.local[0]}
+                    filled = {"g": writer.value(grad, "adjoint"), "d": term.local[-1]}
+                    chain = formulas[1]
+                    if flow.numel() > shape.numel():
+                        chain, term.note = f"sum({chain})", f"summed where {name} was broadcast"
+                    elif flow.numel() < shape.numel():
+                        term.note = f"spread over the cells of {name}"
+                    term.contribution = (
+                        symbol,
+                        writer.formula(chain, factors),
+                        writer.formula(chain, filled),
+                        writer.value(fitted if value is None else value, "contribution"),
+                    )
+                    read = (a for x, a in match.args.items() if re.search(rf"\b{x}\b", formulas[0]))
+                    card.needs |= {_key("primal", quantity_of(a)) for a in read if a.is_tensor}
+                    return term
+        card.needs |= {_key("primal", quantity_of(each)) for each in op.args if each.is_tensor}
+        term.note = _NOTES.get(kind, f"no formula is known for {op.func}; the number is autograd's")
+        if op.index not in self.matches:
+            term.note = "this op is outside the selection"
+        return term
+
+    def _apply(self, op: OpRecord, show: Callable[[Arg], Phrase]) -> Phrase:
+        """The op's rule, or else its call, with each tensor written by `show`."""
+
+        def write(arg: Arg) -> Phrase:
+            return show(arg) if arg.is_tensor else self._symbol(arg)
+
+        if (match := self.matches[op.index]) and match.kept_shape == op.shape:
+            phrases = {letter: write(arg) for letter, arg in match.args.items()}
+            return self.writer.formula(match.rule.primal, phrases)
+        shown = [
+            write(arg) if arg.name[0].isdigit() else join(f"{arg.name}=", write(arg))
+            for arg in op.args[:MAX_TERMS]
+        ]
+        more = [atom(f"… {len(op.args) - MAX_TERMS} more")] if len(op.args) > MAX_TERMS else []
+        return call(op.func, shown + more)
+
+    def _symbol(self, arg: Arg) -> Phrase:
+        if arg.is_tensor:
+            return atom(self.name(quantity_of(arg)), "primal")
+        with suppress(ValueError):
+            if "." in (arg.text or ""):
+                return self.writer.value(
+                    torch.tensor(float(arg.text or ""), dtype=torch.float64), "constant"
+                )
+        return atom(arg.text or "", "constant")
+
+    def _number(self, arg: Arg) -> Phrase:
+        if not arg.is_tensor:
+            return self._symbol(arg)
+        with suppress(ValueUnavailableError):
+            return self.writer.value(operand_value(self.recording, arg), "primal")
+        return self.writer.value(None, "primal")
+
+    def _adjoint(self, quantity: Quantity) -> torch.Tensor | None:
+        with suppress(ValueUnavailableError):
+            return quantity.adjoint(self.recording)
+        return None
+
+
+def _arg_for(quantity: Quantity) -> Arg:
+    return (
+        Arg("", op=quantity.position) if quantity.kind == "op" else Arg("", param=quantity.position)
+    )
+
+
+def _key(role: Role, quantity: Quantity) -> str:
+    return f"{role}-{quantity.kind}{quantity.position}"
+
+
+def _chain(*sides: Phrase) -> Equation:
+    """Leaves out a side that only repeats the next, as in `= 1 = 1`."""
+    texts = [*map(str, sides), None]
+    return tuple(side for at, side in enumerate(sides) if texts[at] != texts[at + 1])

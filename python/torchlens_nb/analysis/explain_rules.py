@@ -1,0 +1,124 @@
+"""The formulas that `explain` shows, as Python expressions.
+
+The same text is typeset and evaluated, so what is shown is what was checked. The operands are `a`,
+`b` and `c`; `y` is the result, `g` its adjoint, `d` the local derivative, and `n` the number of
+cells that went into each cell of `y`.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Rule:
+    primal: str
+    # The local derivative for each operand.
+    local: tuple[str, ...]
+    # The contribution to each operand, where it is not `g * d`.
+    chain: tuple[str, ...] = ()
+    # Keywords that name the operands, in order.
+    keywords: tuple[str, ...] = ("input", "other")
+
+    def chain_for(self, operand: int) -> str:
+        return self.chain[operand] if operand < len(self.chain) else "g * d"
+
+
+def _unary(name: str, derivative: str) -> tuple[str, Rule]:
+    return name, Rule(f"{name}(a)", (derivative,))
+
+
+_LINEAR = ("input", "weight", "bias")
+# A key may carry the number of dimensions of the first two operands, or an option of the call.
+RULES: dict[str, Rule] = {
+    "add": Rule("a + b", ("1", "1")),
+    "sub": Rule("a - b", ("1", "-1")),
+    "rsub": Rule("b - a", ("-1", "1")),
+    "mul": Rule("a * b", ("b", "a")),
+    "div": Rule("a / b", ("1 / b", "-a / b ** 2")),
+    "neg": Rule("-a", ("-1",)),
+    "reciprocal": Rule("1 / a", ("-1 / a ** 2",)),
+    "pow": Rule("a ** b", ("b * a ** (b - 1)", "y * log(a)"), keywords=("input", "exponent")),
+    "square": Rule("a ** 2", ("2 * a",)),
+    "rsqrt": Rule("1 / sqrt(a)", ("-y ** 3 / 2",)),
+    "expm1": Rule("exp(a) - 1", ("exp(a)",)),
+    "log1p": Rule("log(1 + a)", ("1 / (1 + a)",)),
+    "relu": Rule("relu(a)", ("step(a)",)),
+    "leaky_relu": Rule(
+        "relu(a) - b * relu(-a)", ("b + (1 - b) * step(a)",), keywords=("input", "negative_slope")
+    ),
+    "gelu": Rule("a * cdf(a)", ("cdf(a) + a * pdf(a)",)),
+    "silu": Rule("a * sigmoid(a)", ("sigmoid(a) * (1 + a * (1 - sigmoid(a)))",)),
+    "softplus": Rule("log(1 + exp(a))", ("sigmoid(a)",)),
+    "mse_loss": Rule(
+        "mean((a - b) ** 2)", ("2 * (a - b) / n", "2 * (b - a) / n"), keywords=("input", "target")
+    ),
+    "matmul": Rule("a @ b", ("T(b)", "T(a)"), ("g @ d", "d @ g")),
+    "matmul 1 1": Rule("a @ b", ("b", "a")),
+    "matmul 2 1": Rule("a @ b", ("b", "T(a)"), ("outer(g, d)", "d @ g")),
+    "matmul 1 2": Rule("a @ b", ("b", "a"), ("d @ g", "outer(d, g)")),
+    "linear": Rule("a @ T(b) + c", ("b", "a", "1"), ("g @ d", "T(g) @ d"), _LINEAR),
+    "linear 1 2": Rule("b @ a + c", ("T(b)", "a", "1"), ("d @ g", "outer(g, d)"), _LINEAR),
+    **dict(
+        [
+            _unary("exp", "y"),
+            _unary("log", "1 / a"),
+            _unary("log2", "1 / (a * log(2))"),
+            _unary("log10", "1 / (a * log(10))"),
+            _unary("sqrt", "1 / (2 * y)"),
+            _unary("abs", "sign(a)"),
+            _unary("sin", "cos(a)"),
+            _unary("cos", "-sin(a)"),
+            _unary("tan", "1 + y ** 2"),
+            _unary("asin", "1 / sqrt(1 - a ** 2)"),
+            _unary("acos", "-1 / sqrt(1 - a ** 2)"),
+            _unary("atan", "1 / (1 + a ** 2)"),
+            _unary("sinh", "cosh(a)"),
+            _unary("cosh", "sinh(a)"),
+            _unary("tanh", "1 - y ** 2"),
+            _unary("sigmoid", "y * (1 - y)"),
+            _unary("elu", "1 + y * (1 - step(a))"),
+            _unary("sum", "1"),
+            _unary("mean", "1 / n"),
+        ]
+    ),
+}
+SYNONYMS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), "matmul"),
+    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div",
+    "negative": "neg", "arcsin": "asin", "arccos": "acos", "arctan": "atan",
+}
+# What a reader may not know by name.
+GLOSSARY = {
+    "step": "1 where its argument is positive, 0 elsewhere",
+    "cdf": "the standard normal distribution function",
+    "pdf": "the standard normal density",
+}
+
+_FUNCTIONS: dict[str, Any] = {
+    "T": lambda a: a.mT,
+    "step": lambda a: (a > 0).to(a.dtype),
+    "cdf": torch.special.ndtr,
+    "pdf": lambda a: torch.exp(-(a**2) / 2) / math.sqrt(2 * math.pi),
+    "elu": torch.nn.functional.elu,
+}
+
+
+def rule_for(func: str, dims: list[int]) -> Rule | None:
+    name = SYNONYMS.get(func, func)
+    return RULES.get(" ".join([name, *map(str, dims[:2])]), RULES.get(name))
+
+
+def evaluate(formula: str, values: Mapping[str, Any]) -> torch.Tensor:
+    """The value of one of the formulas above. No text from a user or a file comes here."""
+    code = compile(formula, "<rule>", "eval")
+
+    def function(name: str) -> Any:
+        found = _FUNCTIONS.get(name) or getattr(torch, name)
+        return lambda *args: found(*(torch.as_tensor(arg, dtype=torch.float64) for arg in args))
+
+    names = {name: values[name] if name in values else function(name) for name in code.co_names}
+    return torch.as_tensor(eval(code, {"__builtins__": {}}, names), dtype=torch.float64)
