@@ -1,1 +1,72 @@
-"""See inside any PyTorch model from a notebook cell."""
+"""See inside any PyTorch model from a notebook cell.
+
+Each public name is imported when first used, so that a training script which only traces never
+loads the notebook stack, and a kernel which loads the extension does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchlens_nb.records.version import __version__
+
+if TYPE_CHECKING:
+    from torchlens_nb import export, options
+    from torchlens_nb.api.capture import record, trace
+    from torchlens_nb.api.compare import compare
+    from torchlens_nb.api.explain import explain
+    from torchlens_nb.api.explore import explore
+    from torchlens_nb.api.load import load
+    from torchlens_nb.bridge.torchlens import from_torchlens
+    from torchlens_nb.capture.interventions import replace_with, scale, when, zero_ablate
+    from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
+    from torchlens_nb.handles.op import Layer, Op
+    from torchlens_nb.handles.param import Param
+    from torchlens_nb.handles.trace import Trace
+    from torchlens_nb.records.errors import (
+        FileFormatError,
+        KeyLookupError,
+        SpillError,
+        TorchLensError,
+        TorchLensWarning,
+        UsageError,
+        ValueUnavailableError,
+    )
+    from torchlens_nb.records.selectors import Selector, func, in_module, label, module, where
+
+_HOMES = {
+    "api.capture": "record trace",
+    "api.compare": "compare",
+    "api.explain": "explain",
+    "api.explore": "explore",
+    "api.load": "load",
+    "bridge.torchlens": "from_torchlens",
+    "capture.interventions": "replace_with scale when zero_ablate",
+    "extension": "load_ipython_extension unload_ipython_extension",
+    "handles.op": "Layer Op",
+    "handles.param": "Param",
+    "handles.trace": "Trace",
+    "records.errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
+    "UsageError ValueUnavailableError",
+    "records.selectors": "Selector func in_module label module where",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = [
+    "FileFormatError", "KeyLookupError", "Layer", "Op", "Param", "Selector", "SpillError",
+    "TorchLensError", "TorchLensWarning", "Trace", "UsageError", "ValueUnavailableError",
+    "__version__", "compare", "explain", "explore", "export", "from_torchlens", "func",
+    "in_module", "label", "load", "load_ipython_extension", "module", "options", "record",
+    "replace_with", "scale", "trace", "unload_ipython_extension", "when", "where", "zero_ablate",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("bridge", "export", "options"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,9 +5,9 @@ harmful when its cells reach a result or decide something; all other non-finite 
 """
 
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Literal
 
+from torchlens_nb.analysis import gradients
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
 
@@ -51,7 +51,7 @@ def describe_place(recording: Recording, op: OpRecord) -> str:
     """An op with its module and line, such as `linear_2_3 in head (model.py:12)`."""
     module = recording.module_of(op).address
     text = f"{op.label} in {module}" if module else op.label
-    return f"{text} ({PurePath(op.source.file).name}:{op.source.line})" if op.source else text
+    return f"{text} ({op.source.brief})" if op.source else text
 
 
 def _assess(recording: Recording) -> Verdict:
@@ -80,7 +80,12 @@ def _assess(recording: Recording) -> Verdict:
         assert found is not None
         cause = found.cause
         lines += _describe_fault(recording, ops[first_bad], found, len(harm))
-    if lines:
+    backward = gradients.gradient_verdict(recording)
+    if backward and not backward.ok and not lines:
+        status, first_bad = "nonfinite", backward.first_bad
+        if first_bad is not None:
+            frontier = {first_bad, *ops[first_bad].parents, *recording.children[first_bad]}
+    elif lines:
         status = "failed" if document.failure else "nonfinite"
     elif any(op.check == "unchecked" and op.kind == "output" for op in ops) or (
         unchecked and not checked
@@ -90,6 +95,8 @@ def _assess(recording: Recording) -> Verdict:
     else:
         status = "healthy"
         lines.append(f"Healthy: no {'harmful ' if quiet else ''}NaN or infinity")
+    if backward:
+        lines += (backward.headline, *backward.details)
     return Verdict(
         status,
         lines[0],

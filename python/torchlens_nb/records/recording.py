@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
+from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord
 from torchlens_nb.records.values import Slot, ValueKind
 
@@ -38,8 +39,9 @@ class Recording:
     # Copies of the parameters and buffers as the run found them, where they may have changed.
     initial_params: dict[int, Slot] = field(default_factory=dict)
     invocations: dict[int, Invocation] = field(default_factory=dict)
-    # What is known of a missing value when `values` has no slot for it.
+    # False for a snapshot, which holds the architecture alone.
     has_values: bool = True
+    notes: Notes = field(default_factory=Notes)
     _memo: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
     def slot(self, kind: ValueKind, index: int) -> Slot:
@@ -48,7 +50,12 @@ class Recording:
             return found
         if not self.has_values:
             return Slot(reason="not_in_file")
-        return Slot(reason="no_grad" if kind.endswith("_grad") else "unsaved")
+        if kind in ("op", "param"):
+            return Slot(reason="unsaved")
+        if self.document.backward is None:
+            return Slot(reason="no_grad")
+        record = self.document.ops[index] if kind == "op_grad" else self.document.params[index]
+        return Slot(reason="unsaved" if record.grad else "no_flow")
 
     def memo(self, compute: "Callable[[Recording], T]") -> T:
         """`compute(self)`, worked out once. The result must not refer back to the recording."""

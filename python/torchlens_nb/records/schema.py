@@ -4,9 +4,12 @@ One versioned schema lies under the saved trace, the snapshot and the report. Re
 each other by position in the document's lists.
 """
 
+from pathlib import PurePath
 from typing import Literal
 
 from msgspec import Struct
+
+# Generates TypeScript types.
 
 SCHEMA_ID = "torchlens_nb/1"
 
@@ -27,6 +30,11 @@ class Source(Struct, frozen=True, gc=False):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def brief(self) -> str:
+        """The file's name alone, and the line."""
+        return f"{PurePath(self.file).name}:{self.line}"
 
 
 class Geometry(Struct, frozen=True, gc=False):

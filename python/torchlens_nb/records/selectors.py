@@ -138,7 +138,10 @@ def select(recording: Recording, selector: Selector) -> list[int]:
         for op in document.ops
         if selector.matches(
             site_of(
-                op, recording.module_of(op).address, inside[op.call], output_of.get(op.index, nothing)
+                op,
+                recording.module_of(op).address,
+                inside[op.call],
+                output_of.get(op.index, nothing),
             )
         )
     ]

@@ -8,8 +8,12 @@ import torch
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.torch_private import version_of
 
+# Generates TypeScript types.
+
 ValueKind = Literal["op", "param", "op_grad", "param_grad"]
-Missing = Literal["unsaved", "over_budget", "overwritten", "failed", "no_grad", "not_in_file"]
+Missing = Literal[
+    "unsaved", "over_budget", "overwritten", "failed", "no_grad", "no_flow", "not_in_file"
+]
 
 WHY_MISSING: dict[Missing, str] = {
     "unsaved": 'it was not saved; capture with save="all" or a selector that matches it',
@@ -17,6 +21,8 @@ WHY_MISSING: dict[Missing, str] = {
     "overwritten": "it was overwritten after it was recorded; capture again",
     "failed": "the call failed before it had a result",
     "no_grad": "no gradient was captured; capture with backward=True or backward=<function>",
+    "no_flow": "no gradient reached it; it does not lead to the loss, or it lies behind detach, "
+    "no_grad or a custom function",
     "not_in_file": "this file holds no values; save the trace with log.save(path) to keep them",
 }
 
@@ -40,11 +46,12 @@ class Slot:
         self.live = live
         # Free for the statistics of the value, with the version they were computed at.
         self.cache: Any = None
-        self.hold(tensor)
-
-    def hold(self, tensor: torch.Tensor | None) -> None:
         self.tensor = tensor
         self.version = None if tensor is None else version_of(tensor)
+
+    def hold(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.version = version_of(tensor)
 
     def drop(self, reason: Missing) -> None:
         self.tensor = self.version = None
@@ -70,6 +77,6 @@ class Slot:
         if missing := self.missing:
             raise ValueUnavailableError(f"{what} has no value: {WHY_MISSING[missing]}")
         if self.tensor is not None:
-            return self.tensor
+            return self.tensor.detach() if self.live else self.tensor
         assert self.loader is not None
         return self.loader()

@@ -1,0 +1,223 @@
+"""Which record each living tensor stands for, and so the edges of the graph.
+
+Tensors are known by identity and held weakly. An in-place op rebinds the tensor that it writes.
+Other views of that memory keep their record, and name the write when they are next read.
+"""
+
+import math
+import reprlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchlens_nb.capture.invoke import extent, substitute
+from torchlens_nb.capture.tensors import geometry_of, value_of
+from torchlens_nb.records.recording import Operand
+from torchlens_nb.records.schema import Arg, Geometry, Write
+
+# For each origin, the cells that are non-finite because of it.
+Taint = dict[int, torch.Tensor]
+
+_SCALARS = frozenset({int, float, bool, type(None)})
+_POSITIONS = tuple(map(str, range(64)))
+_MARKERS = tuple(map(Operand, range(64)))
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlist = _BRIEF.maxtuple = 16
+_BRIEF.maxstring = _BRIEF.maxother = 120
+
+
+class Binding:
+    """What a living tensor stands for, as of the op numbered `since`."""
+
+    __slots__ = ("memory", "op", "param", "ref", "since", "taint", "untracked")
+
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        op: int | None,
+        param: int | None,
+        memory: int | None,
+        since: int,
+    ) -> None:
+        self.ref = weakref.ref(tensor)
+        self.op = op
+        self.param = param
+        self.memory = memory
+        self.since = since
+        self.taint: Taint | None = None
+        # No record holds its present value, as for running statistics that a call has updated.
+        self.untracked = False
+
+
+class Arguments:
+    """The arguments of one call: as records, as a template for replay, and as tensors."""
+
+    __slots__ = ("args", "has_array", "kwargs", "operands", "param", "parents", "records")
+
+    def __init__(self) -> None:
+        self.records: list[Arg] = []
+        self.operands: list[tuple[int, torch.Tensor, Binding]] = []
+        self.parents: list[int] = []
+        self.args: tuple[Any, ...] = ()
+        self.kwargs: dict[str, Any] = {}
+        self.param: int | None = None
+        self.has_array = False
+
+    def has_infinite_literal(self) -> bool:
+        found: list[float] = []
+        substitute((self.args, self.kwargs), found.append, float)
+        return any(map(math.isinf, found))
+
+
+class Dataflow:
+    def __init__(self, introduce: Callable[[torch.Tensor], Binding]) -> None:
+        self.bindings: dict[int, Binding] = {}
+        self.writers: dict[int, Binding] = {}
+        self._introduce = introduce
+        self._writes: dict[int, dict[Geometry, tuple[int, torch.dtype]]] = {}
+
+    def known(self, tensor: torch.Tensor) -> Binding | None:
+        binding = self.bindings.get(id(tensor))
+        return binding if binding is not None and binding.ref() is tensor else None
+
+    def lookup(self, tensor: torch.Tensor) -> Binding:
+        return self.known(tensor) or self._introduce(tensor)
+
+    def share(self, tensor: torch.Tensor, binding: Binding) -> Binding:
+        """Let another tensor object stand for the same record."""
+        twin = Binding(tensor, binding.op, binding.param, binding.memory, binding.since)
+        twin.taint, twin.untracked = binding.taint, binding.untracked
+        self.bindings[id(tensor)] = twin
+        return twin
+
+    def note_write(self, value: torch.Tensor, binding: Binding) -> None:
+        if binding.memory is None or binding.op is None or not value.numel():
+            return
+        writes = self._writes.setdefault(binding.memory, {})
+        geometry = geometry_of(value)
+        # A write hides an earlier one to the same cells, and the dict stays in order of time.
+        writes.pop(geometry, None)
+        writes[geometry] = (binding.op, value.dtype)
+        self.writers[binding.op] = binding
+
+    def is_current(self, tensor: torch.Tensor, binding: Binding) -> bool:
+        """Whether the tensor still holds exactly the value of this binding's record."""
+        return self.known(tensor) is binding and not (
+            binding.memory in self._writes and self._writes_since(value_of(tensor), binding)
+        )
+
+    def encode(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], reflected: bool = False
+    ) -> Arguments:
+        found = Arguments()
+        names = _POSITIONS if len(args) <= len(_POSITIONS) else map(str, range(len(args)))
+        add = self._add
+        template = [
+            add(found, name, value)
+            for name, value in zip(names, args[::-1] if reflected else args, strict=False)
+        ]
+        found.args = tuple(template[::-1] if reflected else template)
+        if kwargs:
+            found.kwargs = {name: add(found, name, value) for name, value in kwargs.items()}
+        return found
+
+    def _add(self, found: Arguments, name: str, value: Any) -> Any:
+        """Record one argument, and return what stands for it in the template."""
+        kind = type(value)
+        if kind in _SCALARS:
+            found.records.append(Arg(name, None, None, repr(value)))
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._add_tensor(found, name, value)
+        if _holds_tensor(value):
+            if kind is dict:
+                return {key: self._add(found, f"{name}[{key!r}]", v) for key, v in value.items()}
+            if kind is slice:
+                parts = ("start", "stop", "step")
+                return slice(*(self._add(found, f"{name}.{p}", getattr(value, p)) for p in parts))
+            items = [self._add(found, f"{name}[{at}]", item) for at, item in enumerate(value)]
+            return items if kind is list else tuple(items)
+        found.records.append(Arg(name, None, None, _text(value)))
+        if isinstance(value, np.ndarray):
+            found.has_array = True
+            return value.copy()
+        return list(value) if kind is list else value
+
+    def _add_tensor(self, found: Arguments, name: str, tensor: torch.Tensor) -> Any:
+        binding = self.bindings.get(id(tensor))
+        if binding is None or binding.ref() is not tensor:
+            binding = self._introduce(tensor)
+        parents = found.parents
+        if binding.op is None:
+            if found.param is None:
+                found.param = binding.param
+        elif binding.op not in parents:
+            parents.append(binding.op)
+        writes: tuple[Write, ...] = ()
+        if binding.memory in self._writes:
+            writes = self._writes_since(value_of(tensor), binding)
+            parents += [write.op for write in writes if write.op not in parents]
+        position = len(found.records)
+        found.records.append(Arg(name, binding.op, binding.param, None, writes))
+        found.operands.append((position, tensor, binding))
+        if binding.untracked:
+            return value_of(tensor).clone()
+        return _MARKERS[position] if position < len(_MARKERS) else Operand(position)
+
+    def _writes_since(self, value: torch.Tensor, binding: Binding) -> tuple[Write, ...]:
+        assert binding.memory is not None
+        found = []
+        reader = geometry_of(value)
+        for target, (op, dtype) in reversed(self._writes[binding.memory].items()):
+            if op <= binding.since:
+                break
+            if dtype != value.dtype:
+                # Geometries count elements, so those of two dtypes cannot be laid over each other.
+                binding.untracked = True
+                found.append(Write(op, target, reader))
+            elif _overlap(target, reader):
+                found.append(Write(op, target, reader))
+        return tuple(found[::-1])
+
+
+def _overlap(first: Geometry, second: Geometry) -> bool:
+    start = min(first.offset, second.offset)
+    if 0 in second.shape or extent(first) <= second.offset or extent(second) <= first.offset:
+        return False
+    size = max(extent(first), extent(second)) - start
+    if first.offset == second.offset or math.prod(second.shape) == size:
+        return True
+    cells = torch.zeros(size, dtype=torch.bool, device="cpu")
+    cells.as_strided(first.shape, first.stride, first.offset - start).fill_(True)
+    return bool(cells.as_strided(second.shape, second.stride, second.offset - start).any())
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(type(item) not in _SCALARS and _holds_tensor(item) for item in value)
+    if type(value) is slice:
+        return _holds_tensor((value.start, value.stop, value.step))
+    if type(value) is dict:
+        return _holds_tensor(tuple(value.values()))
+    return isinstance(value, torch.Tensor)
+
+
+def _text(value: Any) -> str:
+    """An argument as it would be written, the same in every process."""
+    if type(value) is slice:
+        parts = [value.start, value.stop] + ([] if value.step is None else [value.step])
+        return ":".join("" if part is None else str(part) for part in parts)
+    if value is Ellipsis:
+        return "..."
+    if isinstance(value, torch.Size):
+        value = tuple(value)
+    if type(value) is tuple and any(type(item) is slice or item is Ellipsis for item in value):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, np.ndarray):
+        return f"ndarray({value.dtype}, shape={value.shape})"
+    if callable(value) or type(value).__repr__ is object.__repr__:
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return _BRIEF.repr(value)

@@ -1,0 +1,67 @@
+"""FLOPs of an op from its shapes, where a multiply-add is 2.
+
+As in torch's own counter, products of matrices are counted and elementwise work is not.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
+
+from torchlens_nb.records.schema import Arg, Shape
+
+# From the shapes of the tensor operands, the shape of the result and the arguments.
+Formula = Callable[[list[Shape], Shape, Sequence[Arg]], int | None]
+
+MOVES_DATA = frozenset(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t T mT "
+    "swapaxes movedim expand expand_as contiguous clone detach data getitem setitem select narrow "
+    "split chunk unbind cat concat stack repeat repeat_interleave roll flip pad gather "
+    "index_select embedding copy fill zero to type type_as float half bfloat16 double long int "
+    "bool cpu cuda tensor as_tensor arange zeros ones full empty zeros_like ones_like full_like "
+    "empty_like new_zeros new_ones new_full new_empty".split()
+)
+
+
+def _contracting(operand: int) -> Formula:
+    """Each result cell is a dot product along the last axis of this operand."""
+    return lambda shapes, result, _: 2 * math.prod(result) * shapes[operand][-1]
+
+
+def _convolution(transposed: bool) -> Formula:
+    def formula(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+        data, weight = shapes[:2]
+        batch = [1] * (len(weight) - len(data))
+        return conv_flop_count([*batch, *data], list(weight), [*batch, *result], transposed)
+
+    return formula
+
+
+def _attention(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    # Grouped and broadcast heads do the work of as many heads as the result has.
+    heads = math.prod(result[:-2])
+    return int(sdpa_flop_count(*((1, heads, *shape[-2:]) for shape in shapes[:3])))
+
+
+def _einsum(shapes: list[Shape], result: Shape, args: Sequence[Arg]) -> int | None:
+    equation = (args[0].text or "").strip("'").replace(" ", "")
+    terms, arrow, kept = equation.partition("->")
+    if len(shapes) != 2 or not arrow:
+        return None
+    sizes: dict[str, int] = {}
+    for term, shape in zip(terms.split(","), shapes, strict=True):
+        before, _, after = term.partition("...")
+        sizes.update(zip(before, shape, strict=False))
+        sizes.update(zip(after[::-1], shape[::-1], strict=False))
+    summed = [size for axis, size in sizes.items() if axis not in kept]
+    return 2 * math.prod(result) * math.prod(summed) if summed else None
+
+
+FORMULAS: dict[str, Formula] = {
+    **dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv", "dot"), _contracting(0)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _contracting(1)),
+    **{f"conv{rank}d": _convolution(False) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
+    "scaled_dot_product_attention": _attention,
+    "einsum": _einsum,
+}

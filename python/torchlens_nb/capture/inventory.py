@@ -1,0 +1,142 @@
+"""The modules and parameters of a capture, and their addresses."""
+
+from collections.abc import Container, Iterable
+
+import torch
+from torch import nn
+
+from torchlens_nb.capture.tensors import (
+    ORDINARY,
+    bytes_of,
+    name_of,
+    placements_of,
+    shape_of,
+    value_of,
+)
+from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
+from torchlens_nb.records.torch_private import children_of, own_buffers, own_parameters
+
+
+def _join(address: str, name: str) -> str:
+    return f"{address}.{name}" if address else name
+
+
+def _unique(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate
+
+
+def type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", "ScriptModule"))
+    return type(module).__name__
+
+
+class Inventory:
+    def __init__(self, root: nn.Module | None, name: str) -> None:
+        self.modules: list[ModuleRecord] = []
+        self.params: list[ParamRecord] = []
+        # The objects are held, so their ids stay theirs.
+        self.objects: list[nn.Module | None] = []
+        self.tensors: list[torch.Tensor] = []
+        self.module_index: dict[int, int] = {}
+        self.param_index: dict[int, int] = {}
+        self._module_addresses: set[str] = set()
+        self._param_addresses: dict[str, int] = {}
+        if root is None:
+            self.modules.append(ModuleRecord("", name))
+            self.objects.append(None)
+        else:
+            self._add_tree(root, "", ())
+
+    def adopt(self, module: nn.Module, parent: int) -> int:
+        """Address a module that no known module has registered, by its class name."""
+        if id(module) not in self.module_index:
+            name = _join(self.modules[parent].address, type_name(module))
+            self._add_tree(module, _unique(name, self._module_addresses), ())
+        return self.module_index[id(module)]
+
+    def _add_tree(self, module: nn.Module, address: str, above: tuple[int, ...]) -> None:
+        self._module_addresses.add(address)
+        index = self.module_index.setdefault(id(module), len(self.modules))
+        if index == len(self.modules):
+            self.modules.append(ModuleRecord(address, type_name(module), (), module.training))
+            self.objects.append(module)
+        else:
+            self.modules[index].aliases += (address,)
+        self._add_own_tensors(index, module, address)
+        if index not in above:
+            for name, child in children_of(module).items():
+                if child is not None:
+                    self._add_tree(child, _join(address, name), (*above, index))
+
+    def _add_own_tensors(self, index: int, module: nn.Module, address: str) -> None:
+        for name, tensor in own_parameters(module).items():
+            if tensor is not None:
+                self._own(index, self._add(tensor, _join(address, name), "parameter"))
+        for name, tensor in own_buffers(module).items():
+            if tensor is not None:
+                self._own(index, self._add(tensor, _join(address, name), "buffer"))
+
+    def _own(self, module: int, param: int) -> int:
+        if param not in self.modules[module].params:
+            self.modules[module].params += (param,)
+        return param
+
+    def _add(self, tensor: torch.Tensor, address: str, kind: ParamKind) -> int:
+        index = self.param_index.setdefault(id(tensor), len(self.params))
+        if index == len(self.params):
+            self.params.append(_describe(tensor, address, kind))
+            self.tensors.append(tensor)
+        elif address not in self._param_addresses:
+            self.params[index].aliases += (address,)
+        self._param_addresses[address] = index
+        return index
+
+    def add_constant(self, tensor: torch.Tensor, name: str) -> int:
+        kind: ParamKind = "parameter" if isinstance(tensor, nn.Parameter) else "constant"
+        return self._add(tensor, _unique(name or kind, self._param_addresses), kind)
+
+    def find_attribute(self, tensor: torch.Tensor, modules: Iterable[int]) -> int | None:
+        """The record of a tensor that one of these modules holds but did not hold at the start."""
+        for index in modules:
+            module = self.objects[index]
+            if module is None:
+                continue
+            for held in (own_parameters(module), own_buffers(module), vars(module)):
+                for name, value in held.items():
+                    if value is not tensor:
+                        continue
+                    address = _join(self.modules[index].address, name)
+                    known = self._param_addresses.get(address)
+                    # FSDP puts the gathered weight in the place of its shard for each call.
+                    if known is not None and self.params[known].placements:
+                        return known
+                    return self._own(index, self.add_constant(tensor, address))
+        return None
+
+    def refresh(self, index: int) -> None:
+        """Describe a lazy module again, now that it has its shapes and its final class."""
+        record, module = self.modules[index], self.objects[index]
+        assert module is not None
+        record.type = type_name(module)
+        for param in record.params:
+            old = self.params[param]
+            self.params[param] = _describe(self.tensors[param], old.address, old.kind)
+            self.params[param].aliases = old.aliases
+
+
+def _describe(tensor: torch.Tensor, address: str, kind: ParamKind) -> ParamRecord:
+    dtype, device = name_of(tensor.dtype), name_of(tensor.device)
+    record = ParamRecord(address, kind, (0,), dtype, device, 0, tensor.requires_grad)
+    if type(tensor) not in ORDINARY:
+        if nn.parameter.is_lazy(tensor):
+            return record
+        record.placements = placements_of(tensor)
+        tensor = value_of(tensor)
+    record.shape = shape_of(tensor) or ()
+    record.nbytes = bytes_of(tensor)
+    return record

@@ -1,0 +1,287 @@
+"""Turns calls and their results into op records. The tracer and the module hooks feed it."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+import torch
+from torch import nn
+
+from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow
+from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA
+from torchlens_nb.capture.gradients import GradientCapture
+from torchlens_nb.capture.interventions import Intervention
+from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.capture.saving import SavePolicy, Saver
+from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
+from torchlens_nb.capture.taint import Step
+from torchlens_nb.capture.tensors import (
+    ORDINARY,
+    bytes_of,
+    memory_of,
+    name_of,
+    placements_of,
+    shape_of,
+    value_of,
+)
+from torchlens_nb.capture.watch import Watch
+from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.records.recording import Invocation
+from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
+from torchlens_nb.records.selectors import Site, site_of
+from torchlens_nb.records.torch_private import is_pending_collective
+
+
+class OpenCall:
+    """A module call that has not returned yet."""
+
+    __slots__ = ("frame", "index", "module", "rebound")
+
+    def __init__(self, index: int, module: int, frame: FrameType | None) -> None:
+        self.index = index
+        self.module = module
+        self.frame = frame
+        # For each op that handed back its operand: the tensor's binding before it, and after.
+        self.rebound: list[tuple[Binding, Binding]] = []
+
+
+class Recorder:
+    def __init__(
+        self,
+        inventory: Inventory,
+        save: SavePolicy,
+        rules: list[Intervention],
+        options: CaptureOptions,
+        open_ended: bool,
+    ) -> None:
+        self.inventory = inventory
+        self.rules = rules
+        self.open_ended = open_ended
+        self.ops: list[OpRecord] = []
+        self.calls = [CallRecord(0, None, 1, 0, 0)]
+        self.stack = [OpenCall(0, 0, None)]
+        self.invocations: dict[int, Invocation] = {}
+        self.notices: dict[Notice, None] = {}
+        self.flow = Dataflow(self._introduce)
+        self.saver = Saver(save, options, self.flow)
+        self.watch = Watch(self.ops, self.flow.writers, self.saver.keep_around_fault)
+        self.locator = Locator()
+        self.labeller = Labeller(self.ops)
+        self.gradients: GradientCapture | None = None
+        # True while our own code, or the inside of one recorded call, is running.
+        self.busy = False
+        # The ops whose values left the graph for Python or for the model's state.
+        self.escaped: set[int] = set()
+        self.applied: dict[Intervention, set[int]] = {rule: set() for rule in rules}
+        # Addresses for tensors that are not records yet, by id.
+        self.names: dict[int, str] = {}
+        # Gives the binding of a tensor that unseen code made, if it made it.
+        self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
+        self._output_of: dict[int, frozenset[str]] = {}
+
+    def notice(self, code: str, text: str) -> None:
+        self.notices[Notice(code, text)] = None
+
+    def locate(self, frame: FrameType | None) -> Location:
+        return self.locator.locate(frame, self.stack[-1].frame)
+
+    def new_op(
+        self,
+        func: str,
+        arguments: Arguments,
+        location: Location,
+        result: int = 0,
+        kind: OpKind = "op",
+    ) -> OpRecord:
+        call = self.stack[-1]
+        if kind == "input" or kind == "output":
+            label = self.labeller.next_end(kind)
+        else:
+            place = (call.module, location.place, func, result, arguments.param)
+            label = self.labeller.next_op(func, place)
+        op = OpRecord(
+            len(self.ops),
+            label,
+            func,
+            call.index,
+            tuple(arguments.records),
+            tuple(arguments.parents),
+        )
+        op.kind = kind
+        op.result = result
+        op.source = location.source
+        op.autograd_function = location.autograd_function
+        self.ops.append(op)
+        return op
+
+    def fill(
+        self,
+        op: OpRecord,
+        tensor: torch.Tensor,
+        arguments: Arguments,
+        invocation: Invocation | None = None,
+        written: Sequence[torch.Tensor] = (),
+        settled: bool = True,
+        rules: Sequence[Intervention] | None = None,
+    ) -> torch.Tensor:
+        """Give the op its result, and return the tensor that the model is to go on with.
+
+        `rules` are the interventions to apply; by default, those that match.
+        """
+        value = value_of(tensor)
+        op.shape = shape_of(value)
+        op.dtype = name_of(value.dtype)
+        op.device = name_of(value.device)
+        op.nbytes = bytes_of(value)
+        if value.layout is not torch.strided:
+            op.layout = name_of(value.layout)
+        if type(tensor) not in ORDINARY:
+            op.placements = placements_of(tensor)
+            settled = settled and not is_pending_collective(tensor)
+        if op.func in MOVES_DATA or op.kind == "input" or op.kind == "output":
+            op.flops = 0
+        elif op.func in FORMULAS:
+            self._count_flops(op, arguments)
+        if invocation and not op.placements:
+            self.invocations[op.index] = invocation
+        for rule in self.rules_for(op) if rules is None else rules:
+            changed = rule.apply(tensor, op.label)
+            in_place = any(tensor is target for target in written)
+            tensor = tensor.copy_(changed) if in_place else changed
+            value = value_of(tensor)
+            self.applied[rule].add(op.index)
+            op.intervention = ", ".join(filter(None, (op.intervention, rule.name)))
+        self._attach(op, tensor, value, arguments, written, settled)
+        return tensor
+
+    def _attach(
+        self,
+        op: OpRecord,
+        tensor: torch.Tensor,
+        value: torch.Tensor,
+        arguments: Arguments,
+        written: Sequence[torch.Tensor] = (),
+        settled: bool = True,
+    ) -> None:
+        """Bind the tensor to the op, then save, check and watch its value."""
+        memory = memory_of(value)
+        binding = Binding(tensor, op.index, None, memory, op.index)
+        for position, operand, before in arguments.operands:
+            if operand is tensor and any(tensor is target for target in written):
+                op.mutates, op.aliases = position, None
+                binding.param = before.param
+                self.flow.note_write(value, binding)
+                if before.param is not None:
+                    self.escaped.add(op.index)
+                break
+            if op.aliases is None and (
+                operand is tensor or (memory is not None and before.memory == memory)
+            ):
+                op.aliases = position
+                if operand is tensor and op.kind == "op":
+                    op.returns_operand = True
+                    binding.param = before.param
+                    self.stack[-1].rebound.append((before, binding))
+        op.requires_grad = tensor.requires_grad
+        op.check = "unchecked" if value.is_floating_point() or value.is_complex() else "not_float"
+        if op.kind != "output":
+            self.flow.bindings[id(tensor)] = binding
+        self.saver.save(op, value, memory, self.site)
+        if settled:
+            replayable = None if op.intervention else self.invocations.get(op.index)
+            self.watch.check(Step(op, binding, arguments, replayable), value)
+        if self.gradients and op.kind != "output" and (op.requires_grad or op.autograd_function):
+            self.gradients.watch(op, tensor)
+
+    def _count_flops(self, op: OpRecord, arguments: Arguments) -> None:
+        shapes = [shape_of(value_of(tensor)) for _, tensor, _ in arguments.operands]
+        if op.shape is not None and all(shapes) and op.layout == "strided":
+            op.flops = FORMULAS[op.func]([shape for shape in shapes if shape], op.shape, op.args)
+
+    def site(self, op: OpRecord) -> Site:
+        modules = self.inventory.modules
+        inside: set[str] = set()
+        call: int | None = op.call
+        while call is not None:
+            module = modules[self.calls[call].module]
+            inside.update((module.address, *module.aliases))
+            call = self.calls[call].parent
+        address = modules[self.calls[op.call].module].address
+        return site_of(op, address, frozenset(inside), self._output_of.get(op.index, frozenset()))
+
+    def mark_output(self, index: int, module: int) -> None:
+        record = self.inventory.modules[module]
+        names = frozenset((record.address, *record.aliases))
+        self._output_of[index] = names | self._output_of.get(index, names)
+
+    def rules_for(self, op: OpRecord) -> list[Intervention]:
+        if not self.rules:
+            return []
+        site = self.site(op)
+        return [
+            rule
+            for rule in self.rules
+            if op.index not in self.applied[rule] and rule.selector.matches(site)
+        ]
+
+    def add_input(
+        self,
+        name: str,
+        tensor: torch.Tensor,
+        location: Location,
+        rules: Sequence[Intervention] | None = None,
+    ) -> torch.Tensor:
+        if self.flow.known(tensor) or id(tensor) in self.inventory.param_index:
+            return tensor
+        arguments = Arguments()
+        op = self.new_op("input", arguments, location, kind="input")
+        op.name = name
+        return self.fill(op, tensor, arguments, rules=rules)
+
+    def add_output(self, name: str, tensor: torch.Tensor, location: Location) -> None:
+        arguments = self.flow.encode((tensor,), {})
+        op = self.new_op("output", arguments, location, kind="output")
+        op.name = name
+        self.fill(
+            op, tensor, arguments, Invocation(torch.ops.aten.alias, arguments.args, {}), rules=()
+        )
+        source = op.args[0]
+        parent = self.saver.slots.get(source.op) if source.op is not None else None
+        unchanged = not source.writes and not arguments.operands[0][2].untracked
+        if parent and unchanged and op.index in self.saver.slots and not parent.missing:
+            self.saver.slots[op.index].drop("unsaved")
+            self.saver.slots[op.index] = parent
+
+    def before_write(self, tensor: torch.Tensor) -> Binding:
+        binding = self.flow.lookup(tensor)
+        self.watch.protect(binding.memory)
+        self.saver.before_write(tensor, binding)
+        return binding
+
+    def escape(self, tensor: torch.Tensor) -> list[int]:
+        """Note that the tensor's value left the graph, and return the ops that made it."""
+        ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else []
+        self.escaped.update(ops)
+        return ops
+
+    def _introduce(self, tensor: torch.Tensor) -> Binding:
+        """Bind a tensor that no recorded op has made."""
+        inventory = self.inventory
+        index = inventory.param_index.get(id(tensor))
+        if index is None:
+            if binding := self.claim_unseen(tensor):
+                return binding
+            holders = [call.module for call in reversed(self.stack)]
+            index = inventory.find_attribute(tensor, holders)
+        if index is None:
+            name = self.names.pop(id(tensor), "")
+            if self.open_ended and not name and not isinstance(tensor, nn.Parameter):
+                self.add_input("tensor", tensor, NOWHERE, rules=())
+                return self.flow.bindings[id(tensor)]
+            index = inventory.add_constant(tensor, name)
+        memory = memory_of(tensor if type(tensor) in ORDINARY else value_of(tensor))
+        binding = Binding(tensor, None, index, memory, len(self.ops) - 1)
+        self.flow.bindings[id(tensor)] = binding
+        self.saver.save_param(index, tensor, memory)
+        if self.gradients:
+            self.gradients.watch_param(index, inventory.params[index], tensor)
+        return binding

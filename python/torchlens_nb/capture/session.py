@@ -1,0 +1,293 @@
+"""One capture from start to end: it installs the observers, removes them and builds the records."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from torchlens_nb.capture.containers import find_inputs, find_tensors
+from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.capture.gradients import GradientCapture, differentiable
+from torchlens_nb.capture.hooks import ModuleHooks
+from torchlens_nb.capture.interventions import Intervention, as_rules
+from torchlens_nb.capture.inventory import Inventory, type_name
+from torchlens_nb.capture.invoke import substitute
+from torchlens_nb.capture.recorder import OpenCall, Recorder
+from torchlens_nb.capture.saving import SavePolicy
+from torchlens_nb.capture.sites import NOWHERE, source_of_exception
+from torchlens_nb.capture.state import SavedState
+from torchlens_nb.capture.tracer import FailedCall, Tracer
+from torchlens_nb.capture.unseen import Unseen
+from torchlens_nb.records import schema
+from torchlens_nb.records.errors import SpillError, UsageError
+from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.torch_private import compiler_is_loaded
+from torchlens_nb.records.values import Slot
+from torchlens_nb.records.version import __version__
+
+_capturing = threading.local()
+
+
+class Session:
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        name: str,
+        save: SavePolicy,
+        intervene: Intervention | Iterable[Intervention] | None,
+        options: CaptureOptions,
+        *,
+        open_ended: bool = False,
+        gradients: bool = False,
+    ) -> None:
+        root = models[0] if len(models) == 1 else None
+        self._name = name if root is None else type_name(root)
+        inventory = Inventory(root, self._name)
+        self._state = SavedState() if options.restore_state else None
+        for model in models:
+            self._note_state(model)
+            inventory.adopt(model, 0)
+        recorder = self._recorder = Recorder(
+            inventory, save, as_rules(intervene), options, open_ended
+        )
+        if gradients:
+            recorder.gradients = GradientCapture(recorder.saver.save_gradient)
+        self._unseen = Unseen(recorder)
+        self._tracer = Tracer(recorder, self._unseen)
+        self._hooks = ModuleHooks(recorder, self._tracer, self._unseen, self._note_state)
+        self._installed = ExitStack()
+        self._grad_mode = _grad_mode()
+        # What the user can still reach when the run is over.
+        self._held: list[Any] = []
+        self.keep_gradient = recorder.saver.save_gradient
+        self.output: Any = None
+
+    def _note_state(self, module: nn.Module) -> None:
+        if self._state:
+            self._state.add(module)
+
+    def start(self, frame: FrameType) -> None:
+        """Observe what runs below `frame` on this thread."""
+        if getattr(_capturing, "active", False):
+            raise UsageError("a capture is already running on this thread; captures do not nest")
+        self._recorder.stack[0].frame = frame
+        with ExitStack() as stack:
+            _capturing.active = True
+            stack.callback(setattr, _capturing, "active", False)
+            if compiler_is_loaded():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
+            stack.enter_context(register_module_forward_pre_hook(self._hooks.enter))
+            stack.enter_context(
+                register_module_forward_hook(self._hooks.exit, with_kwargs=True, always_call=True)
+            )
+            stack.enter_context(self._unseen)
+            stack.enter_context(self._tracer)
+            self._installed = stack.pop_all()
+
+    def run(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        loss_of: Callable[[Any], torch.Tensor] | None,
+    ) -> None:
+        """Record one call, and the backward pass from `loss_of(output)` if that is given."""
+        __tracebackhide__ = True
+        recorder = self._recorder
+        location = recorder.locator.locate(frame, frame)
+        self._held += (args, kwargs)
+        named = func.forward if isinstance(func, nn.Module) else func
+        replaced: dict[int, torch.Tensor] = {}
+        for name, tensor in find_inputs(named, args, kwargs):
+            if id(tensor) not in replaced:
+                replaceable = loss_of and _is_replaceable(tensor, (args, kwargs))
+                given = differentiable(tensor) if replaceable else tensor
+                replaced[id(tensor)] = recorder.add_input(name, given, location)
+        if any(id(tensor) != key for key, tensor in replaced.items()):
+            args, kwargs = substitute((args, kwargs), lambda t: replaced[id(t)], torch.Tensor)
+        self.start(frame)
+        try:
+            self.output = func(*args, **kwargs)
+            recorder.busy = True
+            self._add_outputs()
+            recorder.busy = False
+            loss = None if loss_of is None else loss_of(self.output)
+        finally:
+            self._installed.close()
+        if loss is not None and recorder.gradients:
+            self._unseen.close()
+            seed = recorder.escape(loss)
+            if not seed:
+                raise UsageError("backward= needs a scalar that the recorded run has computed")
+            recorder.gradients.run(loss, seed[0])
+
+    def _add_outputs(self) -> None:
+        recorder = self._recorder
+        self._unseen.close()
+        found = find_tensors(self.output)
+        made = [recorder.flow.lookup(tensor).op for _, tensor in found]
+        recorder.calls[0].outputs = tuple(op for op in made if op is not None)
+        for path, tensor in found:
+            recorder.add_output(path, tensor, NOWHERE)
+
+    def finish(self, error: BaseException | None) -> tuple[Recording, BaseException | None]:
+        """Stop observing and build the records. Finishing can fail too, on a full disk."""
+        self._installed.close()
+        recorder = self._recorder
+        recorder.busy = True
+        if isinstance(error, SpillError):
+            recorder.saver.keeper.stop_spilling()
+        try:
+            self._release(with_outputs=recorder.open_ended and error is None)
+        except SpillError as spill_error:
+            error = error or spill_error
+            recorder.saver.keeper.stop_spilling()
+            self._release(with_outputs=False)
+        finally:
+            backward = recorder.gradients.finish() if recorder.gradients else None
+            if self._state:
+                self._state.restore()
+        failure = None if error is None else self._add_failure(error)
+        recorder.saver.live_params(recorder.inventory)
+        document = self._document(failure, backward)
+        recording = Recording(
+            document, recorder.saver.values, recorder.saver.initial_params, recorder.invocations
+        )
+        # The parts refer to each other, which would keep tensors alive until a collection.
+        for part in (recorder.flow, recorder, self._tracer, self._unseen, self._hooks):
+            vars(part).clear()
+        self._held.clear()
+        return recording, error
+
+    def _release(self, with_outputs: bool) -> None:
+        recorder = self._recorder
+        self._tracer.still_initialising()
+        self._unseen.close()
+        if with_outputs:
+            del recorder.stack[1:]
+            self.output = self._hooks.last_output
+            self._add_outputs()
+        recorder.watch.flush()
+        reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
+        if self._grad_mode == "grad" or recorder.open_ended:
+            for module in recorder.inventory.objects:
+                reachable.update(map(id, getattr(module, "__dict__", {}).values()))
+        recorder.saver.release(recorder.inventory, reachable)
+
+    def _add_failure(self, error: BaseException) -> schema.Failure:
+        recorder = self._recorder
+        failed = self._tracer.failed
+        if failed is None or not failed.led_to(error):
+            failed = FailedCall(error, "call", Arguments(), NOWHERE, recorder.stack[-1].index)
+        for call in recorder.stack:
+            recorder.calls[call.index].stop = len(recorder.ops)
+        # Clean-up code may have run ops since; the failed op goes where it is still the last.
+        index: int | None = failed.call
+        while index and recorder.calls[index].stop != len(recorder.ops):
+            index = recorder.calls[index].parent
+        recorder.stack[:] = [OpenCall(index or 0, recorder.calls[index or 0].module, None)]
+        op = recorder.new_op(failed.func, failed.arguments, failed.location, kind="failed")
+        op.source = op.source or source_of_exception(error.__traceback__)
+        recorder.saver.slots[op.index] = Slot(reason="failed")
+        while index is not None:
+            recorder.calls[index].stop = len(recorder.ops)
+            index = recorder.calls[index].parent
+        return schema.Failure(type(error).__name__, str(error), op.index)
+
+    def _document(
+        self, failure: schema.Failure | None, backward: schema.Backward | None
+    ) -> schema.Document:
+        recorder, inventory = self._recorder, self._recorder.inventory
+        ops = recorder.ops
+        recorder.calls[0].stop = len(ops)
+        for index in recorder.escaped:
+            if found := ops[index].nonfinite:
+                ops[index].harmed_by = tuple(sorted({*ops[index].harmed_by, *found.origins}))
+        saving = recorder.saver.account()
+        self._add_notices(saving)
+        notices = list(recorder.notices)
+        partial = any(notice.code in ("opaque", "other_thread") for notice in notices)
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        conditions = schema.Conditions(
+            str(torch.__version__),
+            __version__,
+            any(inventory.modules[call.module].training for call in recorder.calls),
+            self._grad_mode,
+            tuple(self._tracer.autocasts),
+            tuple(sorted({op.device for op in ops if op.kind != "failed"})),
+            torch.distributed.get_rank() if distributed else None,
+            torch.distributed.get_world_size() if distributed else None,
+        )
+        return schema.Document(
+            schema.SCHEMA_ID,
+            self._name,
+            "failed" if failure else "partial" if partial else "complete",
+            ops,
+            inventory.modules,
+            recorder.calls,
+            inventory.params,
+            notices,
+            conditions,
+            saving,
+            failure,
+            backward,
+            recorder.open_ended,
+        )
+
+    def _add_notices(self, saving: schema.Saving) -> None:
+        recorder = self._recorder
+        if recorder.locator.saw_compiled:
+            recorder.notice(
+                "compiled",
+                "Compiled parts ran eagerly so that they could be seen. Rounding and random "
+                "draws may differ from the compiled run.",
+            )
+        if self._hooks.called_elsewhere and any(
+            param.kind == "constant" for param in recorder.inventory.params
+        ):
+            recorder.notice(
+                "other_thread",
+                "Modules of the model ran on another thread, which is not recorded; what they "
+                "computed appears as constants.",
+            )
+        if reads := self._tracer.python_reads:
+            where = f", first at {reads[0].source.brief}" if reads[0].source else ""
+            recorder.notice(
+                "python_values",
+                f"Values were read out of torch{where}; what Python computes from them has no "
+                "edge back.",
+            )
+        for rule, sites in recorder.applied.items():
+            if not sites:
+                recorder.notice(
+                    "intervention_unmatched",
+                    f"The intervention {rule.name} changed nothing: no op matches {rule.selector}.",
+                )
+        if saving.over_budget:
+            recorder.notice(
+                "save_budget",
+                f"{saving.over_budget:,} values were not kept because the save budget was spent; "
+                "raise max_saved_bytes or set spill_dir.",
+            )
+
+
+def _grad_mode() -> Any:
+    if torch.is_inference_mode_enabled():
+        return "inference"
+    return "grad" if torch.is_grad_enabled() else "no_grad"
+
+
+def _is_replaceable(tensor: torch.Tensor, arguments: Any) -> bool:
+    """Whether the tensor sits in plain containers, which can be built again around another."""
+    found: list[bool] = []
+    substitute(arguments, lambda item: found.append(item is tensor), torch.Tensor)
+    return any(found)

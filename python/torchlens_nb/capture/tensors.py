@@ -1,0 +1,74 @@
+"""Plain facts about any tensor, whatever its class, layout or device."""
+
+from functools import cache
+
+import torch
+
+from torchlens_nb.records.schema import Geometry, Shape
+from torchlens_nb.records.torch_private import local_part, storage_key, without_subclass_functions
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+@cache
+def name_of(value: torch.dtype | torch.layout | torch.device) -> str:
+    return str(value).removeprefix("torch.").lstrip("_")
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A detached view of the tensor's data, made without running a subclass's code if possible."""
+    if type(tensor) in ORDINARY:
+        return tensor.detach()
+    with without_subclass_functions():
+        return local_part(tensor).detach()
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    """Whether shape, strides and one storage say all there is to say of it."""
+    return (
+        type(value) in ORDINARY
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def memory_of(value: torch.Tensor) -> int | None:
+    return storage_key(value.untyped_storage()) if is_dense(value) else None
+
+
+def shape_of(value: torch.Tensor) -> Shape | None:
+    return None if value.is_nested else tuple(value.shape)
+
+
+def bytes_of(value: torch.Tensor) -> int:
+    if value.is_sparse:
+        value = value.coalesce()
+        return value.values().nbytes + value.indices().nbytes
+    if name_of(value.layout).startswith("sparse"):
+        return value.values().nbytes
+    return value.numel() * value.element_size()
+
+
+def placements_of(tensor: torch.Tensor) -> str:
+    if type(tensor) in ORDINARY or local_part(tensor) is tensor:
+        return ""
+    return ", ".join(map(repr, getattr(tensor, "placements", ())))
+
+
+def geometry_of(value: torch.Tensor) -> Geometry:
+    return Geometry(tuple(value.shape), value.stride(), int(value.storage_offset()))
+
+
+def cells_of(value: torch.Tensor) -> torch.Tensor:
+    """The stored numbers as a strided tensor on which comparisons work."""
+    if value.is_sparse:
+        value = value.coalesce().values()
+    elif value.is_mkldnn:
+        value = value.to_dense()
+    elif value.is_nested:
+        value = value.contiguous().values()
+    elif value.layout is not torch.strided:
+        value = value.values()
+    if value.is_floating_point() and value.element_size() == 1:
+        return value.float()
+    return value.to(torch.complex64) if value.dtype is torch.complex32 else value
