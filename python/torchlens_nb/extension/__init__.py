@@ -1,1 +1,56 @@
-"""The IPython extension: magics, root names and formatters."""
+"""The IPython extension: magics, root names, and the explorer below the card.
+
+Unloading undoes each step of loading, so the two can alternate any number of times.
+"""
+
+from contextlib import ExitStack
+from weakref import WeakKeyDictionary
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from torchlens_nb.extension.completion import complete
+from torchlens_nb.extension.magics import TorchLens
+from torchlens_nb.extension.names import name_of
+from torchlens_nb.handles import base
+from torchlens_nb.handles.trace import Trace
+
+_loaded: WeakKeyDictionary[InteractiveShell, ExitStack] = WeakKeyDictionary()
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    unload_ipython_extension(shell)
+    undo = _loaded[shell] = ExitStack()
+
+    magics = TorchLens(shell)
+    undo.callback(shell.configurables.remove, magics)
+    undo.callback(_turn_bridge_off, magics)
+
+    shell.register_magics(magics)
+    undo.callback(shell.magics_manager.registry.pop, TorchLens.__name__, None)
+    for kind in ("line", "cell"):
+        undo.callback(shell.magics_manager.magics[kind].pop, "torchlens", None)
+
+    shell.Completer.custom_matchers.append(complete)
+    undo.callback(shell.Completer.custom_matchers.remove, complete)
+
+    shell.events.register("post_run_cell", magics.after_cell)
+    undo.callback(shell.events.unregister, "post_run_cell", magics.after_cell)
+
+    formatter = shell.display_formatter.ipython_display_formatter
+    formatter.for_type(Trace, magics.show)
+    undo.callback(formatter.pop, Trace, None)
+
+    base.root_resolver = lambda trace: name_of(shell.user_ns, trace)
+    undo.callback(setattr, base, "root_resolver", None)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    if undo := _loaded.pop(shell, None):
+        undo.close()
+
+
+def _turn_bridge_off(magics: TorchLens) -> None:
+    if magics.turned_bridge_on:
+        from torchlens_nb.bridge import treescope as bridge
+
+        bridge.unregister()

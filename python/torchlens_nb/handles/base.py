@@ -4,9 +4,12 @@ A handle points at its trace and the trace never points back, so there are no re
 and dropping the last of them frees the tensors at once.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from torchlens_nb.cards.blocks import Card, Sheet, render
+from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.records.recording import Recording
 
 if TYPE_CHECKING:
@@ -16,8 +19,38 @@ if TYPE_CHECKING:
 root_resolver: Callable[[object], str | None] | None = None
 
 
-class Shown:
-    """Something with a card."""
+def root_name(trace: object) -> str | None:
+    """The variable that holds this trace, when the extension is loaded and there is one."""
+    return None if root_resolver is None else root_resolver(trace)
+
+
+def keys_of(trace: "Trace", root: str | None = None) -> Keys:
+    if root_resolver is None:
+        why = "%load_ext torchlens_nb or card(root=...) makes them expressions"
+    else:
+        why = "no variable holds this trace"
+    return Keys(trace.recording, root or root_name(trace), why)
+
+
+class Shown(ABC):
+    """Something with a card. `str()` is the same card as text."""
+
+    @abstractmethod
+    def _sheet(self, root: str | None) -> Sheet: ...
+
+    def card(self, root: str | None = None) -> Card:
+        """The card, with keys written after `root`, such as `runs[0]`. It never raises."""
+        return render(lambda: self._sheet(root))
+
+    def __str__(self) -> str:
+        return self.card().text
+
+    def _repr_html_(self) -> str:
+        return str(self.card())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        # Inside a list or a dict, one line each is enough.
+        printer.text(repr(self) if len(printer.stack) > 1 else str(self))
 
 
 class Handle(Shown):

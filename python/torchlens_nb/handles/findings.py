@@ -1,16 +1,18 @@
 """What a trace says about itself as a whole: its health, its summary and its verification."""
 
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchlens_nb.analysis.health import QuietReason, verdict_of
 from torchlens_nb.analysis.summary import SummaryRow, summary_of
-from torchlens_nb.handles.base import Handle, Shown
+from torchlens_nb.analysis.verify import Proof
+from torchlens_nb.cards.blocks import Card, Sheet, render
+from torchlens_nb.cards.summary import MAX_ROWS, summary_sheet
+from torchlens_nb.cards.trace import health_sheet, verification_sheet
+from torchlens_nb.handles.base import Handle, Shown, keys_of
 from torchlens_nb.handles.op import Op
 
 if TYPE_CHECKING:
-    from torchlens_nb.analysis.verify import Proof
     from torchlens_nb.handles.trace import Trace
 
 
@@ -42,6 +44,9 @@ class Health(Handle):
         ops = self.recording.document.ops
         return {ops[index].label: reason for index, reason in self.verdict.quiet.items()}
 
+    def _sheet(self, root: str | None) -> Sheet:
+        return health_sheet(keys_of(self.trace, root))
+
     def __str__(self) -> str:
         return str(self.verdict)
 
@@ -52,7 +57,7 @@ class Health(Handle):
 class Verification(Handle):
     """The result of replaying each op from its saved operands."""
 
-    def __init__(self, trace: "Trace", proof: "Proof") -> None:
+    def __init__(self, trace: "Trace", proof: Proof) -> None:
         super().__init__(trace, id(proof))
         self.proof = proof
         self.ok = proof.ok
@@ -60,6 +65,9 @@ class Verification(Handle):
         self.skipped = proof.skipped
         self.skip_reasons = proof.skip_reasons
         self.mismatches = proof.mismatches
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return verification_sheet(keys_of(self.trace, root), self.proof)
 
     def __repr__(self) -> str:
         return f"<Verification: {self.proof.badge}>"
@@ -69,8 +77,7 @@ class Summary(Shown):
     """The model as a table of `SummaryRow`, with repeated blocks folded."""
 
     def __init__(self, trace: "Trace") -> None:
-        # The trace keeps its summary, so a strong reference would make a cycle.
-        self._trace = weakref.ref(trace)
+        # The trace keeps its summary, so keeping the trace here would make a cycle.
         self.name = trace.name
         self.table = summary_of(trace.recording)
         self.rows = self.table.rows
@@ -79,6 +86,13 @@ class Summary(Shown):
         self.flops = self.table.flops
         self.output_bytes = self.table.output_bytes
         self.without_formula = self.table.without_formula
+
+    def card(self, root: str | None = None, *, max_rows: int = MAX_ROWS) -> Card:
+        """The table, with the busiest modules opened as far as `max_rows` allows."""
+        return render(lambda: summary_sheet(self.name, self.table, max_rows))
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return summary_sheet(self.name, self.table)
 
     def __iter__(self) -> Iterator[SummaryRow]:
         return iter(self.rows)

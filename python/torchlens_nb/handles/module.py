@@ -4,7 +4,9 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from torchlens_nb.analysis.summary import ops_inside, params_inside
-from torchlens_nb.handles.base import Handle
+from torchlens_nb.cards.blocks import Sheet
+from torchlens_nb.cards.records import module_sheet
+from torchlens_nb.handles.base import Handle, keys_of
 from torchlens_nb.handles.op import Op
 from torchlens_nb.handles.param import Param
 
@@ -55,6 +57,9 @@ class Module(Handle):
     @property
     def num_params(self) -> int:
         return sum(prod(param.shape) for param in self.params)
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return module_sheet(keys_of(self.trace, root), self.index)
 
     def __repr__(self) -> str:
         return f"<Module {self.address or '(root)'}: {self.type}>"

@@ -4,13 +4,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchlens_nb.handles.base import Handle
+from torchlens_nb.analysis.attention import attention_pattern
+from torchlens_nb.analysis.contributions import Contribution, contributions
+from torchlens_nb.arrays.stats import Stats, stats_of
+from torchlens_nb.cards.blocks import Card, Sheet, render
+from torchlens_nb.cards.records import layer_sheet, op_sheet, with_picture
+from torchlens_nb.handles.base import Handle, keys_of
 from torchlens_nb.handles.param import Param
 from torchlens_nb.records.schema import Shape, Source
 
 if TYPE_CHECKING:
-    from torchlens_nb.analysis.contributions import Contribution
-    from torchlens_nb.arrays.stats import Stats
     from torchlens_nb.handles.trace import Trace
 
 
@@ -103,19 +106,27 @@ class Op(Handle):
         return self.recording.slot("op_grad", self.index).get(f"the gradient of {self.label}")
 
     @property
-    def contributions(self) -> "list[Contribution]":
+    def contributions(self) -> list[Contribution]:
         """The part of `grad` that came back from each consumer."""
-        from torchlens_nb.analysis.contributions import contributions
-
         return contributions(self.recording, self.index)
 
-    def stats(self) -> "Stats":
+    def stats(self) -> Stats:
         """Statistics of the value, whatever its size and wherever it is kept."""
-        from torchlens_nb.arrays.stats import stats_of
+        return stats_of(self.recording.slot("op", self.index), self.label)
 
+    def attention_pattern(self) -> torch.Tensor:
+        """The weights of a fused attention op, reconstructed from its saved operands."""
+        return attention_pattern(self.recording, self.index)
+
+    def card(self, root: str | None = None, *, picture: bool = False) -> Card:
+        """The card. With `picture` it also draws the whole value, wherever that is kept."""
+        if not picture:
+            return super().card(root)
         slot = self.recording.slot("op", self.index)
-        slot.get(self.label)
-        return stats_of(slot)
+        return render(lambda: with_picture(self._sheet(root), slot))
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return op_sheet(keys_of(self.trace, root), self.index)
 
     def _stored(self) -> list[Param]:
         read = dict.fromkeys(arg.param for arg in self.record.args)
@@ -135,6 +146,7 @@ class Layer(Handle):
         # A module's calls may end in different places; then its address is their only name.
         self.label = layers.pop() if len(layers) == 1 else label
         self.indices = indices
+        # The key that gives these very passes, which a layer's label may not.
         self._key = label
 
     @property
@@ -145,9 +157,14 @@ class Layer(Handle):
     def num_passes(self) -> int:
         return len(self.indices)
 
-    def stats(self) -> "tuple[Stats, ...]":
+    def stats(self) -> tuple[Stats, ...]:
         """The statistics of each pass."""
         return tuple(op.stats() for op in self.ops)
+
+    def _sheet(self, root: str | None) -> Sheet:
+        keys = keys_of(self.trace, root)
+        key = keys.of(self._key, ".layers" if self.num_passes == 1 else "")
+        return layer_sheet(keys, self.label, key, self.indices)
 
     def __repr__(self) -> str:
         return f"<Layer {self.label}, {self.num_passes:,} pass{'es' * (self.num_passes != 1)}>"

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torchlens_nb.handles.base import Handle
+from torchlens_nb.arrays.stats import Stats, stats_of
+from torchlens_nb.cards.blocks import Card, Sheet, render
+from torchlens_nb.cards.records import param_sheet, with_picture
+from torchlens_nb.handles.base import Handle, keys_of
 from torchlens_nb.records.schema import ParamKind, Shape
 
 if TYPE_CHECKING:
-    from torchlens_nb.arrays.stats import Stats
     from torchlens_nb.handles.trace import Trace
 
 
@@ -55,13 +57,19 @@ class Param(Handle):
         ops = self.recording.document.ops
         return tuple(ops[index].label for index in self.recording.users_of[self.index])
 
-    def stats(self) -> "Stats":
+    def stats(self) -> Stats:
         """Statistics of the value as it is now. Its card shows them until it changes."""
-        from torchlens_nb.arrays.stats import stats_of
+        return stats_of(self.recording.slot("param", self.index), self.address)
 
+    def card(self, root: str | None = None, *, picture: bool = False) -> Card:
+        """The card. With `picture` it also draws the whole value, wherever that is kept."""
+        if not picture:
+            return super().card(root)
         slot = self.recording.slot("param", self.index)
-        slot.get(self.address)
-        return stats_of(slot)
+        return render(lambda: with_picture(self._sheet(root), slot))
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return param_sheet(keys_of(self.trace, root), self.index)
 
     def __repr__(self) -> str:
         return f"<Param {self.address} {self.record.dtype}{list(self.shape)}>"

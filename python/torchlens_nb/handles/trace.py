@@ -1,5 +1,6 @@
 """The object that `trace`, `record` and `load` return."""
 
+import itertools
 from collections.abc import Iterator
 from math import prod
 from os import PathLike
@@ -8,18 +9,23 @@ from typing import Any, SupportsIndex
 
 from torchlens_nb.analysis import keys
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.handles.base import Shown
+from torchlens_nb.analysis.verify import verify
+from torchlens_nb.cards.blocks import Sheet
+from torchlens_nb.cards.trace import trace_sheet
+from torchlens_nb.handles.base import Shown, keys_of
 from torchlens_nb.handles.findings import Health, Summary, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
 from torchlens_nb.handles.views import ByAddress, Listing
 from torchlens_nb.records.errors import KeyLookupError, UsageError
+from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Outcome
 from torchlens_nb.records.selectors import Selector, select
 
 UNFILLED = "this trace is still being recorded; use it after the `with tl.record(...)` block"
+_serials = itertools.count()
 
 
 class Trace(Shown):
@@ -29,6 +35,8 @@ class Trace(Shown):
         self._recording = recording
         self._output = output
         self._summary: Summary | None = None
+        # Tells which of several traces is the newest.
+        self.serial = next(_serials)
 
     @property
     def recording(self) -> Recording:
@@ -53,6 +61,11 @@ class Trace(Shown):
         self._output = output
 
     @property
+    def is_filled(self) -> bool:
+        """False inside the `record` block that yields it."""
+        return self._recording is not None
+
+    @property
     def name(self) -> str:
         return self.recording.document.name
 
@@ -64,6 +77,11 @@ class Trace(Shown):
     def notices(self) -> tuple[str, ...]:
         """What the reader must know to trust this trace."""
         return tuple(notice.text for notice in self.recording.document.notices)
+
+    @property
+    def notes(self) -> Notes:
+        """The saved views, walkthrough and discussions made in the explorer."""
+        return self.recording.notes
 
     @property
     def ops(self) -> Listing[Op]:
@@ -132,8 +150,6 @@ class Trace(Shown):
 
     def verify(self) -> Verification:
         """Replays each op from its saved operands and compares the results."""
-        from torchlens_nb.analysis.verify import verify
-
         return Verification(self, verify(self.recording))
 
     def find(self, selector: Selector) -> list[Op]:
@@ -168,6 +184,9 @@ class Trace(Shown):
 
     def _ipython_key_completions_(self) -> list[str]:
         return [] if self._recording is None else keys.all_keys(self._recording)
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return trace_sheet(keys_of(self, root))
 
     def _op_named(self, label: str) -> Op:
         found = self[label]

@@ -1,0 +1,94 @@
+"""How far a trace can be trusted, as plain facts that the card and the report both show."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.verify import last_proof
+from torchlens_nb.cards.blocks import Tone, clip
+from torchlens_nb.cards.numbers import byte_size, counted
+from torchlens_nb.records.recording import Recording
+
+STATUS_TONES: dict[str, Tone] = {"healthy": "good", "unchecked": "warn"}
+
+
+class Fact(NamedTuple):
+    """`text` reads on its own, without `name`."""
+
+    name: str
+    text: str
+    tone: Tone = "plain"
+
+
+def verdict_tone(recording: Recording) -> Tone:
+    return STATUS_TONES.get(verdict_of(recording).status, "bad")
+
+
+def proof_facts(recording: Recording) -> list[Fact]:
+    """The PROOF row: outcome, verification, what the non-finite check covered, what was kept."""
+    outcome = recording.document.outcome
+    tones: dict[str, Tone] = {"complete": "plain", "partial": "warn", "failed": "bad"}
+    verdict = verdict_of(recording)
+    if (proof := last_proof(recording)) is None:
+        verification = Fact("verification", "not verified")
+    else:
+        tone: Tone = "good" if proof.ok else "bad" if proof.mismatches else "warn"
+        verification = Fact("verification", clip(proof.badge, 400), tone)
+    return [
+        Fact("outcome", outcome, tones[outcome]),
+        verification,
+        Fact("non-finite check", verdict.coverage, "warn" if verdict.ok is None else "plain"),
+        _kept(recording),
+    ]
+
+
+def notices_of(recording: Recording) -> list[str]:
+    """The notices of the capture, and what has happened to its values since."""
+    notices = [notice.text for notice in recording.document.notices]
+    params = recording.document.params
+    changed = [i for i, slot in recording.values.get("param", {}).items() if slot.changed]
+    if changed:
+        notices.append(
+            f"{counted(len(changed), 'parameter or buffer has', 'parameters or buffers have')} "
+            f"changed since capture, first {params[changed[0]].address}."
+        )
+    saved = recording.values.get("op", {}).values()
+    if lost := sum(slot.missing == "overwritten" for slot in saved):
+        notices.append(f"{counted(lost, 'saved value was', 'saved values were')} overwritten.")
+    return notices
+
+
+def conditions_of(recording: Recording) -> list[str]:
+    """The circumstances of the run in a few words each, with its rank first."""
+    conditions = recording.document.conditions
+    of_world = f" of {conditions.world_size}" if conditions.world_size else ""
+    return [
+        *([] if conditions.rank is None else [f"rank {conditions.rank}{of_world}"]),
+        "train mode" if conditions.training else "eval mode",
+        *([] if conditions.grad_mode == "grad" else [conditions.grad_mode]),
+        *(f"autocast {state}" for state in conditions.autocast),
+        *conditions.devices,
+    ]
+
+
+def quiet_summary(recording: Recording) -> str:
+    """How many ops hold non-finite values that are no fault, by reason; "" when none do."""
+    reasons = Counter(verdict_of(recording).quiet.values())
+    return ", ".join(f"{reason}: {counted(count, 'op')}" for reason, count in reasons.items())
+
+
+def _kept(recording: Recording) -> Fact:
+    saving = recording.document.saving
+    policy = f'"{saving.policy}"' if saving.policy in ("all", "none") else clip(saving.policy, 120)
+    if not recording.has_values:
+        return Fact("save policy", f"save={policy}, but this file holds no values", "warn")
+    budget = "" if saving.budget is None else f" of {byte_size(saving.budget)}"
+    counts = {
+        "on disk": saving.spilled,
+        "around the first fault": saving.around_fault,
+        f"dropped past the budget{budget}": saving.over_budget,
+    }
+    parts = [f"{counted(saving.saved, 'value')} kept ({byte_size(saving.saved_bytes)})"]
+    parts += [f"{count:,} {where}" for where, count in counts.items() if count]
+    tone: Tone = "warn" if saving.over_budget else "plain"
+    return Fact("save policy", f"save={policy}: {', '.join(parts)}", tone)

@@ -1,0 +1,93 @@
+"""The summary as a table that fits a budget of rows, opened where the work is."""
+
+import heapq
+from collections.abc import Sequence
+
+from torchlens_nb.analysis.summary import SummaryRow, SummaryTable
+from torchlens_nb.cards.blocks import Line, Sheet, Span, Table, Text, clip, joined
+from torchlens_nb.cards.numbers import byte_size, counted, flop_count, shown
+
+COLUMNS = ("module", "type", "output", "parameters", "FLOPs", "output bytes")
+NUMBERS_FROM = 3
+MAX_ROWS = 150
+MAX_INDENT = 12
+FUNCTIONS_SHOWN = 6
+
+
+def summary_sheet(name: str, table: SummaryTable, max_rows: int = MAX_ROWS) -> Sheet:
+    rows = choose_rows(table, max_rows)
+    totals = [
+        f"{counted(table.num_params, 'parameter')} ({table.trainable_params:,} trainable)",
+        flop_count(table.flops),
+        f"{byte_size(table.output_bytes)} of op outputs",
+        f"rows {shown(len(rows), len(table.rows))}" if len(rows) < len(table.rows) else "",
+    ]
+    notes = [Line(Span(note, "muted")) for note in footnotes(table, rows)]
+    return Sheet(f"Summary of {name}", [Line(joined(totals)), rows_table(rows), *notes])
+
+
+def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
+    """Opens the modules with the most FLOPs first, each with all its children or not at all."""
+    rows = table.rows
+    children: list[list[int]] = [[] for _ in rows]
+    latest: dict[int, int] = {}
+    for index, row in enumerate(rows):
+        latest[row.depth] = index
+        if row.depth:
+            children[latest[row.depth - 1]].append(index)
+    chosen = [0]
+    closed = [(0, 0, 0)]
+    while closed:
+        *_, index = heapq.heappop(closed)
+        room = budget - len(chosen)
+        # The root's own children are worth showing even in part.
+        if len(children[index]) <= room or index == 0:
+            for child in children[index][: max(room, 0)]:
+                chosen.append(child)
+                heapq.heappush(closed, (-rows[child].flops, -rows[child].params, child))
+    return [rows[index] for index in sorted(chosen)]
+
+
+def row_cells(row: SummaryRow) -> list[str]:
+    """The texts under `COLUMNS`, without the indent for `row.depth`."""
+    name = clip(row.name, 36) or "(model)"
+    if row.repeats > 1:
+        name += f" – {clip(row.members[-1].rpartition('.')[2], 16)} ×{row.repeats:,}"
+    calls = (
+        f", {row.calls:,} calls" if row.calls > 1 else "" if row.calls or row.ops else ", unused"
+    )
+    flops = flop_count(row.flops).removesuffix("FLOPs").strip() if row.flops else "–"
+    return [
+        name,
+        clip(row.type, 32) + calls,
+        "" if row.shape is None else clip(str(list(row.shape)), 40),
+        f"{row.params:,}" if row.params else "–",
+        flops + "*" * bool(row.ops_without_formula),
+        byte_size(row.output_bytes) if row.output_bytes else "–",
+    ]
+
+
+def rows_table(rows: Sequence[SummaryRow]) -> Table:
+    body: list[list[Text]] = []
+    for row in rows:
+        name, *rest = row_cells(row)
+        # Spaces that do not collapse keep the tree's shape where styles are removed.
+        body.append(["\xa0" * 3 * min(row.depth, MAX_INDENT) + name, *rest])
+    return Table(COLUMNS, body, NUMBERS_FROM)
+
+
+def footnotes(table: SummaryTable, rows: Sequence[SummaryRow]) -> list[str]:
+    folded = "A row marked ×N adds up N alike modules; the rows inside it describe the first."
+    notes = [folded if any(row.repeats > 1 for row in rows) else "", missing_flops(table)]
+    return [note for note in notes if note]
+
+
+def missing_flops(table: SummaryTable) -> str:
+    """Which ops the FLOPs leave out; "" when they leave out none."""
+    missing = table.without_formula
+    if not missing:
+        return ""
+    names = [f"{clip(func, 40)} ×{missing[func]:,}" for func in list(missing)[:FUNCTIONS_SHOWN]]
+    cut = f" ({shown(len(names), len(missing))})" if len(names) < len(missing) else ""
+    ops = counted(sum(missing.values()), "op")
+    return f"* FLOPs leave out {ops} with no formula: {', '.join(names)}{cut}"

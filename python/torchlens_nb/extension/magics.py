@@ -1,0 +1,251 @@
+"""`%torchlens`, `%%torchlens` and the settings under `%config TorchLens`.
+
+The widget, the report and treescope are imported by the command that needs them, so that loading
+the extension costs no more than importing torch.
+"""
+
+import argparse
+import shlex
+import weakref
+from keyword import iskeyword
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_magic,
+    magics_class,
+    no_var_expand,
+    output_can_be_silenced,
+)
+from IPython.display import display
+from traitlets import Bool, Int
+
+from torchlens_nb.api.capture import record
+from torchlens_nb.extension.cell import run_recorded
+from torchlens_nb.extension.completion import COMMANDS, SWITCHES
+from torchlens_nb.extension.history import History
+from torchlens_nb.extension.names import name_of, variables
+from torchlens_nb.handles.trace import Trace
+from torchlens_nb.records.errors import TorchLensError
+from torchlens_nb.records.version import __version__
+
+MAX_CAUSES = 20
+
+
+@magics_class
+class TorchLens(Magics):
+    """The state of the extension in one shell."""
+
+    shell: InteractiveShell
+
+    auto_explore = Bool(True, help="Show the explorer below the card of a trace.").tag(config=True)
+    height = Int(620, min=200, max=4000, help="The explorer's height in pixels.").tag(config=True)
+    max_message_bytes = Int(
+        1 << 20,
+        min=1 << 16,
+        max=1 << 20,
+        help="The most that one message to the explorer may hold.",
+    ).tag(config=True)
+    forget_replaced = Bool(
+        True, help="Take a trace out of Out[n] once it has been replaced, to free its tensors."
+    ).tag(config=True)
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self.history = History(shell)
+        # Traces that a bare command may mean although they have no name.
+        self.seen: weakref.WeakSet[Trace] = weakref.WeakSet()
+        # Keeps a failed capture while the user is typing commands about it, mistyped ones too.
+        self.failure: Trace | None = None
+        self.turned_bridge_on = False
+
+    @line_magic("torchlens")
+    @no_var_expand
+    def command(self, line: str) -> None:
+        """Look inside a trace.
+
+        %torchlens explore [TRACE]
+            Open the explorer on a trace, an op or a tensor.
+
+        %torchlens report [TRACE] [PATH] [--share-safe] [--arrays POLICY] [--graph POLICY]
+            Write one offline HTML file, by default NAME.html.
+
+        %torchlens treescope on | off | status
+            Let treescope render traces that lie inside dicts and lists.
+
+        %torchlens status
+            List the settings, and the traces that have names.
+
+        TRACE is a Python expression. Without it the newest trace is meant, which may be that of a
+        capture that has just failed. `%config TorchLens` lists the settings.
+        """
+        command, rest = [*line.strip().split(maxsplit=1), "", ""][:2]
+        if command not in COMMANDS:
+            raise UsageError(
+                "%torchlens explore [TRACE] | report [TRACE] [PATH] | status | treescope on|off|status"
+            )
+        try:
+            getattr(self, f"_{command}")(rest)
+        except (TorchLensError, OSError) as error:
+            raise _one_line(error) from None
+
+    @cell_magic("torchlens")
+    @no_var_expand
+    @output_can_be_silenced
+    def record_cell(self, line: str, cell: str) -> Any:
+        """Record everything that the cell runs, and bind the trace to NAME.
+
+        %%torchlens NAME [ARGUMENTS]
+
+        ARGUMENTS are those of `tl.record`, as in `%%torchlens log model, save="none"`. NAME is
+        bound also when the cell fails.
+        """
+        __tracebackhide__ = True
+        name, arguments = [*line.strip().split(maxsplit=1), "", ""][:2]
+        if not name.isidentifier() or iskeyword(name):
+            raise UsageError("%%torchlens NAME [ARGUMENTS], where NAME is a variable for the trace")
+        args, kwargs = self._evaluate(f"(lambda *a, **k: (a, k))({arguments}\n)", arguments)
+        try:
+            recorder = record(*args, **kwargs)
+        except (TorchLensError, TypeError) as error:
+            raise _one_line(error) from None
+        value = run_recorded(self.shell, cell, name, recorder)
+        display(self.shell.user_ns[name])
+        return value
+
+    @property
+    def draws_html(self) -> bool:
+        """False in a terminal."""
+        return "text/html" in self.shell.display_formatter.active_types
+
+    def show(self, trace: Trace) -> None:
+        """Shows the card and the explorer. Apart, because the card must outlive the widget."""
+        self.seen.add(trace)
+        if not (self.auto_explore and self.draws_html and trace.is_filled):
+            # This is how a formatter hands the object on to the others.
+            raise NotImplementedError
+        _show_card(trace)
+        try:
+            from torchlens_nb.explorer.widget import Explorer
+
+            root = name_of(self.shell.user_ns, trace)
+            display(Explorer(trace.recording, weak=True, root=root, **self._explorer_settings()))
+        except Exception as error:
+            print(f"explorer unavailable: {error}")
+
+    def after_cell(self, result: ExecutionResult | None) -> None:
+        if result is None:
+            return
+        if not (result.info.raw_cell or "").lstrip().startswith("%torchlens"):
+            self.failure = None
+        if failure := _partial_log(result.error_in_exec):
+            self.failure = failure
+            self.seen.add(failure)
+            _show_card(failure, "%torchlens explore opens it" if self.draws_html else "")
+        if self.forget_replaced:
+            self.history.after_cell(result)
+
+    def _explore(self, expression: str) -> None:
+        target = self._target(expression)
+        if not self.draws_html:
+            print(
+                f"{target}\nThe explorer needs a notebook; %torchlens report writes it to a file."
+            )
+            return
+        from torchlens_nb.api.explore import explore
+
+        display(explore(target, **self._explorer_settings()))
+
+    def _report(self, line: str) -> None:
+        from torchlens_nb.api.export import html
+        from torchlens_nb.export.options import HtmlReportOptions
+
+        parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+        parser.add_argument("words", nargs="*", default=[])
+        parser.add_argument("-o", "--output")
+        parser.add_argument("--share-safe", action="store_true")
+        parser.add_argument("--arrays")
+        parser.add_argument("--graph")
+        try:
+            # Not POSIX, which would take the quotes out of `runs['a']` and backslashes out of paths.
+            given = vars(parser.parse_intermixed_args(shlex.split(line, posix=False)))
+        except ValueError as error:
+            parser.error(str(error))
+        words, path = given.pop("words"), given.pop("output", None)
+        if path is None and words and (len(words) > 1 or words[0].rstrip("'\"").endswith(".html")):
+            path = words.pop()
+        target = self._target(" ".join(words))
+        path = path or f"{name_of(self.shell.user_ns, target) or 'trace'}.html"
+        options = HtmlReportOptions(share_safe=given.pop("share_safe", False))
+        written = html(target, path.strip("'\""), options=options, **given)
+        print(f"Wrote {written}")
+
+    def _status(self, rest: str) -> None:
+        if rest:
+            raise UsageError("%torchlens status takes no arguments")
+        print(f"torchlens_nb {__version__}")
+        for setting in self.class_own_traits():
+            print(f"  TorchLens.{setting} = {getattr(self, setting)}")
+        for name, value in variables(self.shell.user_ns):
+            if type(value) is Trace:
+                print(f"{name}: {value!r}")
+
+    def _treescope(self, switch: str) -> None:
+        if switch not in SWITCHES:
+            raise UsageError("%torchlens treescope on | off | status")
+        from torchlens_nb.bridge import treescope as bridge
+
+        if switch == "on" and not bridge.status().registered:
+            bridge.register()
+            self.turned_bridge_on = True
+        elif switch == "off":
+            bridge.unregister()
+            self.turned_bridge_on = False
+        print(bridge.status())
+
+    def _explorer_settings(self) -> dict[str, Any]:
+        return {"height": self.height, "max_message_bytes": self.max_message_bytes}
+
+    def _target(self, expression: str) -> Any:
+        if expression:
+            return self._evaluate(expression, expression)
+        named = [value for _, value in variables(self.shell.user_ns) if type(value) is Trace]
+        if not (traces := [*named, *self.seen]):
+            raise UsageError("there is no trace yet; make one with log = tl.trace(model, x)")
+        return max(traces, key=lambda trace: trace.serial)
+
+    def _evaluate(self, code: str, written: str) -> Any:
+        try:
+            return self.shell.ev(code)
+        except Exception as error:
+            raise _one_line(f"cannot evaluate {written}: {type(error).__name__}: {error}") from None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see %torchlens?")
+
+
+def _one_line(error: object) -> UsageError:
+    return UsageError(" ".join(str(error).split()))
+
+
+def _show_card(trace: Trace, hint: str = "") -> None:
+    card = trace.card()
+    display({"text/html": str(card), "text/plain": card.text}, raw=True)
+    if hint:
+        print(hint)
+
+
+def _partial_log(error: BaseException | None) -> Trace | None:
+    """The failed capture behind an exception, also when other code has wrapped that in its own."""
+    for _ in range(MAX_CAUSES):
+        if error is None:
+            break
+        if isinstance(found := vars(error).get("partial_log"), Trace):
+            return found
+        error = error.__cause__ or error.__context__
+    return None
