@@ -4,7 +4,6 @@ from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from pathlib import PurePath
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import ops_inside, params_inside
@@ -133,7 +132,7 @@ def with_picture(sheet: Sheet, slot: Slot) -> Sheet:
 def source_of(op: OpRecord) -> Text:
     if op.source is None:
         return ""
-    place = f"{clip(PurePath(op.source.file).name, 80)}:{op.source.line}"
+    place = clip(op.source.brief, 100)
     return joined([place, Span(clip(op.source.text, 160), "mono") if op.source.text else ""])
 
 

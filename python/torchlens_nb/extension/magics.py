@@ -32,6 +32,7 @@ from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.version import __version__
 
+USAGE = "%torchlens explore [TRACE] | report [TRACE] [PATH] | status | treescope on|off|status"
 MAX_CAUSES = 20
 
 
@@ -84,9 +85,7 @@ class TorchLens(Magics):
         """
         command, rest = [*line.strip().split(maxsplit=1), "", ""][:2]
         if command not in COMMANDS:
-            raise UsageError(
-                "%torchlens explore [TRACE] | report [TRACE] [PATH] | status | treescope on|off|status"
-            )
+            raise UsageError(USAGE)
         try:
             getattr(self, f"_{command}")(rest)
         except (TorchLensError, OSError) as error:
@@ -170,7 +169,7 @@ class TorchLens(Magics):
         parser.add_argument("--arrays")
         parser.add_argument("--graph")
         try:
-            # Not POSIX, which would take the quotes out of `runs['a']` and backslashes out of paths.
+            # POSIX rules would strip the quotes of `runs['a']` and the backslashes of a path.
             given = vars(parser.parse_intermixed_args(shlex.split(line, posix=False)))
         except ValueError as error:
             parser.error(str(error))
