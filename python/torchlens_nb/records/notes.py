@@ -1,24 +1,15 @@
 """What people write about a graph: saved views, a walkthrough and discussions.
 
-Notes lie beside the document and point into it through anchors; they never change it. The limits
-are part of the types, so that Python and the browser refuse the same things.
+Notes lie beside the document and point into it through anchors; they never change it.
 """
+
+# Generates TypeScript types.
 
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-MAX_VIEWS = 50
-MAX_STEPS = 50
-MAX_THREADS = 200
-MAX_MESSAGES = 1_000
-MAX_TEXT = 4_000
-MAX_TITLE = 200
-
-Id = Annotated[str, Meta(min_length=1, max_length=64)]
-Title = Annotated[str, Meta(max_length=MAX_TITLE)]
-Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Coordinate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Zoom = Annotated[float, Meta(ge=1e-6, le=1e3)]
 AnchorStatus = Literal["unchanged", "context changed", "target missing", "target ambiguous"]
@@ -32,18 +23,25 @@ class Original(Struct, frozen=True):
 
 
 class Anchor(Struct, frozen=True, omit_defaults=True):
-    """An op, a module call, or the edge from the op `source` into the op `index`.
+    """An op, a module call, a parameter, or the edge from the op `source` into the op `key`.
 
-    `index` is None when the target is missing or ambiguous. Only notes that were carried over from
-    another architecture have `status` and `original`.
+    Only notes that were carried over from another architecture have `status` and `original`.
     """
 
-    kind: Literal["op", "call", "edge"]
-    index: int | None
-    label: str
-    source: int | None = None
+    kind: Literal["op", "call", "param", "edge"]
+    key: str
+    source: str = ""
     status: AnchorStatus | None = None
     original: Original | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.source} → {self.key}" if self.kind == "edge" else self.key
+
+    @property
+    def lost(self) -> bool:
+        """Whether its keys are those of an older graph, and must not be looked up in this one."""
+        return self.status in ("target missing", "target ambiguous")
 
 
 class Camera(Struct, frozen=True, omit_defaults=True):
@@ -59,26 +57,29 @@ class Camera(Struct, frozen=True, omit_defaults=True):
 class View(Struct, frozen=True, omit_defaults=True):
     """A saved view, or one step of the walkthrough."""
 
-    id: Id
-    title: Title
-    note: Text
+    id: str
+    title: str
+    note: str
     camera: Camera
     selection: Anchor | None
     open: tuple[Anchor, ...]
+    # Open folds and groups. They are ours and not the model's, so this is a hint and no anchor.
+    unfolded: tuple[str, ...] = ()
+    hide_plumbing: bool = False
 
 
 class Message(Struct, frozen=True):
     """One message of a discussion. `author` is free text and `time` is ISO 8601."""
 
-    author: Title
-    text: Text
-    time: Title
+    author: str
+    text: str
+    time: str
 
 
 class Thread(Struct, frozen=True):
     """A discussion about one node or edge."""
 
-    id: Id
+    id: str
     anchor: Anchor
     resolved: bool
     messages: Annotated[tuple[Message, ...], Meta(min_length=1)]
@@ -87,10 +88,10 @@ class Thread(Struct, frozen=True):
 class Notes(Struct, frozen=True):
     """All notes on one graph; false when there are none. `opening` is the id of a view."""
 
-    views: Annotated[tuple[View, ...], Meta(max_length=MAX_VIEWS)] = ()
-    steps: Annotated[tuple[View, ...], Meta(max_length=MAX_STEPS)] = ()
-    threads: Annotated[tuple[Thread, ...], Meta(max_length=MAX_THREADS)] = ()
-    opening: Id | None = None
+    views: tuple[View, ...] = ()
+    steps: tuple[View, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    opening: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self.views or self.steps or self.threads)

@@ -7,13 +7,23 @@ the same checks in js/src/viewer/validate.ts, and one set of cases tests both.
 from collections.abc import Hashable, Iterable
 
 from torchlens_nb.records.errors import FileFormatError
-from torchlens_nb.records.notes import MAX_MESSAGES, Notes
+from torchlens_nb.records.notes import Notes
+from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import SCHEMA_ID, Document, OpRecord
+
+MAX_VIEWS = MAX_STEPS = 50
+MAX_THREADS = 200
+MAX_MESSAGES = 1_000
+MAX_CHARACTERS = 4_000
 
 
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise FileFormatError(cause)
+
+
+def check_limit(count: int, limit: int, unit: str) -> None:
+    require(count <= limit, f"{count:,} {unit}, past the limit of {limit:,}")
 
 
 def check_refs(where: str, kind: str, indexes: Iterable[int | None], count: int) -> None:
@@ -53,7 +63,7 @@ def check_document(document: Document, max_levels: int | None = None) -> None:
         require((call.parent or -1) < index, f"{where} is in a cycle, or before its parent")
         levels.append(0 if call.parent is None else levels[call.parent] + 1)
     if max_levels is not None:
-        require(max(levels) <= max_levels, f"modules nest past the limit of {max_levels} levels")
+        check_limit(max(levels), max_levels, "levels of modules")
     for index, op in enumerate(ops):
         require(op.index == index, f"op {index} has the id {op.index}")
         _check_op(document, op)
@@ -80,28 +90,40 @@ def _check_op(document: Document, op: OpRecord) -> None:
 
 
 def check_notes(notes: Notes, document: Document) -> None:
-    """Raises `FileFormatError` unless every note is anchored in this document."""
-    check_unique(
-        "note id", [note.id for note in notes.views + notes.steps] + [t.id for t in notes.threads]
-    )
+    """Raises `FileFormatError` unless the notes are within limits and anchored in this document."""
+    if notes == Notes():
+        return
+    views = notes.views + notes.steps
+    messages = [message for thread in notes.threads for message in thread.messages]
+    texts = [text for view in views for text in (view.title, view.note)]
+    texts += [text for message in messages for text in (message.author, message.text)]
+    check_limit(len(notes.views), MAX_VIEWS, "views")
+    check_limit(len(notes.steps), MAX_STEPS, "steps")
+    check_limit(len(notes.threads), MAX_THREADS, "threads")
+    check_limit(len(messages), MAX_MESSAGES, "messages")
+    check_limit(max(map(len, texts), default=0), MAX_CHARACTERS, "characters")
+    check_unique("note id", [view.id for view in views] + [thread.id for thread in notes.threads])
     require(
         notes.opening is None or any(view.id == notes.opening for view in notes.views),
         f"the opening view {notes.opening} does not exist",
     )
-    require(
-        sum(len(thread.messages) for thread in notes.threads) <= MAX_MESSAGES,
-        f"the discussions are past the limit of {MAX_MESSAGES:,} messages",
-    )
+    targets = targets_of(Recording(document))
     for anchor in notes.anchors():
-        where = f"the note on {anchor.label}"
-        lost = anchor.status in ("target missing", "target ambiguous")
-        require(
-            lost == (anchor.index is None), f"{where} needs either a target or a reason for none"
-        )
-        if anchor.kind == "call":
-            check_refs(where, "call", [anchor.index], len(document.calls))
-            continue
-        check_refs(where, "op", [anchor.index], len(document.ops))
-        if anchor.kind == "edge" and anchor.index is not None:
-            parents = document.ops[anchor.index].parents
-            require(anchor.source in parents, f"{where} is on an edge that does not exist")
+        if not anchor.lost:
+            index = targets[anchor.kind].get(anchor.key)
+            if index is not None and anchor.kind == "edge":
+                found = targets["op"].get(anchor.source) in document.ops[index].parents
+            else:
+                found = index is not None
+            require(found, f"a note is on the {anchor.kind} {anchor.label}, which does not exist")
+
+
+def targets_of(recording: Recording) -> dict[str, dict[str, int]]:
+    """For each kind of anchor, the position of the record that each key names."""
+    document = recording.document
+    return {
+        "op": recording.by_label,
+        "edge": recording.by_label,
+        "call": {recording.call_key(call): call for call in range(len(document.calls))},
+        "param": {param.address: index for index, param in enumerate(document.params)},
+    }
