@@ -6,7 +6,7 @@ from torch import distributed
 
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path
 from torchlens_nb.export.saved import HEADER_BYTES, is_saved_trace, read_saved
-from torchlens_nb.export.snapshot import read_snapshot
+from torchlens_nb.export.snapshots import read_snapshot
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import FileFormatError
 

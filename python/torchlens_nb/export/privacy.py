@@ -53,18 +53,23 @@ def _without_values(document: Document) -> Document:
         document,
         ops=[_strip_op(op) for op in document.ops],
         params=[replace(param, grad=_strip_gradient(param.grad)) for param in document.params],
+        notices=[
+            replace(notice, text=_strip_action(notice.text))
+            if notice.code == "intervention_unmatched"
+            else notice
+            for notice in document.notices
+        ],
         failure=failure and replace(failure, message="(message removed by share_safe)"),
     )
 
 
 def _strip_op(op: OpRecord) -> OpRecord:
-    action, bracket, _ = op.intervention.partition("(")
     return replace(
         op,
         # Any Python number may have come out of a tensor, and a line of code may hold a literal.
         args=tuple(arg if arg.text is None else replace(arg, text=REMOVED) for arg in op.args),
         source=op.source and replace(op.source, text=""),
-        intervention=f"{action}({REMOVED})" if bracket else action,
+        intervention=_strip_action(op.intervention),
         absmax=None,
         grad=_strip_gradient(op.grad),
     )
@@ -72,3 +77,8 @@ def _strip_op(op: OpRecord) -> OpRecord:
 
 def _strip_gradient(gradient: Gradient | None) -> Gradient | None:
     return gradient and replace(gradient, norm=None)
+
+
+def _strip_action(text: str) -> str:
+    """`scale(0.5)` becomes `scale(…)`."""
+    return re.sub(r"\(.+?\)(?= changed nothing|$)", f"({REMOVED})", text, count=1, flags=re.DOTALL)

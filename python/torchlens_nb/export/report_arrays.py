@@ -2,33 +2,36 @@
 
 import base64
 from collections import Counter
+from collections.abc import Iterable
 from math import prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.arrays.stats import stats_of
 from torchlens_nb.arrays.thumbnail import Thumbnail, thumbnail
+from torchlens_nb.cards.numbers import tensor_type
 from torchlens_nb.export.options import ArrayPolicy, HtmlReportOptions
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import OpRecord, ParamRecord
+from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.selectors import Selector, select
-from torchlens_nb.records.values import WHY_MISSING
+from torchlens_nb.records.values import WHY_MISSING, ValueKind
 
 # Statistics of the inputs and outputs are not asked for, so what they may read is bounded.
 MAX_ENDS = 8
 MAX_END_CELLS = 1 << 24
 
-Site = tuple[Literal["op", "param"], int]
+Site = tuple[ValueKind, int]
 
 
 class Figure(NamedTuple):
     """One embedded tensor. `role` says why it was chosen."""
 
     name: str
-    record: OpRecord | ParamRecord
+    op: int | None
+    type: str
     role: str
     stats: str
     picture: Thumbnail
@@ -102,12 +105,16 @@ def _choose(recording: Recording, policy: ArrayPolicy | Selector) -> dict[Site, 
     ops, verdict = recording.document.ops, verdict_of(recording)
     sites: dict[Site, str] = {}
 
-    def add(indexes: "list[int] | tuple[int, ...]", role: str) -> None:
+    def add(indexes: Iterable[int], role: str) -> None:
         for index in indexes:
             if policy == "frontier" or (policy == "flagged" and ops[index].nonfinite):
                 sites.setdefault(("op", index), role)
 
     if (first := verdict.first_bad) is not None:
+        if not verdict.harmful and policy == "frontier":
+            for index in (first, *ops[first].parents):
+                if ops[index].grad:
+                    sites["op_grad", index] = "received" if index == first else "passed back"
         add([first], "where it began")
         if verdict.cause and policy == "frontier":
             sites["param", verdict.cause.param] = "the cause"
@@ -130,11 +137,19 @@ def _choose(recording: Recording, policy: ArrayPolicy | Selector) -> dict[Site, 
 
 def _figure(recording: Recording, site: Site, role: str, cells: int) -> Figure:
     kind, index = site
-    record = (recording.document.ops if kind == "op" else recording.document.params)[index]
+    record = (recording.document.params if kind == "param" else recording.document.ops)[index]
     name = record.label if isinstance(record, OpRecord) else record.address
+    name = f"gradient of {name}" if kind == "op_grad" else name
     slot = recording.slot(kind, index)
     if slot.changed:
         role += "; changed since the capture, and shown as it is now"
     picture = thumbnail(slot.get(name), cells)
-    encoded = base64.b64encode(picture.png).decode()
-    return Figure(name, record, role, str(stats_of(slot, name)), picture, encoded)
+    return Figure(
+        name,
+        None if kind == "param" else index,
+        tensor_type(record.dtype, record.shape),
+        role,
+        str(stats_of(slot, name)),
+        picture,
+        base64.b64encode(picture.png).decode(),
+    )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 from importlib.resources import files
-from typing import Literal
+from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from msgspec import Struct
@@ -31,14 +31,21 @@ class GraphFacts(Struct):
     collapsed_further: bool = False
 
 
+class Picture(NamedTuple):
+    svg: str
+    facts: GraphFacts
+    # The ids of the open scopes, each after the one around it.
+    scopes: list[str]
+
+
 def draw_graph(
     recording: Recording,
     flat: bool,
     depth: int | None,
     max_nodes: int,
     linked: Container[int] | None = None,
-) -> tuple[str, GraphFacts]:
-    """The SVG and its facts. For a page, give the ops that have an anchor there as `linked`.
+) -> Picture:
+    """For a page, give the ops that have an anchor there as `linked`.
 
     Without `linked` the picture stands alone, so it carries the verdict and its own description.
     """
@@ -64,7 +71,7 @@ def draw_graph(
         facts.omitted_edges = plan.omitted_edges + len(plan.edges) - facts.edges
     heading = [f"{recording.document.name} · {verdict_of(recording).headline}", facts.description]
     root = _drawing(recording, plan, layout, heading if linked is None else [], linked or ())
-    return _NOT_IN_XML.sub("\ufffd", tostring(root, "unicode")), facts
+    return Picture(_NOT_IN_XML.sub("\ufffd", tostring(root, "unicode")), facts, plan.scopes)
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:

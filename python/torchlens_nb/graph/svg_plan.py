@@ -33,6 +33,7 @@ class Plan:
 
     leaves: list[Box] = field(default_factory=list)
     boxes: list[Box] = field(default_factory=list)
+    scopes: list[str] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     omitted_edges: int = 0
     # The most modules that are open around any one node.
@@ -93,6 +94,7 @@ def _open(
 
     def fill(scope: str, parent: int | None, level: int, nesting: int) -> bool:
         plan.depth = max(plan.depth, level)
+        plan.scopes.append(scope)
         for node in scope_of(recording, scope).nodes:
             wanted = opens(node, level) or any(node.start <= op < node.stop for op in faults)
             if node.scope and wanted and nesting < MAX_NESTING:

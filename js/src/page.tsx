@@ -1,0 +1,13 @@
+/** The script of every offline page. It starts the app that the page's data element names. */
+
+import { mountDiff } from "./compare/mount";
+import { mountReport } from "./report/mount";
+
+const APPS: Record<string, (host: HTMLElement, data: unknown) => void> = {
+  report: mountReport,
+  diff: mountDiff,
+};
+
+const data = document.getElementById("tl-data");
+const host = document.getElementById("tl-app");
+if (data && host) APPS[data.dataset.app ?? ""]?.(host, JSON.parse(data.textContent));

@@ -1,0 +1,77 @@
+"""`tl.export`: a trace as a report, a picture or a snapshot. Each returns the path it wrote.
+
+`{rank}` in a path becomes the rank of the process that recorded the trace.
+"""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from torchlens_nb.api.load import load
+from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
+from torchlens_nb.export.files import PathLike
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.export.report import write_report, write_svg
+from torchlens_nb.handles.trace import Trace
+from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.selectors import Selector
+
+
+def html(
+    log: Trace | object,
+    path: PathLike = "report.html",
+    arrays: ArrayPolicy | Selector = "frontier",
+    graph: GraphPolicy = "collapsed",
+    options: HtmlReportOptions | None = None,
+) -> Path:
+    """Write one HTML file that needs no network, no other file and no Python.
+
+    `arrays` chooses the tensors that get a thumbnail: "frontier" those around a fault or an
+    intervention, "flagged" every non-finite one, a selector its sites, and "none" none.
+    """
+    return write_report(_recording(log), path, arrays, graph, _options(options))
+
+
+def svg(
+    log: Trace | object,
+    path: PathLike = "graph.svg",
+    graph: Literal["collapsed", "flat"] = "collapsed",
+    options: HtmlReportOptions | None = None,
+) -> Path:
+    """Write the report's graph alone. Of the options, `depth` and `max_graph_nodes` apply."""
+    return write_svg(_recording(log), path, graph, _options(options))
+
+
+def snapshot(
+    log: Trace | object,
+    path: PathLike = "snapshot.json",
+    *,
+    notes_from: Trace | PathLike | None = None,
+) -> Path:
+    """Write the architecture and its notes, without any value.
+
+    `notes_from` is an earlier trace or file whose notes are carried over to this architecture.
+    """
+    from torchlens_nb.export.snapshots import write_snapshot
+
+    if isinstance(notes_from, str | os.PathLike):
+        notes_from = load(notes_from)
+    earlier = None if notes_from is None else _recording(notes_from)
+    return write_snapshot(_recording(log), path, notes_from=earlier)
+
+
+def _recording(log: object) -> Recording:
+    if is_torchlens_trace(log):
+        log = from_torchlens(log)
+    if not isinstance(log, Trace):
+        raise UsageError(
+            f"expected a trace, from tl.trace, tl.record or tl.load, not a {type(log).__name__}"
+        )
+    return log.recording
+
+
+def _options(options: object) -> HtmlReportOptions:
+    if not isinstance(options, HtmlReportOptions | None):
+        raise UsageError(f"options takes an HtmlReportOptions, not a {type(options).__name__}")
+    return options or HtmlReportOptions()

@@ -1,0 +1,163 @@
+"""The offline report: gathers the facts that the card shows, and more, and fills the template.
+
+The document reads without JavaScript. With it, the explorer takes the static graph's place.
+"""
+
+import dataclasses
+from collections.abc import Container
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import jinja2
+import msgspec
+import torch
+from markupsafe import Markup
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.summary import summary_of
+from torchlens_nb.cards import numbers, proof, summary
+from torchlens_nb.cards.blocks import clip
+from torchlens_nb.export.files import PathLike, write_text
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.export.page import json_script, render_page, template
+from torchlens_nb.export.privacy import for_sharing
+from torchlens_nb.export.ranks import Ranks
+from torchlens_nb.export.report_arrays import end_statistics, figures_of
+from torchlens_nb.export.report_tables import module_rows, op_rows
+from torchlens_nb.graph.embed import embed
+from torchlens_nb.graph.schema import Embedded
+from torchlens_nb.graph.svg import GraphFacts, Picture, draw_graph
+from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.selectors import Selector
+from torchlens_nb.records.version import __version__
+
+REPORT_SCHEMA = "torchlens_nb.report/1"
+
+
+def write_report(
+    recording: Recording,
+    path: PathLike,
+    arrays: ArrayPolicy | Selector,
+    graph: GraphPolicy,
+    options: HtmlReportOptions,
+    ranks: Ranks | None = None,
+) -> Path:
+    if not isinstance(arrays, Selector):
+        _check_choice("arrays", arrays, get_args(ArrayPolicy), " or a selector")
+    _check_choice("graph", graph, get_args(GraphPolicy))
+    # Everything below is made from `public`, except facts that come from what happened later.
+    public = for_sharing(recording, options.share_safe)
+    document, verdict, table = public.document, verdict_of(public), summary_of(public)
+    facts = proof.proof_facts(recording)
+    notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
+    if recording.notes and (options.share_safe or graph == "none"):
+        notices.append("The notes on this graph are left out of the report.")
+
+    figures, array_facts = figures_of(public, arrays, options)
+    ops = op_rows(public, options.max_op_rows, (f.op for f in figures if f.op is not None))
+    modules, modules_ran = module_rows(public, options.max_module_rows)
+    ends, all_ends = end_statistics(public) if public.has_values else ([], 0)
+    (svg, graph_facts, _), explorer = _graph(public, graph, options, ops)
+    values = "array values EMBEDDED" if figures else "no array values embedded"
+
+    manifest: dict[str, Any] = {
+        "schema": REPORT_SCHEMA,
+        "document_schema": document.schema,
+        "model": document.name,
+        "created": None if options.deterministic else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "versions": {
+            "torchlens_nb": __version__,
+            "torch": str(torch.__version__),
+            "captured_with_torchlens_nb": document.conditions.package_version,
+            "captured_with_torch": document.conditions.torch_version,
+        },
+        "counts": {
+            "ops": len(document.ops),
+            "modules": modules_ran,
+            "parameters": table.num_params,
+            "flops": table.flops,
+            "nonfinite_ops": sum(op.check == "nonfinite" for op in document.ops),
+        },
+        "values": "share_safe: every embedded value stripped" if options.share_safe else values,
+        "arrays": array_facts,
+        "graph": {"policy": graph, **msgspec.structs.asdict(graph_facts)},
+        "explorer": explorer
+        and {"records": bool(explorer.document), "omitted_scopes": explorer.omitted_scopes},
+        "op_rows": {"shown": len(ops), "omitted": len(document.ops) - len(ops)},
+        "module_rows": {"shown": len(modules), "omitted": modules_ran - len(modules)},
+        "budgets": options,
+        "honesty": {
+            "status": verdict.status,
+            "verdict": verdict.headline,
+            **{fact.name: fact.text for fact in facts},
+            "rank": document.conditions.rank,
+            "ranks": ranks and ranks.headline,
+            "notices": notices,
+        },
+    }
+    body = _template().render(
+        recording=public,
+        document=document,
+        verdict=verdict,
+        facts=facts,
+        notices=notices,
+        ranks=ranks,
+        table=table,
+        svg=Markup(svg if graph_facts.status != "omitted" else ""),
+        modules=modules,
+        ops=ops,
+        figures=figures,
+        ends=ends,
+        all_ends=all_ends,
+        manifest=msgspec.to_builtins(manifest),
+        manifest_text=msgspec.json.format(msgspec.json.encode(manifest)).decode(),
+    )
+    body += json_script("tl-manifest", manifest) + json_script("tl-notes", public.notes)
+    title = f"{document.name}: {verdict.headline}"
+    app = "report" if explorer else ""
+    page = render_page(title, body, css=template("report.css"), app=app, data=explorer)
+    return write_text(path, page, document.conditions.rank)
+
+
+def write_svg(recording: Recording, path: PathLike, graph: str, options: HtmlReportOptions) -> Path:
+    _check_choice("graph", graph, ("collapsed", "flat"))
+    public = for_sharing(recording, options.share_safe)
+    picture = draw_graph(public, graph == "flat", options.depth, options.max_graph_nodes)
+    return write_text(path, f"{picture.svg}\n", public.document.conditions.rank)
+
+
+def _graph(
+    recording: Recording, graph: GraphPolicy, options: HtmlReportOptions, rows: Container[int]
+) -> tuple[Picture, Embedded | None]:
+    if graph == "none":
+        return Picture("", GraphFacts("omitted", 'Graph omitted, as graph="none" asks'), []), None
+    picture = draw_graph(recording, graph == "flat", options.depth, options.max_graph_nodes, rows)
+    explorer = embed(recording, options.max_explorer_ops)
+    if picture.scopes and (graph == "flat" or options.depth is not None):
+        # The explorer opens on what was asked for, as the picture it replaces does.
+        held = {scope.id: scope for scope in (*explorer.overview.scopes, *explorer.scopes)}
+        explorer.overview.scopes = [held.pop(id) for id in picture.scopes if id in held]
+        explorer.scopes = list(held.values())
+    return picture, explorer
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...], other: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices)
+        raise UsageError(f"{name} takes {listed}{other}, not {clip(repr(value), 60)}")
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"numbers": numbers, "proof": proof, "summary": summary}
+    environment.globals |= {"clip": clip, "verdict_of": verdict_of}
+    return environment.from_string(template("report.html"))
