@@ -1,0 +1,91 @@
+/** A comparison in the explorer: changes coloured, a Before / After switch, and the difference. */
+
+import type { Feature } from "../app/feature";
+import type { View } from "../generated/explorer/compare_view";
+import { Changes } from "./Changes";
+import css from "./compare.css";
+import { COLOURS } from "./marks";
+import { Comparison, NAMES } from "./model";
+import { Pair, size } from "./Pair";
+
+export const feature: Feature = (app) => {
+  // A file holds the view itself; a widget only says that there is one.
+  const given = app.synced<View | true>("comparison").value;
+  if (!given) return undefined;
+  const comparison = new Comparison(app);
+  const { view, side, showDifference } = comparison;
+  if (given === true) comparison.fetch().catch(app.report);
+  else view.value = given;
+  app.overlay.value = "Changes";
+
+  /** The op of `after` whose difference can be drawn for this op of the run on show. */
+  const comparable = (index: number) => {
+    const { before, after } = comparison.pair(index);
+    return before === undefined || comparison.skipped.value.has(after ?? -1) ? undefined : after;
+  };
+
+  return {
+    css,
+    overlays: [
+      { name: "Changes", categories: COLOURS, category: (node) => comparison.mark(node) },
+      { name: "Relative error", value: (node) => comparison.error(node), format: size },
+    ],
+    panels: [{ name: "Changes", View: () => <Changes comparison={comparison} /> }],
+    Banner: () => {
+      const first = view.value?.first ?? undefined;
+      return (
+        <div class="compare-banner">
+          <fieldset class="compare-switch" aria-label="Run shown">
+            {(["before", "after"] as const).map((which) => (
+              <button
+                key={which}
+                type="button"
+                aria-pressed={side.value === which}
+                disabled={!view.value}
+                onClick={() => comparison.show(which)}
+              >
+                {NAMES[which]}
+              </button>
+            ))}
+          </fieldset>
+          <span class="compare-headline">
+            <b>Showing {NAMES[side.value]}.</b> {view.value?.headline}
+          </span>
+          {first !== undefined && (
+            <button type="button" onClick={() => comparison.show("after", first)}>
+              First divergence
+            </button>
+          )}
+        </div>
+      );
+    },
+    Section: ({ details }) => <Pair comparison={comparison} details={details} />,
+    ValueControls: ({ details }) =>
+      app.live && details.op && comparable(details.op.index) !== undefined ? (
+        <fieldset class="compare-switch" aria-label="Value shown">
+          {[true, false].map((difference) => (
+            <button
+              key={String(difference)}
+              type="button"
+              aria-pressed={showDifference.value === difference}
+              onClick={() => {
+                showDifference.value = difference;
+              }}
+            >
+              {difference ? "Difference" : `Value in ${NAMES[side.value]}`}
+            </button>
+          ))}
+        </fieldset>
+      ) : null,
+    value: (shown) => {
+      const index = shown.target.kind === "op" ? comparable(shown.target.index) : undefined;
+      if (index === undefined || !showDifference.value) return shown;
+      const source = comparison.sources.difference;
+      return { source, target: { kind: "op", index }, expression: "(after − before)" };
+    },
+    badge: (node) =>
+      node.stop - node.start === 1 && comparison.pair(node.start).after === view.value?.first
+        ? "first divergence"
+        : undefined,
+  };
+};

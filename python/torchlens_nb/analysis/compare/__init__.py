@@ -1,0 +1,1 @@
+"""Two recordings -> what differs: `match` pairs ops, `changes` and `values` read the pairs."""

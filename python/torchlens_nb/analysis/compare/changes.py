@@ -1,0 +1,362 @@
+"""Reads a matching as a list of differences, each in one of five sections.
+
+A difference is reported where it is made and not where it is felt: the op after an inserted layer
+has a new operand, but that is not a second change. Like differences are gathered into one record.
+"""
+
+import re
+from collections.abc import Container, Hashable, Iterable
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal
+
+import torch
+from msgspec import Struct
+
+from torchlens_nb.analysis.compare.match import Matching, match
+from torchlens_nb.analysis.compare.side import Side, stem
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.redaction import REDACTED
+from torchlens_nb.records.schema import Arg, OpRecord
+
+Section = Literal["computation", "wiring", "observation", "condition", "unmatched"]
+
+_DEVICE = re.compile(r"(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b[^a-zA-Z]*(index=\d+\))?")
+# How many paired ancestors are remembered for an op that has no partner.
+_MAX_ANCESTORS = 32
+
+
+class Change(Struct):
+    """One difference, with the labels of the ops it concerns on either side."""
+
+    section: Section
+    kind: str
+    subject: str
+    detail: str
+    before: list[str]
+    after: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.subject}: {self.detail}"
+
+
+class Changes:
+    """Everything that differs except values."""
+
+    def __init__(self, matching: Matching) -> None:
+        self.matching, self.before, self.after = matching, matching.before, matching.after
+        self.records: dict[Hashable, Change] = {}
+        # The parameters that paired ops read at the same place, with the first such pair of ops.
+        self.params: dict[tuple[int, int], tuple[int, int]] = {}
+        self.redacted = 0
+        self.renumbered: dict[str, str] = {}
+        self.ancestors = (
+            _paired_ancestors(self.before, {a: a for a in matching.ops.values()}),
+            _paired_ancestors(self.after, matching.ops),
+        )
+        self.dtype_texts = _dtype_texts(self.before), _dtype_texts(self.after)
+        self._modules()
+        self._moves()
+        for gap in matching.gaps:
+            self._gap(*gap)
+        for b, a in sorted(matching.ops.items()):
+            self._computation(self.before.ops[a], self.after.ops[b])
+            self._observations(self.before.ops[a], self.after.ops[b])
+        self._parameters()
+        self._conditions()
+
+    def add(
+        self,
+        section: Section,
+        kind: str,
+        subject: str,
+        detail: str,
+        before: Iterable[int] = (),
+        after: Iterable[int] = (),
+    ) -> None:
+        key = section, kind, subject, detail
+        change = self.records.setdefault(key, Change(*key, [], []))
+        change.before += [self.before.ops[index].label for index in before]
+        change.after += [self.after.ops[index].label for index in after]
+
+    def _modules(self) -> None:
+        for b, a in sorted(self.matching.calls.items())[1:]:
+            old, new = self.before.module(a), self.after.module(b)
+            spans = self.before.span(~a), self.after.span(~b)
+            if stem(self.before.name(a)) != stem(self.after.name(b)):
+                detail = f"likely a rename of {old.address}; they are compared as one module"
+                self.add("computation", "renamed", new.address, detail, *spans)
+            elif self.before.name(a) != self.after.name(b):
+                self.renumbered[old.address] = new.address
+            # When one op replaced another, that op's record says it all.
+            if old.type != new.type and not self._swaps_function(*spans):
+                self.add("computation", "class", new.address, f"{old.type} → {new.type}", *spans)
+            root_modes = self.before.module(0).training, self.after.module(0).training
+            if old.training != new.training and (old.training, new.training) != root_modes:
+                modes = f"{_mode(old.training)} → {_mode(new.training)}"
+                self.add("condition", "mode", new.address, modes)
+        for name, wrapper in zip(("before", "after"), self.matching.wrappers, strict=True):
+            if wrapper:
+                self.add("computation", "wrapped", wrapper, f"{name} holds the model at {wrapper}")
+
+    def _swaps_function(self, old: range, new: range) -> bool:
+        return len(old) == len(new) == 1 and (
+            self.before.ops[old[0]].func != self.after.ops[new[0]].func
+        )
+
+    def _moves(self) -> None:
+        for b in sorted(self.matching.moved):
+            a = self.matching.ops[b]
+            origin = _place(self.before, self.before.ops[a].call)
+            detail = f"likely renamed or moved from {origin}; paired by dataflow"
+            subject = _place(self.after, self.after.ops[b].call)
+            self.add("computation", "moved", subject, detail, [a], [b])
+
+    def _gap(self, old: list[int], new: list[int]) -> None:
+        """Unpaired items are added or removed only when nothing opposite could be their partner."""
+        before, after = self.before, self.after
+        loose = self.ancestors[0].keys(), self.ancestors[1].keys()
+        old, new = _unpaired(before, old, loose[0]), _unpaired(after, new, loose[1])
+        sorts = {*map(before.sort_of, old)} & {*map(after.sort_of, new)}
+        for side, items, other, facing, unpaired in (
+            (before, old, after, new, loose[0]),
+            (after, new, before, old, loose[1]),
+        ):
+            hidden = any(other.ops[item].kind == "opaque" for item in facing if item >= 0)
+            # What lies past the last paired op may be where an unfinished run would have gone.
+            end = self._last_paired(side) if other.recording.document.outcome == "failed" else None
+
+            doubts = {}
+            for item in items:
+                if side.sort_of(item) in sorts:
+                    doubts[item] = "the other run has candidates here, but none is certain"
+                elif hidden:
+                    doubts[item] = "the other run has a part here that capture could not see into"
+                elif end is not None and side.span(item).stop > end:
+                    doubts[item] = "the other run failed before this point"
+            # Neighbouring ops make one record, and each module call one of its own.
+            keyed = [(min(item, 0), doubts.get(item), item) for item in items]
+            for (_, doubt), group in groupby(keyed, itemgetter(0, 1)):
+                run = [item for *_, item in group]
+                ops = [index for item in run for index in side.span(item) if index in unpaired]
+                subject, detail = _describe(side, run, ops)
+                labels = (ops, ()) if side is before else ((), ops)
+                if doubt:
+                    kind = "in before" if side is before else "in after"
+                    self.add("unmatched", kind, subject, f"{detail}; {doubt}", *labels)
+                else:
+                    kind = "removed" if side is before else "added"
+                    self.add("computation", kind, subject, detail, *labels)
+
+    def _last_paired(self, side: Side) -> int:
+        unpaired = self.ancestors[side is self.after]
+        return next((op.index for op in reversed(side.ops) if op.index not in unpaired), -1)
+
+    def _computation(self, old: OpRecord, new: OpRecord) -> None:
+        def report(section: Section, kind: str, detail: str) -> None:
+            module = self.after.module(new.call).address
+            subject = f"{new.layer} in {module}" if module else new.layer
+            self.add(section, kind, subject, detail, [old.index], [new.index])
+
+        for kind, was, now in (
+            ("intervention", old.intervention, new.intervention),
+            ("renamed", old.name, new.name),
+        ):
+            if was and now and REDACTED in (was, now):
+                self.redacted += 1
+            elif was != now and not (old.kind == "input" and any(self.matching.wrappers)):
+                report("computation", kind, f"{_show(was)} → {_show(now)}")
+        if old.func != new.func:
+            report("computation", "replaced", f"{old.func} → {new.func}")
+            return
+        old_args, new_args = ({arg.name: arg for arg in op.args} for op in (old, new))
+        arguments, operands = [], []
+        for name in {**old_args, **new_args}:
+            a, b = old_args.get(name), new_args.get(name)
+            if a and b and a.is_tensor and b.is_tensor:
+                if not self._same_operand(old, a, new, b):
+                    operands.append(f"operand {name}: {self._arrow(a, b)}")
+            elif a and b and REDACTED in (a.text, b.text):
+                self.redacted += 1
+            elif not (a and b and (a.text == b.text or self._follows_conditions(a, b))):
+                arguments.append(f"argument {name}: {self._arrow(a, b)}")
+        if arguments:
+            report("computation", "arguments", "; ".join(arguments))
+        if operands:
+            report("wiring", "rewired", "; ".join(operands))
+        if _memory(old) != _memory(new) and old.intervention == new.intervention:
+            report("wiring", "memory", f"{_memory(old)} → {_memory(new)}")
+
+    def _follows_conditions(self, old: Arg, new: Arg) -> bool:
+        """Moving or casting a whole model shows in arguments, but is reported on its own."""
+        was, now = self.dtype_texts
+        cast = old.text in was - now and new.text in now - was
+        return cast or all(_DEVICE.fullmatch(arg.text or "") for arg in (old, new))
+
+    def _arrow(self, old: Arg | None, new: Arg | None) -> str:
+        return f"{describe_arg(self.before, old)} → {describe_arg(self.after, new)}"
+
+    def _same_operand(self, old: OpRecord, a: Arg, new: OpRecord, b: Arg) -> bool:
+        paired = self.matching.ops
+        if a.param is not None and b.param is not None:
+            if not (
+                new.index in self.matching.moved
+                or self.before.params[a.param].kind == self.after.params[b.param].kind == "constant"
+                or self.before.param_names(old, a.param) & self.after.param_names(new, b.param)
+            ):
+                return False
+            self.params.setdefault((a.param, b.param), (old.index, new.index))
+            return True
+        if a.op in self.ancestors[0] or b.op in self.ancestors[1]:
+            # An unpaired op has a record of its own, which is enough if it lies on the old path.
+            was, now = (
+                set() if index is None else ancestors.get(index, {partner})
+                for index, partner, ancestors in (
+                    (a.op, a.op, self.ancestors[0]),
+                    (b.op, paired.get(-1 if b.op is None else b.op), self.ancestors[1]),
+                )
+            )
+            return not was or not now or not was.isdisjoint(now)
+        if a.op is None or b.op is None or paired[b.op] != a.op:
+            return False
+        return [write.op for write in a.writes if write.op not in self.ancestors[0]] == [
+            paired[write.op] for write in b.writes if write.op in paired
+        ]
+
+    def _observations(self, old: OpRecord, new: OpRecord) -> None:
+        for kind, was, now in (
+            ("shape", old.shape, new.shape),
+            ("dtype", old.dtype, new.dtype),
+            ("layout", old.layout, new.layout),
+            ("placements", old.placements, new.placements),
+        ):
+            if was != now and "failed" not in (old.kind, new.kind):
+                detail = f"{_show(was)} → {_show(now)}"
+                self.add("observation", kind, "results", detail, [old.index], [new.index])
+        if {old.check, new.check} == {"finite", "nonfinite"}:
+            detail = f"NaN or infinity only in {'after' if new.check == 'nonfinite' else 'before'}"
+            self.add("observation", "non-finite", "results", detail, [old.index], [new.index])
+
+    def _parameters(self) -> None:
+        partners: tuple[dict[int, int], dict[int, int]] = {}, {}
+        for (a, b), (i, j) in self.params.items():
+            old, new = self.before.params[a], self.after.params[b]
+            if old.shape != new.shape:
+                detail = f"{list(old.shape)} → {list(new.shape)}"
+                section: Section = "computation" if new.kind == "parameter" else "observation"
+                self.add(section, "resized", new.address, detail, [i], [j])
+            if old.dtype != new.dtype:
+                detail = f"{old.dtype} → {new.dtype}"
+                self.add("observation", "dtype", "parameters", detail, [i], [j])
+            if (first := partners[0].setdefault(a, b)) != b:
+                detail = f"no longer the same tensor as {self.after.params[first].address}"
+                self.add("wiring", "untied", new.address, detail, [i], [j])
+            if (first := partners[1].setdefault(b, a)) != a:
+                detail = f"now the same tensor as {self.before.params[first].address}"
+                self.add("wiring", "tied", old.address, detail, [i], [j])
+
+    def _conditions(self) -> None:
+        old, new = (_circumstances(side) for side in (self.before, self.after))
+        for name in old:
+            if old[name] != new[name]:
+                self.add("condition", name, "the run", f"{_show(old[name])} → {_show(new[name])}")
+
+
+def anchors(before: Recording, after: Recording) -> tuple[dict[int, int], set[int]]:
+    """The sure partner of each op of `before`, never across a rename, and the ops left in doubt."""
+    changes = Changes(match(Side(before), Side(after)))
+    pairs = {a: b for b, a in changes.matching.ops.items()}
+    doubtful: set[int] = set()
+    for change in changes.records.values():
+        ops = [before.by_label[label] for label in change.before]
+        if change.section == "unmatched":
+            doubtful.update(ops)
+        elif change.kind in ("renamed", "moved", "replaced"):
+            for index in ops:
+                pairs.pop(index, None)
+    return pairs, doubtful
+
+
+def describe_arg(side: Side, arg: Arg | None) -> str:
+    if arg is None:
+        return "not given"
+    if arg.param is not None:
+        return side.params[arg.param].address
+    if arg.op is None:
+        return arg.text or ""
+    writes = "".join(f", written by {side.ops[write.op].label}" for write in arg.writes)
+    return side.ops[arg.op].label + writes
+
+
+def _paired_ancestors(side: Side, paired: dict[int, int]) -> dict[int, set[int]]:
+    """For each unpaired op, the nearest paired ops it descends from, as positions in `before`."""
+    found: dict[int, set[int]] = {}
+    for op in side.ops:
+        if op.index not in paired:
+            nearest = {a for p in op.parents for a in (found[p] if p in found else (paired[p],))}
+            found[op.index] = set(sorted(nearest)[-_MAX_ANCESTORS:])
+    return found
+
+
+def _unpaired(side: Side, items: list[int], loose: Container[int]) -> list[int]:
+    """Without the items that dataflow paired later. A module that ran no op stays."""
+    spans = ((item, side.span(item)) for item in items)
+    return [item for item, span in spans if not span or any(index in loose for index in span)]
+
+
+def _describe(side: Side, run: list[int], ops: list[int]) -> tuple[str, str]:
+    """The subject and detail for one module call, or for a run of ops."""
+    if run[0] < 0:
+        return side.module(~run[0]).address, side.module(~run[0]).type
+    first, place = side.ops[ops[0]], _place(side, side.ops[ops[0]].call)
+    funcs = ", ".join(side.ops[index].func for index in ops[:8])
+    if len(ops) == 1:
+        line = first.source.text if first.source else ""
+        return f"{first.layer} in {place}", first.intervention or first.name or line or funcs
+    return f"{len(ops):,} ops in {place}", f"{funcs}{', …' if len(ops) > 8 else ''}"
+
+
+def _place(side: Side, call: int) -> str:
+    return side.module(call).address or side.recording.document.name
+
+
+def _memory(op: OpRecord) -> str:
+    if op.mutates is not None:
+        return f"writes operand {op.args[op.mutates].name} in place"
+    if op.aliases is not None:
+        return f"shares the memory of operand {op.args[op.aliases].name}"
+    return "has memory of its own"
+
+
+def _circumstances(side: Side) -> dict[str, object]:
+    document = side.recording.document
+    conditions = document.conditions
+    return {
+        "mode": _mode(conditions.training),
+        "grad mode": conditions.grad_mode,
+        "autocast": ", ".join(conditions.autocast) or "off",
+        "devices": ", ".join(conditions.devices),
+        "rank": conditions.rank,
+        "world size": conditions.world_size,
+        "torch version": conditions.torch_version,
+        "torchlens_nb version": conditions.package_version,
+        "outcome": document.outcome,
+    }
+
+
+def _dtype_texts(side: Side) -> set[str | None]:
+    """The floats of the weights and inputs, and their mask values, as arguments are written."""
+    records = (*side.params, *(op for op in side.ops if op.kind == "input"))
+    dtypes = (getattr(torch, name, None) for name in {record.dtype for record in records})
+    floats = [d for d in dtypes if d in (torch.half, torch.bfloat16, torch.float, torch.double)]
+    return {text for dtype in floats for text in (str(dtype), repr(torch.finfo(dtype).min))}
+
+
+def _mode(training: bool) -> str:
+    return "train" if training else "eval"
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple):
+        return str(list(value))
+    return "none" if value in (None, "") else str(value)

@@ -1,0 +1,159 @@
+"""The error between paired values.
+
+A cell differs when `|after - before| > atol + rtol * |before|`. By default `rtol` suits the
+coarsest float that the value passed through in either run, and `atol` is `rtol` times its root mean
+square, since a sum that cancels to nearly zero keeps the rounding error of its terms.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from msgspec import Struct
+
+from torchlens_nb.analysis.compare.side import Side
+from torchlens_nb.analysis.health import UNINITIALISED
+from torchlens_nb.arrays.cells import CHUNK, Box, Cells, split, whole
+from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
+from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.records.torch_private import local_part
+from torchlens_nb.records.values import WHY_MISSING, Slot
+
+DEFAULT_RTOL = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 1e-2,
+    "bfloat16": 5e-2,
+}
+_FLOAT8_RTOL = 0.25
+# Past this a tensor is sparse or expanded, and reading it cell by cell would never end.
+_MAX_CELLS = 1 << 34
+
+
+class Error(Struct, frozen=True, gc=False):
+    """How far a value is from its partner. A NaN or infinity on one side only is infinitely far."""
+
+    max_abs: float
+    # The norm of the difference over the norm of `before`.
+    relative: float
+    # How many of the cells lie outside the tolerance.
+    differing: int
+    cells: int
+    rtol: float
+    atol: float
+
+    @property
+    def within_tolerance(self) -> bool:
+        return not self.differing
+
+    def __str__(self) -> str:
+        return (
+            f"{self.differing:,} of {self.cells:,} cells differ; "
+            f"largest error {self.max_abs:.3g}, relative {self.relative:.3g}"
+        )
+
+
+def default_rtols(side: Side) -> list[float]:
+    """For each op, the tolerance of the coarsest float on the way to it."""
+    rtols: list[float] = []
+    for op in side.ops:
+        dtypes = [op.dtype, *(side.params[a.param].dtype for a in op.args if a.param is not None)]
+        own = (_FLOAT8_RTOL if "float8" in name else DEFAULT_RTOL.get(name, 0) for name in dtypes)
+        rtols.append(max((*own, *(rtols[parent] for parent in op.parents))))
+    return rtols
+
+
+def uninitialised(side: Side) -> set[int]:
+    """The ops that may still hold whatever `torch.empty` found in memory."""
+    found: set[int] = set()
+    for op in side.ops:
+        shared = op.aliases if op.mutates is None else op.mutates if op.func == "setitem" else None
+        if op.func in UNINITIALISED or (shared is not None and op.args[shared].op in found):
+            found.add(op.index)
+    return found
+
+
+def read(slot: Slot, which: str) -> Cells:
+    """The cells of a value, or an error whose message is the reason for skipping it."""
+    if slot.missing:
+        raise ValueUnavailableError(f"no value in {which}: {WHY_MISSING[slot.missing]}")
+    cells = cells_of(local_part(slot.get()))
+    if isinstance(cells, Ragged) or math.prod(cells.shape) > _MAX_CELLS:
+        raise ValueUnavailableError("ragged tensors and vast sparse ones are not compared")
+    return cells
+
+
+class Difference(Cells):
+    """`after - before` for two values of one shape, worked out only for the cells that are read."""
+
+    note = "after − before; 0 where both hold the same NaN, infinity or mask"
+
+    def __init__(self, before: Cells, after: Cells) -> None:
+        self.before, self.after, self.shape = before, after, after.shape
+        self.dtype = torch.int64
+        if before.dtype.is_complex or after.dtype.is_complex:
+            self.dtype = torch.complex128
+        elif before.dtype.is_floating_point or after.dtype.is_floating_point:
+            self.dtype = torch.float64
+
+    def read(self, box: Box) -> torch.Tensor:
+        return self._subtract(box)[1]
+
+    def measure(self, rtol: float, atol: float | None) -> Error:
+        """Integers and booleans must agree exactly, whatever the tolerance."""
+        if self.dtype == torch.int64:
+            rtol = atol = 0.0
+        cells = math.prod(self.shape)
+        if not cells or self._identical():
+            return Error(0.0, 0.0, 0, cells, rtol, atol or 0.0)
+        # A single chunk, the usual case, is worked out once for both passes.
+        kept = list(self._magnitudes()) if cells <= CHUNK else None
+        norm = error = largest = 0.0
+        for size, gap in kept or self._magnitudes():
+            norm = math.hypot(norm, torch.linalg.vector_norm(size).item())
+            error = math.hypot(error, torch.linalg.vector_norm(gap).item())
+            largest = max(largest, gap.max().item())
+        if atol is None:
+            atol = rtol * norm / math.sqrt(cells)
+        differing = 0
+        if largest > atol:
+            for size, gap in kept or self._magnitudes():
+                differing += int(torch.count_nonzero(gap > size.mul_(rtol).add_(atol)))
+        relative = error / norm if norm else math.inf if error else 0.0
+        return Error(largest, relative, differing, cells, rtol, atol)
+
+    def _identical(self) -> bool:
+        old, new = self.before, self.after
+        return (
+            isinstance(old, Strided)
+            and isinstance(new, Strided)
+            and (old.dtype, old.tensor.device) == (new.dtype, new.tensor.device)
+            and torch.equal(old.tensor, new.tensor)
+        )
+
+    def _magnitudes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for box in split(whole(self.shape), self.after.order):
+            old, gap = self._subtract(box)
+            yield old.abs().double(), gap.abs().double().nan_to_num_(math.inf, math.inf)
+
+    def _subtract(self, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
+        """`before` with zero for its masks and non-finite cells, and the difference."""
+        new = self.after.read(box)
+        # Apple's GPUs have no float64.
+        device = torch.device("cpu") if new.is_mps else new.device
+        old, new = (part.to(device).to(self.dtype) for part in (self.before.read(box), new))
+        gap = new - old
+        floor = _mask_level(self.before)
+        if self.dtype == torch.int64 or (old.real.min() > floor and gap.sum().isfinite()):
+            return old, gap
+        masked = old.real <= floor
+        agree = (old == new) | (old.isnan() & new.isnan())
+        agree |= masked & (new.real <= _mask_level(self.after))
+        return old.masked_fill(masked | ~old.isfinite(), 0), gap.masked_fill_(agree, 0)
+
+
+def _mask_level(cells: Cells) -> float:
+    """Attention masks hold the lowest number of their dtype, give or take the scores added."""
+    return 0.99 * cells.lowest if cells.lowest and cells.dtype.itemsize > 1 else -math.inf

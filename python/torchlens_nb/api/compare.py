@@ -1,0 +1,35 @@
+"""`tl.compare`: what differs between two runs."""
+
+from os import PathLike
+
+from torchlens_nb.analysis.compare.diff import diff
+from torchlens_nb.handles.comparison import Comparison
+from torchlens_nb.handles.trace import Trace
+from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.recording import Recording
+
+Run = Trace | str | PathLike[str]
+
+
+def compare(
+    before: Run, after: Run, *, rtol: float | None = None, atol: float | None = None
+) -> Comparison:
+    """Compare two traces, or the paths of saved traces or snapshots. No model is run.
+
+    A cell differs when `|after - before| > atol + rtol * |before|`. By default `rtol` follows the
+    coarsest float on the way to each op, and `atol` is `rtol` times the value's root mean square.
+    """
+    return Comparison(diff(_recording(before), _recording(after), rtol=rtol, atol=atol))
+
+
+def _recording(run: Run) -> Recording:
+    if isinstance(run, str | PathLike):
+        from torchlens_nb.api.load import load
+
+        run = load(run)
+    if not isinstance(run, Trace):
+        raise UsageError(
+            "tl.compare takes traces, or paths of saved traces or snapshots, "
+            f"not a {type(run).__name__}; record a model with tl.trace first"
+        )
+    return run.recording

@@ -1,0 +1,69 @@
+"""The plot of error by depth, as an SVG image whose colours suit a light page and a dark one."""
+
+import base64
+import math
+
+from torchlens_nb.analysis.compare.diff import Diff
+
+WIDTH, HEIGHT = 640, 190
+_LEFT, _RIGHT, _TOP, _FLOOR = 62, 628, 14, 136
+# Exact agreement has no place on a logarithmic axis, so it gets a row of its own.
+_ZERO_ROW = 152
+_INK, _WITHIN, _BEYOND = "#858d99", "#4f8fd0", "#dd7436"
+
+
+def error_plot(diff: Diff) -> str | None:
+    """A data URI, or None when no values differ. Its size does not grow with the trace."""
+    sizes = [error.relative for error in diff.errors.values() if error.relative]
+    if not sizes:
+        return None
+    finite = [size for size in sizes if size < math.inf] or [1.0]
+    top = math.floor(math.log10(max(finite))) + 1
+    bottom = max(top - 16, min(top - 2, math.floor(math.log10(min(finite)))))
+    depths: list[int] = []
+    for op in diff.after.document.ops:
+        depths.append(max((depths[parent] + 1 for parent in op.parents), default=0))
+    deepest = max(1, *depths)
+
+    def x_of(depth: int) -> int:
+        return round(_LEFT + 6 + (_RIGHT - _LEFT - 12) * depth / deepest)
+
+    def y_of(size: float) -> int:
+        share = (min(top, max(bottom, math.log10(size))) - bottom) / (top - bottom) if size else 0
+        return round(_FLOOR - (_FLOOR - _TOP) * share) if size else _ZERO_ROW
+
+    parts = []
+    for power in (*range(top, bottom - 1, -math.ceil((top - bottom) / 5)), None):
+        y, name = (_ZERO_ROW, "0") if power is None else (y_of(10.0**power), f"1e{power}")
+        parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{_INK}" opacity=".25"/>')
+        parts.append(_text(_LEFT - 6, y + 4, name, "end"))
+    parts += [_text(x_of(d), 168, f"{d:,}") for d in {deepest * k // 4 for k in range(5)}]
+    # One dot for each small patch of the picture, with those beyond the tolerance on top.
+    dots: dict[str, dict[tuple[int, int], str]] = {_WITHIN: {}, _BEYOND: {}}
+    for index, error in diff.errors.items():
+        x, y = x_of(depths[index]), y_of(error.relative)
+        dots[_BEYOND if error.differing else _WITHIN][x // 3, y // 3] = f"M{x} {y}h0"
+    for colour, found in dots.items():
+        style = f'stroke="{colour}" stroke-width="4.5" stroke-linecap="round"'
+        parts.append(f'<path d="{"".join(found.values())}" {style}/>')
+    if diff.first_divergence is not None:
+        x = x_of(depths[diff.first_divergence])
+        parts.append(f'<path d="M{x} {_TOP}V{_ZERO_ROW}" stroke="{_BEYOND}" stroke-dasharray="3"/>')
+        anchor = "start" if x < WIDTH / 2 else "end"
+        parts.append(_text(x, 9, "first divergence", anchor, _BEYOND))
+    parts += [
+        _text(_LEFT, 186, "depth: ops on the longest path from an input", "start"),
+        _text(_RIGHT - 130, 186, "● within tolerance", "end", _WITHIN),
+        _text(_RIGHT, 186, "● some cells beyond", "end", _BEYOND),
+        f'<g transform="rotate(-90)">{_text(-83, 12, "relative error")}</g>',
+    ]
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
+        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="11">'
+        f"{''.join(parts)}</svg>"
+    )
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+
+
+def _text(x: int, y: int, text: str, anchor: str = "middle", colour: str = _INK) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{text}</text>'

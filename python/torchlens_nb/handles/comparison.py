@@ -1,0 +1,79 @@
+"""What `tl.compare` returns. Ops are named by their label in `after`."""
+
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+from torchlens_nb.analysis.compare.changes import Change
+from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.analysis.compare.values import Error
+from torchlens_nb.cards.blocks import Card, Sheet, render
+from torchlens_nb.cards.compare import RECORDS_SHOWN, comparison_sheet
+from torchlens_nb.handles.base import Shown
+from torchlens_nb.records.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Comparison(Shown):
+    """The differences between two runs. `changes` is `computation` and `wiring` together."""
+
+    def __init__(self, diff: Diff) -> None:
+        self.diff = diff
+        self.status = diff.status
+        self.changes: list[Change] = diff.section("computation", "wiring")
+        self.computation = diff.section("computation")
+        self.wiring = diff.section("wiring")
+        self.observations = diff.section("observation")
+        self.conditions = diff.section("condition")
+        self.unmatched = diff.section("unmatched")
+
+    @property
+    def equal(self) -> bool | None:
+        """None when nothing was found to differ but the evidence is partial."""
+        return None if self.status == "inconclusive" else self.status == "equal"
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The first op whose value is beyond the tolerance or has another shape."""
+        first = self.diff.first_divergence
+        return None if first is None else self.diff.after.document.ops[first].label
+
+    @cached_property
+    def errors(self) -> dict[str, Error]:
+        """For each matched op whose values were compared, in execution order."""
+        return self._by_label(self.diff.errors)
+
+    @cached_property
+    def skipped(self) -> dict[str, str]:
+        """For each other matched op, why its values were not compared."""
+        return self._by_label(self.diff.skipped)
+
+    @cached_property
+    def matches(self) -> dict[str, str]:
+        """The label of each matched op's partner in `before`."""
+        ops = self.diff.before.document.ops
+        return self._by_label({index: ops[a].label for index, a in self.diff.pairs.items()})
+
+    def card(self, root: str | None = None, *, limit: int | None = RECORDS_SHOWN) -> Card:
+        """The card with up to `limit` records in each section, or all of them for None."""
+        if limit is not None and not (isinstance(limit, int) and limit > 0):
+            raise UsageError(f"limit must be a positive integer or None, not {limit!r}")
+        return render(lambda: comparison_sheet(self.diff, limit))
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Write one offline HTML file with both graphs and every difference."""
+        from torchlens_nb.export.comparison import write_diff
+
+        return write_diff(self.diff, path)
+
+    def _sheet(self, root: str | None) -> Sheet:
+        return comparison_sheet(self.diff)
+
+    def _by_label(self, facts: dict[int, T]) -> dict[str, T]:
+        ops = self.diff.after.document.ops
+        return {ops[index].label: fact for index, fact in facts.items()}
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.diff.headline}>"

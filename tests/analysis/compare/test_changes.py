@@ -1,0 +1,220 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import torchlens_nb as tl
+
+X = torch.linspace(-1, 1, 8).reshape(2, 4)
+
+
+class Net(nn.Module):
+    def __init__(self, run, **children):
+        super().__init__()
+        self.run = run
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def compare(before, after, *inputs):
+    before, after = (m if isinstance(m, nn.Module) else Net(m) for m in (before, after))
+    return tl.compare(tl.trace(before, *inputs or (X,)), tl.trace(after, *inputs or (X,)))
+
+
+def kinds(changes):
+    return [(change.kind, change.subject) for change in changes]
+
+
+def stack():
+    return [nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)]
+
+
+@pytest.mark.parametrize("at", range(6))
+@pytest.mark.parametrize("make", [nn.Tanh, lambda: nn.Linear(4, 4)])
+def test_one_inserted_layer_is_one_change_though_addresses_shift(at, make):
+    layers = stack()
+    short, long = nn.Sequential(*layers), nn.Sequential(*layers[:at], make(), *layers[at:])
+    added, removed = compare(short, long), compare(long, short)
+    assert kinds(added.changes) == [("added", str(at))]
+    assert kinds(removed.changes) == [("removed", str(at))]
+    assert not added.unmatched
+    assert not added.observations
+    assert ("shifted positions" in str(added)) == (at < 5)
+
+
+@pytest.mark.parametrize("at", range(6))
+def test_one_inserted_layer_is_one_change_with_other_weights_and_in_snapshots(at, tmp_path):
+    layers = stack()
+    layers.insert(at, nn.Linear(4, 4))
+    logs = tl.trace(nn.Sequential(*stack()), X), tl.trace(nn.Sequential(*layers), X)
+    files = [tl.export.snapshot(log, tmp_path / f"{i}.lens.json") for i, log in enumerate(logs)]
+    for result in (tl.compare(*logs), tl.compare(*files), tl.compare(logs[0], files[1])):
+        assert [change.kind for change in result.changes] == ["added"]
+        assert not result.unmatched
+
+
+def test_an_inserted_block_is_one_change_and_is_named_as_the_cause():
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(4)]
+    result = compare(nn.Sequential(*blocks[:1], *blocks[2:]), nn.Sequential(*blocks))
+    assert kinds(result.changes) == [("added", "1")]
+    assert result.changes[0].after == ["linear_2_3", "gelu_2_4"]
+    assert result.first_divergence == "linear_3_5"
+    assert "reads gelu_2_4 in 1.1" in str(result)
+
+
+def test_an_inserted_op_does_not_disturb_the_labels_after_it():
+    result = compare(lambda _, x: (x * 2).relu() * 3, lambda _, x: (x * 5 * 2).relu() * 3)
+    assert [(c.kind, c.after) for c in result.changes] == [("added", ["mul_1_1"])]
+    assert result.matches["mul_3_4"] == "mul_2_3"
+
+
+def test_a_module_that_runs_many_times_is_changed_once():
+    def run(net, x):
+        for _ in range(3):
+            x = net.step(x)
+        return x
+
+    fc = nn.Linear(4, 4)
+    result = compare(Net(run, step=nn.Sequential(fc)), Net(run, step=nn.Sequential(fc, nn.Tanh())))
+    assert kinds(result.changes) == [("added", "step.1")]
+    assert len(result.changes[0].after) == 3
+
+
+def test_a_longer_loop_adds_its_last_passes():
+    def run(net, x):
+        for _ in range(net.steps):
+            x = net.fc(x).tanh()
+        return x
+
+    fc = nn.Linear(4, 4)
+    result = compare(Net(run, fc=fc, steps=2), Net(run, fc=fc, steps=3))
+    assert [c.after for c in result.changes] == [["linear_1_1:3"], ["tanh_1_2:3"]]
+    assert result.first_divergence == "output_1"
+
+
+def test_a_changed_argument_and_a_replaced_function():
+    result = compare(
+        nn.Sequential(nn.Softmax(0), nn.ReLU()), nn.Sequential(nn.Softmax(1), nn.GELU())
+    )
+    assert [c.kind for c in result.computation] == ["arguments", "replaced"]
+    assert "0 → 1" in result.changes[0].detail
+    assert result.changes[1].detail == "relu → gelu"
+    assert result.first_divergence == "softmax_1_1"
+
+
+def test_a_function_replaced_between_matched_ops_is_still_compared():
+    result = compare(lambda _, x: F.relu(x + 1) * 2, lambda _, x: F.silu(x + 1) * 2)
+    assert [c.detail for c in result.changes] == ["relu → silu"]
+    assert result.first_divergence == "silu_1_2"
+
+
+def test_swapped_operands_are_wiring_and_not_computation():
+    result = compare(lambda _, x: x.sin() - x.cos(), lambda _, x: x.cos() - x.sin())
+    assert not result.computation
+    assert kinds(result.wiring) == [("rewired", "sub_1_3")]
+
+
+def test_a_new_op_on_another_path_is_also_a_rewiring():
+    def run(net, x):
+        a, b = x.sin(), x.cos()
+        return (b.abs() if net.other else a).exp(), a, b
+
+    result = compare(Net(run, other=False), Net(run, other=True))
+    assert [c.kind for c in result.changes] == ["added", "rewired"]
+
+
+def test_reordered_independent_modules_are_no_change():
+    parts = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}
+
+    def backwards(net, x):
+        b = net.b(x)
+        return net.a(x) - b
+
+    assert compare(Net(lambda n, x: n.a(x) - n.b(x), **parts), Net(backwards, **parts)).equal
+
+
+def test_tying_and_untying_weights():
+    loose = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    tied = copy.deepcopy(loose)
+    tied[1].weight = tied[0].weight
+    assert kinds(compare(loose, tied).changes) == [("tied", "1.weight")]
+    assert kinds(compare(tied, loose).wiring) == [("untied", "1.weight")]
+
+
+def test_reading_another_parameter_is_a_rewiring():
+    weights = {name: nn.Parameter(torch.ones(4)) for name in "uv"}
+    result = compare(Net(lambda n, x: x * n.u, **weights), Net(lambda n, x: x * n.v, **weights))
+    assert [c.detail for c in result.wiring] == ["operand 1: u → v"]
+    assert result.equal is False
+
+
+def test_going_in_place_is_a_change_of_sharing():
+    result = compare(lambda _, x: (x * 2).relu(), lambda _, x: (x * 2).relu_())
+    assert kinds(result.wiring) == [("memory", "relu_1_2")]
+    assert result.first_divergence is None
+
+
+def test_a_rename_is_flagged():
+    fc = nn.Linear(4, 2)
+    result = compare(Net(lambda n, x: n.fc(x), fc=fc), Net(lambda n, x: n.head(x), head=fc))
+    assert kinds(result.changes) == [("renamed", "head")]
+    assert "likely a rename of fc" in str(result)
+    assert result.equal is False
+
+
+def test_code_moved_into_a_submodule_is_paired_by_dataflow_and_flagged():
+    inner = Net(lambda _, x: x.sin().exp())
+    result = compare(lambda _, x: x.sin().exp(), Net(lambda n, x: n.inner(x), inner=inner))
+    assert kinds(result.changes) == [("moved", "inner")]
+    assert len(result.errors) == 4
+
+
+def test_a_wrapper_is_seen_through_and_the_other_name_warns():
+    model = nn.Sequential(*stack())
+    with pytest.warns(UserWarning, match="different names, Sequential and Net"):
+        result = compare(model, Net(lambda n, x: n.module(x), module=model))
+    assert kinds(result.changes) == [("wrapped", "module")]
+    assert result.first_divergence is None
+
+
+def test_what_has_several_candidates_is_unmatched_and_not_added_or_removed():
+    result = compare(lambda _, x: x * 2, lambda _, x: x * 3 * 4)
+    assert not result.changes
+    assert [(c.before, c.after) for c in result.unmatched] == [
+        (["mul_1_1"], []),
+        ([], ["mul_1_1", "mul_2_2"]),
+    ]
+
+
+def test_what_a_failed_run_never_reached_is_not_removed():
+    model = nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.ReLU())
+    options = tl.options.CaptureOptions(on_error="return")
+    result = tl.compare(tl.trace(model, X), tl.trace(model, X[:, :3], options=options))
+    assert not result.changes
+    assert {label for c in result.unmatched for label in c.before} == {"relu_1_3", "output_1"}
+
+
+def test_shapes_and_conditions_are_not_changes():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    before = tl.trace(model.train(), X)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = tl.compare(before, tl.trace(model.eval(), X[:1]))
+    assert not result.changes
+    assert [c.detail for c in result.observations] == ["[2, 4] → [1, 4]", "float32 → bfloat16"]
+    assert {c.kind: c.detail for c in result.conditions} == {
+        "mode": "train → eval",
+        "autocast": "off → cpu:bfloat16",
+    }
+    assert result.first_divergence == "input_1"
+
+
+def test_inputs_are_matched_by_name():
+    def run(a, b):
+        return a - b
+
+    assert tl.compare(tl.trace(run, a=X, b=X * 2), tl.trace(run, b=X * 2, a=X)).equal
