@@ -74,7 +74,7 @@ def _written_views(recording: Recording) -> set[int]:
     return {
         op.index
         for op in ops
-        # An input may be a view of something else; if it is not, its hook has fired.
+        # An input that is a view of something outside has been left without a gradient.
         if op.requires_grad and (op.index in viewed or (op.kind == "input" and not op.grad))
         if (later := writes.get(root[op.index]))
         if bisect_right(later, op.index) < bisect_right(later, last_read[op.index])

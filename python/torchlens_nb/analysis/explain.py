@@ -17,9 +17,9 @@ from torchlens_nb.analysis.contributions import (
     quantity_of,
     uses_of,
 )
-from torchlens_nb.analysis.explain_match import agree, fit, match_rule
+from torchlens_nb.analysis.explain_match import match_rule
 from torchlens_nb.analysis.explain_notation import Phrase, Role, Writer, atom, call, join
-from torchlens_nb.analysis.explain_rules import GLOSSARY
+from torchlens_nb.analysis.explain_rules import GLOSSARY, letters_of
 from torchlens_nb.analysis.replay import operand_value
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
@@ -33,6 +33,7 @@ MAX_INLINED = 100
 
 # The sides of a chain of equalities.
 Equation = tuple[Phrase, ...]
+Share = tuple[Kind, torch.Tensor | None]
 
 _NOTES: dict[Kind, str] = {
     "stop": "stop-gradient: nothing passes back",
@@ -126,15 +127,15 @@ class _Author:
     ) -> None:
         self.recording, self.writer, self.ops = recording, writer, ops
         self.matches = {op.index: match_rule(recording, op) for op in ops}
-        self.names = {quantity: self.name(quantity, fresh=True) for quantity in given}
+        self.names: dict[Quantity, str] = {}
         letter = "v"
-        while any(re.fullmatch(rf"{letter}\d+", name) for name in self.names.values()):
+        while any(re.fullmatch(rf"{letter}\d+", self.name(quantity)) for quantity in given):
             letter += "v"
         for number, op in enumerate(ops, 1):
             self.names[Quantity("op", op.index)] = writer.numbered(letter, number)
 
-    def name(self, quantity: Quantity, fresh: bool = False) -> str:
-        if not fresh and quantity in self.names:
+    def name(self, quantity: Quantity) -> str:
+        if quantity in self.names:
             return self.names[quantity]
         record = quantity.record(self.recording)
         if not isinstance(record, OpRecord):
@@ -142,35 +143,35 @@ class _Author:
         return record.name if record.kind == "input" and record.name else record.label
 
     def formulas(self, whole: bool) -> list[Equation]:
-        """Each result in terms of the inputs alone."""
+        """Each result in terms of the inputs, and then the parts that were too long to put in."""
         document = self.recording.document
-        expanded: dict[Quantity, Phrase] = {}
-        named: list[Equation] = []
-        for op in self.ops:
-            quantity = Quantity("op", op.index)
-            phrase = self._apply(op, lambda a: expanded.get(quantity_of(a)) or self._symbol(a))
-            if len(str(phrase)) > MAX_INLINED and uses_of(self.recording, quantity):
-                named.append((atom(self.name(quantity), "primal"), phrase))
-            else:
-                expanded[quantity] = phrase
         inputs = [Quantity("op", op.index) for op in document.ops if op.kind == "input"]
         head = call(document.name.strip("<>"), [atom(self.name(q), "primal") for q in inputs])
-        returned = [quantity_of(op.args[0]) for op in document.ops if op.kind == "output"]
+        returned = [quantity_of(op.args[0]) for op in document.ops if op.kind == "output" and whole]
+        inlined: dict[Quantity, Phrase] = {}
         results: list[Equation] = []
-        for quantity, phrase in expanded.items():
-            consumers = (use.consumer for use in uses_of(self.recording, quantity))
-            if quantity in returned and whole:
+        parts: list[Equation] = []
+        for op in self.ops:
+            quantity = Quantity("op", op.index)
+            symbol = atom(self.name(quantity), "primal")
+            phrase = self._apply(op, lambda a: inlined.get(quantity_of(a)) or self._symbol(a))
+            used = any(use.consumer in self.matches for use in uses_of(self.recording, quantity))
+            if quantity in returned:
                 place = f"[{returned.index(quantity)}]" if len(returned) > 1 else ""
-                results.append((join(head, place), phrase))
-            elif is_seed(self.recording, quantity) or not any(c in self.matches for c in consumers):
-                results.append((atom(self.name(quantity), "primal"), phrase))
-        return results + named[::-1]
+                results.append((join(head, place), *([symbol] if used else []), phrase))
+            elif is_seed(self.recording, quantity):
+                results.append((atom("loss"), symbol, phrase))
+            elif not used:
+                results.append((symbol, phrase))
+            elif len(str(phrase)) > MAX_INLINED:
+                parts.append((symbol, phrase))
+            else:
+                inlined[quantity] = phrase
+        return results + parts[::-1]
 
     def given_card(self, quantity: Quantity) -> Card:
-        record = quantity.record(self.recording)
-        caption = record.label if isinstance(record, OpRecord) else record.kind
         equation = (atom(self.name(quantity), "primal"), self._number(_arg_for(quantity)))
-        return Card(_key("primal", quantity), caption, equation)
+        return Card(_key("primal", quantity), self._caption(quantity), equation)
 
     def primal_card(self, op: OpRecord) -> Card:
         quantity = Quantity("op", op.index)
@@ -192,25 +193,23 @@ class _Author:
         recording, writer = self.recording, self.writer
         record, name = quantity.record(recording), self.name(quantity)
         symbol = atom(writer.adjoint(name), "adjoint")
-        total = self._adjoint(quantity)
-        caption = record.label if isinstance(record, OpRecord) else record.kind
-        card = Card(_key("adjoint", quantity), caption, (symbol, writer.value(total, "adjoint")))
+        equation = (symbol, writer.value(self._adjoint(quantity), "adjoint"))
+        card = Card(_key("adjoint", quantity), self._caption(quantity), equation)
         card.needs.add(_key("primal", quantity))
         uses = uses_of(recording, quantity)
-        found: list[tuple[Kind, torch.Tensor | None]]
-        found = [(kind_of(recording, quantity, use), None) for use in uses]
+        # A loaded trace cannot replay; its contributions then come from the rules alone.
+        found: list[Share] = [(kind_of(recording, quantity, use), None) for use in uses]
         with suppress(ValueUnavailableError):
             found = [(part.kind, part.value) for part in contributions_to(recording, quantity)]
-        for use, (kind, value) in zip(uses[:MAX_TERMS], found, strict=False):
-            twice = sum(other.consumer == use.consumer for other in uses) > 1
-            card.terms.append(self._term(card, name, use, kind, value, twice))
+        for use, share in zip(uses[:MAX_TERMS], found, strict=False):
+            card.terms.append(self._term(card, quantity, use, share))
         if is_seed(recording, quantity):
             card.tags.append("seed")
             card.note = "the backward pass starts here"
             if len(found) > len(uses) > 0:
                 seed = (atom("seed", "contribution"), writer.value(found[-1][1], "contribution"))
                 card.terms.append(Term("seed", (), seed))
-        if any(kind == "stop" for kind, _ in found):
+        elif found and all(kind == "stop" for kind, _ in found):
             card.tags.append("stop-gradient")
         if not record.grad:
             card.equation, card.note = (symbol, atom("0", "adjoint")), "no gradient reached it"
@@ -231,61 +230,50 @@ class _Author:
             card.equation = (symbol, *sums, card.equation[1])
         return card
 
-    def _term(
-        self, card: Card, name: str, use: Use, kind: Kind, value: torch.Tensor | None, twice: bool
-    ) -> Term:
-        writer, op = self.writer, self.recording.document.ops[use.consumer]
+    def _term(self, card: Card, quantity: Quantity, use: Use, share: Share) -> Term:
+        """One use as a bare number, and then with its working where a rule gives that number."""
+        writer, op, (kind, value) = self.writer, self.recording.document.ops[use.consumer], share
         consumer, arg = Quantity("op", op.index), op.args[use.operand]
-        result = self.name(consumer)
+        name, result = self.name(quantity), self.name(consumer)
+        twice = sum(each.consumer == op.index for each in uses_of(self.recording, quantity)) > 1
         mark = (f"[{use.operand}]" if writer.book else f"_{use.operand}") if twice else ""
         caption = f"through {result}" + (f", operand {use.operand}" if twice else "")
         symbol = atom(writer.contribution(name, result) + mark, "contribution")
-        term = Term(caption, (), (symbol, writer.value(value, "contribution")))
-        if kind not in ("flow", "custom"):
-            term.contribution, term.note = (symbol, atom("0", "contribution")), _NOTES[kind]
-            return term
+        if kind in ("stop", "unused"):
+            return Term(caption, (), (symbol, atom("0", "contribution")), _NOTES[kind])
+
         card.needs.add(_key("adjoint", consumer))
         match, grad = self.matches.get(op.index), self._adjoint(consumer)
-        formulas = match.derivative(arg) if match and kind == "flow" and not arg.writes else None
-        if match and formulas and grad is not None:
-            # A rule that does not cover these shapes fails here, and the plain number is shown.
-            with suppress(RuntimeError):
-                local, flow = match.pull_back(formulas, grad)
-                shape = operand_value(self.recording, arg).shape
-                fitted = fit(flow, shape)
-                if value is None or agree(fitted, value):
-                    symbols = {letter: self._symbol(each) for letter, each in match.args.items()}
-                    numbers = {letter: self._number(each) for letter, each in match.args.items()}
-                    count = atom(f"{float(match.values['n']):g}", "constant")
-                    symbols |= {"y": atom(result, "primal"), "n": count}
-                    numbers |= {"y": self._number(_arg_for(consumer)), "n": count}
-                    term.local = _chain(
-                        atom(writer.local(result, name) + mark, "local"),
-                        writer.formula(formulas[0], symbols),
-                        writer.formula(formulas[0], numbers),
-                        writer.value(local, "local"),
-                    )
-                    factors = {"g": atom(writer.adjoint(result), "adjoint"), "d": term.local[0]}
-                    filled = {"g": writer.value(grad, "adjoint"), "d": term.local[-1]}
-                    chain = formulas[1]
-                    if flow.numel() > shape.numel():
-                        chain, term.note = f"sum({chain})", f"summed where {name} was broadcast"
-                    elif flow.numel() < shape.numel():
-                        term.note = f"spread over the cells of {name}"
-                    term.contribution = (
-                        symbol,
-                        writer.formula(chain, factors),
-                        writer.formula(chain, filled),
-                        writer.value(fitted if value is None else value, "contribution"),
-                    )
-                    read = (a for x, a in match.args.items() if re.search(rf"\b{x}\b", formulas[0]))
-                    card.needs |= {_key("primal", quantity_of(a)) for a in read if a.is_tensor}
-                    return term
-        card.needs |= {_key("primal", quantity_of(each)) for each in op.args if each.is_tensor}
-        term.note = _NOTES.get(kind, f"no formula is known for {op.func}; the number is autograd's")
-        if op.index not in self.matches:
-            term.note = "this op is outside the selection"
-        return term
+        working = None
+        if match and grad is not None and kind == "flow":
+            working = match.work_out(arg, grad, value)
+        if match is None or working is None:
+            card.needs |= {_key("primal", quantity_of(each)) for each in op.args if each.is_tensor}
+            note = f"no formula is known for {op.func} here; the number is autograd's"
+            note = _NOTES.get(kind, note) if op.index in self.matches else "outside the selection"
+            return Term(caption, (), (symbol, writer.value(value, "contribution")), note)
+
+        read = [each for letter, each in match.args.items() if letter in letters_of(working.local)]
+        card.needs |= {_key("primal", quantity_of(each)) for each in read if each.is_tensor}
+        args = {**match.args, "y": _arg_for(consumer)}
+        count = {"n": atom(f"{float(match.values['n']):.0f}", "constant")}
+        local = _chain(
+            atom(writer.local(result, name) + mark, "local"),
+            *(
+                writer.formula(working.local, {x: show(each) for x, each in args.items()} | count)
+                for show in (self._symbol, self._number)
+            ),
+            writer.value(working.local_value, "local"),
+        )
+        contribution = (
+            symbol,
+            writer.formula(
+                working.chain, {"g": atom(writer.adjoint(result), "adjoint"), "d": local[0]}
+            ),
+            writer.formula(working.chain, {"g": writer.value(grad, "adjoint"), "d": local[-1]}),
+            writer.value(working.value, "contribution"),
+        )
+        return Term(caption, local, contribution, working.note)
 
     def _apply(self, op: OpRecord, show: Callable[[Arg], Phrase]) -> Phrase:
         """The op's rule, or else its call, with each tensor written by `show`."""
@@ -293,15 +281,24 @@ class _Author:
         def write(arg: Arg) -> Phrase:
             return show(arg) if arg.is_tensor else self._symbol(arg)
 
-        if (match := self.matches[op.index]) and match.kept_shape == op.shape:
+        if (match := self.matches[op.index]) and not match.over_axes:
             phrases = {letter: write(arg) for letter, arg in match.args.items()}
-            return self.writer.formula(match.rule.primal, phrases)
+            # `3 * x` reaches torch as `x * 3`.
+            scaled = op.func == "mul" and not match.args["b"].is_tensor
+            return self.writer.formula("b * a" if scaled else match.rule.primal, phrases)
+        args = [
+            a for a in op.args if a.name[0].isdigit() or (a.name[0] != "_" and a.text != "None")
+        ]
         shown = [
             write(arg) if arg.name[0].isdigit() else join(f"{arg.name}=", write(arg))
-            for arg in op.args[:MAX_TERMS]
+            for arg in args[:MAX_TERMS]
         ]
-        more = [atom(f"… {len(op.args) - MAX_TERMS} more")] if len(op.args) > MAX_TERMS else []
+        more = [atom(f"… {len(args) - MAX_TERMS} more")] if len(args) > MAX_TERMS else []
         return call(op.func, shown + more)
+
+    def _caption(self, quantity: Quantity) -> str:
+        record = quantity.record(self.recording)
+        return record.label if isinstance(record, OpRecord) else f"{record.kind} {record.address}"
 
     def _symbol(self, arg: Arg) -> Phrase:
         if arg.is_tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.analysis.explain_rules import Rule, evaluate, rule_for
+from torchlens_nb.analysis.explain_rules import Rule, evaluate, letters_of, rule_for
 from torchlens_nb.analysis.replay import operand_value
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
@@ -26,27 +26,46 @@ _DEFAULTS = {"leaky_relu": Arg("negative_slope", text="0.01")}
 
 
 @dataclass(frozen=True)
+class Working:
+    """The formulas of a local derivative and of its contribution, with their values."""
+
+    local: str
+    local_value: torch.Tensor
+    chain: str
+    value: torch.Tensor
+    note: str
+
+
+@dataclass(frozen=True)
 class Match:
     rule: Rule
     # The arguments and the values behind the rule's letters.
     args: dict[str, Arg]
     values: dict[str, torch.Tensor]
-    # The result's shape with the axes that a reduction removed, as ones.
-    kept_shape: tuple[int, ...]
+    # For a reduction over some axes, the result's shape with those axes as ones.
+    over_axes: torch.Size | None
 
-    def derivative(self, arg: Arg) -> tuple[str, str] | None:
-        """The formulas of the local derivative and of the contribution for this argument."""
-        for operand, candidate in enumerate(self.args.values()):
-            if candidate is arg and operand < len(self.rule.local):
-                return self.rule.local[operand], self.rule.chain_for(operand)
-        return None
-
-    def pull_back(
-        self, formulas: tuple[str, str], grad: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The local derivative, and the contribution before any broadcast is undone."""
-        local = evaluate(formulas[0], self.values)
-        return local, evaluate(formulas[1], {"g": _wide(grad).reshape(self.kept_shape), "d": local})
+    def work_out(self, arg: Arg, grad: torch.Tensor, known: torch.Tensor | None) -> Working | None:
+        """The contribution to `arg`, unless it differs from the `known` one of autograd."""
+        operand = next((at for at, each in enumerate(self.args.values()) if each is arg), None)
+        if operand is None or operand >= len(self.rule.local) or arg.writes:
+            return None
+        local, chain = self.rule.local[operand], self.rule.chain_for(operand)
+        shape = self.values["abc"[operand]].shape
+        try:
+            slope = evaluate(local, self.values)
+            flow = evaluate(
+                chain, {"g": _wide(grad).reshape(self.over_axes or grad.shape), "d": slope}
+            )
+            value = flow.expand(torch.broadcast_shapes(flow.shape, shape)).sum_to_size(shape)
+        except RuntimeError:  # The rule does not cover these shapes.
+            return None
+        if known is not None and not _agree(value, known):
+            return None
+        note = "spread over the operand's cells" if flow.numel() < value.numel() else ""
+        if flow.numel() > value.numel():
+            chain, note = f"sum({chain})", "summed where the operand was broadcast"
+        return Working(local, slope, chain, value if known is None else known, note)
 
 
 def match_rule(recording: Recording, op: OpRecord) -> Match | None:
@@ -56,12 +75,7 @@ def match_rule(recording: Recording, op: OpRecord) -> Match | None:
     return None
 
 
-def fit(flow: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Spreads a contribution over its operand, and sums it over the axes that were broadcast."""
-    return flow.expand(torch.broadcast_shapes(flow.shape, shape)).sum_to_size(shape)
-
-
-def agree(formula: torch.Tensor, recorded: torch.Tensor) -> bool:
+def _agree(formula: torch.Tensor, recorded: torch.Tensor) -> bool:
     """Whether they differ by no more than the rounding of the recorded dtype."""
     slack = torch.finfo(recorded.dtype).eps ** 0.5 if recorded.is_floating_point() else 0.0
     wide = _wide(recorded)
@@ -78,7 +92,7 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
     positional = [arg for name, arg in given.items() if name.isdigit()]
     named = [given[name] for name in rule.keywords if name in given]
     operands = [*positional, *named, *([_DEFAULTS[op.func]] if op.func in _DEFAULTS else [])]
-    count = len(set("abc") & set(compile(rule.primal, "<rule>", "eval").co_names))
+    count = len(set("abc") & letters_of(rule.primal))
     args = dict(zip("abc", operands[:count], strict=False))
     reduces = op.func in ("sum", "mean")
     options = (arg for arg in given.values() if arg not in args.values())
@@ -93,13 +107,13 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
     result = recording.slot("op", op.index).get()
     cells = max(math.prod(op.shape), 1)
     values |= {"y": _wide(result), "n": torch.tensor(values["a"].numel() / cells).double()}
-    kept_shape = op.shape
+    over_axes = None
     if reduces and (axes := _axes(op)):
         reduced = getattr(values["a"], op.func)(axes, keepdim=True)
-        kept_shape, expected = tuple(reduced.shape), reduced.reshape(op.shape)
+        over_axes, expected = reduced.shape, reduced.reshape(op.shape)
     else:
         expected = evaluate(rule.primal, values)
-    return Match(rule, args, values, kept_shape) if agree(expected, result) else None
+    return Match(rule, args, values, over_axes) if _agree(expected, result) else None
 
 
 def _axes(op: OpRecord) -> list[int]:

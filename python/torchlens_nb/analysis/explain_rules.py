@@ -6,6 +6,7 @@ cells that went into each cell of `y`.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -88,8 +89,14 @@ RULES: dict[str, Rule] = {
 }
 SYNONYMS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), "matmul"),
-    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div",
-    "negative": "neg", "arcsin": "asin", "arccos": "acos", "arctan": "atan",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "negative": "neg",
+    "arcsin": "asin",
+    "arccos": "acos",
+    "arctan": "atan",
 }
 # What a reader may not know by name.
 GLOSSARY = {
@@ -110,6 +117,10 @@ _FUNCTIONS: dict[str, Any] = {
 def rule_for(func: str, dims: list[int]) -> Rule | None:
     name = SYNONYMS.get(func, func)
     return RULES.get(" ".join([name, *map(str, dims[:2])]), RULES.get(name))
+
+
+def letters_of(formula: str) -> set[str]:
+    return set(re.findall(r"\b[a-z]\b", formula))
 
 
 def evaluate(formula: str, values: Mapping[str, Any]) -> torch.Tensor:

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
-from torchlens_nb.records.torch_private import base_of
+from torchlens_nb.records.torch_private import base_of, version_of
 from torchlens_nb.records.values import Slot, ValueKind
 
 T = TypeVar("T")
@@ -45,7 +45,8 @@ def differentiable(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.requires_grad or not (plain and tensor.is_floating_point()):
         return tensor
     source = tensor.clone() if tensor.is_inference() else tensor
-    tracked: torch.Tensor = _Track.apply(torch.zeros((), requires_grad=True), source)
+    anchor = torch.zeros((), requires_grad=True)
+    tracked: torch.Tensor = _Track.apply(anchor, source)  # type: ignore[no-untyped-call]
     return tracked
 
 
@@ -59,6 +60,7 @@ class GradientCapture:
         self._ends: list[GradientEdge] = []
         # Results inside a custom function, with the node they had then, by the tensor's id.
         self._pending: dict[int, tuple[OpRecord, weakref.ref[torch.Tensor], Node | None]] = {}
+        self._input_views: list[tuple[Key, torch.Tensor, int | None]] = []
         self._active = False
         # Whether code other than torch's gets hold of the gradients, and so may write to them.
         self._shared = False
@@ -113,6 +115,9 @@ class GradientCapture:
     def finish(self) -> Backward | None:
         for hook in self._hooks:
             hook.remove()
+        for key, view, version in self._input_views:
+            if version_of(view) != version:
+                self._seen.pop(key, None)  # Its hook missed the uses since the write.
         on_device = [size for _, _, size in self._seen.values() if isinstance(size, torch.Tensor)]
         fetched = iter(
             torch.stack([size.to(on_device[0].device) for size in on_device]).tolist()
@@ -121,7 +126,7 @@ class GradientCapture:
         )
         for record, _, size in self._seen.values():
             record.grad = as_gradient(next(fetched) if isinstance(size, torch.Tensor) else size)
-        for held in (self._hooks, self._seen, self._ends, self._pending):
+        for held in (self._hooks, self._seen, self._ends, self._pending, self._input_views):
             held.clear()
         return None if self._seeds is None else Backward(tuple(dict.fromkeys(self._seeds)))
 
@@ -145,6 +150,7 @@ class GradientCapture:
             self._add_end(tensor)
             if base is not None and base.requires_grad:
                 self._add_end(base)
+                self._input_views.append((key, tensor, version_of(tensor)))
         if base is None or not _speaks_for_base(op, tensor, base):
             self._hook(key, op, tensor)
             return

@@ -24,16 +24,17 @@ ROLES: dict[Role, tuple[str, str, str, str]] = {
         "contribution",
         "150,105,215",
         "border:1px dashed",
-        "one use's share: the user's adjoint times the local derivative",
+        "one use's share: the consumer's adjoint times the local derivative",
     ),
     "adjoint": (
         "adjoint",
         "220,125,40",
-        "border-top:2px solid",
+        "border-bottom:3px double",
         "how the loss moves with a value: the sum of its contributions",
     ),
 }
 _RULE = "1px solid rgba(128,136,150,0.3)"
+_TAG = f"border:{_RULE};border-radius:9px;padding:0 7px;font-size:11px"
 _FAINT = "font-size:12px;opacity:0.72"
 _MATHBOOK = "font-family:'STIX Two Text',Cambria,'Noto Serif','DejaVu Serif',serif;font-size:15px"
 _CODE = "font-family:ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:13px"
@@ -67,9 +68,9 @@ def explain_html(steps: Steps, book: bool) -> str:
         '<div class="tlx" style="font-family:system-ui,sans-serif;font-size:13px;max-width:1180px;'
         'overflow-wrap:anywhere">'
         f'<div style="{font};font-size:{18 if book else 15}px">{formulas}</div>'
-        f'<div style="{font};margin:4px 0">{given}</div>{notes}{switches}'
-        f'<div style="display:flex;flex-wrap:wrap;gap:0 20px">{columns}</div>'
-        f"{_legend(steps, font)}</div>"
+        f'<div style="{font};margin:4px 0">{given}</div>{notes}'
+        f"{_legend(steps, font)}{switches}"
+        f'<div style="display:flex;flex-wrap:wrap;gap:0 20px">{columns}</div></div>'
     )
 
 
@@ -92,10 +93,7 @@ def explain_text(steps: Steps) -> str:
 
 def _card(card: Card, role: str, font: str) -> str:
     tint = ROLES["adjoint" if role == "adjoint" else "primal"][1]
-    tags = "".join(
-        f' <b style="border:{_RULE};border-radius:9px;padding:0 7px;font-size:11px">{escape(tag)}</b>'
-        for tag in card.tags
-    )
+    tags = "".join(f' <b style="{_TAG}">{escape(tag)}</b>' for tag in card.tags)
     needs = f' data-needs="{" ".join(sorted(card.needs))}"' if role == "adjoint" else ""
     return (
         f'<div class="tlx-card" data-key="{card.key}"{needs} style="border:{_RULE};'
@@ -131,7 +129,7 @@ def _legend(steps: Steps, font: str) -> str:
         card, term = max(worked, key=lambda pair: (len(pair[1].local), len(pair[0].terms)))
         examples |= {"local": term.local, "contribution": term.contribution}
         examples["adjoint"] = card.equation
-    cell = "text-align:left;padding:1px 18px 1px 0;background:none"
+    cell = "text-align:left;padding:0 18px 0 0;background:none"
     rows = "".join(
         f'<tr style="background:none"><td style="{cell};white-space:nowrap">{_run(Run(name, role))}'
         f'</td><td style="{cell};{_FAINT}">{meaning}</td>'
@@ -140,8 +138,9 @@ def _legend(steps: Steps, font: str) -> str:
         if examples.get(role)
     )
     return (
-        f"{_heading('Legend', 'worked on this example')}"
-        f'<table class="tlx-legend" style="margin:0;table-layout:auto;color:inherit">{rows}</table>'
+        f'<details open style="margin:10px 0"><summary><b>Legend</b>{_note("from this example")}'
+        f'</summary><table style="margin:0;table-layout:auto;color:inherit">{rows}</table>'
+        "</details>"
     )
 
 

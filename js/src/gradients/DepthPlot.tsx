@@ -1,0 +1,118 @@
+/** Activation and gradient size along the model, on logarithmic axes. A click selects an op. */
+
+import { useMemo, useState } from "preact/hooks";
+import type { Row } from "../generated/explorer/gradient_requests";
+import { type Column, columnsOf, size } from "./rows";
+
+const WIDTH = 360;
+const LEFT = 38;
+const CHART = 112;
+const TITLE = 26;
+const HEIGHT = 2 * (TITLE + CHART) + 22;
+const MOST_COLUMNS = 320;
+
+interface Props {
+  rows: Row[];
+  selected?: { start: number; stop: number };
+  onSelect(op: number): void;
+}
+
+export function DepthPlot({ rows, selected, onSelect }: Props) {
+  const columns = useMemo(() => columnsOf(rows, MOST_COLUMNS), [rows]);
+  const [hovered, setHovered] = useState<Column>();
+  if (!columns.length) return <p class="muted">No op has a gradient.</p>;
+  const step = (WIDTH - LEFT) / columns.length;
+  const isSelected = (column: Column) =>
+    !!selected && column.start < selected.stop && selected.start < column.stop;
+  const told = hovered ?? columns.find(isSelected);
+  const row = told && rows[told.op];
+  const pooled = rows.filter(({ grad }) => grad).length;
+  return (
+    <div class="gradient-plot">
+      <svg viewBox={`0 0 ${WIDTH} ${HEIGHT}`} onMouseLeave={() => setHovered(undefined)}>
+        <title>Activation and gradient size by depth</title>
+        <Chart name="activation" title="Largest activation" top={0} columns={columns} />
+        <Chart name="gradient" title="Gradient norm" top={TITLE + CHART} columns={columns} />
+        <text x={LEFT} y={HEIGHT - 4}>
+          input
+        </text>
+        <text x={WIDTH} y={HEIGHT - 4} text-anchor="end">
+          loss
+        </text>
+        {columns.map((column, at) => (
+          // biome-ignore lint/a11y/noStaticElementInteractions: the graph selects the same ops by key
+          <rect
+            key={column.start}
+            class={`column${column.bad ? " bad" : ""}${isSelected(column) ? " selected" : ""}`}
+            data-op={rows[column.op]?.label}
+            x={LEFT + at * step}
+            y={TITLE}
+            width={step}
+            height={2 * CHART + TITLE}
+            onMouseEnter={() => setHovered(column)}
+            onClick={() => onSelect(column.op)}
+          />
+        ))}
+      </svg>
+      <p class="gradient-readout">
+        {row ? (
+          <>
+            <code>{row.label}</code> activation {size(row.absmax)}, gradient{" "}
+            {row.grad?.nonfinite ? "not finite" : size(row.grad?.norm)}
+          </>
+        ) : (
+          <span class="muted">Click a point to select its op.</span>
+        )}
+      </p>
+      <p class="muted">
+        The {pooled.toLocaleString("en")} ops that have a gradient, in order
+        {pooled > columns.length && `, pooled by their largest into ${columns.length} columns`}.
+        {columns.some((column) => column.bad) && " Red marks gradients that are not finite."}
+      </p>
+    </div>
+  );
+}
+
+interface ChartProps {
+  name: "activation" | "gradient";
+  title: string;
+  top: number;
+  columns: Column[];
+}
+
+function Chart({ name, title, top, columns }: ChartProps) {
+  // Zero has no place on a logarithmic axis, so it leaves a gap.
+  const points = columns.flatMap((column, at) => {
+    const value = column[name];
+    const x = LEFT + ((at + 0.5) * (WIDTH - LEFT)) / columns.length;
+    return value ? [{ at, x, power: Math.log10(value) }] : [];
+  });
+  const powers = points.length ? points.map(({ power }) => power) : [0];
+  const low = Math.floor(Math.min(...powers));
+  const high = Math.max(Math.ceil(Math.max(...powers)), low + 1);
+  const y = (power: number) => top + TITLE + (CHART * (high - power)) / (high - low);
+  const stride = Math.ceil((high - low) / 4);
+  const ticks = Array.from({ length: (high - low) / stride + 1 }, (_, at) => low + at * stride);
+  const path = points.map(
+    ({ at, x, power }, i) => `${points[i - 1]?.at === at - 1 ? "L" : "M"}${x} ${y(power)}`,
+  );
+  return (
+    <g class={name}>
+      <text class="title" x={LEFT} y={top + TITLE - 8}>
+        {title}
+      </text>
+      {ticks.map((power) => (
+        <g key={power}>
+          <line x1={LEFT} x2={WIDTH} y1={y(power)} y2={y(power)} />
+          <text x={LEFT - 5} y={y(power) + 3} text-anchor="end">
+            {Math.abs(power) < 3 ? 10 ** power : `1e${power}`}
+          </text>
+        </g>
+      ))}
+      <path d={path.join("")} />
+      {points.map(({ at, x, power }) => (
+        <circle key={at} cx={x} cy={y(power)} r={columns.length > 80 ? 1.2 : 2.6} />
+      ))}
+    </g>
+  );
+}

@@ -1,0 +1,121 @@
+"""What `tl.explain` says, read from its text form."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchlens_nb as tl
+
+
+def traced(f, *values, **keywords):
+    return tl.trace(f, *map(torch.tensor, values), **{"backward": True, **keywords})
+
+
+def lines(log, **options):
+    return [line.strip() for line in repr(tl.explain(log, **options)).splitlines()]
+
+
+def f(x, y):
+    return torch.log(x) + x * y
+
+
+def test_the_whole_example_in_code():
+    assert lines(traced(f, 2.0, -5.0), notation="code", number_format=".2f") == [
+        "f(x, y) = log(x) + x * y",
+        "x = 2.00",
+        "y = -5.00",
+        "",
+        "Forward",
+        "v1 = log(x) = log(2.00) = 0.69",
+        "v2 = x * y = 2.00 * (-5.00) = -10.00",
+        "v3 = v1 + v2 = 0.69 + (-10.00) = -9.31",
+        "",
+        "Backward",
+        "grad_v3 = 1.00   # seed; the backward pass starts here",
+        "dv3_dv2 = 1 = 1.00",
+        "grad_v2_from_v3 = grad_v3 * dv3_dv2 = 1.00 * 1.00 = 1.00   # through v3",
+        "grad_v2 = grad_v2_from_v3 = 1.00",
+        "dv3_dv1 = 1 = 1.00",
+        "grad_v1_from_v3 = grad_v3 * dv3_dv1 = 1.00 * 1.00 = 1.00   # through v3",
+        "grad_v1 = grad_v1_from_v3 = 1.00",
+        "dv1_dx = 1 / x = 1 / 2.00 = 0.50",
+        "grad_x_from_v1 = grad_v1 * dv1_dx = 1.00 * 0.50 = 0.50   # through v1",
+        "dv2_dx = y = -5.00",
+        "grad_x_from_v2 = grad_v2 * dv2_dx = 1.00 * (-5.00) = -5.00   # through v2",
+        "grad_x = grad_x_from_v1 + grad_x_from_v2 = 0.50 + (-5.00) = -4.50",
+        "dv2_dy = x = 2.00",
+        "grad_y_from_v2 = grad_v2 * dv2_dy = 1.00 * 2.00 = 2.00   # through v2",
+        "grad_y = grad_y_from_v2 = 2.00",
+    ]
+
+
+def test_the_code_formula_computes_the_function():
+    def g(x, y):
+        return (2 - (x - y)) / (x * y) - (-x) ** 2 + 3 / 2 ** (x + 1) * -y
+
+    formula = lines(traced(g, 2.0, 5.0), notation="code")[0].partition(" = ")[2]
+    assert eval(formula, {"x": 2.0, "y": 5.0}) == pytest.approx(g(2.0, 5.0))
+
+
+def test_operand_numbers_and_boundaries():
+    text = "\n".join(lines(traced(lambda x: x * x + x.detach(), 3.0)))
+    assert "∂v₁/∂x[1] = x = 3" in text
+    assert "through v₁, operand 1" in text
+    assert "v₂ = detach(x) = detach(3) = 3   # stop-gradient" in text
+    assert "= 3 + 3 + 0 = 6" in text
+
+
+def test_an_op_without_a_rule_shows_its_number():
+    [line] = [each for each in lines(traced(torch.erf, 0.0)) if "no formula is known" in each]
+    assert "= 1.128" in line
+
+
+def test_large_tensors_and_parameters():
+    model = nn.Linear(4, 2)
+    text = lines(tl.trace(model, torch.ones(4, 4), backward=torch.sum), notation="code")
+    assert "input = ⟨4×4, norm 4⟩" in text
+    assert "grad_bias = grad_bias_from_v1 = [4, 4]" in text
+    assert not any("no formula" in line for line in text)
+
+
+def test_forward_only():
+    assert "Backward" not in lines(traced(f, 2.0, 5.0), mode="forward")
+    assert any("backward=True" in line for line in lines(traced(f, 2.0, 5.0, backward=None)))
+
+
+def test_a_long_computation_asks_for_a_selector():
+    def doubling(x, times=59):
+        for _ in range(times):
+            x = x + x
+        return x.sin()
+
+    assert len(repr(tl.explain(traced(doubling, 1.0)))) < 40_000
+    log = traced(lambda x: doubling(x, 60), 0.0)
+    with pytest.raises(tl.TorchLensError, match=r"at most 60 ops.*only="):
+        tl.explain(log)
+    text = lines(log, only=tl.func("sin"))
+    assert "v₁ = sin(add_1_1:60) = sin(0) = 0" in text
+    assert any(line.startswith("Shown 1 of 61 ops") for line in text)
+
+
+def test_a_loaded_trace_and_one_without_values(tmp_path):
+    log = traced(f, 2.0, 5.0)
+    assert lines(tl.load(log.save(tmp_path / "trace"))) == lines(log)
+    assert "not saved" in repr(tl.explain(traced(f, 2.0, 5.0, save="none")))
+
+
+def test_names_stay_text():
+    model = nn.Sequential()
+    model.add_module("<img src=x>", nn.Linear(1, 1))
+    html = tl.explain(tl.trace(model, torch.ones(1), backward=torch.sum))._repr_html_()
+    assert "&lt;img src=x&gt;" in html
+    assert "<img" not in html
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"notation": "tex"}, {"mode": "up"}, {"number_format": "d"}, {"only": tl.func("tan")}],
+)
+def test_bad_options_are_named(options):
+    with pytest.raises(tl.TorchLensError, match=next(iter(options))):
+        tl.explain(traced(f, 2.0, 5.0), **options)
