@@ -1,0 +1,111 @@
+/** What views and discussions share: forms whose text is never lost, and the marks on anchors. */
+
+import type { ComponentChildren } from "preact";
+import type { Anchor } from "../generated/records/notes";
+import { labelOf } from "./model";
+import type { Store } from "./store";
+
+interface FieldProps {
+  store: Store;
+  /** "form/field", under which its draft is kept. */
+  name: string;
+  label: string;
+  initial?: string;
+  lines?: number;
+}
+
+export function Field({ store, name, label, initial = "", lines }: FieldProps) {
+  const props = {
+    "aria-label": label,
+    placeholder: label,
+    value: store.drafts.value[name] ?? initial,
+    onInput({ currentTarget }: { currentTarget: { value: string } }) {
+      store.drafts.value = { ...store.drafts.value, [name]: currentTarget.value };
+    },
+  };
+  return lines ? <textarea rows={lines} {...props} /> : <input {...props} />;
+}
+
+interface FormProps {
+  store: Store;
+  name: string;
+  action: string;
+  ready?: boolean;
+  submit(): unknown;
+  cancel?(): void;
+  children: ComponentChildren;
+}
+
+export function Form({ store, name, action, ready = true, submit, cancel, children }: FormProps) {
+  const refusal = store.refusal.value;
+  const send = async (event: Event) => {
+    event.preventDefault();
+    if (ready) await Promise.resolve(submit()).catch(store.app.report);
+  };
+  const discard = () => {
+    store.discard(name);
+    cancel?.();
+  };
+  return (
+    <form
+      class="notes-form"
+      onSubmit={send}
+      onKeyDown={(event) =>
+        event.key === "Enter" && (event.ctrlKey || event.metaKey) && send(event)
+      }
+    >
+      {children}
+      {refusal?.form === name && (
+        <div class="error" role="alert">
+          {refusal.cause}
+        </div>
+      )}
+      <div class="notes-row">
+        <button type="submit" disabled={!ready}>
+          {action}
+        </button>
+        {cancel && <Link name="Cancel" act={discard} />}
+      </div>
+    </form>
+  );
+}
+
+interface LinkProps {
+  name: string;
+  act(): unknown;
+  disabled?: boolean;
+  icon?: string;
+}
+
+export function Link({ name, act, disabled, icon }: LinkProps) {
+  return (
+    <button type="button" class="link" aria-label={name} disabled={disabled} onClick={act}>
+      {icon ?? name}
+    </button>
+  );
+}
+
+/** How anchors fared when they were carried over. The verdict shows; the originals unfold. */
+export function Carried({ anchors }: { anchors: Anchor[] }) {
+  const carried = anchors.filter(({ status }) => status);
+  if (!carried.length) return null;
+  const troubled = carried.filter(({ status }) => status !== "unchanged");
+  const listed = troubled.length ? troubled : carried;
+  return (
+    <details class="notes-carried">
+      <summary>
+        {[...new Set(listed.map(({ status }) => status))].map((status) => (
+          <span key={status} class="notes-tag" data-status={status}>
+            {status}
+          </span>
+        ))}
+      </summary>
+      {listed.map((anchor) => (
+        <div key={labelOf(anchor)}>
+          Written about <code>{anchor.original?.label ?? labelOf(anchor)}</code> ({anchor.status})
+          <pre>{anchor.original?.context.join("\n")}</pre>
+        </div>
+      ))}
+    </details>
+  );
+}

@@ -1,0 +1,60 @@
+/** Reads and writes snapshot files. All of a file is checked before any of it is used. */
+
+import { reason } from "../app/format";
+import type { Snapshot } from "../generated/export/snapshots";
+import { checkLimit, NO_NOTES } from "../notes/model";
+import { checkSchema, type Schema } from "./schema";
+import { checkDocument, checkNotes, checkScopes, demand } from "./validate";
+
+const FORMAT = "torchlens_nb.snapshot/1";
+const [MAX_MIB, MAX_OPS, MAX_LEVELS] = [96, 200_000, 64];
+const UNSAFE_KEYS = new Set(["__proto__", "constructor", "prototype"]);
+
+export async function readSnapshot(file: Blob, schema: Schema): Promise<Snapshot> {
+  checkSize(file);
+  const plain = parse(new Uint8Array(await file.arrayBuffer()));
+  const format = (plain as Partial<Snapshot> | null)?.format;
+  demand(`${format}`.startsWith("torchlens_nb.snapshot"), "it is not a snapshot");
+  demand(format === FORMAT, `unsupported version ${format}; this release reads ${FORMAT}`);
+  checkKeys(plain as object);
+  checkSchema(plain, schema);
+  const snapshot = plain as Snapshot;
+  snapshot.notes = { ...NO_NOTES, ...snapshot.notes };
+  checkLimit(snapshot.document.ops.length, MAX_OPS, "ops");
+  checkDocument(snapshot.document, MAX_LEVELS);
+  checkScopes(snapshot);
+  checkNotes(snapshot.notes, snapshot.document);
+  return snapshot;
+}
+
+export function writeSnapshot(snapshot: Snapshot): Blob {
+  const file = new Blob([JSON.stringify(snapshot)], { type: "application/json" });
+  checkSize(file);
+  return file;
+}
+
+function checkSize({ size }: Blob): void {
+  const cause = `${size.toLocaleString("en")} bytes, past the limit of ${MAX_MIB} MiB`;
+  demand(size <= MAX_MIB << 20, cause);
+}
+
+function parse(bytes: Uint8Array): unknown {
+  // Windows saves "Unicode" as UTF-16 behind a byte-order mark, which the decoder then drops.
+  const encoding = bytes[0] === 0xff ? "utf-16le" : bytes[0] === 0xfe ? "utf-16be" : "utf-8";
+  try {
+    return JSON.parse(new TextDecoder(encoding, { fatal: true }).decode(bytes));
+  } catch (error) {
+    throw new Error(`it is not valid JSON, or it is cut short (${reason(error)})`);
+  }
+}
+
+function checkKeys(value: object, level = 1): void {
+  if (level > MAX_LEVELS) throw new Error(`the JSON nests past the limit of ${MAX_LEVELS} levels`);
+  const unsafe = Array.isArray(value)
+    ? undefined
+    : Object.keys(value).find((key) => UNSAFE_KEYS.has(key));
+  if (unsafe) throw new Error(`unsafe key ${unsafe}`);
+  for (const inner of Object.values(value)) {
+    if (inner && typeof inner === "object") checkKeys(inner, level + 1);
+  }
+}
