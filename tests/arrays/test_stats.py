@@ -20,7 +20,7 @@ def test_every_dtype_and_layout_agrees_with_torch(name, small_chunks):
     assert [stats.min, stats.max, stats.mean, stats.std] == pytest.approx(expected, abs=1e-5)
     assert (stats.count, stats.zeros) == (numbers.numel(), (numbers == 0).sum())
     cells = cells_of(tensor)
-    assert sum(histogram(cells, whole(cells.shape), magnitude, stats, 8)) == numbers.numel()
+    assert sum(histogram(cells, whole(cells.shape), magnitude, stats, 8).counts) == numbers.numel()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -47,7 +47,7 @@ def test_extreme_values_neither_overflow_nor_vanish(size, dtype, small_chunks):
     stats = compute_stats(tensor)
     assert stats.std / size == pytest.approx(math.sqrt(100 / 99), rel=1e-4)
     assert abs(stats.mean / size) < 1e-4
-    assert histogram(cells_of(tensor), whole([100]), magnitude, stats, 3) == [50, 0, 50]
+    assert histogram(cells_of(tensor), whole([100]), magnitude, stats, 3).counts == [50, 0, 50]
 
 
 def test_int64_extremes_are_exact():

@@ -9,7 +9,6 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -21,7 +20,6 @@ CHUNK = 1 << 18
 # One range for each axis. A step above 1 makes groups of that many cells; it skips none.
 Box = tuple[range, ...]
 Convert = Callable[[Tensor], Tensor]
-Part = Literal["magnitude", "phase"]
 
 
 def magnitude(block: Tensor) -> Tensor:
@@ -43,9 +41,6 @@ def _widen(block: Tensor) -> Tensor:
     return block.to(torch.complex64) if block.dtype == torch.complex32 else block
 
 
-PARTS: dict[Part, Convert] = {"magnitude": magnitude, "phase": phase}
-
-
 def whole(shape: Sequence[int]) -> Box:
     return tuple(range(size) for size in shape)
 
@@ -64,6 +59,8 @@ class Cells(ABC):
     shape: Shape
     dtype: torch.dtype
     note = ""
+    # What to write after the tensor, in Python, to get one that can be sliced like these cells.
+    accessor = ""
 
     @abstractmethod
     def read(self, box: Box) -> Tensor:
@@ -87,10 +84,11 @@ class Cells(ABC):
             yield self.read(piece), 1
 
     def pool(self, box: Box, convert: Convert = magnitude) -> tuple[Tensor, Tensor]:
-        """The least and greatest of each group, on the CPU. NaN wins both; no cells: least > most."""
+        """The least and most of each group, on the CPU. NaN wins both. If empty, least > most."""
         low, high = self.empty_pools(box, convert)
         for piece in split(box, self.order):
-            least = most = convert(self.read(piece))
+            # A copy closes any gaps between cells, which would slow down both reductions.
+            least = most = convert(self.read(piece)).clone()
             # Shrinking the outer axes first keeps the inner loop long and vectorised.
             for axis in reversed(self.order):
                 least = _shrink(least, axis, box[axis].step, torch.amin)

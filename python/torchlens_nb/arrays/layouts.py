@@ -14,7 +14,9 @@ from torchlens_nb.records.errors import ValueUnavailableError
 UNDECODED = ("bits", "float4", *(f"{u}int{bits}" for u in ("", "u") for bits in range(1, 8)))
 
 
-def cells_of(tensor: Tensor) -> Cells:
+def cells_of(tensor: Tensor | Cells) -> Cells:
+    if isinstance(tensor, Cells):
+        return tensor
     if tensor.is_meta:
         raise ValueUnavailableError("a tensor on the meta device has a shape but no values")
     if torch.nn.parameter.is_lazy(tensor):
@@ -29,7 +31,7 @@ def cells_of(tensor: Tensor) -> Cells:
         return Quantized(tensor)
     if tensor.is_mkldnn:
         # This layout is opaque: it cannot be sliced.
-        return Strided(tensor.to_dense())
+        return Strided(tensor.to_dense(), accessor=".to_dense()")
     name = str(tensor.dtype).removeprefix("torch.")
     if name in UNDECODED or name.startswith(UNDECODED[:2]):
         raw = torch.uint8 if tensor.element_size() == 1 else torch.uint16
@@ -40,9 +42,9 @@ def cells_of(tensor: Tensor) -> Cells:
 class Strided(Cells):
     """An ordinary tensor. An expanded axis is read once, however long it claims to be."""
 
-    def __init__(self, tensor: Tensor, note: str = "") -> None:
+    def __init__(self, tensor: Tensor, note: str = "", accessor: str = "") -> None:
         self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), tensor.dtype
-        self.note = note
+        self.note, self.accessor = note, accessor
 
     @property
     def order(self) -> Sequence[int]:
@@ -71,6 +73,7 @@ class Strided(Cells):
 
 class Quantized(Cells):
     note = "dequantized"
+    accessor = ".dequantize()"
     dtype = torch.float32
 
     def __init__(self, tensor: Tensor) -> None:
@@ -98,6 +101,7 @@ class Ragged(Cells):
     """A nested tensor, in the smallest grid that holds its components. The rest has no cells."""
 
     note = "nested: the components differ in size"
+    accessor = ".to_padded_tensor(0)"
 
     def __init__(self, tensor: Tensor) -> None:
         self.parts = [Strided(part.detach()[None]) for part in tensor.unbind()]

@@ -1,13 +1,14 @@
 """Sparse tensors as `Cells`. The work grows with the stored values, not with the shape."""
 
+import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from torchlens_nb.arrays import cells
-from torchlens_nb.arrays.cells import Box, Cells, Convert, extent, magnitude
+from torchlens_nb.arrays.cells import Box, Cells, Convert, extent, magnitude, slices, split, whole
 
 BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
@@ -16,6 +17,7 @@ SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csc, *BY_ROW, *BLOCKED)
 
 class Sparse(Cells):
     note = "sparse: cells that are not stored are 0"
+    accessor = ".to_dense()"
 
     def __init__(self, tensor: Tensor) -> None:
         # Entries with one index add up, which only sorting them reveals. Free when already done.
@@ -30,8 +32,14 @@ class Sparse(Cells):
 
     def batches(self, box: Box) -> Iterator[tuple[Tensor, int]]:
         unstored = math.prod(extent(box))
-        for _, values in self._entries(box):
-            unstored -= len(values)
+        stored: Iterator[Tensor] = (values for _, values in self._entries(box))
+        if extent(box) == self.shape:
+            every = self.tensor.values()
+            stored = (
+                every[slices(at)] for at in split(whole(every.shape), range(every.dim())[::-1])
+            )
+        for values in stored:
+            unstored -= values.numel()
             yield values, 1
         if unstored:
             yield torch.zeros(1, dtype=self.dtype), unstored
@@ -54,46 +62,63 @@ class Sparse(Cells):
 
     def _entries(self, box: Box) -> Iterator[tuple[Tensor, Tensor]]:
         """The stored values within a box, each with the row-major number of its group."""
-        values = self.tensor.values()
-        # Each value needs several int64 coordinates, so take fewer at a time.
-        size = max(1, cells.CHUNK // 4)
-        for start in range(0, values.numel(), size):
-            flat = torch.arange(start, min(start + size, values.numel()), device=values.device)
-            at = _unravel(flat, values.shape)
-            inside, groups = torch.ones_like(flat, dtype=torch.bool), torch.zeros_like(flat)
-            for index, span in zip(self._coordinates(at), box, strict=True):
-                inside &= (index >= span.start) & (index < span.stop)
-                groups = groups * len(span) + (index - span.start) // span.step
-            yield groups[inside], values[tuple(index[inside] for index in at)]
+        chunks = self._listed(box) if self.tensor.is_sparse else self._compressed(box)
+        for values, coordinates in chunks:
+            groups = values.new_zeros((), dtype=torch.int64)
+            inside = torch.ones_like(groups, dtype=torch.bool)
+            for index, span, size in zip(coordinates, box, self.shape, strict=True):
+                if span.stop - span.start < size:
+                    inside = inside & (index >= span.start) & (index < span.stop)
+                if len(span) > 1:
+                    groups = groups * len(span) + (index - span.start) // span.step
+            groups = groups.expand(values.shape)
+            if inside.all():
+                yield groups.flatten(), values.flatten()
+            else:
+                inside = inside.expand(values.shape)
+                yield groups[inside], values[inside]
 
-    def _coordinates(self, at: list[Tensor]) -> list[Tensor]:
-        """From positions in `values()` to positions in the tensor."""
-        tensor = self.tensor
-        if tensor.is_sparse:
-            return [*tensor.indices()[:, at[0]], *at[1:]]
-        by_row = tensor.layout in BY_ROW
-        starts = tensor.crow_indices() if by_row else tensor.ccol_indices()
-        plain = tensor.col_indices() if by_row else tensor.row_indices()
-        batch, (entry, *rest) = at[: plain.dim() - 1], at[plain.dim() - 1 :]
-        # Every matrix of a batch stores equally many entries, so each ends where they start over.
-        breaks = ((entry == 0).nonzero().flatten()).tolist()
-        major = torch.empty_like(entry)
-        for first, stop in zip([0, *breaks], [*breaks, len(entry)], strict=True):
-            own = starts[tuple(int(index[first]) for index in batch)].contiguous()
-            wanted = entry[first:stop].to(own.dtype)
-            major[first:stop] = torch.searchsorted(own, wanted, right=True) - 1
-        minor = plain[(*batch, entry)].long()
-        row, column = (major, minor) if by_row else (minor, major)
-        if tensor.layout in BLOCKED:
-            height, width = tensor.values().shape[plain.dim() :][:2]
-            row, column, rest = row * height + rest[0], column * width + rest[1], rest[2:]
-        return [*batch, row, column, *rest]
+    def _listed(self, box: Box) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """COO: chunks of values, with coordinates that broadcast to them."""
+        indices, values = self.tensor.indices(), self.tensor.values()
+        entries = range(len(values))
+        if len(indices):
+            entries = range(*(_below(indices[0], at) for at in (box[0].start, box[0].stop)))
+        for piece, (entry, *dense) in _chunks(values, entries):
+            listed = indices[:, slices(piece)[0]]
+            yield values[slices(piece)], [*(index.view(entry.shape) for index in listed), *dense]
+
+    def _compressed(self, box: Box) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """The same for the four compressed layouts. One of single cells has blocks of 1 × 1."""
+        tensor, by_row = self.tensor, self.tensor.layout in BY_ROW
+        offsets = tensor.crow_indices() if by_row else tensor.ccol_indices()
+        minors = tensor.col_indices() if by_row else tensor.row_indices()
+        rank, blocks = minors.dim() - 1, tensor.values()
+        if tensor.layout not in BLOCKED:
+            blocks = blocks.unsqueeze(rank + 1).unsqueeze(rank + 1)
+        height, width = blocks.shape[rank + 1 : rank + 3]
+        lines, depth = (box[rank], height) if by_row else (box[rank + 1], width)
+        for batch in itertools.product(*(range(span.start, span.stop) for span in box[:rank])):
+            starts, values = offsets[batch], blocks[batch]
+            entries = range(starts[lines.start // depth], starts[-(-lines.stop // depth)])
+            for piece, (entry, down, across, *dense) in _chunks(values, entries):
+                first = _below(starts, piece[0].start + 1)
+                near = starts[first : _below(starts, piece[0].stop)].long().contiguous()
+                major = torch.searchsorted(near, entry, right=True) + (first - 1)
+                minor = minors[batch][slices(piece)[0]].long().view(entry.shape)
+                row, column = (major, minor) if by_row else (minor, major)
+                place = [row * height + down, column * width + across]
+                yield values[slices(piece)], [*entry.new_tensor(batch), *place, *dense]
 
 
-def _unravel(flat: Tensor, shape: torch.Size) -> list[Tensor]:
-    # torch.unravel_index imports sympy on first use, which takes a second and 30 MB.
-    inner = []
-    for size in reversed(shape[1:]):
-        inner.append(flat % size)
-        flat = flat // size
-    return [flat, *reversed(inner)]
+def _chunks(values: Tensor, entries: range) -> Iterator[tuple[Box, list[Tensor]]]:
+    """Pieces of these entries of `values`, each with its positions along every axis."""
+    rank = values.dim()
+    for piece in split((entries, *whole(values.shape[1:])), range(rank)[::-1]):
+        positions = (torch.arange(span.start, span.stop, device=values.device) for span in piece)
+        yield piece, [at.view(-1, *[1] * (rank - 1 - axis)) for axis, at in enumerate(positions)]
+
+
+def _below(ordered: Tensor, value: int) -> int:
+    # torch.searchsorted would first copy indices that are not contiguous.
+    return bisect_left(range(len(ordered)), value, key=lambda at: int(ordered[at]))

@@ -57,7 +57,14 @@ class Stats(Struct):
         return "; ".join(filter(None, (described, counted))) or "no cells"
 
 
-def compute_stats(tensor: Tensor) -> Stats:
+class Histogram(Struct):
+    # In equal steps from the least ordinary cell to the greatest.
+    counts: list[int]
+    # The geometric mean of a sample of the magnitudes other than 0. Outliers hardly move it.
+    typical: float
+
+
+def compute_stats(tensor: Tensor | Cells) -> Stats:
     cells = cells_of(tensor)
     return scan(cells, whole(cells.shape))
 
@@ -136,31 +143,39 @@ def ordinary(values: Tensor, lowest: float | None) -> Tensor:
 
 def _moments(values: Tensor, size: float) -> tuple[float, float]:
     """The mean and the population deviation of cells no larger than `size`."""
-    if not values.is_floating_point():
-        values = values.float() if values.is_mps else values.double()
-    scale = 1.0 if size == 0 or 1e-12 < size < 1e12 else size
+    values = _floating(values)
+    scale = 1.0 if size == 0 or 1e-12 < size < 1e12 else float(size)
     if scale != 1:
         values = values / scale
     mean = values.mean()
     return mean.item() * scale, (values - mean).square_().mean().sqrt().item() * scale
 
 
-def histogram(cells: Cells, box: Box, convert: Convert, stats: Stats, bins: int) -> list[int]:
-    """How many ordinary cells fall into each of `bins` equal steps from the least to the greatest."""
+def histogram(cells: Cells, box: Box, convert: Convert, stats: Stats, bins: int) -> Histogram:
+    """The spread of the ordinary cells, given the box's statistics. At most 255 bins."""
     if stats.min is None or stats.max is None:
-        return []
-    # Halves, because the whole range of a float can be too large for it.
-    start, width = stats.min / 2, stats.max / 2 - stats.min / 2
-    if not width:
-        return [stats.ordinary]
-    counts = [0] * bins
+        return Histogram([], 0)
+    if stats.min == stats.max:
+        return Histogram([stats.ordinary], abs(stats.max))
+    # The whole range of a float can be too large for it, so count in units of the largest cell.
+    unit = float(max(-stats.min, stats.max))
+    start, width = stats.min / unit, stats.max / unit - stats.min / unit
+    counts, logs, sampled = [0] * bins, 0.0, 0
     for batch, repeats in cells.batches(box):
         values = convert(batch).reshape(-1)
         if stats.ordinary < stats.count:
             values = ordinary(values, cells.lowest)
-        if not (values.is_floating_point() or values.is_mps):
-            values = values.double()
-        places = (values / 2).sub_(start).div_(width).mul_(bins).int().clamp_(0, bins - 1)
+        values = _floating(values) / unit
+        sample = values[:: len(values) // 4096 | 1]
+        logs += sample[sample != 0].abs().log().sum().item() * repeats
+        sampled += int(sample.count_nonzero()) * repeats
+        places = values.sub_(start).mul_(bins / (width or 1)).byte().clamp_(max=bins - 1)
         for place, count in enumerate(torch.bincount(places).tolist()):
             counts[place] += count * repeats
-    return counts
+    return Histogram(counts, unit * math.exp(logs / max(sampled, 1)))
+
+
+def _floating(values: Tensor) -> Tensor:
+    if values.is_floating_point():
+        return values
+    return values.float() if values.is_mps else values.double()

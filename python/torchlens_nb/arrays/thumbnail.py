@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchlens_nb.arrays.cells import Cells
 from torchlens_nb.arrays.layouts import cells_of
 from torchlens_nb.records.errors import UsageError
 
@@ -39,7 +40,7 @@ class Thumbnail(NamedTuple):
     caption: str
 
 
-def thumbnail(tensor: Tensor, max_cells: int = 4096) -> Thumbnail:
+def thumbnail(tensor: Tensor | Cells, max_cells: int = 4096) -> Thumbnail:
     """Draws at most `max_cells` pooled cells. Raises `ValueUnavailableError` for a meta tensor."""
     if max_cells < 1:
         raise UsageError(f"a thumbnail needs at least one cell, not {max_cells}")

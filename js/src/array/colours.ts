@@ -1,0 +1,77 @@
+/** From values to colours: a ramp that diverges around zero, and four kinds of cell outside it. */
+
+export const KINDS = {
+  nan: { name: "NaN", light: "#e600a0", dark: "#ff4fc3", lines: [45, 135] },
+  posinf: { name: "+inf", light: "#18181c", dark: "#ffffff", lines: [90] },
+  neginf: { name: "-inf", light: "#4fa58f", dark: "#2f8571", lines: [0] },
+  masked: { name: "masked", light: "#b0b4bc", dark: "#565b66", lines: [135] },
+} as const;
+export type Kind = keyof typeof KINDS;
+
+const RAMPS = {
+  light: ["#215496", "#74a6d0", "#f6f5f2", "#e8a068", "#a64418"],
+  dark: ["#9fd0ff", "#3f76ad", "#22252b", "#b0642e", "#ffc98a"],
+};
+const SHADES = 255;
+
+export type Rgb = [number, number, number];
+export const rgb = (hex: string) =>
+  [1, 3, 5].map((at) => Number.parseInt(hex.slice(at, at + 2), 16)) as Rgb;
+
+/** A fault wins its group of cells, so that a single one shows however far out the view is. */
+export function kindOf(low: number, high: number, lowest: number | null): Kind | undefined {
+  if (Number.isNaN(high)) return "nan";
+  if (high === Infinity) return "posinf";
+  if (low === -Infinity) return "neginf";
+  return low === lowest ? "masked" : undefined;
+}
+
+export class Scale {
+  private readonly shades: Rgb[];
+  readonly key: string;
+
+  /**
+   * `limit` gets the strongest colour. With a `knee`, magnitudes above it are on a logarithmic
+   * scale. A pooled group shows whichever of its extremes is further from `centre`.
+   */
+  constructor(
+    readonly limit: number,
+    readonly knee: number | undefined,
+    readonly centre: number,
+    readonly theme: "light" | "dark",
+  ) {
+    this.key = `${limit} ${knee} ${centre} ${theme}`;
+    const stops = RAMPS[theme].map(rgb);
+    this.shades = Array.from({ length: SHADES }, (_, shade) => {
+      const at = (shade / (SHADES - 1)) * (stops.length - 1);
+      const [from, to] = [stops[Math.floor(at)], stops[Math.ceil(at)]] as [Rgb, Rgb];
+      return from.map((part, i) => Math.round(part + ((to[i] ?? 0) - part) * (at % 1))) as Rgb;
+    });
+  }
+
+  /** From -1 to 1. */
+  position(value: number): number {
+    const { limit, knee } = this;
+    const at = knee ? Math.asinh(value / knee) / Math.asinh(limit / knee) : value / limit;
+    return Math.max(-1, Math.min(1, at || 0));
+  }
+
+  colour(value: number): Rgb {
+    return this.shades[Math.round(((this.position(value) + 1) / 2) * (SHADES - 1))] as Rgb;
+  }
+
+  extreme(low: number, high: number): number {
+    return high - this.centre >= this.centre - low ? high : low;
+  }
+}
+
+/** A short form for cells and legends. Exact values come from the kernel, as text. */
+export function short(value: number, digits = 3): string {
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+inf" : "-inf";
+  const size = Math.abs(value);
+  if (size >= 1e6 || (size < 1e-3 && size > 0)) {
+    return value.toExponential(digits - 2).replace("e+", "e");
+  }
+  if (size >= 10 ** digits) return `${Math.round(value)}`;
+  return `${Number(size < 0.1 ? value.toFixed(digits + 1) : value.toPrecision(digits))}`;
+}

@@ -1,0 +1,227 @@
+/** The state of one open tensor, and everything that follows from it: geometry, tiles, colours. */
+
+import { batch, computed, effect, type Signal, signal } from "@preact/signals";
+import type { ArrayInfo, ArraySummary, Landmark, Target } from "../generated/explorer/array_schema";
+import type { Reply, Request, Source } from "../sources/source";
+import { Scale } from "./colours";
+import { type Camera, clamp, FIT, Geometry } from "./geometry";
+import { Loader } from "./loader";
+import { LABEL_LETTERS, LETTER } from "./paint";
+import { firstSlicing, type Role, type Slicing, sliceBox, span, wholeBox } from "./slicing";
+import { Tile } from "./tile";
+
+/** The largest magnitude is this many times the typical one before colours turn logarithmic. */
+const HEAVY_TAIL = 60;
+/** Statistics of more cells would keep the kernel from tiles for seconds, so they are asked for. */
+const SCAN_GATE = 2 ** 27;
+
+export class Model {
+  readonly slicing: Signal<Slicing>;
+  readonly tokenAxes: Signal<number[]>;
+  readonly camera = signal<Camera>(FIT);
+  /** The room for the heatmap with its labels, once it is known. */
+  readonly size = signal<{ width: number; height: number } | undefined>(undefined);
+  readonly range = signal<"slice" | "tensor">("slice");
+  readonly curve = signal<"auto" | "linear" | "log">("auto");
+  readonly scanAnyway = signal(false);
+  readonly dark = signal(false);
+  readonly hovered = signal<number[] | undefined>(undefined);
+  readonly pinned = signal<number[] | undefined>(undefined);
+  readonly message = signal("");
+  private readonly loader: Loader;
+  private readonly stop: () => void;
+  private readonly decoded = new WeakMap<Reply, Tile>();
+  private lastTiles: Tile[] = [];
+  private lastSummary?: ArraySummary;
+  private largestSeen = 0;
+  private jumps = 0;
+
+  /** The choices made for `previous` carry over when it has the same shape. */
+  constructor(
+    private readonly source: Source,
+    readonly target: Target,
+    readonly info: ArrayInfo,
+    previous?: Model,
+  ) {
+    const same = previous && `${previous.info.shape}` === `${info.shape}` ? previous : undefined;
+    const kept = info.start ? undefined : same?.slicing.peek();
+    this.slicing = signal(kept ?? firstSlicing(info.shape, info.start));
+    this.tokenAxes = signal(info.token_axes);
+    if (same) {
+      this.range.value = same.range.peek();
+      this.curve.value = same.curve.peek();
+      if (kept) this.camera.value = same.camera.peek();
+    }
+    this.loader = new Loader(source);
+    this.stop = effect(() => this.loader.want(this.requests.value));
+  }
+
+  dispose(): void {
+    this.stop();
+    this.loader.dispose();
+  }
+
+  /** The token at a position, with its white space made visible, or else the position. */
+  label = (role: Role, at: number): string =>
+    this.token(this.slicing.value.roles.indexOf(role), at) ?? `${at}`;
+
+  token(axis: number, at: number): string | undefined {
+    if (!this.tokenAxes.value.includes(axis)) return undefined;
+    return this.info.tokens[at]?.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +$/, "␣");
+  }
+
+  readonly margin = computed(() => {
+    const slicing = this.slicing.value;
+    const named = (role: Role) => this.tokenAxes.value.includes(slicing.roles.indexOf(role));
+    const longest = this.info.tokens.reduce((most, token) => Math.max(most, token.length), 4);
+    const words = Math.ceil(Math.min(longest, LABEL_LETTERS) * LETTER) + 6;
+    const digits = Math.ceil(`${span(slicing, "rows")[1] - 1}`.length * LETTER) + 6;
+    return { left: named("rows") ? words : digits, top: named("columns") ? words : 15 };
+  });
+
+  readonly geometry = computed(() => {
+    const [size, { left, top }, camera] = [this.size.value, this.margin.value, this.camera.value];
+    return size && new Geometry(this.slicing.value, size.width - left, size.height - top, camera);
+  });
+
+  private ask(type: string, fields: object): Request {
+    return { type, target: this.target, aspect: this.info.aspect, ...fields };
+  }
+
+  private reply<T>(request: Request | undefined): Reply<T> | undefined {
+    const answer = request && this.loader.get(request);
+    return answer instanceof Error ? undefined : (answer as Reply<T> | undefined);
+  }
+
+  readonly focus = computed(() => this.hovered.value ?? this.pinned.value);
+  private readonly boxes = computed(() => this.geometry.value?.tiles(this.info.tile_cells) ?? []);
+  private readonly cellRequest = computed(
+    () => this.focus.value && this.ask("array_cell", { index: this.focus.value }),
+  );
+  readonly rangeBox = computed(() =>
+    this.range.value === "slice" ? sliceBox(this.slicing.value) : wholeBox(this.info.shape),
+  );
+  readonly rangeCells = computed(() =>
+    this.rangeBox.value.reduce((count, [start, stop]) => count * (stop - start), 1),
+  );
+  readonly gated = computed(
+    () =>
+      this.rangeCells.value > SCAN_GATE && this.range.value === "slice" && !this.scanAnyway.value,
+  );
+  private readonly summaryRequest = computed(() =>
+    this.gated.value ? undefined : this.ask("array_summary", { box: this.rangeBox.value }),
+  );
+  private readonly requests = computed(() => {
+    const tiles = this.boxes.value.map((box) => this.ask("array_tile", { box }));
+    const all = [this.cellRequest.value, ...tiles, this.summaryRequest.value];
+    return tiles.length ? all.filter((request) => request !== undefined) : [];
+  });
+
+  readonly error = computed(() =>
+    this.requests.value.map((request) => this.loader.get(request)).find((a) => a instanceof Error),
+  );
+
+  readonly tiles = computed(() => {
+    const { roles } = this.slicing.value;
+    const tiles = this.boxes.value.flatMap((box) => {
+      const reply = this.reply(this.ask("array_tile", { box }));
+      if (!reply) return [];
+      const known = this.decoded.get(reply);
+      const tile = known?.roles === roles ? known : new Tile(box, roles, reply, this.info.lowest);
+      this.decoded.set(reply, tile);
+      return [tile];
+    });
+    const complete = tiles.length > 0 && tiles.length === this.boxes.value.length;
+    if (complete) this.lastTiles = tiles;
+    const backdrop = complete ? [] : this.lastTiles.filter((tile) => tile.roles === roles);
+    return { tiles, backdrop, complete };
+  });
+
+  /** While the next summary is on its way, the last one keeps the colours and the page steady. */
+  readonly summary = computed(() => {
+    const fresh = this.reply<ArraySummary>(this.summaryRequest.value)?.result;
+    this.lastSummary = this.gated.value ? undefined : (fresh ?? this.lastSummary);
+    return this.lastSummary && { ...this.lastSummary, fresh: fresh !== undefined };
+  });
+
+  readonly scale = computed(() => {
+    const theme = this.dark.value ? "dark" : "light";
+    if (!this.summary.value) {
+      this.largestSeen = Math.max(this.largestSeen, ...this.tiles.value.tiles.map((t) => t.limit));
+      return new Scale(this.largestSeen, undefined, 0, theme);
+    }
+    const { stats, histogram } = this.summary.value;
+    const [min, max] = [stats.min ?? 0, stats.max ?? 0];
+    const limit = Math.max(max, -min);
+    // Probabilities are read on a linear scale, however small most of them are.
+    const heavy = limit > HEAVY_TAIL * histogram.typical && !(min >= 0 && max <= 1);
+    const log = this.curve.value === "log" || (this.curve.value === "auto" && heavy);
+    const knee = log ? clamp(histogram.typical, limit / 1e12, limit / 10) : undefined;
+    return new Scale(limit, knee, stats.mean ?? 0, theme);
+  });
+
+  /** What is known of the cell under the pointer: its exact value, and the bounds of its group. */
+  readonly reading = computed(() => {
+    const index = this.focus.value;
+    if (!index) return undefined;
+    const at = (role: Role) => index[this.slicing.value.roles.indexOf(role)] ?? 0;
+    const bounds = this.tiles.value.tiles
+      .map((tile) => tile.find(at("grid"), at("rows"), at("columns")))
+      .find(Boolean);
+    return { index, bounds, exact: this.reply<string>(this.cellRequest.value)?.result };
+  });
+
+  reslice(slicing: Slicing): void {
+    batch(() => {
+      if (slicing.roles !== this.slicing.value.roles) this.camera.value = FIT;
+      this.slicing.value = slicing;
+      this.pinned.value = this.hovered.value = undefined;
+      this.message.value = "";
+    });
+  }
+
+  /** Zooms about a point of the heatmap, its middle by default, and then pans. */
+  move(factor: number, point?: [number, number], [dx, dy] = [0, 0]): void {
+    const geometry = this.geometry.value;
+    if (!geometry) return;
+    const [x, y] = point ?? [
+      Math.min(geometry.width, geometry.x.total) / 2,
+      Math.min(geometry.height, geometry.y.total) / 2,
+    ];
+    const zoom = Math.min(this.camera.value.zoom, geometry.maxZoom) * factor;
+    this.camera.value = geometry.aim(
+      zoom,
+      [geometry.x.place(x), geometry.y.place(y)],
+      x + dx,
+      y + dy,
+    );
+  }
+
+  /** Goes to a cell's slice, pins the cell and centres it. */
+  reveal(index: number[], zoom: number): void {
+    batch(() => {
+      this.reslice({ ...this.slicing.value, index });
+      this.pinned.value = index;
+      const geometry = this.geometry.value;
+      if (!geometry) return;
+      const { width, height } = geometry;
+      this.camera.value = geometry.aim(zoom, geometry.placeOf(index), width / 2, height / 2);
+    });
+  }
+
+  async jump(landmark: Landmark, box = wholeBox(this.info.shape)): Promise<void> {
+    const jump = ++this.jumps;
+    this.message.value = "Searching…";
+    const found = await this.source
+      .request<number[] | null>(this.ask("array_find", { box, landmark }))
+      .then(
+        ({ result }) =>
+          result ??
+          `No ${landmark === "nonfinite" ? "non-finite" : "ordinary"} value in this tensor.`,
+      )
+      .catch((error: Error) => error.message);
+    if (jump !== this.jumps) return;
+    if (typeof found === "string") this.message.value = found;
+    else this.reveal(found, Infinity);
+  }
+}

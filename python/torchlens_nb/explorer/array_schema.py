@@ -1,0 +1,86 @@
+"""What the array viewer asks, and what it is told.
+
+The kernel knows nothing of rows, columns or zoom. A request names a box, with a start, a stop and
+a pooling step for every axis, and the browser arranges the cells that come back.
+"""
+
+# Generates TypeScript types.
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from torchlens_nb.arrays.stats import Histogram, Stats
+from torchlens_nb.records.values import ValueKind
+
+_Index = Annotated[int, Meta(ge=0, lt=1 << 62)]
+_Spans = list[tuple[_Index, _Index, _Index]]
+
+Aspect = Literal["value", "phase", "attention"]
+Landmark = Literal["nonfinite", "max", "min", "nan", "posinf", "neginf", "masked"]
+
+
+class Target(Struct):
+    kind: ValueKind
+    index: _Index
+
+
+class _About(Struct, kw_only=True):
+    target: Target
+    aspect: Aspect = "value"
+
+
+class InfoRequest(_About, tag="array_info"):
+    """Answered by `ArrayInfo`. An aspect that the target does not have falls back to its value."""
+
+
+class TileRequest(_About, tag="array_tile"):
+    """Answered by the float type of the buffers: each group's greatest cell, then its least.
+
+    The second buffer is left out when it would equal the first.
+    """
+
+    box: _Spans
+
+
+class SummaryRequest(_About, tag="array_summary"):
+    box: _Spans
+
+
+class CellRequest(_About, tag="array_cell"):
+    """Answered by the cell's exact value, as text."""
+
+    index: list[_Index]
+
+
+class FindRequest(_About, tag="array_find"):
+    """Answered by the index of the first such cell in the box, or null."""
+
+    box: _Spans
+    landmark: Landmark
+
+
+ArrayRequest = InfoRequest | TileRequest | SummaryRequest | CellRequest | FindRequest
+
+
+class ArrayInfo(Struct):
+    aspect: Aspect
+    aspects: list[Aspect]
+    # Why there is nothing to show. When it is set, the fields below mean nothing.
+    missing: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    lowest: float | None = None
+    notes: list[str] = []
+    accessor: str = ""
+    # The most cells that one tile may have.
+    tile_cells: int = 0
+    # A cell whose slice is worth opening on.
+    start: tuple[int, ...] | None = None
+    tokens: list[str] = []
+    token_axes: list[int] = []
+
+
+class ArraySummary(Struct):
+    stats: Stats
+    histogram: Histogram
