@@ -1,0 +1,7 @@
+/** The features that every explorer has. Each decides for itself whether it applies. */
+
+import { feature as compare } from "../compare";
+import { feature as gradients } from "../gradients";
+import type { Feature } from "./feature";
+
+export const features: Feature[] = [compare, gradients];

@@ -1,0 +1,134 @@
+/** The pannable surface that holds the picture, with its minimap, legend and keys. */
+
+import { useComputed } from "@preact/signals";
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { overlaysOf, type Paint, paint, UNKNOWN } from "../app/overlays";
+import type { App } from "../app/state";
+import { contains } from "./camera";
+import { type Drawing, neighbour, placeOf } from "./drawing";
+import { Picture } from "./Picture";
+
+export function Canvas({ app }: { app: App }) {
+  const surface = useRef<HTMLDivElement>(null);
+  const layer = useRef<HTMLDivElement>(null);
+  const { camera } = app;
+  useLayoutEffect(() => {
+    if (surface.current && layer.current) return camera.attach(surface.current, layer.current);
+  }, [camera]);
+  const drawing = app.drawing.value;
+  const overlay = overlaysOf(app).find(({ name }) => name === app.overlay.value);
+  const closed = drawing?.shapes.filter(({ inner }) => !inner).map(({ node }) => node) ?? [];
+  const painted = overlay && paint(overlay, closed);
+  const hint = useComputed(() => (camera.engaged.value ? "" : "Click, then scroll to zoom"));
+  return (
+    <div class="canvas">
+      <div
+        class="surface"
+        ref={surface}
+        role="application"
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes keys.
+        tabIndex={0}
+        onKeyDown={(event) => onKey(app, event.key) && event.preventDefault()}
+        onPointerDown={() => {
+          camera.engaged.value = true;
+          surface.current?.focus({ preventScroll: true });
+        }}
+        onPointerLeave={() => {
+          camera.engaged.value = false;
+        }}
+        onClick={() => app.pick(undefined)}
+      >
+        <div class="layer" ref={layer}>
+          {drawing && <Picture app={app} drawing={drawing} paint={painted} />}
+        </div>
+      </div>
+      <div class="hint">{hint}</div>
+      {painted && <Legend paint={painted} />}
+      {drawing && <Minimap app={app} drawing={drawing} />}
+    </div>
+  );
+}
+
+/** Acts on a key, and says whether it was one of ours. */
+function onKey(app: App, key: string): boolean {
+  const [drawing, from] = [app.drawing.peek(), app.selectedShape.peek()];
+  if (key.startsWith("Arrow") && drawing) {
+    const to = from ? neighbour(drawing, from, key) : drawing.shapes[1];
+    if (to) {
+      app.pick(placeOf(to.node));
+      app.camera.show(to);
+    }
+  } else if (key === "Enter" || key === " ") {
+    if (from?.node.scope) app.toggle(from.node);
+  } else if (key === "Escape") {
+    if (app.focus.peek()) app.focus.value = undefined;
+    else app.pick(undefined);
+  } else if (key === "f") app.fit();
+  else if (key === "+" || key === "=" || key === "-")
+    app.camera.moveBy(0, 0, key === "-" ? 0.8 : 1.25);
+  else return false;
+  return true;
+}
+
+function Legend({ paint: { overlay, legend } }: { paint: Paint }) {
+  return (
+    <div class="legend">
+      <b>{overlay.name}</b>
+      {[...legend, [UNKNOWN, "unknown"]].map(([fill, text]) => (
+        <div key={text}>
+          <svg width="18" height="12" aria-hidden="true">
+            <rect x="0.5" y="0.5" width="17" height="11" rx="3" style={{ fill }} />
+          </svg>
+          {text}
+        </div>
+      ))}
+      {overlay.note && <span class="muted">{overlay.note}</span>}
+    </div>
+  );
+}
+
+const MAP = { width: 84, height: 130 };
+
+function Minimap({ app, drawing }: { app: App; drawing: Drawing }) {
+  const { camera } = app;
+  // A very tall picture is squeezed, since at its true proportions it would be a line.
+  const scaleY = Math.min(MAP.height / drawing.height, MAP.width / drawing.width);
+  const scaleX = Math.max(scaleY, 36 / drawing.width);
+  const drag = (event: PointerEvent) => {
+    if (!event.buttons) return;
+    const { left, top } = (event.currentTarget as Element).getBoundingClientRect();
+    const [x, y] = [(event.clientX - left) / scaleX, (event.clientY - top) / scaleY];
+    camera.moveTo({ ...camera.centre.peek(), x, y });
+  };
+  // These follow the camera as signals, so that panning renders nothing again.
+  const view = useComputed(() => {
+    const { x, y, width, height } = camera.window.value;
+    return `M${x},${y}h${width}v${height}h${-width}z`;
+  });
+  const state = useComputed(() => {
+    const whole = app.drawing.value;
+    return whole && contains(camera.window.value, whole, -16) ? "minimap idle" : "minimap";
+  });
+  return (
+    <div class={state}>
+      <svg
+        width={drawing.width * scaleX}
+        height={drawing.height * scaleY}
+        aria-label="Minimap"
+        onPointerDown={drag}
+        onPointerMove={drag}
+      >
+        <g transform={`scale(${scaleX || 1},${scaleY || 1})`}>
+          {drawing.shapes.slice(1).map(({ node, x, y, width, height, inner }) => (
+            <rect
+              key={node.scope || node.start}
+              class={inner ? "open" : node.health}
+              {...{ x, y, width, height }}
+            />
+          ))}
+          <path d={view} />
+        </g>
+      </svg>
+    </div>
+  );
+}

@@ -1,0 +1,207 @@
+/** The graph as SVG: open boxes at the back, then wires, then the nodes that are closed. */
+
+// biome-ignore-all lint/a11y/noStaticElementInteractions: the surface around has keys for all this.
+
+import type { Paint } from "../app/overlays";
+import type { App } from "../app/state";
+import type { Node } from "../generated/graph/schema";
+import { type Drawing, placeOf, type Shape } from "./drawing";
+import type { Link } from "./links";
+import { clip, HEADER, TOGGLE, titleOf } from "./measure";
+
+interface Props {
+  app: App;
+  shape: Shape;
+  paint?: Paint;
+}
+
+const classes = (...names: unknown[]) => names.filter(Boolean).join(" ");
+
+export function Picture({ app, drawing, paint }: { app: App; drawing: Drawing; paint?: Paint }) {
+  const open = drawing.shapes.filter(({ inner }) => inner);
+  const closed = drawing.shapes.filter(({ inner, depth }) => !inner && depth);
+  const view = (shape: Shape) => (
+    <NodeView key={shape.node.scope || shape.node.start} {...{ app, shape, paint }} />
+  );
+  return (
+    <svg class="picture" width={drawing.width} height={drawing.height} aria-label="Dataflow graph">
+      <defs>
+        <pattern id="unknown" width="6" height="6" patternUnits="userSpaceOnUse">
+          <path class="hatch-ground" d="M0,0H6V6H0Z" />
+          <path class="hatch" d="M0,6L6,0" />
+        </pattern>
+      </defs>
+      {open.slice(1).map(view)}
+      {open.map((shape) => (
+        <Wires key={shape.node.scope} app={app} shape={shape} />
+      ))}
+      {closed.map(view)}
+    </svg>
+  );
+}
+
+function roleOf(node: Node): string {
+  if (node.kind !== "op") return node.kind;
+  return node.params ? "learned" : node.module ? "layer" : node.plumbing ? "plumbing" : "op";
+}
+
+function NodeView({ app, shape, paint }: Props) {
+  const { node, x, y, width, height, inner, depth } = shape;
+  const painted = inner ? undefined : paint?.of(node);
+  const focus = app.focus.value;
+  const badge = app.plugins.flatMap((plugin) => plugin.badge?.(node) ?? []).join(" ");
+  const radius = node.kind === "input" || node.kind === "output" ? height / 2 : inner ? 10 : 7;
+  const toggle = (event: Event) => {
+    event.stopPropagation();
+    app.toggle(node);
+  };
+  const onClick = (event: MouseEvent) => {
+    if (event.detail === 2 && node.scope) return toggle(event);
+    event.stopPropagation();
+    app.pick(placeOf(node));
+  };
+  const subtitle = painted && node.subtitle ? painted.text : clip(node.subtitle);
+  const body = (
+    <g
+      data-label={node.key}
+      transform={`translate(${x},${y})`}
+      onClick={onClick}
+      class={classes(
+        "node",
+        roleOf(node),
+        inner ? `open ${depth % 2 ? "odd" : "even"}` : node.health,
+        painted && "painted",
+        shape === app.selectedShape.value && "selected",
+        focus && !focus.ops.has(node.start, node.stop) && "dim",
+      )}
+    >
+      <title>
+        {[node.module, node.key, node.subtitle, painted?.text].filter(Boolean).join("\n")}
+      </title>
+      {node.kind === "fold" && !inner && (
+        <rect class="stack" x={4} y={-4} width={width} height={height} rx={radius} />
+      )}
+      <rect
+        class="body"
+        width={width}
+        height={height}
+        rx={radius}
+        style={{ fill: painted?.fill }}
+      />
+      {inner ? (
+        <text class="title" x={TOGGLE + 2} y={HEADER / 2 + 4}>
+          {titleOf(node)}
+          <tspan class="subtitle" dx={7}>
+            {subtitle}
+          </tspan>
+        </text>
+      ) : (
+        <text class="title" x={width / 2} y={16}>
+          {titleOf(node)}
+          <tspan class="subtitle" x={width / 2} dy={13}>
+            {subtitle}
+          </tspan>
+        </text>
+      )}
+      {node.scope && (
+        <g class="toggle" onClick={(event) => event.detail < 2 && toggle(event)}>
+          <title>{inner ? "Close" : "Open"}</title>
+          <rect width={TOGGLE} height={inner ? HEADER : height} />
+          <path d={inner ? "M9,12l4,4l4,-4" : `M10,${height / 2 - 4}l4,4l-4,4`} />
+        </g>
+      )}
+      {badge && (
+        <g class="badge" transform={`translate(${width - 4},0)`}>
+          <rect
+            x={-6 - badge.length * 3.2}
+            y={-8}
+            width={12 + badge.length * 6.4}
+            height={15}
+            rx={7.5}
+          />
+          <text y={3}>{badge}</text>
+        </g>
+      )}
+    </g>
+  );
+  return node.module ? <g data-label={node.module}>{body}</g> : body;
+}
+
+function Wires({ app, shape }: Props) {
+  const { x, y, height, inner, depth } = shape;
+  if (!inner) return null;
+  const [focus, chosen, selected] = [app.focus.value, app.edge.value, app.selection.value];
+  const at = (position: number) => inner.placed.find((each) => each.position === position);
+  const covers = (range: { start: number; stop: number } | undefined, op: number) =>
+    !!range && range.start <= op && op < range.stop;
+
+  function isLit({ edge, sent, to }: Link): boolean {
+    const target = at(to)?.node;
+    if (chosen) {
+      const arrives = target ? covers(target, chosen.to) : !covers(shape.node, chosen.to);
+      return arrives && edge.ops.includes(chosen.from);
+    }
+    // The wires that cross the selection's border.
+    return sent.some((op) => covers(selected, op) !== covers(selected, edge.consumer));
+  }
+  function isDim({ edge, to }: Link): boolean {
+    const { start, stop } = at(to)?.node ?? { start: shape.node.stop, stop: Infinity };
+    return !!focus && !(edge.ops.some((op) => focus.ops.has(op)) && focus.ops.has(start, stop));
+  }
+  const wire = (link: Link) => ({
+    class: classes("wire", link.edge.state, isLit(link) && "lit", isDim(link) && "dim"),
+    "data-edge": `${link.edge.ops[0]}-${link.edge.consumer}`,
+    async onClick(event: Event) {
+      event.stopPropagation();
+      const [from = 0] = link.edge.ops;
+      const place = await app.find(from).catch(app.report);
+      if (place) app.pick(place, { from, to: link.edge.consumer });
+    },
+  });
+  const hidden = (link: Link) => focus?.mode === "only" && isDim(link);
+
+  return (
+    <g transform={`translate(${x},${y})`} class={depth ? (depth % 2 ? "odd" : "even") : ""}>
+      {inner.wires.map(
+        ({ link, path, tip }, index) =>
+          !hidden(link) && (
+            <g key={index} {...wire(link)}>
+              <path class="reach" d={path} />
+              <path class="line" d={path} />
+              {tip && <path class="tip" d={`M${tip}l-3.5,-6h7z`} />}
+            </g>
+          ),
+      )}
+      {inner.links.map((link, index) => {
+        if (!link.far || hidden(link)) return null;
+        const [from, to] = [at(link.from), at(link.to)];
+        // A stub on each side stands for the edge, until one of its ends is selected.
+        const [x0, y0] = from ? [from.x + from.width + 13, from.y + 16] : [6, HEADER];
+        const [x1, y1] = to ? [to.x - 13, to.y + 16] : [shape.width - 6, height];
+        const bow = `M${x0},${y0}C${x0 + (from ? 50 : 0)},${y0 + 30} ${x1 - (to ? 50 : 0)},${y1 - 30} ${x1},${y1}`;
+        return (
+          <g key={`far${index}`} {...wire(link)}>
+            <title>{`${link.edge.label}, ${from?.node.title ?? "from outside"} → ${to?.node.title ?? "outside"}`}</title>
+            {isLit(link) && <path class="line far" d={bow} />}
+            {from && <path class="line stub" d={`M${x0 - 13},${y0}h10a3,3 0 1 1 0,0.01`} />}
+            {to && <path class="line stub" d={`M${x1 + 13},${y1}h-10a3,3 0 1 1 0,-0.01`} />}
+          </g>
+        );
+      })}
+      {inner.wires.map(
+        ({ link, label }, index) =>
+          label &&
+          !hidden(link) && (
+            <text
+              key={`label${index}`}
+              x={label[0]}
+              y={label[1]}
+              class={classes("shape", isDim(link) && "dim")}
+            >
+              {link.edge.label}
+            </text>
+          ),
+      )}
+    </g>
+  );
+}

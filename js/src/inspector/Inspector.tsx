@@ -1,0 +1,120 @@
+/** The side bar's first tab: the selection's value and record, or else the model's totals. */
+
+import type { ShownValue } from "../app/feature";
+import { OpSet } from "../app/opset";
+import type { App } from "../app/state";
+import { ArrayViewer } from "../array/ArrayViewer";
+import type { Details, Place } from "../generated/graph/schema";
+import { Copy, Facts } from "./parts";
+import { NonFinite, Record, tensorText, totals } from "./Record";
+
+export function Inspector({ app }: { app: App }) {
+  const [overview, place, details] = [app.overview.value, app.selection.value, app.details.value];
+  const node = place ? app.selectedShape.value?.node : overview?.root;
+  const error = app.detailsError.value;
+  const atFault = node?.health === "bad" && place?.key === overview?.selected?.key;
+  // The last record stays, faded, until the next arrives; that keeps the array viewer's axes.
+  const stale = details && details.place.key !== place?.key;
+  const record = details?.op ?? details?.param;
+  const title = details?.place.key ?? (node?.scope ? node.title : place?.key);
+  const kind = details?.op ? details.op.name : (details?.param?.kind ?? details?.module?.type);
+  return (
+    <div class={stale ? "inspector stale" : "inspector"}>
+      {overview && (!place || atFault) && (
+        <p class={`verdict ${overview.status}`}>{overview.headline}</p>
+      )}
+      <h2>{title}</h2>
+      <div class="muted">
+        {details
+          ? [kind, record && tensorText(record)].filter(Boolean).join(" · ")
+          : place && node?.subtitle}
+      </div>
+      {error && <p class="error">{error}</p>}
+      {place && <Actions app={app} place={place} details={details} />}
+      {details ? (
+        <>
+          <NonFinite app={app} details={details} />
+          <Value app={app} details={details} />
+          <Record app={app} details={details} />
+          {app.plugins.map(({ Section }, at) => Section && <Section key={at} details={details} />)}
+        </>
+      ) : (
+        node?.scope && <Facts rows={totals(node)} />
+      )}
+      {!place && <Help />}
+    </div>
+  );
+}
+
+function Actions({ app, place, details }: { app: App; place: Place; details?: Details }) {
+  const cone = (name: "Upstream" | "Downstream") => {
+    const title = `${name} of ${place.key}`;
+    const active = app.focus.value?.title === title;
+    const { start, stop } = place;
+    const toggle = async () => {
+      const request = { type: "graph_cone", start, stop, upstream: name === "Upstream" };
+      const [bits] = active ? [] : (await app.source.peek().request(request)).buffers;
+      app.focus.value = bits && { ops: OpSet.fromBits(bits), title, mode: "dim" };
+    };
+    return (
+      <button type="button" aria-pressed={active} onClick={() => toggle().catch(app.report)}>
+        {name}
+      </button>
+    );
+  };
+  return (
+    <div class="actions">
+      {details && <Copy text={expressionFor(app, details)} />}
+      {cone("Upstream")}
+      {cone("Downstream")}
+    </div>
+  );
+}
+
+/** Parameters and modules go through their tables, where no label can shadow their address. */
+function expressionFor(app: App, { place, param, call, module }: Details): string {
+  if (param) return app.expression(place.key, param.kind === "parameter" ? ".params" : ".buffers");
+  if (call && !call.outputs?.length) return app.expression(module?.address ?? "", ".modules");
+  return app.expression(place.key);
+}
+
+function Value({ app, details }: { app: App; details: Details }) {
+  const { values, Value: Substitute } = app.options;
+  if (!values) return Substitute ? <Substitute details={details} /> : null;
+  const { place, param, call } = details;
+  // A module's value is its first output, as for `log[address]`.
+  const index = call ? call.outputs?.[0] : place.index;
+  if (index === undefined) return null;
+  const named = !!app.synced<string>("root").value || !!app.options.root;
+  const record = named ? expressionFor(app, details) : `log[${JSON.stringify(place.key)}]`;
+  const own: ShownValue = {
+    source: app.source.value,
+    target: { kind: param ? "param" : "op", index },
+    expression: record + (param ? ".value" : ".out"),
+  };
+  const shown = app.plugins.reduce((shown, plugin) => plugin.value?.(shown) ?? shown, own);
+  return (
+    <div class="value">
+      {app.plugins.map(
+        ({ ValueControls }, at) => ValueControls && <ValueControls key={at} details={details} />,
+      )}
+      <ArrayViewer {...shown} dark={app.dark.value} />
+    </div>
+  );
+}
+
+function Help() {
+  return (
+    <div class="help muted">
+      <h3>Getting around</h3>
+      <Facts
+        rows={[
+          ["Click", "inspect an op or a module"],
+          ["Double click", "open or close a box"],
+          ["Drag, scroll", "pan and zoom"],
+          ["Arrow keys", "follow the edges"],
+        ]}
+      />
+    </div>
+  );
+}

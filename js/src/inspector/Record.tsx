@@ -1,0 +1,168 @@
+/** The facts about an op, a module call or a parameter, with links to the records around it. */
+
+import { bytes, count, shape } from "../app/format";
+import type { App } from "../app/state";
+import type { Details, Node } from "../generated/graph/schema";
+import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
+import { type Fact, Facts } from "./parts";
+
+interface Props {
+  app: App;
+  details: Details;
+}
+
+export const tensorText = (record: OpRecord | ParamRecord) =>
+  [shape(record.shape), record.dtype, record.device].filter(Boolean).join(" · ");
+
+function Link({ app, to, text }: { app: App; to: string | number; text?: string }) {
+  return (
+    <button type="button" class="link" onClick={() => app.select(to)}>
+      {text ?? to}
+    </button>
+  );
+}
+
+function OpLinks({ app, details, ops }: Props & { ops: number[] }) {
+  return (
+    <span class="links">
+      {ops.map((op, at) => (
+        <Link key={at} app={app} to={op} text={details.labels?.[op]} />
+      ))}
+    </span>
+  );
+}
+
+function ParamLink({ app, param }: { app: App; param: ParamRecord }) {
+  return (
+    <>
+      <Link app={app} to={param.address} /> <span class="muted">{shape(param.shape)}</span>
+    </>
+  );
+}
+
+function Argument({ app, details, arg }: Props & { arg: Arg }) {
+  const param = details.params?.[arg.param ?? -1];
+  const writes = arg.writes?.map(({ op }) => op) ?? [];
+  return (
+    <>
+      {param && <ParamLink app={app} param={param} />}
+      {param && arg.op != null && " as written by "}
+      {arg.op != null && <OpLinks app={app} details={details} ops={[arg.op]} />}
+      {arg.text != null && <code>{arg.text}</code>}
+      {writes.length > 0 && (
+        <div>
+          changed in place by <OpLinks app={app} details={details} ops={writes} />
+        </div>
+      )}
+    </>
+  );
+}
+
+/** What a box adds up to. */
+export function totals(node: Node): Fact[] {
+  const partial = node.uncounted
+    ? `, without ${count(node.uncounted)} ops that have no formula`
+    : "";
+  return [
+    ["Ops", (node.stop - node.start).toLocaleString("en")],
+    ["Parameters", (node.params ?? 0).toLocaleString("en")],
+    ["FLOPs", node.flops == null ? "unknown" : count(node.flops) + partial],
+    ["Output bytes", bytes(node.nbytes ?? 0)],
+  ];
+}
+
+export function NonFinite({ app, details }: Props) {
+  const found = details.op?.nonfinite;
+  if (!found) return null;
+  const counts = Object.entries({ NaN: found.nan, "+inf": found.posinf, "-inf": found.neginf });
+  const cells = counts.filter(([, n]) => n).map(([name, n]) => `${n.toLocaleString("en")} ${name}`);
+  const { origins = [] } = found;
+  const harmful = app.selectedShape.value?.node.health === "bad";
+  return (
+    <p class={harmful ? "verdict nonfinite" : "verdict unchecked"}>
+      {cells.join(", ")}, first at [{found.first.join(", ")}]:{" "}
+      {!origins.length ? (
+        "an intended mask"
+      ) : origins.includes(details.place.index) ? (
+        "began here"
+      ) : (
+        <>
+          from <OpLinks app={app} details={details} ops={origins.slice(0, 8)} />
+        </>
+      )}
+    </p>
+  );
+}
+
+export function Record({ app, details }: Props) {
+  const { op, call, param, module, module_key, related = [], omitted } = details;
+  const links = related.length > 0 && <OpLinks app={app} details={details} ops={related} />;
+  const node = app.selectedShape.value?.node;
+  const operand = (position?: number | null) => {
+    const arg = op?.args?.[position ?? -1];
+    return arg && <Argument app={app} details={details} arg={{ ...arg, writes: [] }} />;
+  };
+  let listed: Fact[] = [];
+  let facts: Fact[] = [];
+  if (op) {
+    listed = (op.args ?? []).map((arg) => [
+      arg.name,
+      <Argument key={arg.name} {...{ app, details, arg }} />,
+    ]);
+    facts = [
+      ["Module", module_key && <Link app={app} to={module_key} />],
+      ["Read by", links],
+      ["Writes into", operand(op.mutates)],
+      [
+        op.returns_operand ? "Returns" : "View of",
+        op.aliases !== op.mutates && operand(op.aliases),
+      ],
+      ["Intervention", op.intervention],
+      ["Autograd function", op.autograd_function],
+      ["Placements", op.placements],
+      ["Layout", op.layout],
+      ["Size", op.shape && bytes(op.nbytes ?? 0)],
+      ["FLOPs", !op.kind && (op.flops == null ? "no formula" : count(op.flops))],
+      ["Non-finite", (op.check ?? "unchecked") === "unchecked" && "not checked"],
+    ];
+  } else if (call) {
+    listed = Object.values(details.params ?? {}).map((param) => [
+      param.kind,
+      <ParamLink key={param.address} app={app} param={param} />,
+    ]);
+    facts = [
+      ["Returns", links],
+      ...(node && call.stop > call.start ? totals(node) : []),
+      ["Mode", module?.training ? "training" : "eval"],
+      ["Also named", module?.aliases?.join(", ")],
+    ];
+  } else if (param) {
+    facts = [
+      ["Read by", links],
+      ["Size", bytes(param.nbytes ?? 0)],
+      ["Trainable", param.requires_grad ? "yes" : "no"],
+      ["Tied to", param.aliases?.join(", ")],
+      ["Placements", param.placements],
+    ];
+  }
+  return (
+    <>
+      {listed.length > 0 && <h3>{op ? "Arguments" : "Parameters"}</h3>}
+      <Facts rows={listed} />
+      <h3>Record</h3>
+      <Facts rows={facts} />
+      {!!omitted && (
+        <p class="muted">{omitted.toLocaleString("en")} more entries are not listed.</p>
+      )}
+      {op?.source && (
+        <>
+          <h3>Source</h3>
+          <div class="muted" title={op.source.file}>
+            {op.source.file.split(/[\\/]/).at(-1)}:{op.source.line} in {op.source.function}
+          </div>
+          {op.source.text && <pre>{op.source.text}</pre>}
+        </>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,32 @@
+/** The explorer as an anywidget. */
+
+import type { RenderProps } from "@anywidget/types";
+import { effect, type Signal } from "@preact/signals";
+import { mount } from "./app/mount";
+import { KernelSource } from "./sources/kernel";
+
+function render({ model, el, signal: lifetime }: RenderProps): void {
+  const source = new KernelSource(model, lifetime);
+
+  function sync(name: string, value: Signal<unknown>): void {
+    const pull = () => {
+      value.value = model.get(name);
+    };
+    pull();
+    model.on(`change:${name}`, pull);
+    const stop = effect(() => {
+      if (value.value === model.get(name)) return;
+      model.set(name, value.value);
+      if (source.status.peek() !== "gone") model.save_changes();
+    });
+    lifetime.addEventListener("abort", () => {
+      stop();
+      model.off(`change:${name}`, pull);
+    });
+  }
+
+  const app = mount(el, source, { values: true, kernel: { status: source.status, sync } });
+  lifetime.addEventListener("abort", () => app.dispose());
+}
+
+export default { render };

@@ -1,0 +1,99 @@
+"""`tl.explore`: the explorer on a trace, on one of its records, on a comparison or on an array."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
+from torchlens_nb.capture.tensors import bytes_of, name_of, shape_of, value_of
+from torchlens_nb.explorer.compare_widget import CompareExplorer
+from torchlens_nb.explorer.widget import MAX_MESSAGE_BYTES, Explorer
+from torchlens_nb.handles.base import Handle, root_name
+from torchlens_nb.handles.comparison import Comparison
+from torchlens_nb.handles.module import Module
+from torchlens_nb.handles.op import Layer, Op
+from torchlens_nb.handles.param import Param
+from torchlens_nb.handles.trace import Trace
+from torchlens_nb.records import schema
+from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.values import Slot
+
+
+def explore(
+    target: object,
+    *,
+    tokens: Iterable[object] | None = None,
+    height: int = 620,
+    max_message_bytes: int = MAX_MESSAGE_BYTES,
+) -> Explorer:
+    """Opens the explorer on a trace, an op, a module, a parameter, a comparison or an array.
+
+    `tokens` label every axis of their length. The widget keeps the trace alive until `close()`.
+    """
+    options: dict[str, Any] = {
+        "tokens": tokens,
+        "height": height,
+        "max_message_bytes": max_message_bytes,
+    }
+    if isinstance(target, torch.Tensor | np.ndarray | np.generic):
+        return Explorer(_recording_of(target), tensor=root_name(target) or "tensor", **options)
+    if isinstance(target, Comparison):
+        return CompareExplorer(target.diff, **options)
+    if isinstance(target, Handle):
+        trace, options["selected"] = target.trace, _key_of(target)
+    elif isinstance(target, Trace):
+        trace = target
+    elif is_torchlens_trace(target):
+        trace = from_torchlens(target)
+    else:
+        raise UsageError(
+            "tl.explore takes a trace, one of its records, a comparison, a tensor or an ndarray, "
+            f"not a {type(target).__name__}"
+            + ("; trace it first: tl.explore(tl.trace(model, x))" if callable(target) else "")
+        )
+    return Explorer(trace.recording, root=root_name(trace), **options)
+
+
+def _key_of(handle: Handle) -> str | None:
+    if isinstance(handle, Layer):
+        return handle.ops[0].label
+    if isinstance(handle, Module | Param):
+        return handle.address
+    return handle.label if isinstance(handle, Op) else None
+
+
+def _recording_of(array: torch.Tensor | np.ndarray | np.generic) -> Recording:
+    """A recording whose only op is this array, which is shared and not copied."""
+    value = value_of(array) if isinstance(array, torch.Tensor) else _as_tensor(array)
+    op = schema.OpRecord(0, "tensor", "input", 0, shape=shape_of(value), kind="input")
+    op.dtype, op.device, op.nbytes = name_of(value.dtype), name_of(value.device), bytes_of(value)
+    document = schema.Document(
+        schema=schema.SCHEMA_ID,
+        name="tensor",
+        outcome="complete",
+        ops=[op],
+        modules=[schema.ModuleRecord("", "Tensor")],
+        calls=[schema.CallRecord(0, None, 1, 0, 1)],
+        params=[],
+        notices=[],
+        conditions=schema.Conditions(),
+        saving=schema.Saving(),
+    )
+    return Recording(document, {"op": {0: Slot(value, live=True)}})
+
+
+def _as_tensor(given: np.ndarray | np.generic) -> torch.Tensor:
+    array = np.asarray(given)
+    if not array.dtype.isnative or any(step < 0 or step % array.itemsize for step in array.strides):
+        # Torch has no way to describe such memory.
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    try:
+        # Torch warns of a read-only array, which the explorer never writes to.
+        with warnings.catch_warnings(action="ignore"):
+            return torch.from_numpy(array)
+    except TypeError:
+        raise UsageError(f"an ndarray of {array.dtype} cannot be shown as a tensor") from None

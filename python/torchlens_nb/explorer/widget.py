@@ -1,0 +1,146 @@
+"""The explorer as a widget: a little synced state, and replies to the browser's requests.
+
+A message is `{id, request: {type, ...}}`, and its reply `{id, result}` with binary buffers, or
+`{id, error}`. The first word of the type picks the handler.
+"""
+
+import json
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import msgspec
+import traitlets
+
+from torchlens_nb.analysis.keys import resolve
+from torchlens_nb.explorer import gradient_requests, graph_requests, notes_sync
+from torchlens_nb.explorer.array_requests import ArrayRequests
+from torchlens_nb.graph import places
+from torchlens_nb.graph.overview import overview_of
+from torchlens_nb.graph.schema import Place
+from torchlens_nb.records.errors import TorchLensError, UsageError, ValueUnavailableError
+from torchlens_nb.records.recording import Recording
+
+Handler = Callable[[Recording, dict[str, Any]], tuple[object, Sequence[bytes]]]
+
+MAX_MESSAGE_BYTES = 1 << 20
+# Jupyter's own headers, which travel in the same message.
+HEADER_BYTES = 768
+
+
+class Explorer(anywidget.AnyWidget):
+    """The graph and the tensors of one trace.
+
+    `selected` is the label, module key or parameter address of the selection, or "". Set it to
+    reveal something, and `observe` it to follow the user's clicks.
+    """
+
+    _esm = Path(__file__).parent / "static" / "widget.js"
+
+    selected = traitlets.Unicode("").tag(sync=True)
+    height = traitlets.Int(620, min=120).tag(sync=True)
+    # The variable that copied expressions start with.
+    root = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    # The name of a bare tensor, which is shown without a graph.
+    tensor = traitlets.Unicode("").tag(sync=True)
+    # The first picture, sent along so that it needs no answer from a kernel that may be busy.
+    opening = traitlets.Dict().tag(sync=True)
+    notes = traitlets.Dict().tag(sync=True)
+
+    def __init__(
+        self,
+        recording: Recording,
+        *,
+        weak: bool = False,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        tokens: Iterable[object] | None = None,
+        selected: str | None = None,
+        **traits: Any,
+    ) -> None:
+        self._recording: Callable[[], Recording | None] = (
+            weakref.ref(recording) if weak else lambda: recording
+        )
+        self.max_message_bytes = min(max_message_bytes, MAX_MESSAGE_BYTES)
+        self.handlers: dict[str, Handler] = {
+            "graph": graph_requests.handle,
+            "gradient": gradient_requests.handle,
+            "array": ArrayRequests(tokens, self.max_message_bytes).handle,
+        }
+        # With subshells, requests arrive on other threads.
+        self._answering = threading.Lock()
+        overview = overview_of(recording, _place(recording, selected) if selected else None)
+        key = overview.selected.key if overview.selected else ""
+        super().__init__(selected=key, opening=_plain(overview), **traits)
+        self.on_msg(self._reply)
+        notes_sync.attach(self)
+
+    @property
+    def recording(self) -> Recording:
+        if (recording := self._recording()) is None:
+            raise ValueUnavailableError(
+                "This trace is no longer in memory. Keep it in a variable, or use tl.explore."
+            )
+        return recording
+
+    def recording_for(self, request: dict[str, Any]) -> Recording:
+        """The recording that a request is about."""
+        return self.recording
+
+    def answer(self, request: object) -> tuple[dict[str, Any], Sequence[bytes]]:
+        """The reply to one request, without its id. It never raises, and is never too large."""
+        try:
+            kind = request.get("type") if isinstance(request, dict) else None
+            handler = self.handlers.get(str(kind).partition("_")[0])
+            if handler is None or not isinstance(request, dict):
+                raise UsageError(f"unknown request {kind!r}")
+            with self._answering:
+                result, buffers = handler(self.recording_for(request), request)
+            reply = {"result": _plain(result)}
+            size = HEADER_BYTES + len(json.dumps(reply)) + sum(map(len, buffers))
+            if size > self.max_message_bytes:
+                raise UsageError(
+                    f"the answer takes {size:,} bytes, over the transfer budget of "
+                    f"{self.max_message_bytes:,}"
+                )
+        except Exception as error:
+            cause = "" if isinstance(error, TorchLensError) else f"{type(error).__name__}: "
+            return {"error": f"{cause}{error}"[:500]}, []
+        return reply, buffers
+
+    def close(self) -> None:
+        """Removes the views and lets go of the trace."""
+        self._recording = lambda: None
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<Explorer of {self.tensor or self.opening['name']}; it shows in a notebook>"
+
+    @traitlets.validate("selected")
+    def _known_key(self, proposal: dict[str, Any]) -> str:
+        key: str = proposal["value"]
+        # Clicks still arrive after a weakly held trace is gone.
+        recording = self._recording()
+        return _place(recording, key).key if key and recording else key
+
+    def _reply(self, _: object, message: object, buffers: object) -> None:
+        if isinstance(message, dict) and isinstance(message.get("id"), str | int):
+            reply, buffers = self.answer(message.get("request"))
+            identity = message["id"]
+            self.send(
+                {"id": identity[:64] if isinstance(identity, str) else identity, **reply}, buffers
+            )
+
+
+def _place(recording: Recording, key: str) -> Place:
+    """What a key selects. Any key that `log[key]` takes will do, and a miss reads the same."""
+    return places.find(recording, key) or places.op_place(
+        recording, resolve(recording, key).indices[0]
+    )
+
+
+def _plain(value: object) -> Any:
+    """As JSON would carry it. NaN, which Jupyter refuses to send, becomes None."""
+    return msgspec.json.decode(msgspec.json.encode(value))

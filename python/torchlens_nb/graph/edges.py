@@ -1,0 +1,99 @@
+"""The edges of one scope: bundled, labelled, and with the long ones set aside.
+
+No layout engine survives a mask that feeds every block or a cache that every block feeds, so such
+edges are marked `far`. The browser shows them as stubs, and in full for the selected node.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.graph.schema import OUTSIDE, Edge, Node
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Shape
+
+# More tensors than this between two nodes are drawn as one edge, which names only so many.
+MAX_PARALLEL = 3
+MAX_LISTED = 32
+# This many long edges from one tensor, or more into one node, are a hairball.
+HUB = 3
+# The rows that all the edges of a scope may cross together. Layout time follows this.
+MAX_CROSSED_ROWS = 300
+
+
+def fault_of(recording: Recording) -> int | None:
+    """The op to look at first: the failed call, or else the first bad op."""
+    failure = recording.document.failure
+    return failure.op if failure else verdict_of(recording).first_bad
+
+
+def shape_text(shape: Shape | None) -> str:
+    return "" if shape is None else "×".join(map(str, shape)) or "scalar"
+
+
+def edges_between(recording: Recording, nodes: Sequence[Node]) -> list[Edge]:
+    ops, harmful, fault = recording.document.ops, verdict_of(recording).harmful, fault_of(recording)
+    edges = []
+    for (source, target), readers in _crossings(recording, nodes).items():
+        tensors = sorted(readers, key=lambda op: (readers[op] != fault, op))
+        for bundle in [tensors] if len(tensors) > MAX_PARALLEL else [[op] for op in tensors]:
+            first = bundle[0]
+            label = f"{len(bundle):,} tensors" if bundle[1:] else shape_text(ops[first].shape)
+            edge = Edge(source, target, tuple(bundle[:MAX_LISTED]), readers[first], label)
+            if readers[first] == fault:
+                edge.state = "fault"
+            elif not harmful.isdisjoint(bundle):
+                edge.state = "bad"
+            edges.append(edge)
+    _mark_far(edges, len(nodes))
+    return edges
+
+
+def _crossings(
+    recording: Recording, nodes: Sequence[Node]
+) -> dict[tuple[int, int], dict[int, int]]:
+    """For each pair of nodes, the ops whose values pass between them, each with one reader."""
+    ops, children, fault = recording.document.ops, recording.children, fault_of(recording)
+    owners = [position for position, node in enumerate(nodes) for _ in range(node.start, node.stop)]
+    start, stop = (nodes[0].start, nodes[-1].stop) if nodes else (0, 0)
+    crossings: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+
+    def cross(source: int, target: int, op: int, reader: int) -> None:
+        if reader == fault or op not in crossings[source, target]:
+            crossings[source, target][op] = reader
+
+    for index, owner in enumerate(owners, start):
+        for parent in ops[index].parents:
+            if parent < nodes[owner].start:
+                cross(owners[parent - start] if parent >= start else OUTSIDE, owner, parent, index)
+        for child in children[index]:
+            if child >= stop:
+                cross(owner, OUTSIDE, index, child)
+    return crossings
+
+
+def _mark_far(edges: list[Edge], count: int) -> None:
+    rows = [1] * count
+    for edge in sorted(edges, key=lambda edge: edge.target):
+        if OUTSIDE not in (edge.source, edge.target):
+            rows[edge.target] = max(rows[edge.target], rows[edge.source] + 1)
+    bottom = max(rows, default=0) + 1
+
+    def crossed(edge: Edge) -> int:
+        top = 0 if edge.source == OUTSIDE else rows[edge.source]
+        return (bottom if edge.target == OUTSIDE else rows[edge.target]) - top - 1
+
+    long = {(edge.source, edge.target, edge.ops[0]) for edge in edges if crossed(edge)}
+    fan_out = Counter(op for _, _, op in long)
+    fan_in = Counter(target for _, target in {ends[:2] for ends in long})
+    drawn: set[int] = set()
+    budget = MAX_CROSSED_ROWS
+    for edge in sorted(edges, key=crossed):
+        # The shortest edge from each node, or from each tensor that enters, keeps it in place.
+        origin = edge.source if edge.source != OUTSIDE else count + edge.ops[0]
+        hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] > HUB
+        hub = hub and origin in drawn and crossed(edge) > 0
+        edge.far = edge.state != "fault" and (hub or crossed(edge) + 1 > budget)
+        if not edge.far:
+            drawn.add(origin)
+            budget -= crossed(edge) + 1

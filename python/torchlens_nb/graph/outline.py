@@ -1,0 +1,143 @@
+"""Arranges the children of a module call so that no scope is too wide to lay out or to read.
+
+Repeated blocks become a fold, a crowd of inputs or outputs becomes a group for each argument, and
+whatever is still too wide is cut into groups of neighbours.
+"""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from torchlens_nb.records.recording import Recording
+
+MAX_WIDTH = 60
+# A scope that is too wide becomes at most this many groups.
+FAN_OUT = 12
+GROUP_SIZE = 30
+MIN_REPEATS = 3
+MAX_PERIOD = 8
+# This many inputs, outputs or ops between blocks are a crowd.
+CROWD = 4
+
+
+class Part(NamedTuple):
+    """A child in a scope. Folds and groups hold their `parts`; a module's are worked out later."""
+
+    kind: Literal["op", "module", "fold", "group"]
+    start: int
+    stop: int
+    call: int | None = None
+    parts: Sequence["Part"] = ()
+    repeats: int = 0
+    name: str = ""
+
+
+def outline(recording: Recording, call: int) -> list[Part]:
+    parts = _fold(recording, list(_children(recording, call)))
+    return _narrow(_gather(recording, parts))
+
+
+def _inner_calls(recording: Recording) -> list[list[int]]:
+    inner: list[list[int]] = [[] for _ in recording.document.calls]
+    for index, call in enumerate(recording.document.calls):
+        if call.parent is not None and call.stop > call.start:
+            inner[call.parent].append(index)
+    return inner
+
+
+def _children(recording: Recording, call: int) -> Iterator[Part]:
+    calls = recording.document.calls
+    position = calls[call].start
+    for index in recording.memo(_inner_calls)[call]:
+        start, stop = calls[index].start, calls[index].stop
+        yield from (Part("op", op, op + 1) for op in range(position, start))
+        yield Part("module" if stop - start > 1 else "op", start, stop, index)
+        position = stop
+    yield from (Part("op", op, op + 1) for op in range(position, calls[call].stop))
+
+
+def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
+    """Folds each run in which a module, with any ops that follow it, comes again and again."""
+    if sum(part.kind == "module" for part in parts) < MIN_REPEATS:
+        return parts
+    signatures = [_signature(recording, part) for part in parts]
+    folded: list[Part] = []
+    at = 0
+    while at < len(parts):
+        period, repeats = _repetition(signatures, at) if parts[at].kind == "module" else (1, 1)
+        run = parts[at : at + period * repeats]
+        fold = Part("fold", run[0].start, run[-1].stop, None, _narrow(run), repeats)
+        if repeats > 1:
+            first, last = (recording.call_key(run[i].call or 0) for i in (0, -period))
+            fold = fold._replace(name=_name_of_run(first, last))
+        folded.append(fold if repeats > 1 else run[0])
+        at += len(run)
+    return folded
+
+
+def _signature(recording: Recording, part: Part) -> Hashable:
+    document = recording.document
+    funcs = tuple([op.func for op in document.ops[part.start : part.stop]])
+    if part.call is None:
+        return funcs
+    module = document.modules[document.calls[part.call].module]
+    return module.type, re.sub(r"\d+", "", module.address), funcs
+
+
+def _repetition(signatures: list[Hashable], at: int) -> tuple[int, int]:
+    for period in range(1, MAX_PERIOD + 1):
+        end = at + period
+        while end < len(signatures) and signatures[end] == signatures[end - period]:
+            end += 1
+        if (repeats := (end - at) // period) >= MIN_REPEATS:
+            return period, repeats
+    return 1, 1
+
+
+def _name_of_run(first: str, last: str) -> str:
+    """`h.0` and `h.11` give `h.0-11`."""
+    pairs = zip(re.split(r"(\d+)", first), re.split(r"(\d+)", last), strict=False)
+    return "".join(one if one == other else f"{one}-{other}" for one, other in pairs)
+
+
+def _gather(recording: Recording, parts: list[Part]) -> list[Part]:
+    """Groups the tensors of one argument or result, such as a cache, and the ops around blocks."""
+    ops = recording.document.ops
+    has_blocks = any(part.kind == "fold" for part in parts)
+
+    def crowd_of(part: Part) -> tuple[str, str] | None:
+        op = ops[part.start]
+        if part.kind != "op" or part.call is not None:
+            return None
+        if op.kind in ("input", "output"):
+            field = re.search(r"[^\W\d]\w*", op.name)
+            return op.kind, field[0] if field else f"{op.kind}s"
+        return ("op", "") if has_blocks else None
+
+    gathered: list[Part] = []
+    for crowd, members in groupby(parts, crowd_of):
+        run = list(members)
+        if crowd and len(run) >= CROWD:
+            gathered.append(_group(run)._replace(name=crowd[1]))
+        else:
+            gathered += run
+    return gathered
+
+
+def _narrow(parts: list[Part]) -> list[Part]:
+    if len(parts) <= MAX_WIDTH:
+        return parts
+    # The ends stay in sight, since they are usually the input and the output.
+    first, *middle, last = parts
+    size = GROUP_SIZE
+    while len(middle) > FAN_OUT:
+        middle = [_group(middle[at : at + size]) for at in range(0, len(middle), size)]
+        size = FAN_OUT
+    return [first, *middle, last]
+
+
+def _group(parts: list[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    return Part("group", parts[0].start, parts[-1].stop, None, _narrow(parts))

@@ -1,0 +1,126 @@
+"""What the browser is told about the graph.
+
+A scope is one small graph: the direct children of a module call and the edges between them.
+Every node covers a run of consecutive ops, so any fact about ops can be summed over a node.
+"""
+
+# Generates TypeScript types.
+
+from typing import Literal
+
+from msgspec import Struct
+
+from torchlens_nb.records.schema import CallRecord, Document, ModuleRecord, OpRecord, ParamRecord
+
+ROOT = "0"
+# The end of an edge that lies beyond the scope.
+OUTSIDE = -1
+
+NodeKind = Literal["op", "input", "output", "opaque", "failed", "module", "fold", "group"]
+NodeHealth = Literal["finite", "unchecked", "quiet", "bad"]
+
+
+class Node(Struct, omit_defaults=True):
+    """An op, or a box around `ops[start:stop]`: a module call, repeated blocks or a group."""
+
+    kind: NodeKind
+    # The op's label, the call's key, or "first..last" op label for a fold or a group.
+    key: str
+    title: str
+    subtitle: str
+    start: int
+    stop: int
+    # The scope that a box opens to.
+    scope: str = ""
+    # A module that ran a single op is drawn as that op, which then has these too.
+    call: int | None = None
+    module: str = ""
+    repeats: int = 0
+    # It only rearranges or hands on its operand.
+    plumbing: bool = False
+    params: int = 0
+    nbytes: int = 0
+    # None is unknown. `uncounted` ops have no formula and are missing from `flops`.
+    flops: int | None = None
+    uncounted: int = 0
+    absmax: float | None = None
+    health: NodeHealth = "finite"
+
+
+class Edge(Struct, omit_defaults=True):
+    """One tensor, or a bundle of them, between two positions in `Scope.nodes`."""
+
+    source: int
+    target: int
+    # The ops that produced the tensors (of a large bundle, the first), and a reader of the first.
+    ops: tuple[int, ...]
+    consumer: int
+    label: str
+    # "fault" enters the op where things went wrong; "bad" carries the harm onward.
+    state: Literal["clean", "fault", "bad"] = "clean"
+    # One of many long edges, such as a mask into every block. It is left out of the layout.
+    far: bool = False
+
+
+class Scope(Struct):
+    id: str
+    nodes: list[Node]
+    edges: list[Edge]
+
+
+class Place(Struct):
+    """Something that can be selected, and the ops that show where it is."""
+
+    kind: Literal["op", "call", "param", "group"]
+    index: int
+    key: str
+    start: int
+    stop: int
+
+
+class Overview(Struct):
+    """The first picture: the scopes that start open, outermost first."""
+
+    name: str
+    status: str
+    headline: str
+    ops: int
+    has_gradients: bool
+    root: Node
+    scopes: list[Scope]
+    selected: Place | None
+
+
+class Details(Struct, omit_defaults=True):
+    """The records behind one selection, with the names of what they point at."""
+
+    place: Place
+    op: OpRecord | None = None
+    call: CallRecord | None = None
+    param: ParamRecord | None = None
+    # The module that was called, or in which the op ran, and the key of that call.
+    module: ModuleRecord | None = None
+    module_key: str = ""
+    # The ops that read an op or a parameter, or that a call returned.
+    related: tuple[int, ...] = ()
+    # How many arguments, parameters and related ops were cut from the lists.
+    omitted: int = 0
+    labels: dict[int, str] = {}
+    params: dict[int, ParamRecord] = {}
+
+
+class Matches(Struct):
+    """How many places match a search, and the one that was asked for."""
+
+    total: int
+    place: Place | None
+
+
+class Embedded(Struct):
+    """What a file holds in place of a kernel. A very large graph comes without its records."""
+
+    overview: Overview
+    # Those that are not already in the overview.
+    scopes: list[Scope]
+    document: Document | None
+    omitted_scopes: int = 0

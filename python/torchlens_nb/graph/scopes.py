@@ -1,0 +1,125 @@
+"""Builds one scope on request, so that opening a model never costs more than what is shown."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.graph.edges import edges_between
+from torchlens_nb.graph.outline import Part, outline
+from torchlens_nb.graph.schema import ROOT, Node, Scope
+from torchlens_nb.records.errors import KeyLookupError
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import OpRecord
+
+# Ops that may copy, yet only rearrange. Views need no list: they alias their operand.
+REARRANGING = frozenset({"clone", "contiguous", "detach", "flatten", "reshape", "to", "type_as"})
+MAX_TEXT = 120
+
+
+def scope_of(recording: Recording, scope_id: str) -> Scope:
+    """The scope with this id: a call's position, then the path through its folds and groups."""
+    try:
+        call, *path = (int(step) for step in scope_id.split("/"))
+        if min([call, *path]) < 0:
+            raise IndexError(scope_id)
+        outlines = recording.memo(_outlines)
+        if call not in outlines:
+            outlines[call] = outline(recording, call)
+        parts = outlines[call]
+        for step in path:
+            parts = parts[step].parts
+    except (ValueError, IndexError):
+        raise KeyLookupError(f"there is no scope {scope_id[:MAX_TEXT]!r}") from None
+    nodes = [_node(recording, call, part, f"{scope_id}/{at}") for at, part in enumerate(parts)]
+    return Scope(scope_id, nodes, edges_between(recording, nodes))
+
+
+def root_node(recording: Recording) -> Node:
+    document = recording.document
+    node = Node("module", "", document.name, document.modules[0].type, 0, len(document.ops), ROOT)
+    node.call = 0
+    return _measured(recording, node)
+
+
+def _outlines(_: Recording) -> dict[int, Sequence[Part]]:
+    return {}
+
+
+def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
+    document = recording.document
+    first, last = document.ops[part.start], document.ops[part.stop - 1]
+    around = document.modules[document.calls[call].module].address
+
+    def relative(key: str) -> str:
+        name = key.removeprefix(f"{around}.")
+        # A bare position says nothing, so it keeps the name of its container.
+        return f"{around.rpartition('.')[2]}.{name}" if around and name[:1].isdigit() else name
+
+    node = Node("group", f"{first.label}..{last.label}", "", "", part.start, part.stop, path)
+    node.call = part.call
+    if part.kind == "op":
+        node.kind, node.key, node.scope = first.kind, first.label, ""
+        node.title, node.subtitle = _titles(first)
+        node.plumbing = _is_plumbing(first)
+        if part.call is not None:
+            node.module = recording.call_key(first.call)
+            node.title, node.subtitle = relative(node.module), recording.module_of(first).type
+    elif part.call is not None:
+        node.kind, node.key, node.scope = "module", recording.call_key(part.call), str(part.call)
+        node.title, node.subtitle = relative(node.key), _type_of(recording, part)
+    elif part.kind == "fold":
+        node.kind, node.repeats = "fold", part.repeats
+        node.title, node.subtitle = relative(part.name), _type_of(recording, part)
+    elif part.name:
+        node.title, node.subtitle = part.name, f"{part.stop - part.start:,} {first.kind}s"
+    else:
+        funcs = Counter([op.func for op in document.ops[part.start : part.stop]])
+        node.title = f"{part.stop - part.start:,} ops"
+        node.subtitle = ", ".join(func for func, _ in funcs.most_common(2)) + ", …" * (
+            len(funcs) > 2
+        )
+    node.title, node.subtitle = node.title[:MAX_TEXT], node.subtitle[:MAX_TEXT]
+    return _measured(recording, node)
+
+
+def _titles(op: OpRecord) -> tuple[str, str]:
+    if op.kind in ("input", "output", "opaque") and op.name:
+        return op.name, op.label
+    return op.label, "failed" if op.kind == "failed" else ""
+
+
+def _type_of(recording: Recording, part: Part) -> str:
+    while part.call is None:
+        part = part.parts[0]
+    return recording.document.modules[recording.document.calls[part.call].module].type
+
+
+def _is_plumbing(op: OpRecord) -> bool:
+    if op.kind != "op" or op.mutates is not None or op.intervention or len(op.parents) != 1:
+        return False
+    return op.aliases is not None or op.returns_operand or op.func in REARRANGING
+
+
+def _measured(recording: Recording, node: Node) -> Node:
+    """Fills in what the overlays show, summed over the node's ops."""
+    document, verdict = recording.document, verdict_of(recording)
+    ops = document.ops[node.start : node.stop]
+    used = {arg.param for op in ops for arg in op.args}
+    params = [document.params[index] for index in used if index is not None]
+    node.params = sum(prod(param.shape) for param in params if param.kind == "parameter")
+    node.nbytes = sum([op.nbytes for op in ops])
+    flops = [op.flops for op in ops if op.kind not in ("input", "output")]
+    node.uncounted = flops.count(None)
+    known = sum(filter(None, flops))
+    node.flops = None if node.uncounted and not known else known
+    node.absmax = max([op.absmax for op in ops if op.absmax is not None], default=None)
+    checks = {op.check for op in ops}
+    failed = document.failure and node.start <= document.failure.op < node.stop
+    if failed or not verdict.harmful.isdisjoint(range(node.start, node.stop)):
+        node.health = "bad"
+    elif "nonfinite" in checks:
+        node.health = "quiet"
+    elif "unchecked" in checks:
+        node.health = "unchecked"
+    return node
