@@ -43,8 +43,8 @@ def proof_facts(recording: Recording) -> list[Fact]:
 
 
 def notices_of(recording: Recording) -> list[str]:
-    """The notices of the capture, and what has happened to its values since."""
-    notices = [notice.text for notice in recording.document.notices]
+    """What has happened to the values since the capture, and the capture's own notices."""
+    notices = []
     params = recording.document.params
     changed = [i for i, slot in recording.values.get("param", {}).items() if slot.changed]
     if changed:
@@ -55,7 +55,7 @@ def notices_of(recording: Recording) -> list[str]:
     saved = recording.values.get("op", {}).values()
     if lost := sum(slot.missing == "overwritten" for slot in saved):
         notices.append(f"{counted(lost, 'saved value was', 'saved values were')} overwritten.")
-    return notices
+    return notices + [notice.text for notice in recording.document.notices]
 
 
 def conditions_of(recording: Recording) -> list[str]:

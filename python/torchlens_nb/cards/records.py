@@ -18,6 +18,8 @@ from torchlens_nb.records.values import WHY_MISSING, Slot
 
 ARGS_SHOWN = 8
 PASSES_SHOWN = 3
+# A longer module address is not repeated before each of the module's own parameters.
+LONG_ADDRESS = 32
 
 
 def op_sheet(keys: Keys, index: int) -> Sheet:
@@ -29,7 +31,7 @@ def op_sheet(keys: Keys, index: int) -> Sheet:
     rows = {
         "health": _health(recording, op),
         "key": joined([keys.op(index), keys.note]),
-        "call": _call(recording, op),
+        "call": call_of(recording, op),
         "tensor": joined(tensor) if has_result else "",
         "stats": _stats(recording.slot("op", index)),
         "gradient": _gradient(recording, op.grad) if op.requires_grad or op.grad else "",
@@ -166,12 +168,18 @@ def _health(recording: Recording, op: OpRecord) -> Text:
     return Span(clip(f"{cells}, first at {list(found.first)}; began {began}", 300), "bad")
 
 
-def _call(recording: Recording, op: OpRecord) -> Text:
+def call_of(recording: Recording, op: OpRecord) -> Text:
+    """The call as it could have been written, with remarks on what kind of call it was."""
+    module = recording.module_of(op).address
+
     def written(arg: Arg) -> str:
         text = arg.text or ""
         if arg.param is not None:
             changed = " (changed since)" if recording.slot("param", arg.param).changed else ""
-            text = clip(recording.document.params[arg.param].address, 80) + changed
+            address = recording.document.params[arg.param].address
+            if len(module) > LONG_ADDRESS and address.startswith(f"{module}."):
+                address = f"…{address.removeprefix(module)}"
+            text = clip(address, 80) + changed
         elif arg.op is not None:
             text = recording.document.ops[arg.op].label
         return clip(text if arg.name[:1].isdigit() else f"{arg.name}={text}", 100)

@@ -39,11 +39,15 @@ def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
     closed = [(0, 0, 0)]
     while closed:
         *_, index = heapq.heappop(closed)
-        room = budget - len(chosen)
+        # An only child says little more than its parent, so it is opened along with it.
+        wrappers = []
+        while len(inside := children[index]) == 1 and children[index := inside[0]]:
+            wrappers.append(index)
+        room = max(budget - len(chosen), 0)
         # The root's own children are worth showing even in part.
-        if len(children[index]) <= room or index == 0:
-            for child in children[index][: max(room, 0)]:
-                chosen.append(child)
+        if len(wrappers) + len(inside) <= room or len(chosen) == 1:
+            chosen += [*wrappers, *inside][:room]
+            for child in inside[:room]:
                 heapq.heappush(closed, (-rows[child].flops, -rows[child].params, child))
     return [rows[index] for index in sorted(chosen)]
 
@@ -54,7 +58,11 @@ def row_cells(row: SummaryRow) -> list[str]:
     if row.repeats > 1:
         name += f" – {clip(row.members[-1].rpartition('.')[2], 16)} ×{row.repeats:,}"
     calls = (
-        f", {row.calls:,} calls" if row.calls > 1 else "" if row.calls or row.ops else ", unused"
+        f", {row.calls:,} calls"
+        if row.calls > 1
+        else ""
+        if row.calls or row.ops
+        else ", not called"
     )
     flops = flop_count(row.flops).removesuffix("FLOPs").strip() if row.flops else "–"
     return [
@@ -62,7 +70,7 @@ def row_cells(row: SummaryRow) -> list[str]:
         clip(row.type, 32) + calls,
         "" if row.shape is None else clip(str(list(row.shape)), 40),
         f"{row.params:,}" if row.params else "–",
-        flops + "*" * bool(row.ops_without_formula),
+        flops + "*" * bool(row.ops_without_formula and not (row.flops and row.depth)),
         byte_size(row.output_bytes) if row.output_bytes else "–",
     ]
 
@@ -78,11 +86,11 @@ def rows_table(rows: Sequence[SummaryRow]) -> Table:
 
 def footnotes(table: SummaryTable, rows: Sequence[SummaryRow]) -> list[str]:
     folded = "A row marked ×N adds up N alike modules; the rows inside it describe the first."
-    notes = [folded if any(row.repeats > 1 for row in rows) else "", missing_flops(table)]
+    notes = [folded if any(row.repeats > 1 for row in rows) else "", _missing_flops(table)]
     return [note for note in notes if note]
 
 
-def missing_flops(table: SummaryTable) -> str:
+def _missing_flops(table: SummaryTable) -> str:
     """Which ops the FLOPs leave out; "" when they leave out none."""
     missing = table.without_formula
     if not missing:

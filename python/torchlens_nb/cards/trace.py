@@ -30,9 +30,9 @@ from torchlens_nb.cards.proof import (
     quiet_summary,
     verdict_tone,
 )
-from torchlens_nb.cards.records import source_of
-from torchlens_nb.cards.summary import choose_rows, footnotes, missing_flops, rows_table
-from torchlens_nb.records.schema import Failure
+from torchlens_nb.cards.records import call_of, source_of
+from torchlens_nb.cards.summary import choose_rows, footnotes, rows_table
+from torchlens_nb.records.schema import Failure, OpRecord, ParamRecord
 
 MODULE_ROWS = 16
 KEYS_SHOWN = 16
@@ -42,21 +42,17 @@ MESSAGE_LENGTH = 600
 
 def trace_sheet(keys: Keys) -> Sheet:
     recording = keys.recording
-    document = recording.document
     table = summary_of(recording)
     verdict = health_sheet(keys)
     blocks = list(verdict.blocks)
-    if missing := missing_flops(table):
-        blocks.append(Line(Span(missing, "muted")))
     if len(table.rows) > 1:
         rows = choose_rows(table, MODULE_ROWS)
         cut = f"{shown(len(rows), len(table.rows))} rows; .summary() has more"
-        notes = [Line(Span(note, "muted")) for note in footnotes(table, rows) if note != missing]
+        notes = [Line(Span(note, "muted")) for note in footnotes(table, rows)]
         title = _title("Modules", cut if len(rows) < len(table.rows) else "")
         # After a fault the reader's next step is the fault, not the architecture.
         blocks.append(Fold(title, [rows_table(rows), *notes], open=verdict.tone != "bad"))
-    called = [index for index, calls in enumerate(recording.calls_of) if index and calls]
-    return Sheet(verdict.heading, [*blocks, _lookup(keys, called, len(document.ops))], verdict.tone)
+    return Sheet(verdict.heading, [*blocks, _lookup(keys)], verdict.tone)
 
 
 def health_sheet(keys: Keys) -> Sheet:
@@ -67,23 +63,26 @@ def health_sheet(keys: Keys) -> Sheet:
     table = summary_of(recording)
     quoted = {op.source.text for op in (document.ops[i] for i in verdict.frontier) if op.source}
     blocks: list[Block] = [
-        Line(Span(clip(detail, 300), "mono" if detail in quoted else "plain"))
-        for detail in verdict.details[:12]
+        Line(Span(clip(detail, 700), "mono" if detail in quoted else "plain"))
+        for detail in verdict.details
     ]
     rows: list[tuple[str, Text]] = []
     if document.failure:
         blocks[:0] = _failed_call(keys, document.failure)
-        rows.append(("FAILED CALL", keys.op(document.failure.op)))
+        call = call_of(recording, document.ops[document.failure.op])
+        rows.append(("FAILED CALL", joined([keys.op(document.failure.op), call], " ")))
     if verdict.first_bad is not None:
         cause = ["caused by ", keys.param(verdict.cause.param)] if verdict.cause else ""
         rows.append(("FIRST BAD", joined([keys.op(verdict.first_bad), cause], " ")))
     if verdict.frontier:
         rows.append(("FRONTIER", keys.ops(verdict.frontier)))
+    uncounted = sum(table.without_formula.values())
     run = [
         clip(document.name, 80),
         counted(len(document.ops), "op"),
         counted(table.num_params, "parameter"),
-        flop_count(table.flops) + "*" * bool(table.without_formula),
+        flop_count(table.flops)
+        + (f" ({counted(uncounted, 'op')} not counted)" if uncounted else ""),
         clip(", ".join(conditions_of(recording)), 200),
     ]
     rows.append(("RUN", joined(run)))
@@ -99,7 +98,10 @@ def health_sheet(keys: Keys) -> Sheet:
 
 
 def verification_sheet(keys: Keys, proof: Proof) -> Sheet:
-    rows: list[tuple[str, Text]] = [("checked", f"{counted(proof.checked, 'op')} replayed")]
+    counts = (
+        f"{proof.checked:,} checked, {proof.skipped:,} skipped, {len(proof.mismatches):,} differ"
+    )
+    rows: list[tuple[str, Text]] = [("ops", counts)]
     skips = [f"{counted(count, 'op')}: {reason}" for reason, count in proof.skip_reasons.items()]
     rows += _bounded("skipped", skips, "plain", ".skip_reasons")
     mismatches = proof.mismatches
@@ -122,40 +124,31 @@ def _failed_call(keys: Keys, failure: Failure) -> list[Block]:
             Span(f" (characters {shown(MESSAGE_LENGTH, len(failure.message))})", "muted")
         )
     blocks: list[Block] = [Line(text) for text in (message, source_of(op)) if text]
+    tensors = [arg for arg in op.args if arg.is_tensor]
     operands: list[list[Text]] = []
-    for arg in op.args[:LINES_SHOWN]:
+    for arg in tensors[:LINES_SHOWN]:
+        record: OpRecord | ParamRecord
         if arg.param is not None:
-            param = document.params[arg.param]
-            key, dtype, shape, device = (
-                keys.param(arg.param),
-                param.dtype,
-                param.shape,
-                param.device,
-            )
-            kind = tensor_type(dtype, shape)
+            key, record = keys.param(arg.param), document.params[arg.param]
         elif arg.op is not None:
-            parent = document.ops[arg.op]
-            key, kind, device = (
-                keys.op(arg.op),
-                tensor_type(parent.dtype, parent.shape),
-                parent.device,
-            )
-        else:
-            key, kind, device = Span(clip(arg.text or "", 80), "mono"), "", ""
-        operands.append([clip(arg.name, 40), key, clip(kind, 80), clip(device, 20)])
+            key, record = keys.op(arg.op), document.ops[arg.op]
+        kind = clip(tensor_type(record.dtype, record.shape), 80)
+        operands.append([clip(arg.name, 40), key, kind, clip(record.device, 20)])
     if operands:
-        header = (f"argument of {clip(op.func, 60)}", "value", "tensor", "device")
-        blocks.append(Table(header, operands))
-    if len(op.args) > LINES_SHOWN:
-        blocks.append(Line(Span(f"arguments {shown(LINES_SHOWN, len(op.args))}", "muted")))
+        blocks.append(Table(("argument", "operand", "tensor", "device"), operands))
+    if len(tensors) > LINES_SHOWN:
+        blocks.append(Line(Span(f"operands {shown(LINES_SHOWN, len(tensors))}", "muted")))
     return blocks
 
 
-def _lookup(keys: Keys, modules: list[int], op_count: int) -> Fold:
+def _lookup(keys: Keys) -> Fold:
+    document = keys.recording.document
+    called = [index for index, calls in enumerate(keys.recording.calls_of) if index and calls]
+    params = [index for index, param in enumerate(document.params) if param.kind == "parameter"]
     groups: dict[str, tuple[Sequence[int], Callable[[int], Span]]] = {
-        "ops": (range(op_count), keys.op),
-        "modules": (modules, keys.module_output),
-        "parameters": (range(len(keys.recording.document.params)), keys.param),
+        "ops": (range(len(document.ops)), keys.op),
+        "modules": (called, keys.module_output),
+        "parameters": (params, keys.param),
     }
     found = {name: fitting(*group, KEYS_SHOWN) for name, group in groups.items()}
     counts = shown(sum(map(len, found.values())), sum(len(every) for every, _ in groups.values()))

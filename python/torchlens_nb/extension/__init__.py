@@ -4,7 +4,6 @@ Unloading undoes each step of loading, so the two can alternate any number of ti
 """
 
 from contextlib import ExitStack
-from weakref import WeakKeyDictionary
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -14,7 +13,7 @@ from torchlens_nb.extension.names import name_of
 from torchlens_nb.handles import base
 from torchlens_nb.handles.trace import Trace
 
-_loaded: WeakKeyDictionary[InteractiveShell, ExitStack] = WeakKeyDictionary()
+_loaded: dict[InteractiveShell, ExitStack] = {}
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -3,9 +3,11 @@
 import ast
 from typing import Any
 
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from torchlens_nb.api.capture import record
+from torchlens_nb.records.errors import TorchLensError
 
 
 def run_recorded(shell: InteractiveShell, source: str, name: str, recorder: record) -> Any:
@@ -27,6 +29,10 @@ def run_recorded(shell: InteractiveShell, source: str, name: str, recorder: reco
             exec(statements, shell.user_global_ns, shell.user_ns)
             if expression is not None:
                 value = eval(expression, shell.user_global_ns, shell.user_ns)
+    except TorchLensError as error:
+        if log is not None:
+            raise
+        raise UsageError(str(error)) from None
     finally:
         if log is not None:
             shell.user_ns[name] = log

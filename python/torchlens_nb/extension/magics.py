@@ -143,7 +143,7 @@ class TorchLens(Magics):
         if failure := _partial_log(result.error_in_exec):
             self.failure = failure
             self.seen.add(failure)
-            _show_card(failure, "%torchlens explore opens it" if self.draws_html else "")
+            _show_card(failure)
         if self.forget_replaced:
             self.history.after_cell(result)
 
@@ -232,11 +232,9 @@ def _one_line(error: object) -> UsageError:
     return UsageError(" ".join(str(error).split()))
 
 
-def _show_card(trace: Trace, hint: str = "") -> None:
+def _show_card(trace: Trace) -> None:
     card = trace.card()
     display({"text/html": str(card), "text/plain": card.text}, raw=True)
-    if hint:
-        print(hint)
 
 
 def _partial_log(error: BaseException | None) -> Trace | None:

@@ -27,6 +27,10 @@ def root_name(trace: object) -> str | None:
 def keys_of(trace: "Trace", root: str | None = None) -> Keys:
     if root_resolver is None:
         why = "%load_ext torchlens_nb or card(root=...) makes them expressions"
+    elif trace.outcome == "failed":
+        why = (
+            "it has no variable; %torchlens explore opens it, and the error has it as .partial_log"
+        )
     else:
         why = "no variable holds this trace"
     return Keys(trace.recording, root or root_name(trace), why)
@@ -34,6 +38,10 @@ def keys_of(trace: "Trace", root: str | None = None) -> Keys:
 
 class Shown(ABC):
     """Something with a card. `str()` is the same card as text."""
+
+    def __init_subclass__(cls) -> None:
+        # IPython prefers a class's own __repr__ to an inherited _repr_pretty_.
+        setattr(cls, "_repr_pretty_", cls._repr_pretty_)  # noqa: B010
 
     @abstractmethod
     def _sheet(self, root: str | None) -> Sheet: ...
