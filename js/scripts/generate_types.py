@@ -15,7 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import NODEFAULT, Struct
 from msgspec import inspect as mi
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -107,7 +107,7 @@ class Translator:
         members = [f"{info.tag_field}: {json.dumps(info.tag)}"] if info.tag_field else []
         omits = info.cls.__struct_config__.omit_defaults
         for member in info.fields:
-            unset = member.default is mi.NODEFAULT and member.default_factory is mi.NODEFAULT
+            unset = member.default is NODEFAULT and member.default_factory is NODEFAULT
             mark = "?" if not member.required and (omits or unset) else ""
             name = member.encode_name
             key = name if name.isidentifier() else json.dumps(name)

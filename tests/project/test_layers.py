@@ -15,6 +15,8 @@ LAYERS = [
     *("records", "options", "arrays", "capture", "analysis", "graph", "cards", "explorer"),
     *("export", "handles", "bridge", "api", "extension", "cli", "__init__", "__main__"),
 ]
+# `tl.options` and `tl.export` only gather public names from the layers that define them.
+NAMESPACES = (PACKAGE / "options.py", PACKAGE / "export/__init__.py")
 PRIVATE_HOME = PACKAGE / "records/torch_private.py"
 TORCH_OBJECTS = (torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.Generator)
 PRIVATE_ATTRIBUTES = {
@@ -55,8 +57,7 @@ def test_a_layer_imports_only_from_those_above_it():
     found = {
         str(path): downward_imports(path.relative_to(PACKAGE).with_suffix("").parts[0], tree)
         for path, tree in sources().items()
-        # The public namespace of options gathers them from the layers that define them.
-        if path != PACKAGE / "options.py"
+        if path not in NAMESPACES
     }
     assert {path: names for path, names in found.items() if names} == {}
 

@@ -163,6 +163,10 @@ class _Converter:
             repeatable = exact and saved and op.func and not function.random
             call = Invocation(op.func, arguments.args, arguments.kwargs) if repeatable else None
             self.watch.check(Step(record, self.flow.lookup(tensor), arguments, call), value)
+        else:
+            # Nothing shows that bad cells which enter an unsaved op were discarded.
+            held = [found for parent in record.parents if (found := self.ops[parent].nonfinite)]
+            record.harmed_by = tuple({origin for found in held for origin in found.origins})
 
     def _bind(self, value: torch.Tensor | None, op: int | None, param: int | None) -> torch.Tensor:
         tensor = torch.zeros(()) if value is None else value

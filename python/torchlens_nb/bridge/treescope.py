@@ -58,7 +58,7 @@ class Status:
 
 
 def _handler(node: Any, path: str | None, subtree_renderer: Any) -> Any:
-    return NotImplemented if _disabled.get() else render_node(node, path, subtree_renderer)
+    return NotImplemented if _disabled.get() else render_node(node, path)
 
 
 def _rich_box_hook(node: Any, path: str | None, node_renderer: Any) -> Any:

@@ -32,7 +32,7 @@ class _OverBudgetError(TorchLensError):
     pass
 
 
-class _Edges(NDArrayAdapter[Any]):
+class _Edges(NDArrayAdapter[Any]):  # type: ignore[misc]  # treescope ships no types
     """A tensor as treescope sees it. It is its own adapter, so it needs no slot in a registry."""
 
     def __init__(self, cells: Cells, max_cells: int) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from treescope import rendering_parts as parts
 
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.cards.blocks import clip
+from torchlens_nb.cards.proof import notices_of, proof_facts
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
@@ -16,50 +18,44 @@ from torchlens_nb.handles.trace import Trace
 
 HANDLED: tuple[type, ...] = (Trace, Op, Layer, Param, Module)
 MAX_KEYS = 12
-MAX_NOTICES = 3
+MAX_LINES = 4
 
 
 def card_part(node: Any) -> Any:
     """The object's own card, and its text where there is no HTML."""
-    return parts.embedded_iframe(node._repr_html_(), parts.text(str(node)))
+    card = node.card()
+    # Treescope measures the frame's height at no width, where free text would wrap word by word.
+    page = f'<div style="width: 760px; font: 13px system-ui, sans-serif">{card}</div>'
+    return parts.embedded_iframe(page, parts.text(card.text))
 
 
-def render_node(node: Any, path: str | None, subtree_renderer: Any) -> Any:
+def render_node(node: Any, path: str | None) -> Any:
     # The root of a rendering has the empty path.
     if path == "":
         return card_part(node)
     try:
         if isinstance(node, Trace):
-            return _trace(node, path, subtree_renderer)
-        heading, *rows = str(node).splitlines()
+            return _trace(node, path)
+        heading, *rows = node.card(root=path and f"{path}.trace").text.splitlines()
         return _folded(heading, [_line(row.strip()) for row in rows], path)
     except Exception:
         # A card never raises, and says what is wrong.
         return card_part(node)
 
 
-def _trace(trace: Trace, path: str | None, subtree_renderer: Any) -> Any:
+def _trace(trace: Trace, path: str | None) -> Any:
     verdict = verdict_of(trace.recording)
-    saving = trace.recording.document.saving
-    fields = {
-        "outcome": trace.outcome,
-        "checked": verdict.coverage,
-        "saved": f"{saving.saved:,} values ({_clip(saving.policy)})",
-        "ops": len(trace),
-        "num_params": trace.num_params,
-        "flops": trace.flops,
-    }
-    rows = [_line(detail) for detail in verdict.details]
-    rows += [
-        parts.siblings_with_annotations(f"{name}=", subtree_renderer(value, path=None))
-        for name, value in fields.items()
-    ]
-    notices = [_line(notice) for notice in trace.notices[:MAX_NOTICES]]
-    if notices:
-        rows.append(_folded(f"notices, shown {len(notices)} of {len(trace.notices)}", notices))
+    fields = {"ops": len(trace), "num_params": trace.num_params, "flops": trace.flops}
+    proof = " · ".join(fact.text for fact in proof_facts(trace.recording))
+    rows = [_line(text) for text in (*verdict.details[:MAX_LINES], f"PROOF {proof}")]
+    rows.append(_line(", ".join(f"{name}={value:_}" for name, value in fields.items())))
+    notices = notices_of(trace.recording)
+    rows += [_line(f"NOTICE {notice}") for notice in notices[:MAX_LINES]]
+    if len(notices) > MAX_LINES:
+        rows.append(_line(f"notices shown {MAX_LINES} of {len(notices)}"))
     keys = [_key(label, path) for label in _key_labels(trace)]
     rows.append(_folded(f"keys, shown {len(keys)} of {len(trace):,}", keys))
-    return _folded(f"Trace of {_clip(trace.name, 40)}: {verdict.headline}", rows, path)
+    return _folded(f"Trace({clip(trace.name, 40)}) {verdict.headline}", rows, path)
 
 
 def _key_labels(trace: Trace) -> list[str]:
@@ -87,8 +83,4 @@ def _folded(heading: str, rows: list[Any], path: str | None = None) -> Any:
 
 
 def _line(text: str) -> Any:
-    return parts.text(_clip(text))
-
-
-def _clip(text: str, width: int = 200) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+    return parts.text(clip(text, 300))
