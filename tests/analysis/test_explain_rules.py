@@ -23,6 +23,7 @@ CASES |= {
     "matmul 1 1": (torch.dot, [(3,), (3,)]),
     "matmul 2 1": (torch.matmul, [(2, 3), (3,)]),
     "matmul 1 2": (torch.matmul, [(3,), (3, 4)]),
+    "addmm": (torch.addmm, [(4,), (2, 3), (3, 4)]),
     "linear": (functional.linear, [(5, 2, 3), (4, 3), (4,)]),
     "linear 1 2": (functional.linear, [(3,), (4, 3), (4,)]),
     "linear without bias": (functional.linear, [(2, 3), (4, 3)]),

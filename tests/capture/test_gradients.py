@@ -59,6 +59,17 @@ def test_plain_inputs_get_gradients_and_stay_plain():
     assert (x.item(), x.requires_grad, x.grad) == (6, False, None)
 
 
+def test_inputs_can_be_left_untracked():
+    def f(logit, weight):
+        return nn.functional.binary_cross_entropy_with_logits(logit, torch.ones(1), weight)
+
+    arguments = torch.zeros(1, requires_grad=True), torch.full((1,), 4.0)
+    with pytest.raises(RuntimeError, match="track_inputs=False"):
+        tl.trace(f, *arguments, backward=True)
+    options = tl.options.CaptureOptions(track_inputs=False)
+    assert tl.trace(f, *arguments, backward=True, options=options)["input_1"].grad == -2
+
+
 def test_an_input_that_is_a_view_and_is_written():
     x = (torch.arange(4.0, requires_grad=True) * 1)[1:3]
     log = tl.trace(lambda x: x.sum() + x.mul_(3).sum(), x, backward=True)
@@ -148,6 +159,16 @@ def test_a_custom_function_keeps_its_own_backward():
     assert log["round_1"].grad.item() == 2
     parts = [(part.kind, part.value.item()) for part in log["input_1"].contributions]
     assert parts == [("custom", -14), ("flow", 1)]
+
+
+@pytest.mark.parametrize("where", [tl.module("0"), tl.label("linear_1")], ids=repr)
+def test_an_intervention_is_part_of_the_chain(where):
+    model, x = mlp(), torch.randn(5, 3, requires_grad=True)
+    log = tl.trace(model, x, backward=squared, intervene=tl.when(where, tl.scale(3)))
+    hidden = model[0](x) * 3
+    expected = torch.autograd.grad(squared(model[2](hidden.relu())), [x, hidden])
+    assert_close([log["input_1"].grad, log["linear_1"].grad], list(expected))
+    assert_contributions_add_up(log)
 
 
 def test_record_observes_backward_and_keeps_it_through_the_step():

@@ -94,7 +94,7 @@ function Chart({ name, title, top, columns }: ChartProps) {
   const stride = Math.ceil((high - low) / 4);
   const ticks = Array.from({ length: (high - low) / stride + 1 }, (_, at) => low + at * stride);
   const path = points.map(
-    ({ at, x, power }, i) => `${points[i - 1]?.at === at - 1 ? "L" : "M"}${x} ${y(power)}`,
+    ({ at, x, power }, i) => `${i && columns[at - 1]?.[name] !== 0 ? "L" : "M"}${x} ${y(power)}`,
   );
   return (
     <g class={name}>

@@ -37,10 +37,12 @@ export const feature: Feature = (app) => {
     const all = rows();
     if (!all || app.focus.value?.title === title) {
       app.focus.value = undefined;
-      return;
+    } else {
+      const ops = feeders(all, place.kind === "param" ? "param" : "op", place.index);
+      app.focus.value = { ops: OpSet.of(ops), title, mode: "only" };
     }
-    const ops = feeders(all, place.kind === "param" ? "param" : "op", place.index);
-    app.focus.value = { ops: OpSet.of(ops), title, mode: "only" };
+    // The graph is laid out anew, so bring the selection back into view.
+    await app.select(place.key);
   }
 
   function Plot() {

@@ -23,7 +23,7 @@ from torchlens_nb.analysis.contributions import (
 )
 from torchlens_nb.analysis.gradients import spoiled_leaves
 from torchlens_nb.capture.gradients import Keep, as_gradient, measure
-from torchlens_nb.records.errors import TorchLensError, ValueUnavailableError
+from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Gradient, Notice, OpRecord
 
@@ -33,6 +33,8 @@ SINGULAR = frozenset(
     {"sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "div", "reciprocal", "exp", "std"}
     | {"acos", "asin", "atan2", "acosh", "atanh", "logit", "xlogy", "norm", "cdist", "logsumexp"}
 )
+# A replay that fails leaves one adjoint unknown; it must not cost the whole capture.
+_CANNOT_REPLAY = (ValueUnavailableError, RuntimeError)
 
 
 def complete(recording: Recording, keep: Keep) -> None:
@@ -124,7 +126,7 @@ def _add_up(recording: Recording, op: OpRecord, keep: Keep) -> None:
         return
     try:
         flows = [flow for use in uses if (flow := pull_back(recording, quantity, use)) is not None]
-    except ValueUnavailableError:
+    except _CANNOT_REPLAY:
         flows = []
         op.grad = Gradient(None, op.grad.nonfinite if op.grad else 0)
     else:
@@ -185,7 +187,7 @@ def _culprits(recording: Recording, quantity: Quantity) -> set[int]:
 def _spoils(recording: Recording, quantity: Quantity, use: Use) -> bool | None:
     try:
         flow = pull_back(recording, quantity, use)
-    except TorchLensError:
+    except _CANNOT_REPLAY:
         return None
     return flow is not None and not torch.isfinite(flow.to_dense()).all()
 

@@ -16,8 +16,8 @@ from torchlens_nb.records.schema import Arg, Geometry, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING
 
 # "flow" is the chain rule. "stop" (detach, no_grad, no derivative) and "unused" (the consumer does
-# not lead to the loss) are zero. "seed" and "custom" (a custom autograd function or TorchScript,
-# whose backward cannot be replayed) are what the others leave of the adjoint.
+# not lead to the loss) are zero. "seed" and "custom" (a custom autograd function, TorchScript or
+# an intervention) are what the others leave of the adjoint.
 Kind = Literal["flow", "seed", "stop", "unused", "custom"]
 
 CHECKPOINT = "CheckpointFunction"
@@ -114,7 +114,7 @@ def is_seed(recording: Recording, quantity: Quantity) -> bool:
 def kind_of(recording: Recording, quantity: Quantity, use: Use) -> Kind:
     """How gradient passes back through a use, as far as the records tell."""
     consumer, record = recording.document.ops[use.consumer], quantity.record(recording)
-    if is_custom(consumer):
+    if is_custom(consumer) and (consumer.grad or consumer.autograd_function):
         return "custom" if record.grad else "stop"
     if not (consumer.requires_grad and record.requires_grad):
         return "stop"
@@ -122,7 +122,9 @@ def kind_of(recording: Recording, quantity: Quantity, use: Use) -> Kind:
 
 
 def is_custom(op: OpRecord) -> bool:
-    return op.kind == "opaque" or op.autograd_function not in ("", CHECKPOINT)
+    """Whether replay cannot give the op's derivative."""
+    in_function = op.autograd_function not in ("", CHECKPOINT)
+    return in_function or op.kind == "opaque" or bool(op.intervention)
 
 
 def hands_on(recording: Recording, op: OpRecord) -> int | None:

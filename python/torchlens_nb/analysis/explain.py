@@ -38,7 +38,7 @@ Share = tuple[Kind, torch.Tensor | None]
 _NOTES: dict[Kind, str] = {
     "stop": "stop-gradient: nothing passes back",
     "unused": "does not lead to the loss",
-    "custom": "a custom backward; this is what the other uses leave of the adjoint",
+    "custom": "no formula is known; this is what the other uses leave of the adjoint",
 }
 
 

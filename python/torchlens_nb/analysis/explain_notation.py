@@ -87,7 +87,7 @@ class Writer:
         return _MATHBOOK_NAMES.get(name, name) if self.book else name
 
     def value(self, value: torch.Tensor | None, role: Role) -> Phrase:
-        if value is None:
+        if value is None or value.is_meta:
             return atom("⟨not saved⟩", role)
         if value.layout == torch.strided and value.numel() <= MAX_CELLS:
             return atom(self._cells(value.tolist()), role)

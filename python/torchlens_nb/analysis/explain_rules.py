@@ -61,6 +61,7 @@ RULES: dict[str, Rule] = {
     "matmul 1 1": Rule("a @ b", ("b", "a")),
     "matmul 2 1": Rule("a @ b", ("b", "T(a)"), ("outer(g, d)", "d @ g")),
     "matmul 1 2": Rule("a @ b", ("b", "a"), ("d @ g", "outer(d, g)")),
+    "addmm": Rule("a + b @ c", ("1", "T(c)", "T(b)"), ("g * d", "g @ d", "d @ g")),
     "linear": Rule("a @ T(b) + c", ("b", "a", "1"), ("g @ d", "T(g) @ d"), _LINEAR),
     "linear 1 2": Rule("b @ a + c", ("T(b)", "a", "1"), ("d @ g", "outer(g, d)"), _LINEAR),
     **dict(

@@ -15,6 +15,7 @@ import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from torchlens_nb.capture.tensors import value_of
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.torch_private import base_of, version_of
@@ -53,7 +54,7 @@ def differentiable(tensor: torch.Tensor) -> torch.Tensor:
 class GradientCapture:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[Key | Node, RemovableHandle] = {}
         self._seen: dict[Key, tuple[OpRecord | ParamRecord, Slot | None, Size]] = {}
         self._seeds: list[int] | None = None
         # Where `run` stops: inputs, parameters and leaves that the model made itself.
@@ -101,7 +102,7 @@ class GradientCapture:
         if self._shared:
             # A custom function may call backward itself, which `autograd.grad` does not allow.
             for node in _accumulators([get_gradient_edge(loss), *self._ends]):
-                self._hooks.append(node.register_prehook(lambda grads: (None,)))
+                self._hooks[node] = node.register_prehook(lambda grads: (None,))
             self._during(lambda: loss.backward(retain_graph=True), [seed])
         else:
             ends = self._ends or [get_gradient_edge(loss)]
@@ -113,7 +114,7 @@ class GradientCapture:
         return self._during(call, seeds)
 
     def finish(self) -> Backward | None:
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()
         for key, view, version in self._input_views:
             if version_of(view) != version:
@@ -174,14 +175,14 @@ class GradientCapture:
     ) -> None:
         def receive(grad: torch.Tensor | None) -> None:
             if self._active and grad is not None:
-                self._receive(key, record, cut(grad.detach()) if cut else grad.detach())
+                self._receive(key, record, cut(value_of(grad)) if cut else value_of(grad))
 
-        self._hooks.append(tensor.register_hook(receive))
+        if key in self._hooks:
+            self._hooks[key].remove()  # An intervention has replaced the op's result.
+        self._hooks[key] = tensor.register_hook(receive)
 
     def _receive(self, key: Key, record: OpRecord | ParamRecord, grad: torch.Tensor) -> None:
         """Keeps one gradient. Those of several backward passes add up, as `.grad` does."""
-        if record.placements:
-            grad = grad.to_local()  # type: ignore[attr-defined]
         if key not in self._seen:
             kept = self._keep(*key, grad.clone() if self._shared else grad)
             self._seen[key] = record, kept, measure(grad)

@@ -154,11 +154,9 @@ def _note(text: str) -> str:
 
 def _equation(equation: Equation) -> str:
     """Lines break between the sides before they break inside one."""
-    sides = ("".join(map(_run, side.runs)) for side in equation)
-    return " ".join(
-        f'<span style="display:inline-block">{"= " if at else ""}{side}</span>'
-        for at, side in enumerate(sides)
-    )
+    sides = ["".join(map(_run, side.runs)) for side in equation]
+    pieces = [" = ".join(sides[:2]), *(f"= {side}" for side in sides[2:])]
+    return " ".join(f'<span style="display:inline-block">{piece}</span>' for piece in pieces)
 
 
 def _run(run: Run) -> str:
