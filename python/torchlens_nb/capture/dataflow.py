@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchlens_nb.capture.invoke import extent, substitute
-from torchlens_nb.capture.tensors import geometry_of, value_of
+from torchlens_nb.capture.tensors import ORDINARY, geometry_of, value_of
 from torchlens_nb.records.recording import Operand
 from torchlens_nb.records.schema import Arg, Geometry, Write
 
@@ -22,49 +24,39 @@ from torchlens_nb.records.schema import Arg, Geometry, Write
 Taint = dict[int, torch.Tensor]
 
 _SCALARS = frozenset({int, float, bool, type(None)})
-_POSITIONS = tuple(map(str, range(64)))
-_MARKERS = tuple(map(Operand, range(64)))
+_INTERNED = 64
+_POSITIONS = tuple(map(str, range(_INTERNED)))
+_MARKERS = tuple(map(Operand, range(_INTERNED)))
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlist = _BRIEF.maxtuple = 16
 _BRIEF.maxstring = _BRIEF.maxother = 120
 
 
-class Binding:
+class Binding(Struct, eq=False, gc=False):
     """What a living tensor stands for, as of the op numbered `since`."""
 
-    __slots__ = ("memory", "op", "param", "ref", "since", "taint", "untracked")
-
-    def __init__(
-        self,
-        tensor: torch.Tensor,
-        op: int | None,
-        param: int | None,
-        memory: int | None,
-        since: int,
-    ) -> None:
-        self.ref = weakref.ref(tensor)
-        self.op = op
-        self.param = param
-        self.memory = memory
-        self.since = since
-        self.taint: Taint | None = None
-        # No record holds its present value, as for running statistics that a call has updated.
-        self.untracked = False
+    ref: weakref.ref[torch.Tensor]
+    op: int | None
+    param: int | None
+    memory: int | None
+    since: int
+    taint: Taint | None = None
+    # No record holds its present value, as for running statistics that a call has updated.
+    untracked: bool = False
+    # The binding whose taint applies, when a second tensor object stands for the same record.
+    twin: "Binding | None" = None
 
 
-class Arguments:
+class Arguments(Struct, gc=False):
     """The arguments of one call: as records, as a template for replay, and as tensors."""
 
-    __slots__ = ("args", "has_array", "kwargs", "operands", "param", "parents", "records")
-
-    def __init__(self) -> None:
-        self.records: list[Arg] = []
-        self.operands: list[tuple[int, torch.Tensor, Binding]] = []
-        self.parents: list[int] = []
-        self.args: tuple[Any, ...] = ()
-        self.kwargs: dict[str, Any] = {}
-        self.param: int | None = None
-        self.has_array = False
+    records: list[Arg] = []
+    operands: list[tuple[int, torch.Tensor, Binding]] = []
+    parents: list[int] = []
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
+    param: int | None = None
+    has_array: bool = False
 
     def has_infinite_literal(self) -> bool:
         found: list[float] = []
@@ -88,8 +80,7 @@ class Dataflow:
 
     def share(self, tensor: torch.Tensor, binding: Binding) -> Binding:
         """Let another tensor object stand for the same record."""
-        twin = Binding(tensor, binding.op, binding.param, binding.memory, binding.since)
-        twin.taint, twin.untracked = binding.taint, binding.untracked
+        twin = replace(binding, ref=weakref.ref(tensor), twin=binding.twin or binding)
         self.bindings[id(tensor)] = twin
         return twin
 
@@ -105,7 +96,7 @@ class Dataflow:
 
     def is_current(self, tensor: torch.Tensor, binding: Binding) -> bool:
         """Whether the tensor still holds exactly the value of this binding's record."""
-        return self.known(tensor) is binding and not (
+        return not (
             binding.memory in self._writes and self._writes_since(value_of(tensor), binding)
         )
 
@@ -113,15 +104,14 @@ class Dataflow:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], reflected: bool = False
     ) -> Arguments:
         found = Arguments()
-        names = _POSITIONS if len(args) <= len(_POSITIONS) else map(str, range(len(args)))
-        add = self._add
-        template = [
-            add(found, name, value)
-            for name, value in zip(names, args[::-1] if reflected else args, strict=False)
-        ]
+        template = []
+        for position, value in enumerate(args[::-1] if reflected else args):
+            name = _POSITIONS[position] if position < _INTERNED else str(position)
+            add = self._add_tensor if type(value) in ORDINARY else self._add
+            template.append(add(found, name, value))
         found.args = tuple(template[::-1] if reflected else template)
         if kwargs:
-            found.kwargs = {name: add(found, name, value) for name, value in kwargs.items()}
+            found.kwargs = {name: self._add(found, name, value) for name, value in kwargs.items()}
         return found
 
     def _add(self, found: Arguments, name: str, value: Any) -> Any:
@@ -165,7 +155,7 @@ class Dataflow:
         found.operands.append((position, tensor, binding))
         if binding.untracked:
             return value_of(tensor).clone()
-        return _MARKERS[position] if position < len(_MARKERS) else Operand(position)
+        return _MARKERS[position] if position < _INTERNED else Operand(position)
 
     def _writes_since(self, value: torch.Tensor, binding: Binding) -> tuple[Write, ...]:
         assert binding.memory is not None

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
-from torchlens_nb.records.schema import Arg, Shape
+from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.capture.tensors import ORDINARY, value_of
+from torchlens_nb.records.schema import Arg, OpRecord, Shape
 
 # From the shapes of the tensor operands, the shape of the result and the arguments.
 Formula = Callable[[list[Shape], Shape, Sequence[Arg]], int | None]
@@ -19,7 +21,7 @@ MOVES_DATA = frozenset(
     "split chunk unbind cat concat stack repeat repeat_interleave roll flip pad gather "
     "index_select embedding copy fill zero to type type_as float half bfloat16 double long int "
     "bool cpu cuda tensor as_tensor arange zeros ones full empty zeros_like ones_like full_like "
-    "empty_like new_zeros new_ones new_full new_empty".split()
+    "empty_like new_zeros new_ones new_full new_empty alias input output".split()
 )
 
 
@@ -65,3 +67,24 @@ FORMULAS: dict[str, Formula] = {
     "scaled_dot_product_attention": _attention,
     "einsum": _einsum,
 }
+# Where an operand that is given by keyword stands among the others.
+_KEYWORD_ORDER = {"input": 1, "query": 1, "mat": 2, "mat1": 2, "batch1": 2, "key": 2, "weight": 2}
+_KEYWORD_ORDER |= {"value": 3}
+
+
+def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
+    operands = arguments.operands
+    if arguments.kwargs:
+        names = [arg.name for arg in op.args]
+        operands = sorted(
+            operands,
+            key=lambda o: 0 if names[o[0]][0].isdigit() else _KEYWORD_ORDER.get(names[o[0]], 4),
+        )
+    values = [t if type(t) in ORDINARY else value_of(t) for _, t, _ in operands]
+    if op.shape is None or any(binding.memory is None for _, _, binding in operands):
+        return None
+    try:
+        return FORMULAS[op.func]([value.shape for value in values], op.shape, op.args)
+    except (AssertionError, IndexError, ValueError):
+        # An operator of another library may have a familiar name and other operands.
+        return None

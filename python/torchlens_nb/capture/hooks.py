@@ -6,7 +6,7 @@ see modules that are scripted, made on the fly or called from a plain function.
 
 import sys
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +48,7 @@ class ModuleHooks:
         self._unseen = unseen
         self._on_adopt = on_adopt
         self._thread = threading.get_ident()
-        self._call_counts: Counter[int] = Counter()
+        self._call_counts: dict[int, int] = defaultdict(int)
 
     def _ignores(self, module: nn.Module) -> bool:
         if threading.get_ident() != self._thread:
@@ -85,7 +85,12 @@ class ModuleHooks:
             recorder.stack.append(OpenCall(0, 0, frame))
             return
         self._call_counts[index] += 1
-        recorder.stack.append(OpenCall(len(recorder.calls), index, frame))
+        call = OpenCall(len(recorder.calls), index, frame, parent.autograd_function)
+        if recorder.gradients is not None and not torch.is_grad_enabled():
+            call.autograd_function = (
+                recorder.locate(frame).autograd_function or call.autograd_function
+            )
+        recorder.stack.append(call)
         number = self._call_counts[index] + (index == 0)
         recorder.calls.append(CallRecord(index, parent.index, number, len(recorder.ops), 0))
 
@@ -191,7 +196,8 @@ class ModuleHooks:
             recorder.mark_output(op.index, call.module)
         else:
             recorder.watch.flush()
-            op.nonfinite, op.absmax, op.aliases, op.returns_operand = None, None, None, False
+            op.nonfinite = op.absmax = op.aliases = None
+            op.returns_operand = False
         return recorder.fill(op, tensor, arguments, rules=rules)
 
     def _undo_rebinding(self, call: OpenCall, outputs: list[int]) -> None:

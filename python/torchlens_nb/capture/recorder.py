@@ -1,13 +1,15 @@
 """Turns calls and their results into op records. The tracer and the module hooks feed it."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 
 import torch
+from msgspec import Struct
 from torch import nn
 
 from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow
-from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA
+from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA, count_flops
 from torchlens_nb.capture.gradients import GradientCapture
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.inventory import Inventory
@@ -31,17 +33,15 @@ from torchlens_nb.records.selectors import Site, site_of
 from torchlens_nb.records.torch_private import is_pending_collective
 
 
-class OpenCall:
+class OpenCall(Struct):
     """A module call that has not returned yet."""
 
-    __slots__ = ("frame", "index", "module", "rebound")
-
-    def __init__(self, index: int, module: int, frame: FrameType | None) -> None:
-        self.index = index
-        self.module = module
-        self.frame = frame
-        # For each op that handed back its operand: the tensor's binding before it, and after.
-        self.rebound: list[tuple[Binding, Binding]] = []
+    index: int
+    module: int
+    frame: FrameType | None
+    autograd_function: str = ""
+    # For each op that handed back its operand: the tensor's binding before it, and after.
+    rebound: list[tuple[Binding, Binding]] = []
 
 
 class Recorder:
@@ -105,11 +105,11 @@ class Recorder:
             call.index,
             tuple(arguments.records),
             tuple(arguments.parents),
+            kind=kind,
+            result=result,
+            source=location.source,
+            autograd_function=location.autograd_function or call.autograd_function,
         )
-        op.kind = kind
-        op.result = result
-        op.source = location.source
-        op.autograd_function = location.autograd_function
         self.ops.append(op)
         return op
 
@@ -127,75 +127,77 @@ class Recorder:
 
         `rules` are the interventions to apply; by default, those that match.
         """
-        value = value_of(tensor)
-        op.shape = shape_of(value)
-        op.dtype = name_of(value.dtype)
-        op.device = name_of(value.device)
-        op.nbytes = bytes_of(value)
-        if value.layout is not torch.strided:
-            op.layout = name_of(value.layout)
-        if type(tensor) not in ORDINARY:
+        ordinary = type(tensor) in ORDINARY
+        value = tensor.detach() if ordinary else value_of(tensor)
+        dtype = value.dtype
+        op.dtype = name_of(dtype)
+        if not value.is_cpu:
+            op.device = name_of(value.device)
+        if not (dtype.is_floating_point or dtype.is_complex):
+            op.check = "not_float"
+        memory = memory_of(value)
+        if memory is None:
+            op.shape, op.nbytes, op.layout = shape_of(value), bytes_of(value), name_of(value.layout)
+        else:
+            op.shape, op.nbytes = tuple(value.shape), value.nbytes
+        if not ordinary:
             op.placements = placements_of(tensor)
             settled = settled and not is_pending_collective(tensor)
-        if op.func in MOVES_DATA or op.kind == "input" or op.kind == "output":
+        if op.func in MOVES_DATA:
             op.flops = 0
         elif op.func in FORMULAS:
-            self._count_flops(op, arguments)
-        if invocation and not op.placements:
+            op.flops = count_flops(op, arguments)
+        if op.placements:
+            invocation = None
+        elif invocation is not None:
             self.invocations[op.index] = invocation
-        for rule in self.rules_for(op) if rules is None else rules:
+        in_place = bool(written) and any(tensor is target for target in written)
+        for rule in self.rules_for(op) if rules is None and self.rules else rules or ():
             changed = rule.apply(tensor, op.label)
-            in_place = any(tensor is target for target in written)
             tensor = tensor.copy_(changed) if in_place else changed
-            value = value_of(tensor)
+            value, invocation = value_of(tensor), None
+            memory = memory_of(value)
             self.applied[rule].add(op.index)
             op.intervention = ", ".join(filter(None, (op.intervention, rule.name)))
-        self._attach(op, tensor, value, arguments, written, settled)
-        return tensor
 
-    def _attach(
-        self,
-        op: OpRecord,
-        tensor: torch.Tensor,
-        value: torch.Tensor,
-        arguments: Arguments,
-        written: Sequence[torch.Tensor] = (),
-        settled: bool = True,
-    ) -> None:
-        """Bind the tensor to the op, then save, check and watch its value."""
-        memory = memory_of(value)
-        binding = Binding(tensor, op.index, None, memory, op.index)
+        binding = Binding(weakref.ref(tensor), op.index, None, memory, op.index)
         for position, operand, before in arguments.operands:
-            if operand is tensor and any(tensor is target for target in written):
-                op.mutates, op.aliases = position, None
-                binding.param = before.param
-                self.flow.note_write(value, binding)
-                if before.param is not None:
-                    self.escaped.add(op.index)
-                break
-            if op.aliases is None and (
-                operand is tensor or (memory is not None and before.memory == memory)
-            ):
-                op.aliases = position
-                if operand is tensor and op.kind == "op":
-                    op.returns_operand = True
-                    binding.param = before.param
-                    self.stack[-1].rebound.append((before, binding))
+            if operand is tensor or (before.memory == memory and memory is not None):
+                self._relate(op, binding, position, before, operand is tensor, in_place)
+        if op.mutates is not None:
+            self.flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
-        op.check = "unchecked" if value.is_floating_point() or value.is_complex() else "not_float"
-        if op.kind != "output":
-            self.flow.bindings[id(tensor)] = binding
         self.saver.save(op, value, memory, self.site)
         if settled:
-            replayable = None if op.intervention else self.invocations.get(op.index)
-            self.watch.check(Step(op, binding, arguments, replayable), value)
-        if self.gradients and op.kind != "output" and (op.requires_grad or op.autograd_function):
-            self.gradients.watch(op, tensor)
+            self.watch.check(Step(op, binding, arguments, invocation), value)
+        if op.kind != "output":
+            self.flow.bindings[id(tensor)] = binding
+            if self.gradients is not None and (op.requires_grad or op.autograd_function):
+                self.gradients.watch(op, tensor)
+        return tensor
 
-    def _count_flops(self, op: OpRecord, arguments: Arguments) -> None:
-        shapes = [shape_of(value_of(tensor)) for _, tensor, _ in arguments.operands]
-        if op.shape is not None and all(shapes) and op.layout == "strided":
-            op.flops = FORMULAS[op.func]([shape for shape in shapes if shape], op.shape, op.args)
+    def _relate(
+        self,
+        op: OpRecord,
+        binding: Binding,
+        position: int,
+        before: Binding,
+        same: bool,
+        in_place: bool,
+    ) -> None:
+        """Note how the result stands to an operand in the same memory, maybe the same object."""
+        if same:
+            binding.param = before.param
+        if in_place:
+            if same and op.mutates is None:
+                op.mutates = position
+                if before.param is not None:
+                    self.escaped.add(op.index)
+        elif op.aliases is None:
+            op.aliases = position
+            if same and op.kind == "op":
+                op.returns_operand = True
+                self.stack[-1].rebound.append((before, binding))
 
     def site(self, op: OpRecord) -> Site:
         modules = self.inventory.modules
@@ -214,8 +216,6 @@ class Recorder:
         self._output_of[index] = names | self._output_of.get(index, names)
 
     def rules_for(self, op: OpRecord) -> list[Intervention]:
-        if not self.rules:
-            return []
         site = self.site(op)
         return [
             rule
@@ -253,6 +253,9 @@ class Recorder:
 
     def before_write(self, tensor: torch.Tensor) -> Binding:
         binding = self.flow.lookup(tensor)
+        if isinstance(tensor, nn.Parameter):
+            # A waiting op may yet have to look at the parameter for the cause of its NaN.
+            self.watch.flush()
         self.watch.protect(binding.memory)
         self.saver.before_write(tensor, binding)
         return binding
@@ -279,7 +282,7 @@ class Recorder:
                 return self.flow.bindings[id(tensor)]
             index = inventory.add_constant(tensor, name)
         memory = memory_of(tensor if type(tensor) in ORDINARY else value_of(tensor))
-        binding = Binding(tensor, None, index, memory, len(self.ops) - 1)
+        binding = Binding(weakref.ref(tensor), None, index, memory, len(self.ops) - 1)
         self.flow.bindings[id(tensor)] = binding
         self.saver.save_param(index, tensor, memory)
         if self.gradients:

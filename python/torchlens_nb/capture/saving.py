@@ -142,22 +142,15 @@ class Saver:
                     live[index].version = -1
 
     def account(self) -> Saving:
-        slots = self.slots.values()
+        absent = [slot for slot in self.slots.values() if slot.tensor is None]
+        spilled = sum(slot.on_disk for slot in absent)
+        over_budget = sum(slot.missing in ("over_budget", "overwritten") for slot in absent)
         return Saving(
             self._policy,
-            saved=sum(slot.tensor is not None or slot.loader is not None for slot in slots),
+            saved=len(self.slots) - len(absent) + spilled,
             saved_bytes=self.keeper.spent + sum(self._around_fault),
-            spilled=sum(slot.loader is not None for slot in slots),
-            over_budget=sum(
-                slot.missing in ("over_budget", "overwritten")
-                for slot in slots
-                if slot.tensor is None
-            ),
+            spilled=spilled,
+            over_budget=over_budget,
             around_fault=len(self._around_fault),
-            budget=self.keeper.budget if self._was_short() else None,
-        )
-
-    def _was_short(self) -> bool:
-        return bool(self._around_fault) or any(
-            slot.tensor is None and slot.reason != "failed" for slot in self.slots.values()
+            budget=self.keeper.budget if spilled or over_budget or self._around_fault else None,
         )

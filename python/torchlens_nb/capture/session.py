@@ -1,5 +1,6 @@
 """One capture from start to end: it installs the observers, removes them and builds the records."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -64,6 +65,7 @@ class Session:
         self._hooks = ModuleHooks(recorder, self._tracer, self._unseen, self._note_state)
         self._installed = ExitStack()
         self._grad_mode = _grad_mode()
+        self._track_inputs = options.track_inputs
         # What the user can still reach when the run is over.
         self._held: list[Any] = []
         self.keep_gradient = recorder.saver.save_gradient
@@ -106,10 +108,11 @@ class Session:
         location = recorder.locator.locate(frame, frame)
         self._held += (args, kwargs)
         named = func.forward if isinstance(func, nn.Module) else func
+        tracks = loss_of is not None and self._track_inputs
         replaced: dict[int, torch.Tensor] = {}
         for name, tensor in find_inputs(named, args, kwargs):
             if id(tensor) not in replaced:
-                replaceable = loss_of and _is_replaceable(tensor, (args, kwargs))
+                replaceable = tracks and _is_replaceable(tensor, (args, kwargs))
                 given = differentiable(tensor) if replaceable else tensor
                 replaced[id(tensor)] = recorder.add_input(name, given, location)
         if any(id(tensor) != key for key, tensor in replaced.items()):
@@ -121,6 +124,13 @@ class Session:
             self._add_outputs()
             recorder.busy = False
             loss = None if loss_of is None else loss_of(self.output)
+        except RuntimeError as error:
+            if tracks and re.search("requires?[ _]grad", str(error)):
+                error.add_note(
+                    "backward= tracks float inputs; "
+                    "options=CaptureOptions(track_inputs=False) leaves them as they are"
+                )
+            raise
         finally:
             self._installed.close()
         if loss is not None and recorder.gradients:

@@ -6,14 +6,14 @@ Ops with the same place are passes of one layer.
 
 import linecache
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 
 from torchlens_nb.records.schema import OpRecord, Source
 from torchlens_nb.records.torch_private import is_compiler_entry
@@ -23,14 +23,14 @@ _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _MAX_LINE = 200
 
 
-class _CallSite(NamedTuple):
+class _CallSite(Struct, gc=False):
     number: int
     source: Source | None
     # Held so that its id, which the cache is keyed by, is not reused.
     code: CodeType
 
 
-class Location(NamedTuple):
+class Location(Struct, gc=False):
     place: tuple[int, ...]
     source: Source | None
     autograd_function: str
@@ -43,6 +43,7 @@ class Locator:
     def __init__(self) -> None:
         self.saw_compiled = False
         self._sites: dict[tuple[int, int], _CallSite] = {}
+        self._library_code: set[int] = set()
         self._numbers: dict[Hashable, int] = {}
 
     def locate(self, frame: FrameType | None, boundary: FrameType | None) -> Location:
@@ -51,20 +52,20 @@ class Locator:
         place = []
         source = None
         function = ""
-        inside = True
         while frame is not None:
             code = frame.f_code
             site = sites.get((id(code), frame.f_lasti)) or self._learn(frame)
-            source = source or site.source
+            place.append(site.number)
+            if source is None:
+                source = site.source
+            if code is _FUNCTION_APPLY:
+                function = frame.f_locals["cls"].__name__
             if frame is boundary:
-                inside = False
-            if inside:
-                place.append(site.number)
-                if code is _FUNCTION_APPLY:
-                    function = frame.f_locals["cls"].__name__
-            elif source:
                 break
             frame = frame.f_back
+        while source is None and frame is not None and (frame := frame.f_back) is not None:
+            if id(frame.f_code) not in self._library_code:
+                source = (sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)).source
         return Location(tuple(place), source, function)
 
     def _learn(self, frame: FrameType) -> _CallSite:
@@ -75,6 +76,8 @@ class Locator:
         self.saw_compiled |= is_compiler_entry(code)
         site = _CallSite(number, _source(code, frame.f_lineno), code)
         self._sites[id(code), frame.f_lasti] = site
+        if site.source is None:
+            self._library_code.add(id(code))
         return site
 
 
@@ -96,7 +99,7 @@ def source_of_exception(traceback: TracebackType | None) -> Source | None:
 class Labeller:
     def __init__(self, ops: list[OpRecord]) -> None:
         self._ops = ops
-        self._uses: Counter[str] = Counter()
+        self._uses: dict[str, int] = defaultdict(int)
         # For each place: its label, its first op and its passes so far.
         self._layers: dict[Hashable, tuple[str, int, int]] = {}
 

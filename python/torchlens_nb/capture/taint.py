@@ -7,9 +7,10 @@ cells that no origin reaches began here.
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
+from msgspec import Struct
 
 from torchlens_nb.capture.dataflow import Arguments, Binding, Taint
 from torchlens_nb.capture.invoke import invoke, overlay
@@ -39,7 +40,7 @@ _DIVIDING = frozenset("div reciprocal".split())
 _SUMMING = frozenset("sum mean linear matmul mm bmm addmm cross_entropy kl_div".split())
 
 
-class Step(NamedTuple):
+class Step(Struct, gc=False):
     """One result of one call, as the check needs it."""
 
     op: OpRecord
@@ -111,7 +112,7 @@ class Tainter:
         """The taint of each operand, by its position."""
         incoming = {}
         for position, _, binding in step.arguments.operands:
-            taint = dict(binding.taint or {})
+            taint = dict((binding.twin or binding).taint or {})
             for write in () if binding.untracked else step.op.args[position].writes:
                 written = self._writers[write.op].taint or {}
                 for origin in {*taint, *written}:
@@ -126,7 +127,7 @@ class Tainter:
         return incoming
 
     def _add_params(self, step: Step, incoming: dict[int, Taint]) -> Cause | None:
-        """Parameters are no ops, so their bad cells count as beginning at the op that reads them."""
+        """A parameter is no op, so its bad cells count as beginning at the op that reads it."""
         cause = None
         for position, tensor, binding in step.arguments.operands:
             if binding.op is not None or binding.param is None or position == step.op.mutates:

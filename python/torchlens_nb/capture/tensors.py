@@ -33,7 +33,7 @@ def is_dense(value: torch.Tensor) -> bool:
 
 
 def memory_of(value: torch.Tensor) -> int | None:
-    return storage_key(value.untyped_storage()) if is_dense(value) else None
+    return storage_key(value) if is_dense(value) else None
 
 
 def shape_of(value: torch.Tensor) -> Shape | None:
@@ -41,6 +41,8 @@ def shape_of(value: torch.Tensor) -> Shape | None:
 
 
 def bytes_of(value: torch.Tensor) -> int:
+    if value.layout is torch.strided and type(value) in ORDINARY:
+        return value.nbytes
     if value.is_sparse:
         value = value.coalesce()
         return value.values().nbytes + value.indices().nbytes

@@ -16,12 +16,14 @@ class CaptureOptions:
     max_saved_bytes: the memory that saved values may take on each device. By default, half of
         what is free there.
     spill_dir: a directory for the values that are past that budget.
+    track_inputs: with `backward=`, also give gradients to float inputs that do not require one.
     """
 
     on_error: Literal["raise", "return"] = "raise"
     restore_state: bool = False
     max_saved_bytes: int | None = None
     spill_dir: str | os.PathLike[str] | None = None
+    track_inputs: bool = True
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "return"):

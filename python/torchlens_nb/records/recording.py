@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
+from msgspec import Struct
+
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord
 from torchlens_nb.records.values import Slot, ValueKind
@@ -18,7 +20,7 @@ class Operand(NamedTuple):
     position: int
 
 
-class Invocation(NamedTuple):
+class Invocation(Struct, frozen=True):
     """What is needed to make an op's call again. It exists only in the capturing process."""
 
     func: Callable[..., Any]

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 # Not None inside vmap, grad and the other function transforms.
 current_transform: Callable[[], object] = torch._C._functorch.peek_interpreter_stack
+# The same for all views of one block of memory, also when it is empty or on `meta`.
+storage_key: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 pop_dispatch_mode: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
 push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
 
@@ -35,12 +37,6 @@ class DispatchMode(TorchDispatchMode):
 def version_of(tensor: torch.Tensor) -> int | None:
     """How often the tensor has been written. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
-
-
-def storage_key(storage: torch.UntypedStorage) -> int:
-    """The same for all views of one block of memory, also when it is empty or on `meta`."""
-    key: int = storage._cdata
-    return key
 
 
 def without_subclass_functions() -> AbstractContextManager[None]:
