@@ -2,6 +2,7 @@
 
 import { feature as compare } from "../compare";
 import { feature as gradients } from "../gradients";
+import { feature as notes } from "../notes";
 import type { Feature } from "./feature";
 
-export const features: Feature[] = [compare, gradients];
+export const features: Feature[] = [compare, gradients, notes];

@@ -79,7 +79,7 @@ function NodeView({ app, shape, paint }: Props) {
         {[node.module, node.key, node.subtitle, painted?.text].filter(Boolean).join("\n")}
       </title>
       {node.kind === "fold" && !inner && (
-        <rect class="stack" x={4} y={-4} width={width} height={height} rx={radius} />
+        <rect class="stack" x={5} y={4} width={width} height={height - 8} rx={radius} />
       )}
       <rect
         class="body"
@@ -98,7 +98,7 @@ function NodeView({ app, shape, paint }: Props) {
       ) : (
         <text class="title" x={width / 2} y={16}>
           {titleOf(node)}
-          <tspan class="subtitle" x={width / 2} dy={13}>
+          <tspan class="subtitle" x={width / 2} dy={14}>
             {subtitle}
           </tspan>
         </text>
@@ -128,7 +128,7 @@ function NodeView({ app, shape, paint }: Props) {
 }
 
 function Wires({ app, shape }: Props) {
-  const { x, y, height, inner, depth } = shape;
+  const { x, y, inner, depth } = shape;
   if (!inner) return null;
   const [focus, chosen, selected] = [app.focus.value, app.edge.value, app.selection.value];
   const at = (position: number) => inner.placed.find((each) => each.position === position);
@@ -158,40 +158,25 @@ function Wires({ app, shape }: Props) {
       if (place) app.pick(place, { from, to: link.edge.consumer });
     },
   });
-  const hidden = (link: Link) => focus?.mode === "only" && isDim(link);
+  const wires = inner.wires.filter(({ link }) => focus?.mode !== "only" || !isDim(link));
+  const nameOf = (position: number) => at(position)?.node.title ?? "outside";
 
   return (
     <g transform={`translate(${x},${y})`} class={depth ? (depth % 2 ? "odd" : "even") : ""}>
-      {inner.wires.map(
-        ({ link, path, tip }, index) =>
-          !hidden(link) && (
-            <g key={index} {...wire(link)}>
-              <path class="reach" d={path} />
-              <path class="line" d={path} />
-              {tip && <path class="tip" d={`M${tip}l-3.5,-6h7z`} />}
-            </g>
-          ),
-      )}
-      {inner.links.map((link, index) => {
-        if (!link.far || hidden(link)) return null;
-        const [from, to] = [at(link.from), at(link.to)];
-        // A stub on each side stands for the edge, until one of its ends is selected.
-        const [x0, y0] = from ? [from.x + from.width + 13, from.y + 16] : [6, HEADER];
-        const [x1, y1] = to ? [to.x - 13, to.y + 16] : [shape.width - 6, height];
-        const bow = `M${x0},${y0}C${x0 + (from ? 50 : 0)},${y0 + 30} ${x1 - (to ? 50 : 0)},${y1 - 30} ${x1},${y1}`;
-        return (
-          <g key={`far${index}`} {...wire(link)}>
-            <title>{`${link.edge.label}, ${from?.node.title ?? "from outside"} → ${to?.node.title ?? "outside"}`}</title>
-            {isLit(link) && <path class="line far" d={bow} />}
-            {from && <path class="line stub" d={`M${x0 - 13},${y0}h10a3,3 0 1 1 0,0.01`} />}
-            {to && <path class="line stub" d={`M${x1 + 13},${y1}h-10a3,3 0 1 1 0,-0.01`} />}
-          </g>
-        );
-      })}
-      {inner.wires.map(
+      {wires.map(({ link, path, tip, whole }, index) => (
+        <g key={index} {...wire(link)}>
+          {whole && (
+            <title>{`${link.edge.label}, ${nameOf(link.from)} → ${nameOf(link.to)}`}</title>
+          )}
+          {whole && isLit(link) && <path class="line far" d={whole} />}
+          <path class="reach" d={path} />
+          <path class="line" d={path} />
+          {tip && <path class="tip" d={`M${tip}l-3.5,-6h7z`} />}
+        </g>
+      ))}
+      {wires.map(
         ({ link, label }, index) =>
-          label &&
-          !hidden(link) && (
+          label && (
             <text
               key={`label${index}`}
               x={label[0]}

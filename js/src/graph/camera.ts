@@ -86,12 +86,14 @@ export class Camera {
   }
 
   /** Centres on `rect` at a readable size, unless it can be read where it is. */
-  show(rect: Rect): void {
-    this.whenSized((_, height) => {
+  show(rect: Rect & { parent?: Rect }): void {
+    this.whenSized((width, height) => {
       const zoom = Math.max(this.centre.peek().zoom, READABLE_ZOOM);
       if (zoom === this.centre.peek().zoom && contains(this.window.peek(), rect, MARGIN)) return;
       const y = rect.y + Math.min(rect.height, (0.8 * height) / zoom) / 2;
-      this.moveTo({ x: rect.x + rect.width / 2, y, zoom });
+      // The box around it is worth seeing whole, if it fits.
+      const framed = rect.parent && rect.parent.width * zoom < width ? rect.parent : rect;
+      this.moveTo({ x: framed.x + framed.width / 2, y, zoom });
     });
   }
 

@@ -72,7 +72,8 @@ export function neighbour({ shapes }: Drawing, from: Shape, key: string): Shape 
     const down = key === "ArrowDown";
     const inOrder = closed.sort((a, b) => a.node.start - b.node.start);
     // The op at the other end may be hidden; the next one that shows is then close enough.
-    found = (from.parent?.inner?.links ?? [])
+    found = (from.parent?.inner?.wires ?? [])
+      .map(({ link }) => link)
       .filter((link) => (down ? link.from : link.to) === from.position)
       .map(({ edge, sent: [op = 0] }) =>
         down

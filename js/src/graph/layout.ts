@@ -1,19 +1,21 @@
 /**
  * Lays out one scope, given the layouts of the boxes that are open in it.
  *
- * dagre orders each row and gives the x of everything. Wires are then drawn straight through rows
- * and bend only in the gaps between them, so none can cross a node, however tall its neighbour is.
- * A tensor that enters or leaves gets a port on the border, which the scope around it wires to.
+ * Wires run straight through rows and bend only in the gaps between them, so none can cross a
+ * node, however tall its neighbour is. A tensor that enters or leaves gets a port on the border,
+ * which the scope around it wires to.
  */
 
-import { layout as dagre, Graph } from "@dagrejs/dagre";
 import type { Node, Scope } from "../generated/graph/schema";
-import { type Link, linksOf, OUTSIDE, type Presence, rowsOf } from "./links";
+import { type Link, linksOf, OUTSIDE, type Presence, rowsOf, weightsOf } from "./links";
 import { HEADER, headerWidth, labelWidth, sizeOf } from "./measure";
+import { type Cell, type Pin, type Step, straighten, untangle, xOf } from "./rows";
 
-const PADDING = 20;
-const LABEL_HEIGHT = 17;
+const PADDING = 22;
+const LABEL_HEIGHT = 18;
 const ARROW_SPACING = 14;
+
+export type Point = [x: number, y: number];
 
 export interface Rect {
   x: number;
@@ -31,9 +33,10 @@ export interface Placed extends Rect {
 export interface Wire {
   link: Link;
   path: string;
-  /** Where the arrowhead and the shape go, if this wire has them. */
-  tip?: [number, number];
-  label?: [number, number];
+  tip?: Point;
+  label?: Point;
+  /** The whole of a far link, whose `path` is only a stub at each end. */
+  whole?: string;
 }
 
 interface Port {
@@ -45,21 +48,21 @@ export interface Layout {
   width: number;
   height: number;
   placed: Placed[];
-  links: Link[];
   wires: Wire[];
   inlets: Port[];
   outlets: Port[];
 }
 
-/** A link with its x in each row from `top` on. Either end may fan out to several ports. */
+/** A link with a pin in each row that it touches. */
 interface Route {
   link: Link;
-  top: number;
-  starts: number[];
-  through: number[];
-  ends: number[];
-  labelled: boolean;
+  start: Pin;
+  through: Pin[];
+  end: Pin;
+  labelled?: boolean;
 }
+
+const pinsOf = ({ start, through, end }: Route) => [start, ...through, end];
 
 export function layOut(
   box: Node,
@@ -70,167 +73,199 @@ export function layOut(
   const links = linksOf(scope, presence);
   const near = links.filter((link) => !link.far);
   const rows = rowsOf(scope.nodes, near);
-  const placed = scope.nodes.flatMap((node, position): Placed[] => {
+  const placed = new Map<number, Placed & { cell: Cell }>();
+  scope.nodes.forEach((node, position) => {
+    if (presence[position] !== "shown") return;
     const inner = inners[position];
-    const labels = tensorsOf(near, position).map((link) => labelWidth(link.edge.label));
-    const { width, height } = inner ?? sizeOf(node, sum(labels));
-    const shown = presence[position] === "shown";
-    return shown ? [{ node, position, inner, x: 0, y: 0, width, height }] : [];
+    const { width, height } = inner ?? sizeOf(node, labelsWidth(tensorsOf(near, position)));
+    const cell = { row: rows[position] ?? 0, width, x: position };
+    placed.set(position, { node, position, inner, x: 0, y: 0, width, height, cell });
   });
-  const last = Math.max(0, ...placed.map(({ position }) => rows[position] ?? 0)) + 1;
-  const { routes, width } = arrange(box, placed, near, rows, last);
-  for (const each of placed) attach(each, routes);
+  const nodes = [...placed.values()];
+  const last = Math.max(0, ...nodes.map(({ cell }) => cell.row)) + 1;
 
-  const { tops, bottoms } = stack(placed, routes, rows, last);
-  const at = new Map(placed.map((each) => [each.position, each]));
-  const wires = routes.map((route): Wire => {
-    const { link, top, starts, through, ends } = route;
-    const [from, to] = [at.get(link.from), at.get(link.to)];
-    const startY = from ? from.y + from.height : 0;
-    const endY = to ? to.y : (tops[last] ?? 0);
-    const stops = [starts, ...through.map((x) => [x]), ends];
-    let path = starts.map((x) => `M${x},${startY}V${bottoms[top]}`).join("");
-    stops.slice(1).forEach((xs, step) => {
-      const row = top + step + 1;
-      const [y0, y1] = [bottoms[row - 1] ?? 0, tops[row] ?? 0];
-      const down = xs === ends ? endY : bottoms[row];
-      for (const x0 of stops[step] ?? []) {
-        for (const x1 of xs) path += `M${x0},${y0}${bend(x0, y0, x1, y1 - 5)}V${down}`;
-      }
-    });
-    return {
-      link,
-      path,
-      tip: to && !to.inner ? [ends[0] ?? 0, endY] : undefined,
-      label: route.labelled ? [starts[0] ?? 0, startY + LABEL_HEIGHT - 4] : undefined,
-    };
+  const ports = new Map<string, Cell>();
+  const pinAt = (position: number, side: "inlets" | "outlets", ops: number[]): Pin => {
+    const each = placed.get(position);
+    if (each) {
+      const [x = each.width / 2] = portsOf(each, side, ops);
+      return { cell: each.cell, offset: x - each.width / 2 };
+    }
+    const [key, row] = [`${side}${ops[0]}`, side === "outlets" ? 0 : last];
+    const cell = ports.get(key) ?? { row, width: 0, x: ops[0] ?? 0 };
+    ports.set(key, cell);
+    return { cell, offset: 0 };
+  };
+  const routes = near.map((link): Route => {
+    const start = pinAt(link.from, "outlets", link.sent);
+    const end = pinAt(link.to, "inlets", link.edge.ops);
+    const through = Array.from({ length: end.cell.row - start.cell.row - 1 }, (_, step) => ({
+      cell: { row: start.cell.row + step + 1, width: 0, x: scope.nodes.length },
+      offset: 0,
+    }));
+    return { link, start, through, end };
   });
-  const ports = (end: "from" | "to") =>
-    routes
-      .filter(({ link }) => link[end] === OUTSIDE)
-      .map(({ link, starts, ends }) => ({
-        ops: end === "from" ? link.sent : link.edge.ops,
-        x: (end === "from" ? starts : ends)[0] ?? 0,
-      }));
-  const height = tops[last] ?? 0;
-  return { width, height, placed, links, wires, inlets: ports("from"), outlets: ports("to") };
+  const cells = [...new Set([...nodes, ...routes.flatMap(pinsOf)].map(({ cell }) => cell))];
+  const steps = stepsOf(routes, weightsOf(scope.nodes, near));
+  const closed = nodes.filter(({ inner }) => !inner);
+  untangle(cells, steps);
+  for (const each of closed) spreadLabels(each.position, routes);
+  straighten(cells, steps);
+  const width = frame(box, cells);
+  for (const each of nodes) each.x = each.cell.x - each.width / 2;
+  for (const each of closed) spreadArrows(each, routes);
+  const bands = stack(box, nodes, steps, last);
+  const height = bands[last]?.top ?? 0;
+
+  const wires = routes.map((route) => wireOf(route, placed, bands));
+  for (const link of links) if (link.far) wires.push(stubsOf(link, placed, width, height));
+  const inlets = routes.filter(({ link }) => link.from === OUTSIDE);
+  const outlets = routes.filter(({ link }) => link.to === OUTSIDE);
+  return {
+    width,
+    height,
+    placed: nodes,
+    wires,
+    inlets: inlets.map(({ link, start }) => ({ ops: link.sent, x: xOf(start) })),
+    outlets: outlets.map(({ link, end }) => ({ ops: link.edge.ops, x: xOf(end) })),
+  };
 }
 
-/** Sets the x of every node, and routes each link between the centres of its ends. */
-function arrange(box: Node, placed: Placed[], links: Link[], rows: number[], last: number) {
-  const graph = new Graph({ multigraph: true }).setGraph({ nodesep: 30, edgesep: 14 });
-  const ends = links.map(({ from, to, sent, edge }) => ({
-    v: from === OUTSIDE ? `in${sent[0]}` : `n${from}`,
-    w: to === OUTSIDE ? `out${edge.ops[0]}` : `n${to}`,
-    top: rows[from] ?? 0,
-    bottom: rows[to] ?? last,
-  }));
-  // Everything on top hangs from one point, which makes dagre's rows the same as ours.
-  graph.setNode("hook", { width: 0, height: 0 });
-  for (const { position, width } of placed) {
-    graph.setNode(`n${position}`, { width, height: 1 });
-    const hangs = rows[position] === 1 && !links.some(({ to }) => to === position);
-    if (hangs) graph.setEdge("hook", `n${position}`, { minlen: 2 });
-  }
-  ends.forEach(({ v, w, top, bottom }, index) => {
-    for (const port of [v, w])
-      if (!graph.hasNode(port)) graph.setNode(port, { width: 1, height: 1 });
-    if (top === 0) graph.setEdge("hook", v, {});
-    graph.setEdge(v, w, { minlen: bottom - top }, `e${index}`);
-  });
-  dagre(graph);
-
-  const xOf = (id: string): number => graph.node(id).x;
-  const columns = ends.map(({ v, w }, index): number[] => {
-    // dagre adds a point in every row and in every gap; the first and last are on the nodes.
-    const points: { x: number }[] = graph.edge(v, w, `e${index}`).points.slice(1, -1);
-    return [xOf(v), ...points.filter((_, at) => at % 2).map(({ x }) => x), xOf(w)];
-  });
-  for (const each of placed) each.x = xOf(`n${each.position}`) - each.width / 2;
-  const xs = [...placed.flatMap(({ x, width }) => [x, x + width]), ...columns.flat()];
-  const [left, right] = xs.length ? [Math.min(...xs), Math.max(...xs)] : [0, 0];
-  // Wires come in through the header, so they have to clear the title.
-  const inlets = columns.filter((_, index) => ends[index]?.top === 0).map(([x = 0]) => x - left);
-  const title = headerWidth(box);
-  const margin = Math.max(PADDING, title - Math.min(...inlets), (title + 24 - right + left) / 2);
-  const shift = (x: number) => Math.round(x - left + margin);
-  for (const each of placed) each.x = shift(each.x);
-  const routes = links.map((link, index): Route => {
-    const xs = (columns[index] ?? []).map(shift);
-    const [starts, through, last] = [xs.slice(0, 1), xs.slice(1, -1), xs.slice(-1)];
-    return { link, top: ends[index]?.top ?? 0, starts, through, ends: last, labelled: false };
-  });
-  return { routes, width: Math.round(right - left + 2 * margin) };
+/** Where these tensors cross the border of an open box, from its left side. */
+function portsOf({ inner }: Placed, side: "inlets" | "outlets", ops: number[]): number[] {
+  if (!inner) return [];
+  const found = inner[side].filter((port) => port.ops.some((op) => ops.includes(op)));
+  return found.length ? [...new Set(found.map(({ x }) => x))] : [inner.width - PADDING / 2];
 }
 
-/** Moves the ends of a node's routes from its centre to its ports, or spreads them out. */
-function attach({ position, x, width, inner }: Placed, routes: Route[]): void {
+function stepsOf(routes: Route[], weights: number[]): Step[] {
+  return routes.flatMap((route, at) =>
+    [...route.through, route.end].map((bottom, step) => {
+      const top = route.through[step - 1] ?? route.start;
+      // A long wire that wobbles looks worse than any bend at a node.
+      const passing = !top.cell.width && !bottom.cell.width && step > 0 && bottom !== route.end;
+      return { top, bottom, weight: passing ? Number.MAX_SAFE_INTEGER : (weights[at] ?? 0) };
+    }),
+  );
+}
+
+/** Gives each tensor that leaves a node its own exit, with room for its shape. */
+function spreadLabels(position: number, routes: Route[]): void {
+  const next = ({ through, end }: Route) => xOf(through[0] ?? end);
   const leaving = routes.filter(({ link }) => link.from === position);
-  const arriving = routes.filter(({ link }) => link.to === position);
-  if (inner) {
-    const portsFor = (ports: Port[], ops: number[]) => {
-      const found = ports.filter((port) => port.ops.some((op) => ops.includes(op)));
-      return found.length ? [...new Set(found.map((port) => x + port.x))] : [x + width - 40];
-    };
-    for (const route of leaving) route.starts = portsFor(inner.outlets, route.link.sent);
-    for (const route of arriving) route.ends = portsFor(inner.inlets, route.link.edge.ops);
-    return;
-  }
-  const next = (route: Route) => route.through[0] ?? route.ends[0] ?? 0;
   const links = leaving.sort((a, b) => next(a) - next(b)).map(({ link }) => link);
   const tensors = tensorsOf(links, position);
-  let cursor = x + (width - sum(tensors.map(({ edge }) => labelWidth(edge.label)))) / 2;
-  for (const tensor of tensors) {
-    const room = labelWidth(tensor.edge.label);
-    for (const route of leaving.filter(({ link }) => sameTensor(link, tensor))) {
-      route.starts = [Math.round(cursor + room / 2)];
-      route.labelled = route.link === tensor;
-    }
-    cursor += room;
+  for (const route of leaving) {
+    const at = tensors.findIndex((tensor) => sameTensor(tensor, route.link));
+    const [before, after] = [tensors.slice(0, at), tensors.slice(at + 1)];
+    route.start.offset = Math.round((labelsWidth(before) - labelsWidth(after)) / 2);
+    route.labelled = tensors[at] === route.link;
   }
-  const previous = (route: Route) => route.through.at(-1) ?? route.starts[0] ?? 0;
-  const spacing = Math.min(ARROW_SPACING, (width - 20) / arriving.length);
-  arriving.sort((a, b) => previous(a) - previous(b));
-  arriving.forEach((route, order) => {
-    // Straight down where the node is wide enough, but never past a neighbour's place.
-    const floor = order ? (arriving[order - 1]?.ends[0] ?? 0) + spacing : x + 16;
-    const ceiling = x + width - 16 - spacing * (arriving.length - 1 - order);
-    route.ends = [Math.round(Math.min(ceiling, Math.max(floor, previous(route))))];
-  });
 }
 
-/** Sets the y of every node. A gap is as tall as its labels and its widest bend need. */
-function stack(placed: Placed[], routes: Route[], rows: number[], last: number) {
-  const sideways = new Array<number>(last + 1).fill(0);
-  for (const { top, starts, through, ends } of routes) {
-    const xs = [starts[0] ?? 0, ...through, ends[0] ?? 0];
-    xs.slice(1).forEach((x, step) => {
-      const row = top + step + 1;
-      sideways[row] = Math.max(sideways[row] ?? 0, Math.abs(x - (xs[step] ?? 0)));
-    });
+/** Brings wires straight down where the node is wide enough, but never past a neighbour. */
+function spreadArrows({ position, x, width }: Placed, routes: Route[]): void {
+  const previous = ({ through, start }: Route) => xOf(through.at(-1) ?? start);
+  const arriving = routes.filter(({ link }) => link.to === position);
+  const spacing = Math.min(ARROW_SPACING, (width - 32) / arriving.length);
+  let floor = x + 16;
+  for (const [order, route] of arriving.sort((a, b) => previous(a) - previous(b)).entries()) {
+    const ceiling = x + width - 16 - spacing * (arriving.length - 1 - order);
+    const tip = Math.round(Math.min(ceiling, Math.max(floor, previous(route))));
+    route.end.offset = tip - route.end.cell.x;
+    floor = tip + spacing;
   }
-  const [tops, bottoms] = [[0], [HEADER - 8]];
+}
+
+/** Shifts the cells into their box and returns its width. Wires come in clear of the title. */
+function frame(box: Node, cells: Cell[]): number {
+  const title = headerWidth(box);
+  const inlets = cells.filter(({ row }) => !row).map(({ x }) => x);
+  const first = Math.min(...cells.map(({ x, width }) => x - width / 2)) - PADDING;
+  const last = Math.max(...cells.map(({ x, width }) => x + width / 2)) + PADDING;
+  const left = Math.min(first, ...inlets.map((x) => x - title));
+  // The room that the title takes on the left is matched on the right, which centres a chain.
+  const right = Math.max(last, Math.min(last + first - left, Math.max(...inlets) + title));
+  const width = 2 * Math.ceil(Math.max(right - left || 0, title + PADDING) / 2);
+  for (const cell of cells) cell.x = Math.round(cell.x + (width - left - right) / 2);
+  return width;
+}
+
+type Band = { top: number; bottom: number };
+
+/** Sets the y of every node. A gap is as tall as its labels and its widest bend need. */
+function stack(box: Node, nodes: (Placed & { cell: Cell })[], steps: Step[], last: number): Band[] {
+  const bands = [{ top: 0, bottom: box.key ? HEADER - 8 : 0 }];
   for (let row = 1; row <= last; row++) {
-    const top = Math.round(
-      (bottoms.at(-1) ?? 0) + 11 + Math.min(30, 1.3 * (sideways[row] ?? 0) ** 0.5),
-    );
+    const arriving = steps.filter(({ bottom }) => bottom.cell.row === row);
+    const slant = Math.max(0, ...arriving.map((it) => Math.abs(xOf(it.top) - xOf(it.bottom))));
+    const top = Math.round((bands.at(-1)?.bottom ?? 0) + 11 + Math.min(30, 1.5 * slant ** 0.5));
     let bottom = top;
-    for (const each of placed.filter(({ position }) => rows[position] === row)) {
+    for (const each of nodes.filter(({ cell }) => cell.row === row)) {
       each.y = top;
       bottom = Math.max(bottom, top + each.height + (each.inner ? 6 : LABEL_HEIGHT));
     }
-    tops.push(top);
-    bottoms.push(bottom);
+    bands.push({ top, bottom });
   }
-  return { tops, bottoms };
+  return bands;
 }
 
-function bend(x0: number, y0: number, x1: number, y1: number): string {
-  const middle = (y0 + y1) / 2;
-  return x0 === x1 ? "" : `C${x0},${middle + 4} ${x1},${middle - 4} ${x1},${y1}`;
+function wireOf(route: Route, placed: Map<number, Placed>, bands: Band[]): Wire {
+  const { link, start, through, end } = route;
+  const [from, to] = [placed.get(link.from), placed.get(link.to)];
+  const band = (step: number) => bands[start.cell.row + step] ?? { top: 0, bottom: 0 };
+  // A bundle fans out to every port that an open box has for its tensors.
+  const fan = (pin: Pin, at: Placed | undefined, side: "inlets" | "outlets", ops: number[]) =>
+    at?.inner ? portsOf(at, side, ops).map((x) => at.x + x) : [xOf(pin)];
+  const starts = fan(start, from, "outlets", link.sent);
+  const stops = [
+    starts,
+    ...through.map((pin) => [xOf(pin)]),
+    fan(end, to, "inlets", link.edge.ops),
+  ];
+  const [startY, endY] = [from ? from.y + from.height : 0, band(through.length + 1).top];
+  let path = starts.map((x) => `M${x},${startY}V${band(0).bottom}`).join("");
+  stops.slice(1).forEach((xs, step) => {
+    const [y0, y1] = [band(step).bottom, band(step + 1).top - 5];
+    const down = step === through.length ? endY : band(step + 1).bottom;
+    const middle = (y0 + y1) / 2;
+    for (const x0 of stops[step] ?? []) {
+      for (const x1 of xs) {
+        const bend = x0 === x1 ? "" : `C${x0},${middle + 4} ${x1},${middle - 4} ${x1},${y1}`;
+        path += `M${x0},${y0}${bend}V${down}`;
+      }
+    }
+  });
+  return {
+    link,
+    path,
+    tip: to && !to.inner ? [xOf(end), endY] : undefined,
+    label: route.labelled ? [xOf(start), startY + LABEL_HEIGHT - 4] : undefined,
+  };
 }
 
-const sum = (values: number[]) => values.reduce((total, value) => total + value, 0);
+/** A short line with a ring: beside a closed node, or at the port of an open box. */
+function stubsOf(link: Link, placed: Map<number, Placed>, width: number, height: number): Wire {
+  let path = "";
+  const stub = (at: Placed | undefined, sign: 1 | -1, ops: number[]): Point => {
+    if (!at) return sign > 0 ? [width - PADDING / 2, 0] : [width - PADDING / 2, height];
+    const [port] = portsOf(at, sign > 0 ? "outlets" : "inlets", ops);
+    const x = at.x + (port ?? (sign > 0 ? at.width : 0));
+    const y = at.y + (port === undefined ? at.height / 2 : sign > 0 ? at.height : 0);
+    const [dx, dy] = port === undefined ? [sign, 0] : [0, sign];
+    const ring = `a2.5,2.5 0 1 0 ${5 * dx},${5 * dy}a2.5,2.5 0 1 0 ${-5 * dx},${-5 * dy}`;
+    path += `M${x},${y}l${6 * dx},${6 * dy}${ring}`;
+    return [x + 11 * dx, y + 11 * dy];
+  };
+  const [x0, y0] = stub(placed.get(link.from), 1, link.sent);
+  const [x1, y1] = stub(placed.get(link.to), -1, link.edge.ops);
+  const [out, back] = [link.from === OUTSIDE ? 0 : 40, link.to === OUTSIDE ? 0 : 40];
+  const whole = `M${x0},${y0}C${x0 + out},${y0 + 30} ${x1 - back},${y1 - 30} ${x1},${y1}`;
+  return { link, path, whole };
+}
+
+const labelsWidth = (links: Link[]) =>
+  links.reduce((sum, { edge }) => sum + labelWidth(edge.label), 0);
 
 const sameTensor = (a: Link, b: Link) =>
   a.edge.ops[0] === b.edge.ops[0] && a.edge.label === b.edge.label;

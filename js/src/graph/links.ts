@@ -53,3 +53,19 @@ export function rowsOf(nodes: Node[], links: Link[]): number[] {
   }
   return rows;
 }
+
+/** For each link, the ops on the longest path through it. The heaviest path is the backbone. */
+export function weightsOf(nodes: Node[], links: Link[]): number[] {
+  const longest = (near: "from" | "to", far: "from" | "to", order: [number, Node][]) => {
+    const ops = new Map<number, number>();
+    for (const [position, { start, stop, params }] of order) {
+      const before = links.filter((link) => link[near] === position).map((link) => link[far]);
+      const own = stop - start + (params ? 1 : 0);
+      ops.set(position, own + Math.max(0, ...before.map((other) => ops.get(other) ?? 0)));
+    }
+    return ops;
+  };
+  const above = longest("to", "from", [...nodes.entries()]);
+  const below = longest("from", "to", [...nodes.entries()].reverse());
+  return links.map(({ from, to }) => (above.get(from) ?? 0) + (below.get(to) ?? 0));
+}

@@ -23,16 +23,16 @@ export function clip(text: string): string {
 
 export const titleOf = (node: Node) => clip(node.title) + (node.repeats ? ` ×${node.repeats}` : "");
 export const titleWidth = (node: Node) => widthOf(titleOf(node), "600 13px");
-export const labelWidth = (label: string) => widthOf(label, "10px") + 12;
+export const labelWidth = (label: string) => widthOf(label, "11px") + 12;
 
 /** What the header of an open box shows after its toggle. */
 export function headerWidth(node: Node): number {
-  return node.key ? TOGGLE + titleWidth(node) + widthOf(clip(node.subtitle), "10.5px") + 22 : 0;
+  return node.key ? TOGGLE + titleWidth(node) + widthOf(clip(node.subtitle), "11px") + 22 : 0;
 }
 
 export function sizeOf(node: Node, atLeast: number): { width: number; height: number } {
-  const text = Math.max(titleWidth(node), widthOf(clip(node.subtitle), "10.5px"));
+  const text = Math.max(titleWidth(node), widthOf(clip(node.subtitle), "11px"));
   const width = Math.max(text + (node.scope ? 2 * TOGGLE + 8 : 26), atLeast, 84);
   // An even width keeps the centre on a whole pixel.
-  return { width: 2 * Math.ceil(width / 2), height: node.subtitle ? 36 : 24 };
+  return { width: 2 * Math.ceil(width / 2), height: node.subtitle ? 37 : 24 };
 }

@@ -65,8 +65,10 @@ function Actions({ app, place, details }: { app: App; place: Place; details?: De
   return (
     <div class="actions">
       {details && <Copy text={expressionFor(app, details)} />}
-      {cone("Upstream")}
-      {cone("Downstream")}
+      <span class="cones">
+        {cone("Upstream")}
+        {cone("Downstream")}
+      </span>
     </div>
   );
 }

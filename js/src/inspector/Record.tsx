@@ -60,13 +60,13 @@ function Argument({ app, details, arg }: Props & { arg: Arg }) {
 
 /** What a box adds up to. */
 export function totals(node: Node): Fact[] {
-  const partial = node.uncounted
-    ? `, without ${count(node.uncounted)} ops that have no formula`
-    : "";
+  const partial = !!node.uncounted && (
+    <span class="muted"> + {count(node.uncounted)} ops with no formula</span>
+  );
   return [
     ["Ops", (node.stop - node.start).toLocaleString("en")],
     ["Parameters", (node.params ?? 0).toLocaleString("en")],
-    ["FLOPs", node.flops == null ? "unknown" : count(node.flops) + partial],
+    ["FLOPs", node.flops == null ? "unknown" : [count(node.flops), partial]],
     ["Output bytes", bytes(node.nbytes ?? 0)],
   ];
 }

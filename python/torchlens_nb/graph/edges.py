@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.schema import OUTSIDE, Edge, Node
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Shape
+from torchlens_nb.records.schema import OpRecord, Shape
 
 # More tensors than this between two nodes are drawn as one edge, which names only so many.
 MAX_PARALLEL = 3
 MAX_LISTED = 32
-# This many long edges from one tensor, or more into one node, are a hairball.
+# This many long edges from one tensor, or into one node, are a hairball.
 HUB = 3
 # The rows that all the edges of a scope may cross together. Layout time follows this.
 MAX_CROSSED_ROWS = 300
@@ -35,8 +35,7 @@ def edges_between(recording: Recording, nodes: Sequence[Node]) -> list[Edge]:
     ops, harmful, fault = recording.document.ops, verdict_of(recording).harmful, fault_of(recording)
     edges = []
     for (source, target), readers in _crossings(recording, nodes).items():
-        tensors = sorted(readers, key=lambda op: (readers[op] != fault, op))
-        for bundle in [tensors] if len(tensors) > MAX_PARALLEL else [[op] for op in tensors]:
+        for bundle in _bundles(ops, readers, fault):
             first = bundle[0]
             label = f"{len(bundle):,} tensors" if bundle[1:] else shape_text(ops[first].shape)
             edge = Edge(source, target, tuple(bundle[:MAX_LISTED]), readers[first], label)
@@ -47,6 +46,16 @@ def edges_between(recording: Recording, nodes: Sequence[Node]) -> list[Edge]:
             edges.append(edge)
     _mark_far(edges, len(nodes))
     return edges
+
+
+def _bundles(ops: list[OpRecord], readers: dict[int, int], fault: int | None) -> list[list[int]]:
+    """The tensors between two nodes as edges. What is only kept, as a cache is, travels apart."""
+    tensors = sorted(readers, key=lambda op: (readers[op] != fault, op))
+    kept = [op for op in tensors if ops[readers[op]].kind == "output"]
+    used = [op for op in tensors if ops[readers[op]].kind != "output"]
+    # Of many results, the last is usually the main one.
+    bundles = [[op] for op in used] if len(used) <= MAX_PARALLEL else [used[:-1], used[-1:]]
+    return [*bundles, kept] if kept else bundles
 
 
 def _crossings(
@@ -91,7 +100,8 @@ def _mark_far(edges: list[Edge], count: int) -> None:
     for edge in sorted(edges, key=crossed):
         # The shortest edge from each node, or from each tensor that enters, keeps it in place.
         origin = edge.source if edge.source != OUTSIDE else count + edge.ops[0]
-        hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] > HUB
+        # Attention and a four-way `cat` have three long operands, and are no hubs.
+        hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] >= HUB + (edge.target != OUTSIDE)
         hub = hub and origin in drawn and crossed(edge) > 0
         edge.far = edge.state != "fault" and (hub or crossed(edge) + 1 > budget)
         if not edge.far:

@@ -17,8 +17,8 @@ FAN_OUT = 12
 GROUP_SIZE = 30
 MIN_REPEATS = 3
 MAX_PERIOD = 8
-# This many inputs, outputs or ops between blocks are a crowd.
-CROWD = 4
+# This many inputs or outputs of one name, or loose ops beside a fold, become a group.
+CROWD, BETWEEN_BLOCKS = 4, 3
 
 
 class Part(NamedTuple):
@@ -118,7 +118,7 @@ def _gather(recording: Recording, parts: list[Part]) -> list[Part]:
     gathered: list[Part] = []
     for crowd, members in groupby(parts, crowd_of):
         run = list(members)
-        if crowd and len(run) >= CROWD:
+        if crowd and len(run) >= (BETWEEN_BLOCKS if crowd[0] == "op" else CROWD):
             gathered.append(_group(run)._replace(name=crowd[1]))
         else:
             gathered += run

@@ -1,5 +1,6 @@
 """Builds one scope on request, so that opening a model never costs more than what is shown."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
@@ -85,7 +86,8 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
 
 def _titles(op: OpRecord) -> tuple[str, str]:
     if op.kind in ("input", "output", "opaque") and op.name:
-        return op.name, op.label
+        # The path of an output that is only a field or a key reads better as a name.
+        return re.sub(r"^\.|^\['(\w+)'\]", r"\1", op.name), op.label
     return op.label, "failed" if op.kind == "failed" else ""
 
 
