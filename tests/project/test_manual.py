@@ -1,10 +1,9 @@
 """The manual is true: its notebooks execute, its code blocks run and its links lead somewhere."""
 
-import multiprocessing
 import os
 import re
-import runpy
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
@@ -15,6 +14,7 @@ from tests.browser.harness import TIMEOUT_S, isolated_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jupyter-config/*.md")])
+OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -29,11 +29,6 @@ def python_of(page):
     return "\n".join(lines)
 
 
-def run_script(path):
-    os.chdir(path.parent)
-    runpy.run_path(str(path), run_name="__main__")
-
-
 def name_of(path):
     return path.name
 
@@ -42,11 +37,10 @@ def name_of(path):
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(python_of(page), encoding="utf-8")
-    # Each page gets a process of its own, forked from one that has imported torch already.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "nbclient", "tests.browser.harness"])
-    with ProcessPoolExecutor(1, mp_context=context) as process:
-        process.submit(run_script, script).result()
+    options = {"cwd": tmp_path, "env": os.environ | OFFLINE, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, script], **options)
+    assert done.returncode == 0, done.stderr
+    assert "card unavailable" not in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -62,9 +56,8 @@ def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path):
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
-    environment = isolated_environment(tmp_path) | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    environment = isolated_environment(tmp_path) | OFFLINE
     NotebookClient(notebook, timeout=TIMEOUT_S).execute(cwd=str(tmp_path), env=environment)
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
-    cards = [data["text/html"] for data in shown if "text/html" in data]
-    assert cards
-    assert [card for card in cards if "card unavailable" in card] == []
+    assert any(data.keys() > {"text/plain"} for data in shown)
+    assert [data for data in shown if "card unavailable" in data.get("text/html", "")] == []

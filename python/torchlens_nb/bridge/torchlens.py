@@ -6,6 +6,7 @@ the same.
 """
 
 import math
+import weakref
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -70,7 +71,7 @@ class _Converter:
         # One tensor object stands for each op and parameter, so that calls can be encoded again.
         self.op_tensors: dict[str, torch.Tensor] = {}
         self.param_tensors: dict[str, torch.Tensor] = {}
-        self.flow = Dataflow(lambda tensor: Binding(tensor, None, None, None, 0))
+        self.flow = Dataflow(lambda tensor: Binding(weakref.ref(tensor), None, None, None, 0))
         self.watch = Watch(self.ops, {}, lambda step, value: None)
 
     def convert(self) -> Recording:
@@ -164,13 +165,14 @@ class _Converter:
             call = Invocation(op.func, arguments.args, arguments.kwargs) if repeatable else None
             self.watch.check(Step(record, self.flow.lookup(tensor), arguments, call), value)
         else:
+            self.watch.flush()
             # Nothing shows that bad cells which enter an unsaved op were discarded.
             held = [found for parent in record.parents if (found := self.ops[parent].nonfinite)]
             record.harmed_by = tuple({origin for found in held for origin in found.origins})
 
     def _bind(self, value: torch.Tensor | None, op: int | None, param: int | None) -> torch.Tensor:
         tensor = torch.zeros(()) if value is None else value
-        self.flow.bindings[id(tensor)] = Binding(tensor, op, param, None, 0)
+        self.flow.bindings[id(tensor)] = Binding(weakref.ref(tensor), op, param, None, 0)
         return tensor
 
     def _arguments(self, op: Any) -> tuple[tuple[Any, ...], dict[str, Any], bool]:
