@@ -59,9 +59,10 @@ def test_the_code_formula_computes_the_function():
 
 def test_operand_numbers_and_boundaries():
     text = "\n".join(lines(traced(lambda x: x * x + x.detach(), 3.0)))
-    assert "∂v₁/∂x[1] = x = 3" in text
+    assert "∂v₁/∂x⁽¹⁾ = x = 3" in text
     assert "through v₁, operand 1" in text
     assert "v₂ = detach(x) = detach(3) = 3   # stop-gradient" in text
+    assert "v̄₂ = 0   # stop-gradient" in text
     assert "= 3 + 3 + 0 = 6" in text
 
 

@@ -142,6 +142,19 @@ def test_checkpointing_changes_no_adjoint(reentrant, how):
             assert_close(op.grad, twin.grad, msg=op.label)
     assert_close(log["block.0.weight"].grad, plain["block.0.weight"].grad)
     assert_contributions_add_up(log)
+    assert not log.notices
+
+
+def test_no_grad_inside_a_reentrant_checkpoint_is_owned_up_to():
+    def normalise(x):
+        with torch.no_grad():
+            scale = x.max()
+        return x / scale
+
+    x = torch.tensor([1.0, 2.0])
+    log = tl.trace(lambda x: checkpoint(normalise, x, use_reentrant=True), x, backward=torch.sum)
+    assert log["input_1"].grad.tolist() == [0.5, 0.5]
+    assert "not reliable" in log.notices[0]
 
 
 class Reverse(torch.autograd.Function):

@@ -6,6 +6,7 @@ into the document, where files find them.
 """
 
 from bisect import bisect_right
+from contextlib import suppress
 
 import torch
 
@@ -13,6 +14,7 @@ from torchlens_nb.analysis.contributions import (
     CHECKPOINT,
     Quantity,
     Use,
+    contributions_to,
     hands_on,
     is_custom,
     is_seed,
@@ -44,6 +46,7 @@ def complete(recording: Recording, keep: Keep) -> None:
     unseen = _written_views(recording) | _handed_on(recording) | _checkpointed(recording)
     for index in sorted(unseen, reverse=True):
         _add_up(recording, ops[index], keep)
+    _check_checkpoints(recording, unseen)
     _blame(recording)
     for op in ops:
         if op.kind == "output":
@@ -136,6 +139,23 @@ def _add_up(recording: Recording, op: OpRecord, keep: Keep) -> None:
         total = sum(flows[1:], flows[0])
         op.grad = as_gradient(measure(total))
         keep("op_grad", op.index, total)
+
+
+def _check_checkpoints(recording: Recording, derived: set[int]) -> None:
+    """Replay cannot see a `no_grad` in a checkpoint, but what comes out must match autograd."""
+    document = recording.document
+    inside = (op for op in document.ops if op.autograd_function == CHECKPOINT and op.grad)
+    for index in sorted({parent for op in inside for parent in op.parents} - derived):
+        with suppress(*_CANNOT_REPLAY):
+            quantity = Quantity("op", index)
+            grad = quantity.adjoint(recording)
+            total = sum(part.value for part in contributions_to(recording, quantity))
+            if (total - grad).norm() > 0.05 * grad.norm():
+                text = (
+                    f"The gradients in the checkpoint that reads {document.ops[index].label} are "
+                    "not reliable: it may use no_grad inside. Use use_reentrant=False."
+                )
+                document.notices.append(Notice("checkpoint_gradients", text))
 
 
 def _blame(recording: Recording) -> None:

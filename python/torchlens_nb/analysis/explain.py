@@ -12,6 +12,7 @@ from torchlens_nb.analysis.contributions import (
     Quantity,
     Use,
     contributions_to,
+    is_custom,
     is_seed,
     kind_of,
     quantity_of,
@@ -107,7 +108,9 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
     if both and document.backward is None:
         steps.notes.append(f"Forward only: {WHY_MISSING['no_grad']}.")
     elif both:
-        order = [q for q in (*made[::-1], *given) if q in inputs or q.record(recording).grad]
+        # Inputs and boundaries get a card even with no gradient, to say why there is none.
+        always = inputs + [Quantity("op", op.index) for op in ops if _is_boundary(recording, op)]
+        order = [q for q in (*made[::-1], *given) if q in always or q.record(recording).grad]
         steps.backward = [author.adjoint_card(quantity) for quantity in order]
     if chosen is not None:
         total = sum(op.kind in ("op", "opaque") for op in document.ops)
@@ -182,9 +185,10 @@ class _Author:
             self._number(_arg_for(quantity)),
         )
         card = Card(_key("primal", quantity), op.label, equation)
-        operands = (quantity_of(arg).record(self.recording) for arg in op.args if arg.is_tensor)
-        if not op.requires_grad and "float" in op.dtype and any(o.grad for o in operands):
-            card.tags.append("custom function" if op.autograd_function else "stop-gradient")
+        if is_custom(op) and op.autograd_function:
+            card.tags.append(f"in {op.autograd_function}")
+        elif _is_boundary(self.recording, op):
+            card.tags.append("stop-gradient")
         if op.intervention:
             card.tags.append(op.intervention)
         return card
@@ -236,7 +240,7 @@ class _Author:
         consumer, arg = Quantity("op", op.index), op.args[use.operand]
         name, result = self.name(quantity), self.name(consumer)
         twice = sum(each.consumer == op.index for each in uses_of(self.recording, quantity)) > 1
-        mark = (f"[{use.operand}]" if writer.book else f"_{use.operand}") if twice else ""
+        mark = writer.operand(use.operand) if twice else ""
         caption = f"through {result}" + (f", operand {use.operand}" if twice else "")
         symbol = atom(writer.contribution(name, result) + mark, "contribution")
         if kind in ("stop", "unused"):
@@ -321,6 +325,13 @@ class _Author:
         with suppress(ValueUnavailableError):
             return quantity.adjoint(self.recording)
         return None
+
+
+def _is_boundary(recording: Recording, op: OpRecord) -> bool:
+    """Whether it reads a value that has a gradient, yet can pass none back."""
+    operands = (quantity_of(arg).record(recording) for arg in op.args if arg.is_tensor)
+    tracked = op.requires_grad or is_custom(op)
+    return not tracked and "float" in op.dtype and any(record.grad for record in operands)
 
 
 def _arg_for(quantity: Quantity) -> Arg:

@@ -25,6 +25,7 @@ _OPERATORS: dict[type[ast.operator], tuple[int, str, str]] = {
     ast.Pow: (POWER, "^", " ** "),
 }
 _MATHBOOK_NAMES = {"log": "ln", "sqrt": "√", "sum": "Σ", "sigmoid": "σ", "cdf": "Φ", "pdf": "φ"}  # noqa: RUF001
+_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
@@ -70,6 +71,10 @@ class Writer:
 
     def numbered(self, letter: str, number: int) -> str:
         return letter + (str(number).translate(_SUBSCRIPTS) if self.book else str(number))
+
+    def operand(self, position: int) -> str:
+        """Tells apart two uses of a value by one op."""
+        return f"⁽{str(position).translate(_SUPERSCRIPTS)}⁾" if self.book else f"_{position}"
 
     def adjoint(self, name: str) -> str:
         if not self.book:
