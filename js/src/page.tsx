@@ -2,10 +2,12 @@
 
 import { mountDiff } from "./compare/mount";
 import { mountReport } from "./report/mount";
+import { mountViewer } from "./viewer/mount";
 
 const APPS: Record<string, (host: HTMLElement, data: unknown) => void> = {
   report: mountReport,
   diff: mountDiff,
+  viewer: mountViewer,
 };
 
 const data = document.getElementById("tl-data");

@@ -97,6 +97,8 @@ def _report(arguments: argparse.Namespace) -> int:
     first = ranks.recordings[0] if ranks else recordings[0]
     verdict = verdict_of(first)
     print(ranks or (verdict.headline if options.share_safe else verdict))
+    if (failure := first.document.failure) and not options.share_safe:
+        print(f"{failure.type}: {failure.message}")
     for recording in recordings if "{rank}" in arguments.output else [first]:
         _say("Writing the report")
         path = write_report(
@@ -111,13 +113,15 @@ def _report(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> int:
     _check_outputs([arguments.output], [arguments.before, arguments.after])
 
+    from torchlens_nb.analysis.compare.diff import diff
     from torchlens_nb.api.targets import open_target
-    from torchlens_nb.export.comparison import write_comparison
+    from torchlens_nb.export.comparison import write_diff
 
     before, after = open_target(arguments.before, _say), open_target(arguments.after, _say)
     _say("Comparing")
-    tolerances = {"rtol": arguments.rtol, "atol": arguments.atol}
-    print(f"Wrote {write_comparison(before, after, arguments.output, **tolerances)}")
+    found = diff(before, after, rtol=arguments.rtol, atol=arguments.atol)
+    print(found.headline, *found.details, sep="\n")
+    print(f"Wrote {write_diff(found, arguments.output)}")
     return 0
 
 

@@ -62,6 +62,11 @@ def test_a_dropped_infinity_is_only_mentioned():
     assert "dropped before any parameter or input: relu_1_1" in str(log.health)
 
 
+def test_gradients_without_values_are_not_called_finite():
+    log = tl.trace(torch.sum, torch.empty(2, device="meta"), backward=True)
+    assert "Gradients were not checked" in str(log.health)
+
+
 def test_lists_parameters_without_gradient():
     class Model(nn.Module):
         def __init__(self):

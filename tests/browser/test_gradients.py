@@ -1,5 +1,7 @@
 """The worked example and the explorer's gradient features, in Chromium."""
 
+import re
+
 import pytest
 import torch
 from playwright.sync_api import expect
@@ -46,6 +48,8 @@ def check_focus_and_switches(root):
 
 
 def check_plot_overlay_and_focus(root):
+    root.locator("select", has_text="Gradient norm").select_option(label="Gradient norm")
+    expect(root.get_by_text("largest norm inside")).to_be_visible()
     root.get_by_role("tab", name="Gradients").click()
     expect(root.locator(".gradient-plot .column.bad")).to_have_count(2)
     root.locator("[data-op=sin_1_1]").click()
@@ -81,6 +85,9 @@ def test_the_explanation_reads_in_an_untrusted_notebook(log, lab):
 def test_the_explorer_in_a_notebook(notebook):
     root = notebook.output(2)
     check_plot_overlay_and_focus(root)
+    root.get_by_role("button", name="Gradient", exact=True).click()
+    expect(root.locator(".inspector")).to_contain_text("['sin_1_1'].grad")
+    expect(root.locator(".inspector")).to_contain_text(re.compile(r"max\s*3\b"))
     root.get_by_role("button", name="Contributions").click()
     expect(root.locator(".gradient-shares")).to_contain_text("mul_1_2")
 

@@ -88,7 +88,7 @@ function Notices({ app }: { app: App }) {
   const notice = (text: string, clear: () => void) => (
     <div class="notice" role="status">
       {text}
-      <button type="button" class="link" aria-label="Clear" onClick={() => app.steadily(clear)}>
+      <button type="button" class="link" aria-label="Clear" onClick={clear}>
         ✕
       </button>
     </div>

@@ -69,6 +69,11 @@ export class App {
     const [drawing, place] = [this.drawing.value, this.selection.value];
     return drawing && place && shapeFor(drawing, place);
   });
+  /** The selection's own node, unless a box has been closed over it. */
+  readonly selectedNode = computed(() => {
+    const [node, place] = [this.selectedShape.value?.node, this.selection.value];
+    return node && place && holds(place, node) ? node : undefined;
+  });
   plugins: Plugin[] = [];
   readonly live: boolean;
   private readonly lifetime = new AbortController();
@@ -87,6 +92,13 @@ export class App {
     const selected = this.synced<string>("selected");
     this.load(source, selected.peek() || undefined);
     this.effect(() => this.fetchDetails(this.source.value, this.selection.value));
+    let restricted = false;
+    this.effect(() => {
+      // Dropping nodes, or bringing them back, can leave the camera over nothing.
+      const was = restricted;
+      restricted = this.focus.value?.mode === "only";
+      if (was || restricted) untracked(() => this.showSelection() || this.fit(true));
+    });
     let known = selected.peek();
     this.effect(() => {
       if (selected.value === known) return;
@@ -127,11 +139,14 @@ export class App {
 
   /** Selects what is already on screen. */
   pick(place: Place | undefined, edge?: { from: number; to: number }): void {
-    batch(() => {
+    const drawing = this.drawing.peek();
+    const change = () => {
       this.selection.value = place;
       this.edge.value = edge;
       this.synced<string>("selected").value = keyOf(place);
-    });
+    };
+    // A hidden view shows only while it is selected, so even this can change the picture.
+    this.steadily(change, drawing && place && shapeFor(drawing, place)?.node);
   }
 
   /** Opens the way to a place and selects it. `keep` names the scopes that stay open. */
@@ -187,10 +202,13 @@ export class App {
   steadily(change: () => void, anchor = this.selectedShape.peek()?.node): void {
     const locate = () => this.drawing.peek()?.shapes.find(({ node }) => node === anchor);
     const [before, whole] = [locate(), this.drawing.peek()];
-    change();
-    const after = locate();
-    const [a, b] = before && after ? [before, after] : [whole, this.drawing.peek()];
-    if (a && b) this.camera.moveBy(b.x + b.width / 2 - a.x - a.width / 2, b.y - a.y);
+    // One batch, so that no frame shows the new picture from the old place.
+    batch(() => {
+      change();
+      const after = locate();
+      const [a, b] = before && after ? [before, after] : [whole, this.drawing.peek()];
+      if (a && b) this.camera.moveBy(b.x + b.width / 2 - a.x - a.width / 2, b.y - a.y);
+    });
   }
 
   view(): ViewState {
@@ -275,9 +293,10 @@ export class App {
     );
   }
 
-  private showSelection(): void {
+  private showSelection(): boolean {
     const shape = this.selectedShape.peek();
     if (shape) this.camera.show(shape);
+    return !!shape;
   }
 
   private presenceOf(node: Node): Presence {

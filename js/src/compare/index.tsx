@@ -61,7 +61,7 @@ export const feature: Feature = (app) => {
     },
     Section: ({ details }) => <Pair comparison={comparison} details={details} />,
     ValueControls: ({ details }) =>
-      app.live && details.op && comparable(details.op.index) !== undefined ? (
+      comparable(details.op?.index ?? details.call?.outputs?.[0] ?? -1) !== undefined ? (
         <fieldset class="compare-switch" aria-label="Value shown">
           {[true, false].map((difference) => (
             <button
@@ -81,7 +81,11 @@ export const feature: Feature = (app) => {
       const index = shown.target.kind === "op" ? comparable(shown.target.index) : undefined;
       if (index === undefined || !showDifference.value) return shown;
       const source = comparison.sources.difference;
-      return { source, target: { kind: "op", index }, expression: "(after − before)" };
+      return {
+        source,
+        target: { kind: "op", index },
+        expression: `comparison.difference(${index})`,
+      };
     },
     badge: (node) =>
       node.stop - node.start === 1 && comparison.pair(node.start).after === view.value?.first

@@ -126,7 +126,7 @@ function Minimap({ app, drawing }: { app: App; drawing: Drawing }) {
               {...{ x, y, width, height }}
             />
           ))}
-          <path d={view} />
+          <path class="window" d={view} />
         </g>
       </svg>
     </div>

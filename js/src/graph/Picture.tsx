@@ -165,9 +165,7 @@ function Wires({ app, shape }: Props) {
     <g transform={`translate(${x},${y})`} class={depth ? (depth % 2 ? "odd" : "even") : ""}>
       {wires.map(({ link, path, tip, whole }, index) => (
         <g key={index} {...wire(link)}>
-          {whole && (
-            <title>{`${link.edge.label}, ${nameOf(link.from)} → ${nameOf(link.to)}`}</title>
-          )}
+          {whole && <title>{`${link.label}, ${nameOf(link.from)} → ${nameOf(link.to)}`}</title>}
           {whole && isLit(link) && <path class="line far" d={whole} />}
           <path class="reach" d={path} />
           <path class="line" d={path} />
@@ -183,7 +181,7 @@ function Wires({ app, shape }: Props) {
               y={label[1]}
               class={classes("shape", isDim(link) && "dim")}
             >
-              {link.edge.label}
+              {link.label}
             </text>
           ),
       )}

@@ -8,6 +8,7 @@ import type { Rect } from "./layout";
 const [MIN_ZOOM, MAX_ZOOM] = [0.01, 3];
 const READABLE_ZOOM = 0.72;
 const MARGIN = 12;
+const limited = (zoom: number) => Math.min(MAX_ZOOM, Math.max(MIN_ZOOM, zoom));
 
 export interface Centre {
   x: number;
@@ -65,14 +66,15 @@ export class Camera {
     };
   }
 
+  /** Goes there, whatever move was waiting. */
   moveTo(centre: Centre): void {
     this.waiting = [];
-    this.centre.value = { ...centre, zoom: Math.min(MAX_ZOOM, Math.max(MIN_ZOOM, centre.zoom)) };
+    this.centre.value = { ...centre, zoom: limited(centre.zoom) };
   }
 
   moveBy(dx: number, dy: number, factor = 1): void {
     const { x, y, zoom } = this.centre.peek();
-    this.moveTo({ x: x + dx, y: y + dy, zoom: zoom * factor });
+    this.centre.value = { x: x + dx, y: y + dy, zoom: limited(zoom * factor) };
   }
 
   /** Shows all of `rect`; or with `readable`, as much of its top as can still be read. */

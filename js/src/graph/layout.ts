@@ -249,13 +249,14 @@ function stubsOf(link: Link, placed: Map<number, Placed>, width: number, height:
   let path = "";
   const stub = (at: Placed | undefined, sign: 1 | -1, ops: number[]): Point => {
     if (!at) return sign > 0 ? [width - PADDING / 2, 0] : [width - PADDING / 2, height];
-    const [port] = portsOf(at, sign > 0 ? "outlets" : "inlets", ops);
-    const x = at.x + (port ?? (sign > 0 ? at.width : 0));
-    const y = at.y + (port === undefined ? at.height / 2 : sign > 0 ? at.height : 0);
-    const [dx, dy] = port === undefined ? [sign, 0] : [0, sign];
+    const ports = portsOf(at, sign > 0 ? "outlets" : "inlets", ops);
+    const side = Number(sign > 0);
+    const [dx, dy] = at.inner ? [0, sign] : [sign, 0];
+    const xs = (at.inner ? ports : [side * at.width]).map((x) => at.x + x);
+    const y = at.y + at.height * (at.inner ? side : 0.5);
     const ring = `a2.5,2.5 0 1 0 ${5 * dx},${5 * dy}a2.5,2.5 0 1 0 ${-5 * dx},${-5 * dy}`;
-    path += `M${x},${y}l${6 * dx},${6 * dy}${ring}`;
-    return [x + 11 * dx, y + 11 * dy];
+    for (const x of xs) path += `M${x},${y}l${6 * dx},${6 * dy}${ring}`;
+    return [(xs[0] ?? 0) + 11 * dx, y + 11 * dy];
   };
   const [x0, y0] = stub(placed.get(link.from), 1, link.sent);
   const [x1, y1] = stub(placed.get(link.to), -1, link.edge.ops);
@@ -264,11 +265,9 @@ function stubsOf(link: Link, placed: Map<number, Placed>, width: number, height:
   return { link, path, whole };
 }
 
-const labelsWidth = (links: Link[]) =>
-  links.reduce((sum, { edge }) => sum + labelWidth(edge.label), 0);
+const labelsWidth = (links: Link[]) => links.reduce((sum, { label }) => sum + labelWidth(label), 0);
 
-const sameTensor = (a: Link, b: Link) =>
-  a.edge.ops[0] === b.edge.ops[0] && a.edge.label === b.edge.label;
+const sameTensor = (a: Link, b: Link) => a.sent[0] === b.sent[0] && a.label === b.label;
 
 /** One link for each different tensor that leaves a node. */
 function tensorsOf(links: Link[], position: number): Link[] {

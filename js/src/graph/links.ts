@@ -14,6 +14,7 @@ export interface Link {
   edge: Edge;
   /** The ops that `from` sends, which are not those of `edge` when nodes were bridged. */
   sent: number[];
+  label: string;
   far: boolean;
 }
 
@@ -30,7 +31,14 @@ export function linksOf(scope: Scope, presence: Presence[]): Link[] {
       far ||= !!first?.far;
     }
     if (first && state(first.source) === "shown" && state(edge.target) === "shown") {
-      links.push({ from: first.source, to: edge.target, edge, sent: first.ops, far });
+      links.push({
+        from: first.source,
+        to: edge.target,
+        edge,
+        sent: first.ops,
+        label: first.label,
+        far,
+      });
     }
   }
   return links;

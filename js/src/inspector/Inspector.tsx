@@ -10,7 +10,7 @@ import { NonFinite, Record, tensorText, totals } from "./Record";
 
 export function Inspector({ app }: { app: App }) {
   const [overview, place, details] = [app.overview.value, app.selection.value, app.details.value];
-  const node = place ? app.selectedShape.value?.node : overview?.root;
+  const node = place ? app.selectedNode.value : overview?.root;
   const error = app.detailsError.value;
   const atFault = node?.health === "bad" && place?.key === overview?.selected?.key;
   // The last record stays, faded, until the next arrives; that keeps the array viewer's axes.

@@ -97,7 +97,7 @@ export function NonFinite({ app, details }: Props) {
 export function Record({ app, details }: Props) {
   const { op, call, param, module, module_key, related = [], omitted } = details;
   const links = related.length > 0 && <OpLinks app={app} details={details} ops={related} />;
-  const node = app.selectedShape.value?.node;
+  const node = app.selectedNode.value;
   const operand = (position?: number | null) => {
     const arg = op?.args?.[position ?? -1];
     return arg && <Argument app={app} details={details} arg={{ ...arg, writes: [] }} />;
@@ -132,7 +132,7 @@ export function Record({ app, details }: Props) {
     ]);
     facts = [
       ["Returns", links],
-      ...(node && call.stop > call.start ? totals(node) : []),
+      ...(node ? totals(node) : []),
       ["Mode", module?.training ? "training" : "eval"],
       ["Also named", module?.aliases?.join(", ")],
     ];

@@ -2,10 +2,19 @@
 
 import { mount } from "../app/mount";
 import type { Details, Embedded } from "../generated/graph/schema";
+import type { Source } from "../generated/records/schema";
 import { EmbeddedSource } from "../sources/embedded";
 
+/** Each line of code is in the file once, and `source_of` gives its position for each op. */
+interface ReportData {
+  embedded: Embedded;
+  sources: (Source | null)[];
+  source_of: number[];
+}
+
 export function mountReport(host: HTMLElement, data: unknown): void {
-  const embedded = data as Embedded;
+  const { embedded, sources, source_of } = data as ReportData;
+  for (const op of embedded.document?.ops ?? []) op.source = sources[source_of[op.index] ?? -1];
   const app = mount(host, new EmbeddedSource(embedded), {
     height: "max(480px, 100vh - 190px)",
     Value: Thumbnail,

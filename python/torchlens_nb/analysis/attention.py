@@ -90,7 +90,7 @@ class Attention(Cells):
         return block
 
     def _weights(self, head: tuple[int, ...], rows: range) -> Tensor:
-        at = (*head, slice(rows.start, rows.stop))
+        at: tuple[int | slice, ...] = (*head, slice(rows.start, rows.stop))
         key = self.key[(*head[:-1], head[-1] // self.group) if head else ()]
         scores = (
             self.query[at].to(self.dtype) @ key.to(self.query.device, self.dtype).T * self.scale

@@ -72,6 +72,8 @@ def _assess(recording: Recording) -> GradientVerdict:
         details += _listed("It also began at", [op.label for op in origins[1:]])
     elif spoiled:
         headline = "NaN or infinite gradient, from a step that was not recorded"
+    elif not any(op.grad and op.device != "meta" for op in document.ops):
+        headline = "Gradients were not checked: no recorded op has gradient values"
     else:
         quiet = [op.label for op in document.ops if op.grad and op.grad.nonfinite]
         headline = f"Gradients are finite{' where it matters' if quiet else ''}"

@@ -7,12 +7,13 @@ meanings can be refused with both named, whatever the model's author called the 
 import bisect
 import difflib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, SupportsIndex
 
 from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import ModuleRecord, ParamRecord
 
 # difflib takes about a second for 100,000 candidates, so it only sees alphabetical neighbours.
 MAX_COMPARED = 3000
@@ -175,12 +176,10 @@ def _op(recording: Recording, index: int) -> Target:
 
 
 def _index_addresses(recording: Recording) -> Addresses:
-    document = recording.document
-    modules, params = (
-        {name: i for i, record in enumerate(records) for name in (record.address, *record.aliases)}
-        for records in (document.modules, document.params)
-    )
-    return Addresses(modules, params)
+    def positions(records: Sequence[ModuleRecord | ParamRecord]) -> dict[str, int]:
+        return {name: i for i, each in enumerate(records) for name in (each.address, *each.aliases)}
+
+    return Addresses(positions(recording.document.modules), positions(recording.document.params))
 
 
 def _index_layers(recording: Recording) -> dict[str, tuple[int, ...]]:

@@ -121,7 +121,7 @@ class Ragged(Cells):
         low, high = self.empty_pools(box, convert)
         for group, part, inside in self._within(box):
             least, most = part.pool(inside, convert)
-            at = (group, *map(slice, most.shape[1:]))
+            at: tuple[int | slice, ...] = (group, *map(slice, most.shape[1:]))
             low[at], high[at] = torch.minimum(low[at], least[0]), torch.maximum(high[at], most[0])
         return low, high
 

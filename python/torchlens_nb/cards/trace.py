@@ -72,7 +72,7 @@ def health_sheet(keys: Keys) -> Sheet:
         call = call_of(recording, document.ops[document.failure.op])
         rows.append(("FAILED CALL", joined([keys.op(document.failure.op), call], " ")))
     if verdict.first_bad is not None:
-        cause = ["caused by ", keys.param(verdict.cause.param)] if verdict.cause else ""
+        cause: Text = ["caused by ", keys.param(verdict.cause.param)] if verdict.cause else ""
         rows.append(("FIRST BAD", joined([keys.op(verdict.first_bad), cause], " ")))
     if verdict.frontier:
         rows.append(("FRONTIER", keys.ops(verdict.frontier)))

@@ -39,12 +39,22 @@ def for_sharing(recording: Recording, share_safe: bool = False) -> Recording:
 
 def without_homes(record: T) -> T:
     """The record with `~` in place of a home directory in every string, wherever it is."""
-    text = msgspec.json.encode(record).decode()
     own = msgspec.json.encode(os.path.expanduser("~").rstrip("/\\")).decode()[1:-1]
     # A container may have / for a home, which is no secret.
     homes = f"{re.escape(own)}(?![\\w-]|\\.\\w)|{_USUAL_HOMES}" if own else _USUAL_HOMES
-    cleaned, count = re.subn(f"(?=[/A-Z]){_PATH_START}(?:{homes})", "~", text)
-    return msgspec.json.decode(cleaned, type=type(record)) if count else record
+    return _rewritten(record, f"(?=[/A-Z]){_PATH_START}(?:{homes})", "~")
+
+
+def without_process(document: Document) -> Document:
+    """The document without what differs from one process to the next for the same run."""
+    # The default budget follows the free memory, and a notebook cell's path has the process id.
+    document = replace(document, saving=replace(document.saving, budget=None))
+    return _rewritten(document, r" at 0x[0-9a-fA-F]+|(?<=ipykernel)_\d+", "")
+
+
+def _rewritten(record: T, pattern: str, replacement: str) -> T:
+    text, count = re.subn(pattern, replacement, msgspec.json.encode(record).decode())
+    return msgspec.json.decode(text, type=type(record)) if count else record
 
 
 def _without_values(document: Document) -> Document:

@@ -14,6 +14,7 @@ import jinja2
 import msgspec
 import torch
 from markupsafe import Markup
+from msgspec.structs import asdict, replace
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
@@ -22,7 +23,7 @@ from torchlens_nb.cards.blocks import clip
 from torchlens_nb.export.files import PathLike, write_text
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.page import json_script, render_page, template
-from torchlens_nb.export.privacy import for_sharing
+from torchlens_nb.export.privacy import for_sharing, without_process
 from torchlens_nb.export.ranks import Ranks
 from torchlens_nb.export.report_arrays import end_statistics, figures_of
 from torchlens_nb.export.report_tables import module_rows, op_rows
@@ -31,6 +32,7 @@ from torchlens_nb.graph.schema import Embedded
 from torchlens_nb.graph.svg import GraphFacts, Picture, draw_graph
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Source
 from torchlens_nb.records.selectors import Selector
 from torchlens_nb.records.version import __version__
 
@@ -50,6 +52,8 @@ def write_report(
     _check_choice("graph", graph, get_args(GraphPolicy))
     # Everything below is made from `public`, except facts that come from what happened later.
     public = for_sharing(recording, options.share_safe)
+    if options.deterministic:
+        public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
     facts = proof.proof_facts(recording)
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
@@ -83,7 +87,7 @@ def write_report(
         },
         "values": "share_safe: every embedded value stripped" if options.share_safe else values,
         "arrays": array_facts,
-        "graph": {"policy": graph, **msgspec.structs.asdict(graph_facts)},
+        "graph": {"policy": graph, **asdict(graph_facts)},
         "explorer": explorer
         and {"records": bool(explorer.document), "omitted_scopes": explorer.omitted_scopes},
         "op_rows": {"shown": len(ops), "omitted": len(document.ops) - len(ops)},
@@ -118,7 +122,7 @@ def write_report(
     body += json_script("tl-manifest", manifest) + json_script("tl-notes", public.notes)
     title = f"{document.name}: {verdict.headline}"
     app = "report" if explorer else ""
-    page = render_page(title, body, css=template("report.css"), app=app, data=explorer)
+    page = render_page(title, body, css=template("report.css"), app=app, data=_compact(explorer))
     return write_text(path, page, document.conditions.rank)
 
 
@@ -142,6 +146,17 @@ def _graph(
         explorer.overview.scopes = [held.pop(id) for id in picture.scopes if id in held]
         explorer.scopes = list(held.values())
     return picture, explorer
+
+
+def _compact(explorer: Embedded | None) -> object:
+    """The explorer's data with each line of code once, which makes a report a seventh smaller."""
+    if explorer is None or explorer.document is None:
+        return {"embedded": explorer, "sources": [], "source_of": []}
+    sources: dict[Source | None, int] = {}
+    source_of = [sources.setdefault(op.source, len(sources)) for op in explorer.document.ops]
+    ops = [replace(op, source=None) for op in explorer.document.ops]
+    embedded = replace(explorer, document=replace(explorer.document, ops=ops))
+    return {"embedded": embedded, "sources": list(sources), "source_of": source_of}
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...], other: str = "") -> None:

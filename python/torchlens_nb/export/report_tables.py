@@ -84,6 +84,6 @@ def _op_row(recording: Recording, op: OpRecord, verdict: Verdict) -> OpRow:
         op.source.brief if op.source and op.kind not in ("input", "output") else op.name,
         state,
         tone,
-        "" if op.absmax is None else f"{op.absmax:.3g}",
+        "" if op.absmax is None else f"{abs(op.absmax):.3g}",
         gradient,
     )

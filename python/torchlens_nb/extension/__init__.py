@@ -4,6 +4,7 @@ Unloading undoes each step of loading, so the two can alternate any number of ti
 """
 
 from contextlib import ExitStack
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -16,7 +17,7 @@ from torchlens_nb.handles.trace import Trace
 _loaded: dict[InteractiveShell, ExitStack] = {}
 
 
-def load_ipython_extension(shell: InteractiveShell) -> None:
+def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
     undo = _loaded[shell] = ExitStack()
 

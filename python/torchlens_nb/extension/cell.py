@@ -21,8 +21,8 @@ def run_recorded(shell: InteractiveShell, source: str, name: str, recorder: reco
     filename = shell.compile.cache(code, shell.execution_count, raw_code=source)
     tree = shell.transform_ast(shell.compile.ast_parse(code, filename))
     last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    statements = shell.compile(tree, filename, "exec")
-    expression = None if last is None else shell.compile(ast.Expression(last), filename, "eval")
+    statements = compile(tree, filename, "exec", shell.compile.flags)
+    expression = last and compile(ast.Expression(last), filename, "eval", shell.compile.flags)
     log = value = None
     try:
         with recorder as log:

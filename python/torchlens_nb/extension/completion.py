@@ -16,7 +16,7 @@ SWITCHES = ("on", "off", "status")
 REPORT_FLAGS = ("--arrays", "--graph", "--output", "--share-safe")
 
 
-@context_matcher(identifier="torchlens_nb")
+@context_matcher(identifier="torchlens_nb")  # type: ignore[untyped-decorator]
 def complete(context: CompletionContext) -> SimpleMatcherResult:
     words = context.text_until_cursor.removesuffix(context.token).split()
     options: list[str] = []

@@ -32,7 +32,7 @@ class History:
         """Forgets a trace once it has lost its name or, if it had none, its cell has run again."""
         namespace = self.shell.user_ns
         outputs = namespace.get("_oh", {})
-        cell = result.info.cell_id or result.info.raw_cell
+        cell = result.info and (result.info.cell_id or result.info.raw_cell)
         for number in list(outputs):
             if (trace := _trace_of(outputs[number])) is None:
                 continue

@@ -40,7 +40,8 @@ MAX_CAUSES = 20
 class TorchLens(Magics):
     """The state of the extension in one shell."""
 
-    shell: InteractiveShell
+    # IPython's own annotations allow for a shell that is still starting.
+    shell: Any
 
     auto_explore = Bool(True, help="Show the explorer below the card of a trace.").tag(config=True)
     height = Int(620, min=200, max=4000, help="The explorer's height in pixels.").tag(config=True)
@@ -63,7 +64,7 @@ class TorchLens(Magics):
         self.failure: Trace | None = None
         self.turned_bridge_on = False
 
-    @line_magic("torchlens")
+    @line_magic("torchlens")  # type: ignore[arg-type]
     @no_var_expand
     def command(self, line: str) -> None:
         """Look inside a trace.
@@ -91,7 +92,7 @@ class TorchLens(Magics):
         except (TorchLensError, OSError) as error:
             raise _one_line(error) from None
 
-    @cell_magic("torchlens")
+    @cell_magic("torchlens")  # type: ignore[arg-type]
     @no_var_expand
     @output_can_be_silenced
     def record_cell(self, line: str, cell: str) -> Any:
@@ -138,7 +139,7 @@ class TorchLens(Magics):
     def after_cell(self, result: ExecutionResult | None) -> None:
         if result is None:
             return
-        if not (result.info.raw_cell or "").lstrip().startswith("%torchlens"):
+        if not ((result.info and result.info.raw_cell) or "").lstrip().startswith("%torchlens"):
             self.failure = None
         if failure := _partial_log(result.error_in_exec):
             self.failure = failure

@@ -95,6 +95,7 @@ def _mark_far(edges: list[Edge], count: int) -> None:
     long = {(edge.source, edge.target, edge.ops[0]) for edge in edges if crossed(edge)}
     fan_out = Counter(op for _, _, op in long)
     fan_in = Counter(target for _, target in {ends[:2] for ends in long})
+    fed = {target for source, target, op in long if source == OUTSIDE and fan_out[op] == 1}
     drawn: set[int] = set()
     budget = MAX_CROSSED_ROWS
     for edge in sorted(edges, key=crossed):
@@ -102,7 +103,9 @@ def _mark_far(edges: list[Edge], count: int) -> None:
         origin = edge.source if edge.source != OUTSIDE else count + edge.ops[0]
         # Attention and a four-way `cat` have three long operands, and are no hubs.
         hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] >= HUB + (edge.target != OUTSIDE)
-        hub = hub and origin in drawn and crossed(edge) > 0
+        hub = hub and origin in drawn
+        # A cache that comes in holds other tensors for each block.
+        hub = (hub or (edge.source == OUTSIDE and len(fed) > HUB)) and crossed(edge) > 0
         edge.far = edge.state != "fault" and (hub or crossed(edge) + 1 > budget)
         if not edge.far:
             drawn.add(origin)

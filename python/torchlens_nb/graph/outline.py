@@ -35,7 +35,10 @@ class Part(NamedTuple):
 
 def outline(recording: Recording, call: int) -> list[Part]:
     parts = _fold(recording, list(_children(recording, call)))
-    return _narrow(_gather(recording, parts))
+    if len(parts) > MAX_WIDTH and any(part.kind == "module" for part in parts):
+        # In a loop such as `generate`, the steps only repeat once the ops between them are one.
+        parts = _fold(recording, _gather(recording, parts, loose_ops=True))
+    return _narrow(_gather(recording, parts, any(part.kind == "fold" for part in parts)))
 
 
 def _inner_calls(recording: Recording) -> list[list[int]]:
@@ -101,10 +104,9 @@ def _name_of_run(first: str, last: str) -> str:
     return "".join(one if one == other else f"{one}-{other}" for one, other in pairs)
 
 
-def _gather(recording: Recording, parts: list[Part]) -> list[Part]:
-    """Groups the tensors of one argument or result, such as a cache, and the ops around blocks."""
+def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Part]:
+    """Groups the tensors of one argument or result, such as a cache, and runs of `loose_ops`."""
     ops = recording.document.ops
-    has_blocks = any(part.kind == "fold" for part in parts)
 
     def crowd_of(part: Part) -> tuple[str, str] | None:
         op = ops[part.start]
@@ -113,7 +115,7 @@ def _gather(recording: Recording, parts: list[Part]) -> list[Part]:
         if op.kind in ("input", "output"):
             field = re.search(r"[^\W\d]\w*", op.name)
             return op.kind, field[0] if field else f"{op.kind}s"
-        return ("op", "") if has_blocks else None
+        return ("op", "") if loose_ops else None
 
     gathered: list[Part] = []
     for crowd, members in groupby(parts, crowd_of):

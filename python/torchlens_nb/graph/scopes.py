@@ -75,11 +75,7 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
     elif part.name:
         node.title, node.subtitle = part.name, f"{part.stop - part.start:,} {first.kind}s"
     else:
-        funcs = Counter([op.func for op in document.ops[part.start : part.stop]])
-        node.title = f"{part.stop - part.start:,} ops"
-        node.subtitle = ", ".join(func for func, _ in funcs.most_common(2)) + ", …" * (
-            len(funcs) > 2
-        )
+        node.title, node.subtitle = f"{part.stop - part.start:,} ops", _contents(recording, part)
     node.title, node.subtitle = node.title[:MAX_TEXT], node.subtitle[:MAX_TEXT]
     return _measured(recording, node)
 
@@ -95,6 +91,13 @@ def _type_of(recording: Recording, part: Part) -> str:
     while part.call is None:
         part = part.parts[0]
     return recording.document.modules[recording.document.calls[part.call].module].type
+
+
+def _contents(recording: Recording, group: Part) -> str:
+    """The commonest types of module in a group, or else its commonest functions."""
+    names = Counter(_type_of(recording, part) for part in group.parts if part.kind == "module")
+    names = names or Counter([op.func for op in recording.document.ops[group.start : group.stop]])
+    return ", ".join([name for name, _ in names.most_common(2)] + ["…"] * (len(names) > 2))
 
 
 def _is_plumbing(op: OpRecord) -> bool:

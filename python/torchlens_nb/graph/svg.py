@@ -112,7 +112,7 @@ def _drawing(
         corners = (tip_x, tip_y, x + dx, y + dy, x - dx, y - dy)
         _add(group, "polygon", points=" ".join(f"{number:.1f}" for number in corners))
         if route.label:
-            _add(group, "text", edge.label, x=route.label[0], y=route.label[1] + 3)
+            _add(group, "text", edge.label, x=route.label[0] + 3, y=route.label[1] + 3)
     # After the edges, which may pass through the corner of a box.
     for box, rect in zip(plan.boxes, layout.boxes, strict=False):
         title, subtitle = caption_of(box.node)

@@ -3,6 +3,7 @@
 Graphviz cannot be interrupted, so both the nodes and the long edges are bounded before it runs.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from torchlens_nb.records.recording import Recording
 
 # The rows that all edges together may pass over. Layout time grows faster than this does.
 MAX_CROSSED_ROWS = 1000
+# More long edges than this at one node, as from a mask into every block, hide the rest.
+MAX_FAN = 3
 # The way to a fault is cut off here, where Graphviz and a reader would both be lost.
 MAX_NESTING = 40
 
@@ -80,10 +83,10 @@ def plan_picture(recording: Recording, flat: bool, depth: int | None, budget: in
         plan.description = f"Flat: every op, to depth {max(levels)}, without module boxes"
     if plan.collapsed_further:
         plan.description += f"; collapsed further to stay within {budget:,} nodes"
-    _connect(recording, plan)
+    _connect(recording, plan, flat)
     if plan.omitted_edges:
         total = len(plan.edges) + plan.omitted_edges
-        plan.description += f"; shown {len(plan.edges):,} of {total:,} edges, without the longest"
+        plan.description += f"; shown {len(plan.edges):,} of {total:,} edges, without long ones"
     return plan
 
 
@@ -109,17 +112,23 @@ def _open(
     return plan if fill(ROOT, None, 0, 0) else None
 
 
-def _connect(recording: Recording, plan: Plan) -> None:
+def _connect(recording: Recording, plan: Plan, flat: bool) -> None:
     edges = edges_between(recording, [leaf.node for leaf in plan.leaves])
     rows = [0] * len(plan.leaves)
     for edge in sorted(edges, key=lambda edge: edge.target):
         rows[edge.target] = max(rows[edge.target], rows[edge.source] + 1)
+
+    def passes(edge: Edge) -> int:
+        return rows[edge.target] - rows[edge.source] - 1
+
+    for edge in edges:
+        edge.far = edge.far and passes(edge) > 0
+    fan = Counter(end for edge in edges if edge.far for end in (edge.source, ~edge.target))
     crossed = 0
-    for edge in sorted(edges, key=lambda e: (e.state != "fault", rows[e.target] - rows[e.source])):
-        passes = rows[edge.target] - rows[edge.source] - 1
-        crossed += passes
-        if passes and crossed > MAX_CROSSED_ROWS:
+    for edge in sorted(edges, key=lambda edge: (edge.state != "fault", passes(edge))):
+        hub = edge.far and max(fan[edge.source], fan[~edge.target]) > MAX_FAN
+        if (hub and not flat) or (passes(edge) and crossed + passes(edge) > MAX_CROSSED_ROWS):
             plan.omitted_edges += 1
         else:
-            edge.far = edge.far and passes > 0
+            crossed += passes(edge)
             plan.edges.append(edge)

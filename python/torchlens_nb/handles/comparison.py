@@ -5,13 +5,17 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
+from torch import Tensor
+
 from torchlens_nb.analysis.compare.changes import Change
 from torchlens_nb.analysis.compare.diff import Diff
 from torchlens_nb.analysis.compare.values import Error
+from torchlens_nb.analysis.keys import resolve
+from torchlens_nb.arrays.cells import whole
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.compare import RECORDS_SHOWN, comparison_sheet
 from torchlens_nb.handles.base import Shown
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 
 T = TypeVar("T")
 
@@ -55,6 +59,17 @@ class Comparison(Shown):
         """The label of each matched op's partner in `before`."""
         ops = self.diff.before.document.ops
         return self._by_label({index: ops[a].label for index, a in self.diff.pairs.items()})
+
+    def difference(self, op: str | int) -> Tensor:
+        """`after - before` for the op of `after` with this label or position, in 64 bits."""
+        found = resolve(self.diff.after, op)
+        if found.kind != "op":
+            raise UsageError(f"{op!r} does not name a single op")
+        if (index := found.indices[0]) not in self.diff.errors:
+            reason = self.diff.skipped.get(index, "it has no partner in before")
+            raise ValueUnavailableError(f"{op!r} was not compared: {reason}")
+        cells = self.diff.difference(index)
+        return cells.read(whole(cells.shape))
 
     def card(self, root: str | None = None, *, limit: int | None = RECORDS_SHOWN) -> Card:
         """The card with up to `limit` records in each section, or all of them for None."""

@@ -67,6 +67,24 @@ def test_an_inserted_block_is_one_change_and_is_named_as_the_cause():
     assert "reads gelu_2_4 in 1.1" in str(result)
 
 
+def test_weights_tell_which_turn_of_a_loop_was_inserted():
+    def run(net, x):
+        for layer in net.layers:
+            x = x + layer(x).relu()
+        return x
+
+    layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+    result = compare(Net(run, layers=layers[:2] + layers[3:]), Net(run, layers=layers))
+    assert [c.after for c in result.changes] == [["linear_3_5"], ["relu_1_2:3", "add_1_3:3"]]
+    assert not result.observations
+
+
+def test_a_module_of_another_class_is_one_change():
+    by_hand = Net(lambda _, x: (x - x.mean()) / x.std())
+    result = compare(nn.Sequential(by_hand, nn.Tanh()), nn.Sequential(nn.LayerNorm(4), nn.Tanh()))
+    assert [str(change) for change in result.changes] == ["replaced 0: Net → LayerNorm"]
+
+
 def test_an_inserted_op_does_not_disturb_the_labels_after_it():
     result = compare(lambda _, x: (x * 2).relu() * 3, lambda _, x: (x * 5 * 2).relu() * 3)
     assert [(c.kind, c.after) for c in result.changes] == [("added", ["mul_1_1"])]

@@ -111,6 +111,19 @@ def test_an_edited_weight_is_found_and_named(gpt, in_place):
     assert "It reads transformer.h.1.mlp.c_fc.weight" in str(result)
 
 
+def test_an_edit_within_the_tolerance_is_still_named():
+    model = nn.Linear(4, 4).double()
+    edited = copy.deepcopy(model)
+    edited.bias.data[0] += 1e-13
+    logs = tl.trace(model, X.double()), tl.trace(edited, X.double())
+    result = tl.compare(*logs)
+    assert (result.first_divergence, result.status) == (None, "close")
+    assert "within tolerance, is at linear_1_1" in str(result)
+    assert "It reads bias, which differs in 1 of 4 cells" in str(result)
+    assert tl.compare(*logs, rtol=0).first_divergence == "linear_1_1"
+    assert torch.equal(result.difference("linear_1_1"), logs[1].output - logs[0].output)
+
+
 def test_an_ablation_is_found_and_named(gpt):
     after = tl.trace(
         gpt, IDS, intervene=tl.when(tl.module("transformer.h.1.mlp"), tl.zero_ablate())

@@ -54,6 +54,8 @@ class Changes:
             _paired_ancestors(self.before, {a: a for a in matching.ops.values()}),
             _paired_ancestors(self.after, matching.ops),
         )
+        self.unreported = set(self.ancestors[0]), set(self.ancestors[1])
+        self.last_paired = max(matching.ops.values(), default=-1), max(matching.ops, default=-1)
         self.dtype_texts = _dtype_texts(self.before), _dtype_texts(self.after)
         self._modules()
         self._moves()
@@ -88,9 +90,8 @@ class Changes:
                 self.add("computation", "renamed", new.address, detail, *spans)
             elif self.before.name(a) != self.after.name(b):
                 self.renumbered[old.address] = new.address
-            # When one op replaced another, that op's record says it all.
-            if old.type != new.type and not self._swaps_function(*spans):
-                self.add("computation", "class", new.address, f"{old.type} → {new.type}", *spans)
+            if old.type != new.type:
+                self._new_class(new.address, f"{old.type} → {new.type}", *spans)
             root_modes = self.before.module(0).training, self.after.module(0).training
             if old.training != new.training and (old.training, new.training) != root_modes:
                 modes = f"{_mode(old.training)} → {_mode(new.training)}"
@@ -99,10 +100,14 @@ class Changes:
             if wrapper:
                 self.add("computation", "wrapped", wrapper, f"{name} holds the model at {wrapper}")
 
-    def _swaps_function(self, old: range, new: range) -> bool:
-        return len(old) == len(new) == 1 and (
-            self.before.ops[old[0]].func != self.after.ops[new[0]].func
-        )
+    def _new_class(self, address: str, detail: str, old: range, new: range) -> None:
+        if not any(index in self.matching.ops for index in new):
+            # Nothing inside survived, so the ops need no records of their own.
+            self.add("computation", "replaced", address, detail, old, new)
+            self.unreported[0].difference_update(old)
+            self.unreported[1].difference_update(new)
+        elif len(old) != 1 or self.before.ops[old[0]].func == self.after.ops[new[0]].func:
+            self.add("computation", "class", address, detail, old, new)
 
     def _moves(self) -> None:
         for b in sorted(self.matching.moved):
@@ -115,7 +120,7 @@ class Changes:
     def _gap(self, old: list[int], new: list[int]) -> None:
         """Unpaired items are added or removed only when nothing opposite could be their partner."""
         before, after = self.before, self.after
-        loose = self.ancestors[0].keys(), self.ancestors[1].keys()
+        loose = self.unreported
         old, new = _unpaired(before, old, loose[0]), _unpaired(after, new, loose[1])
         sorts = {*map(before.sort_of, old)} & {*map(after.sort_of, new)}
         for side, items, other, facing, unpaired in (
@@ -124,15 +129,14 @@ class Changes:
         ):
             hidden = any(other.ops[item].kind == "opaque" for item in facing if item >= 0)
             # What lies past the last paired op may be where an unfinished run would have gone.
-            end = self._last_paired(side) if other.recording.document.outcome == "failed" else None
-
+            failed = other.recording.document.outcome == "failed"
             doubts = {}
             for item in items:
                 if side.sort_of(item) in sorts:
                     doubts[item] = "the other run has candidates here, but none is certain"
                 elif hidden:
                     doubts[item] = "the other run has a part here that capture could not see into"
-                elif end is not None and side.span(item).stop > end:
+                elif failed and side.span(item).stop > self.last_paired[side is after]:
                     doubts[item] = "the other run failed before this point"
             # Neighbouring ops make one record, and each module call one of its own.
             keyed = [(min(item, 0), doubts.get(item), item) for item in items]
@@ -147,10 +151,6 @@ class Changes:
                 else:
                     kind = "removed" if side is before else "added"
                     self.add("computation", kind, subject, detail, *labels)
-
-    def _last_paired(self, side: Side) -> int:
-        unpaired = self.ancestors[side is self.after]
-        return next((op.index for op in reversed(side.ops) if op.index not in unpaired), -1)
 
     def _computation(self, old: OpRecord, new: OpRecord) -> None:
         def report(section: Section, kind: str, detail: str) -> None:

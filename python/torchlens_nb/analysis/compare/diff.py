@@ -224,7 +224,8 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
 
 def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> str:
     """The nearest thing that explains why this op is the first to diverge."""
-    if op.kind == "input":
+    old = found.before.document.ops[found.pairs[op.index]]
+    if op.kind == "input" and old.dtype == op.dtype:
         return "The inputs of the two runs differ."
     for change in found.section("computation", "wiring"):
         if op.label in change.after and change.kind not in ("renamed", "moved"):
@@ -233,7 +234,6 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
         if arg.param is not None and arg.param in edited:
             address = found.after.document.params[arg.param].address
             return f"It reads {address}, which {edited[arg.param]}."
-    old = found.before.document.ops[found.pairs[op.index]]
     for name, side, record, unpaired in (
         ("after", found.after, op, changes.ancestors[1]),
         ("before", found.before, old, changes.ancestors[0]),

@@ -79,7 +79,12 @@ class _Matcher:
         if alike:
             # An op inside torch's own modules has its caller's line as source, which may differ.
             stages.append(Stage(self.before.sort_of, self.after.sort_of, strict=False))
-        pairs, gaps = align(old, new, stages)
+        # Weights go first: in a loop over like layers, the ops between them say nothing of which
+        # layer is which, yet would outvote them.
+        weights = Stage(
+            partial(self.weights, self.before), partial(self.weights, self.after), False
+        )
+        pairs, gaps = align(old, new, [weights] * (self.use_weights and not steady) + stages)
         # What ran in another order is left in two different gaps.
         for stage in stages[: _STRICT_LEVELS if gaps else 0]:
             old, new = [a for gap in gaps for a in gap[0]], [b for gap in gaps for b in gap[1]]
@@ -92,6 +97,9 @@ class _Matcher:
             ]
         self.found.gaps += [gap for gap in gaps if any(gap)]
         return pairs
+
+    def weights(self, side: Side, item: int) -> Hashable:
+        return self.key(side, {}, 0, item) if item < 0 else object()
 
     def key(
         self, side: Side, turns: dict[int, tuple[str, str, int]], level: int, item: int

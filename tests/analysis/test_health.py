@@ -1,0 +1,174 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchlens_nb as tl
+from tests.capture.helpers import Net
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.capture import watch
+
+NAN, INF = math.nan, math.inf
+X = torch.tensor([[-1.0, 0.0, 2.0], [3.0, 4.0, -5.0], [1.0, 1.0, 1.0]])
+FUTURE = torch.ones(3, 3, dtype=torch.bool).triu(1)
+
+
+def masked(x):
+    return x.masked_fill(FUTURE, -INF)
+
+
+def garbage():
+    """`empty`, made to hold NaN as reused memory may."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        return torch.empty(3, 3)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def filled(rows, x):
+    buffer = garbage()
+    for row in range(rows):
+        buffer[row].copy_(x[row])
+    return buffer
+
+
+def repaired(x):
+    h = x.sqrt()
+    h[h.isnan()] = 0
+    return h
+
+
+HEALTHY = {
+    "mask": lambda x: masked(x).softmax(-1),
+    "additive mask": lambda x: (x + torch.full((3, 3), -INF).triu(1)).log_softmax(-1).exp(),
+    "mask into fused attention": lambda x: F.scaled_dot_product_attention(x, x, x, masked(x * 0)),
+    "masked logits returned": lambda x: masked(x) / 0.7,
+    "masked argmax": lambda x: masked(x).argmax(-1),
+    "log of a mask": lambda x: (x + (~FUTURE).float().log()).softmax(-1),
+    "lowest values add up": lambda x: (x + FUTURE * -3e38 + FUTURE * -3e38).softmax(-1),
+    "where": lambda x: torch.where(x > 0, x.log(), 0),
+    "sliced away": lambda x: (x.log() * 2)[2],
+    "row dropped after a product": lambda x: (x.sqrt() @ x)[2:],
+    "repaired in place": repaired,
+    "nansum": lambda x: x.sqrt().nansum(),
+    "clamped": lambda x: (1 / x).clamp(max=9),
+    "logistic": lambda x: 1 / (1 + (x * -100).exp()),
+    "only its shape is used": lambda x: torch.ones_like(x.sqrt()),
+    "never used": lambda x: [x.sqrt(), x + 1][1],
+    "uninitialised, then filled": lambda x: filled(3, x),
+    "large but finite": lambda x: (x.abs() * 12000).half(),
+}
+FAULTY = {
+    "between masks": (lambda x: masked(masked(x).softmax(-1).neg().sqrt()).softmax(-1), "sqrt_1"),
+    "beside a discarded one": (lambda x: torch.where(x > 0, x.log(), x.sqrt()), "sqrt_1"),
+    "mixed with a discarded one": (lambda x: (x.sqrt() + 1 / (x - 1))[2], "div_1"),
+    "overflow beside a mask": (lambda x: (masked(x) * 30).exp(), "exp_1"),
+    "overflow, then softmax": (lambda x: (x * 30).exp().softmax(-1), "exp_1"),
+    "overflow lost in a norm": (lambda x: x * (x * 99).half().pow(2).mean().rsqrt(), "pow_1"),
+    "mask times zero": (lambda x: masked(x) * 0, "mul_1"),
+    "row masked whole": (lambda x: masked(x)[:, 1:].softmax(-1), "softmax_1"),
+    "target is masked": (lambda x: F.cross_entropy(masked(x), torch.tensor([2, 0, 0])), "cross_entropy_1"),
+    "decides an index": (lambda x: x.log().argsort(), "log_1"),
+    "decides a comparison": (lambda x: x.sqrt() > 1, "sqrt_1"),
+    "read into Python": (lambda x: x.sqrt().sum().item(), "sqrt_1"),
+    "written into uninitialised memory": (lambda x: filled(3, x.sqrt()), "sqrt_1"),
+    "uninitialised and used": (lambda x: filled(2, x) + 1, "empty_1"),
+    "in place": (lambda x: (x + 0).sqrt_().add_(1), "sqrt_1"),
+}
+
+
+@pytest.fixture(params=["batched", "at once", "as on an accelerator"])
+def reading(request, monkeypatch):
+    if request.param != "batched":
+        monkeypatch.setattr(watch, "SMALL_BYTES", 0)
+    if request.param == "as on an accelerator":
+        monkeypatch.setattr(watch, "FREE_TO_READ", frozenset())
+
+
+@pytest.mark.parametrize("save", ["all", "none"])
+@pytest.mark.parametrize("run", HEALTHY.values(), ids=HEALTHY)
+def test_no_false_alarm(run, save, reading):
+    health = tl.trace(run, X, save=save).health
+    assert (health.ok, health.first_bad, list(health.frontier)) == (True, None, [])
+
+
+@pytest.mark.parametrize("save", ["all", "none"])
+@pytest.mark.parametrize(("run", "blamed"), FAULTY.values(), ids=FAULTY)
+def test_the_fault_is_blamed_where_it_began(run, blamed, save, reading):
+    health = tl.trace(run, X, save=save).health
+    assert health.ok is False
+    assert health.first_bad.label.rpartition("_")[0] == blamed
+
+
+def test_quiet_values_are_listed_with_their_reason():
+    log = tl.trace(lambda x: masked(filled(3, x)).softmax(-1) + x.log().nan_to_num(), X)
+    ops = log.recording.document.ops
+    reasons = {ops[i].func: reason for i, reason in verdict_of(log.recording).quiet.items()}
+    assert reasons["empty"] == "uninitialised memory"
+    assert reasons["masked_fill"] == "intended mask"
+    assert reasons["log"] == "discarded by the model"
+
+
+def test_the_frontier_has_every_independent_fault_with_its_neighbours():
+    log = tl.trace(lambda x: ((x + 0).sqrt() * 2 + (x - 9).log() * 3).sin(), X)
+    funcs = [op.func_name for op in log.health.frontier]
+    assert funcs == ["add", "sqrt", "mul", "sub", "log", "mul"]
+
+
+@pytest.mark.parametrize("wrap", [nn.Parameter, nn.Buffer])
+def test_a_bad_weight_is_named_even_after_its_repair(wrap, reading):
+    model = nn.Sequential(Net(lambda self, x: x @ self.w, w=wrap(torch.ones(3, 3))))
+    model[0].w.data[2, 1] = INF
+    log = tl.trace(model, X + 9, save="none")
+    model[0].w.data.zero_()
+    assert "Infinity began at matmul_1_1 in 0" in str(log.health)
+    assert f"{wrap.__name__.lower()} 0.w[2, 1] is inf" in str(log.health)
+
+
+def test_the_bad_row_that_was_read_is_the_one_named():
+    table = nn.Embedding(5, 2)
+    table.weight.data[[1, 3], 1] = NAN
+    assert tl.trace(table, torch.tensor([0, 2])).health.ok
+    assert "weight[3, 1] is nan" in str(tl.trace(table, torch.tensor([0, 3])).health)
+
+
+def test_a_bad_input_is_named_and_a_mask_from_outside_is_not():
+    log = tl.trace(lambda pixels: pixels + 1, X.sqrt())
+    assert log.health.first_bad.label == "input_1"
+    assert "pixels[0, 0]" in str(log.health)
+    mask = masked(torch.zeros(3, 3))
+    assert tl.trace(torch.add, X, mask).health.ok
+    assert tl.trace(Net(lambda self, x: x + self.mask, mask=nn.Buffer(mask)), X).health.ok
+
+
+def test_a_block_is_judged_by_what_its_models_return_and_by_what_it_leaves():
+    model = Net(lambda self, x: x.sqrt())
+    with tl.record(model) as log:
+        model(X).isnan()
+        model(X.abs())
+    assert log.health.first_bad.label == "sqrt_1_1:1"
+    with tl.record() as log:
+        X.log().sum()
+    assert log.health.first_bad.func_name == "log"
+
+
+def test_an_accelerator_is_read_once_a_window(monkeypatch):
+    monkeypatch.setattr(watch, "FREE_TO_READ", frozenset())
+    reads = []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reads.extend([func] if func.__name__ in ("item", "tolist", "__bool__") else [])
+            return func(*args, **(kwargs or {}))
+
+    def run(x):
+        for _ in range(watch.WINDOW_OPS):
+            x = x.sin().relu_()
+        return x
+
+    with Reads():
+        assert tl.trace(run, torch.ones(64, 64)).health.ok
+    assert len(reads) == 3

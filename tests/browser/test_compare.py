@@ -1,0 +1,68 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+SETUP = """
+import copy, torch, torchlens_nb as tl
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 3))
+longer = nn.Sequential(model[0], nn.Tanh(), model[1], copy.deepcopy(model[2]))
+x = torch.randn(2, 4)
+comparison = tl.compare(tl.trace(model, x), tl.trace(longer, x))
+"""
+
+
+@pytest.fixture
+def comparison():
+    names = {}
+    exec(SETUP, names)
+    return names["comparison"]
+
+
+def switch_sides(view):
+    """From the first divergence to its partner, then to an op that has none, and back."""
+    banner, title = view.locator(".compare-banner"), view.locator(".inspector h2")
+    expect(banner).to_contain_text("Showing After. Values first diverge at relu_1_3")
+    view.get_by_role("button", name="First divergence").click()
+    labels = view.locator(".compare-pair tr", has_text="label")
+    expect(labels.locator("td")).to_have_text(["relu_1_2", "relu_1_3"])
+    banner.get_by_role("button", name="Before").click()
+    expect(banner).to_contain_text("Showing Before")
+    expect(title).to_have_text("relu_1_2")
+    expect(labels.locator("td")).to_have_text(["relu_1_2", "relu_1_3"])
+
+    view.get_by_role("tab", name="Changes").click()
+    view.locator(".compare-row", has_text="Tanh").get_by_role("button").click()
+    expect(banner).to_contain_text("Showing After")
+    view.get_by_role("tab", name="Inspector").click()
+    expect(title).to_have_text("tanh_1_2")
+    banner.get_by_role("button", name="Before").click()
+    expect(view.locator(".notice")).to_contain_text("tanh_1_2 has no partner in Before")
+    banner.get_by_role("button", name="After").click()
+    expect(title).to_have_text("tanh_1_2")
+
+
+def test_the_file_works_offline(comparison, open_file, tmp_path):
+    tab = open_file(comparison.save(tmp_path / "diff.html"))
+    switch_sides(tab.page)
+    added = tab.page.locator('[data-label="tanh_1_2"]')
+    assert re.search("#3f9e6b|63, 158, 107", added.evaluate("node => node.outerHTML"))
+    tab.page.locator('[data-label="relu_1_3"]').click()
+    expect(tab.page.locator(".compare-heatmap")).to_be_visible()
+    assert (tab.requests, tab.errors) == ([], [])
+
+
+def test_the_widget_switches_sides_and_draws_the_difference(lab):
+    notebook = lab.open(SETUP, "explorer = tl.explore(comparison); explorer").run_all()
+    view = notebook.output(1)
+    switch_sides(view)
+    view.get_by_role("button", name="First divergence").click()
+    expect(view.locator(".value")).to_contain_text("after − before")
+    view.get_by_role("button", name="Value in After").click()
+    expect(view.locator(".value")).not_to_contain_text("after − before")
+    notebook.evaluate("setattr(explorer, 'side', 'before')")
+    expect(view.locator(".inspector h2")).to_have_text("relu_1_2")
+    assert notebook.evaluate("explorer.selected") == "relu_1_2"
+    assert notebook.errors == []

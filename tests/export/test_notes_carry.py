@@ -1,0 +1,90 @@
+import pytest
+import torch
+from torch import nn
+
+import torchlens_nb as tl
+from tests.export.snapshot_models import NOTES, Block, annotated, thread_on, trace_net
+from torchlens_nb.records.notes import Notes
+
+
+@pytest.fixture
+def old(tmp_path):
+    return tl.export.snapshot(annotated(), tmp_path / "old.lens.json")
+
+
+def carry(log, old):
+    return tl.load(tl.export.snapshot(log, old.with_name("new.lens.json"), notes_from=old)).notes
+
+
+def fates(notes):
+    return [(thread.anchor.label, thread.anchor.status) for thread in notes.threads]
+
+
+def test_the_same_architecture_leaves_everything_unchanged(old):
+    notes = carry(trace_net(), old)
+    assert {anchor.status for anchor in notes.anchors()} == {"unchanged"}
+    assert notes.views[0].camera == NOTES.views[0].camera
+    assert notes.opening == "inside"
+    assert [it.messages for it in notes.threads] == [it.messages for it in NOTES.threads]
+
+
+def test_anchors_follow_their_ops_when_an_inserted_layer_renumbers_them(old):
+    notes = carry(trace_net(norm=True), old)
+    assert fates(notes) == [
+        ("tanh_1_6", "unchanged"),
+        ("block", "context changed"),
+        ("relu_1_3 → linear_2_4", "unchanged"),
+        ("head.weight", "unchanged"),
+    ]
+    first = notes.steps[0].selection
+    assert (first.key, first.status) == ("linear_1_2", "context changed")
+    assert first.original.label == "linear_1_1"
+    assert notes.views[0].camera.outdated
+
+
+def test_a_changed_shape_is_a_changed_context_and_the_original_is_kept(old):
+    edge = carry(trace_net(width=8), old).threads[2].anchor
+    assert edge.status == "context changed"
+    assert edge.original.context[0] == "from relu in block: float32[2, 4]"
+
+
+def test_a_removed_op_is_missing_and_stays_so(old):
+    assert fates(carry(trace_net(squash=False), old))[0] == ("tanh_1_5", "target missing")
+    again = carry(trace_net(), old.with_name("new.lens.json")).threads[0].anchor
+    assert again.status == "target missing"
+    assert again.original.context[0] == "tanh: float32[2, 4]"
+
+
+def test_a_rename_is_not_guessed(old):
+    notes = carry(trace_net(block="body"), old)
+    assert [status for _, status in fates(notes)][1:3] == ["target missing"] * 2
+    assert notes.views[0].selection.status == "target missing"
+
+
+def test_an_edge_whose_ends_remain_but_are_no_longer_joined_is_missing(tmp_path):
+    log = annotated(Notes(threads=(thread_on("edge", "add_1_4", "input_1"),)))
+    old = tl.export.snapshot(log, tmp_path / "old.json")
+    assert fates(carry(trace_net(norm=True), old)) == [("input_1 → add_1_4", "target missing")]
+
+
+def test_one_of_several_identical_blocks_is_ambiguous(tmp_path):
+    def stack(count):
+        return tl.trace(nn.Sequential(*(Block() for _ in range(count))), torch.ones(2, 4))
+
+    log = stack(3)
+    log.recording.notes = Notes(threads=(thread_on("call", "1"), thread_on("op", "relu_2_6")))
+    old = tl.export.snapshot(log, tmp_path / "old.json")
+    assert fates(carry(stack(2), old)) == [
+        ("1", "target ambiguous"),
+        ("relu_2_6", "target ambiguous"),
+    ]
+
+
+def test_it_refuses_when_both_sides_have_notes(old):
+    with pytest.raises(tl.TorchLensError, match="both this trace and notes_from have notes"):
+        carry(annotated(), old)
+    assert not old.with_name("new.lens.json").exists()
+
+
+def test_own_notes_stay_when_the_old_file_has_none(tmp_path):
+    assert carry(annotated(), tl.export.snapshot(trace_net(), tmp_path / "old.json")) == NOTES

@@ -1,0 +1,131 @@
+import msgspec
+import pytest
+import torch
+from torch import nn
+
+import torchlens_nb as tl
+from tests.export.runs import RETURN, Report
+from torchlens_nb.export.privacy import without_homes
+from torchlens_nb.records.notes import Camera, Notes, View
+from torchlens_nb.records.schema import Document, Notice
+
+# As each is written somewhere in a plain report.
+MARKERS = {
+    "a value, in statistics": "7319.25",
+    "a token id": "48611",
+    "a literal in code and arguments": "0.918273",
+    "a value that became an argument": "5647.5",
+    "an intervention's factor": "0.372819",
+    "that of an intervention that matched nothing": "0.564738",
+    "a gradient's norm": "8231.5",
+    "a note": "9021.75",
+    "an exception's message": "66778899",
+}
+
+
+class Leaky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50_000, 2)
+
+    def forward(self, ids, x, secret):
+        y = (x * 0.918273).relu() + secret.item()
+        (x * (4115.75 * 2)).sum().backward()
+        self.table(ids)
+        return y.neg().log()[ids * 1373 + 35996]
+
+
+@pytest.fixture(scope="module")
+def leaky():
+    rules = [
+        tl.when(tl.func("relu"), tl.scale(0.372819)),
+        tl.when(tl.func("gelu"), tl.scale(0.564738)),
+    ]
+    model, x = Leaky(), torch.tensor([7319.25], requires_grad=True)
+    inputs = torch.tensor([48611]), x, torch.tensor(5647.5)
+    with pytest.raises(IndexError), tl.record(model, intervene=rules) as log:
+        model(*inputs)
+    view = View("v", "Look", "the loss was 9021.75", Camera(0, 0, 1), None, ())
+    log.recording.notes = Notes(views=(view,))
+    return log
+
+
+@pytest.mark.parametrize("arrays", ["frontier", "flagged", tl.where(lambda op: True)], ids=repr)
+def test_share_safe_removes_every_planted_value(leaky, arrays, tmp_path):
+    def found(report):
+        return [name for name, marker in MARKERS.items() if marker in report.html]
+
+    plain = Report(leaky, tmp_path, arrays)
+    assert found(plain) == list(MARKERS)
+    assert plain.images
+    safe = Report(leaky, tmp_path, arrays, share_safe=True)
+    assert found(safe) == []
+    assert safe.images == []
+    assert "share_safe: every embedded value stripped" in safe.text("banner")
+    assert "Failed: IndexError" in safe.text("banner")
+    assert "NaN began at log_1" in safe.text("verdict")
+    assert "notes on this graph are left out" in safe.text("honesty")
+
+    # Rounded and derived values would escape a search, so no float at all may be left.
+    floats = []
+    text = msgspec.json.encode(safe.json("tl-data"))
+    msgspec.json.Decoder(float_hook=floats.append).decode(text)
+    assert floats == []
+    assert "mean" not in safe.text("arrays")
+
+
+def test_sharing_leaves_the_trace_whole(leaky, tmp_path):
+    before = msgspec.json.encode(leaky.recording.document)
+    Report(leaky, tmp_path, share_safe=True, deterministic=True)
+    assert msgspec.json.encode(leaky.recording.document) == before
+
+
+def test_every_text_of_the_schema_has_been_judged():
+    """A new text field fails here until it is stripped by share_safe or known to hold no data."""
+    stripped = {"Arg.text", "Source.text", "Failure.message", "OpRecord.intervention"}
+    names = """
+        Arg.name Conditions.autocast Conditions.devices Conditions.package_version
+        Conditions.torch_version Document.name Document.schema Failure.type ModuleRecord.address
+        ModuleRecord.aliases ModuleRecord.type Notice.code Notice.text OpRecord.autograd_function
+        OpRecord.device OpRecord.dtype OpRecord.func OpRecord.label OpRecord.layout OpRecord.name
+        OpRecord.placements ParamRecord.address ParamRecord.aliases ParamRecord.device
+        ParamRecord.dtype ParamRecord.placements Saving.policy Source.file Source.function
+    """
+    texts = {
+        f"{struct}.{field}"
+        for struct, schema in msgspec.json.schema(Document)["$defs"].items()
+        for field, kind in schema["properties"].items()
+        if "'string'" in str(kind) and "'enum'" not in str(kind)
+    }
+    assert texts == stripped | set(names.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("/nfs/people/ada/net.py", "~/net.py"),
+        ("no file '/nfs/people/ada'.", "no file '~'."),
+        ("first\n/home/bob/a.py and /Users/eve.x/b.py", "first\n~/a.py and ~/b.py"),
+        (r"C:\Users\bob\net.py", r"~\net.py"),
+        ("/nfs/people/adam/net.py", "/nfs/people/adam/net.py"),
+        ("/srv/home/pages/a.py", "/srv/home/pages/a.py"),
+    ],
+)
+def test_home_directories(text, shown, monkeypatch):
+    monkeypatch.setenv("HOME", "/nfs/people/ada/")
+    assert without_homes(Notice("code", text)).text == shown
+
+
+def test_no_file_names_the_home_directory(tmp_path, monkeypatch, pytestconfig):
+    home = str(pytestconfig.rootpath)
+    monkeypatch.setenv("HOME", home)
+
+    def model(x):
+        raise OSError(f"no such file: {home}/data/{x.neg().numel()}.bin")
+
+    log = tl.trace(model, torch.ones(2), options=RETURN)
+    for path in (Report(log, tmp_path).path, log.save(tmp_path / "run.tl")):
+        data = path.read_bytes()
+        assert b"~/data/2.bin" in data
+        assert b"~/tests/export/test_privacy.py" in data
+        assert f"{home}/".encode() not in data
