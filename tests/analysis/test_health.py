@@ -70,7 +70,10 @@ FAULTY = {
     "overflow lost in a norm": (lambda x: x * (x * 99).half().pow(2).mean().rsqrt(), "pow_1"),
     "mask times zero": (lambda x: masked(x) * 0, "mul_1"),
     "row masked whole": (lambda x: masked(x)[:, 1:].softmax(-1), "softmax_1"),
-    "target is masked": (lambda x: F.cross_entropy(masked(x), torch.tensor([2, 0, 0])), "cross_entropy_1"),
+    "target is masked": (
+        lambda x: F.cross_entropy(masked(x), torch.tensor([2, 0, 0])),
+        "cross_entropy_1",
+    ),
     "decides an index": (lambda x: x.log().argsort(), "log_1"),
     "decides a comparison": (lambda x: x.sqrt() > 1, "sqrt_1"),
     "read into Python": (lambda x: x.sqrt().sum().item(), "sqrt_1"),
@@ -132,7 +135,8 @@ def test_the_bad_row_that_was_read_is_the_one_named():
     table = nn.Embedding(5, 2)
     table.weight.data[[1, 3], 1] = NAN
     assert tl.trace(table, torch.tensor([0, 2])).health.ok
-    assert "weight[3, 1] is nan" in str(tl.trace(table, torch.tensor([0, 3])).health)
+    log = tl.trace(table, torch.tensor([0, 3]))
+    assert str(log.health).splitlines()[0].endswith("parameter weight[3, 1] is nan")
 
 
 def test_a_bad_input_is_named_and_a_mask_from_outside_is_not():

@@ -43,7 +43,9 @@ def test_the_values_around_a_fault_are_kept_past_the_budget(fault, x):
 
 
 def test_a_value_that_the_budget_cannot_protect_is_marked():
-    log = tl.trace(lambda x: (x + 1).neg_() * 2, X, options=CaptureOptions(max_saved_bytes=2 * X.nbytes))
+    log = tl.trace(
+        lambda x: (x + 1).neg_() * 2, X, options=CaptureOptions(max_saved_bytes=2 * X.nbytes)
+    )
     with pytest.raises(tl.ValueUnavailableError, match="overwritten"):
         _ = log["add_1"].out
     assert torch.equal(log["neg_1"].out, -(X + 1))

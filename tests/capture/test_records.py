@@ -37,8 +37,8 @@ def test_a_loop_is_one_layer_however_hot_it_gets():
     log = tl.trace(run, torch.ones(1))
     passes = {layer.label: layer.num_passes for layer in log.layers}
     assert passes == {
-        **{"tanh_1_1": 300, "sin_1_2": 300, "sin_2_3": 1, "sin_3_4": 1},
-        **{"input_1": 1, "output_1": 1},
+        "tanh_1_1": 300, "sin_1_2": 300, "sin_2_3": 1, "sin_3_4": 1,
+        "input_1": 1, "output_1": 1,
     }
 
 
@@ -164,7 +164,9 @@ def test_multi_head_attention_is_opened_and_its_changed_path_is_told():
 
 
 def test_keywords_that_clash_go_through_input_kwargs():
-    log = tl.trace(lambda x, save, model: x * save + model, torch.ones(1), model=1, input_kwargs={"save": 3})
+    log = tl.trace(
+        lambda x, save, model: x * save + model, torch.ones(1), model=1, input_kwargs={"save": 3}
+    )
     assert log.output.item() == 4
 
 

@@ -47,7 +47,9 @@ def test_save_none_keeps_nothing_and_says_how_to(model):
         _ = log["relu_1"].out
 
 
-@pytest.mark.parametrize("selector", [tl.func("relu"), tl.module("block"), tl.label("relu_1")], ids=str)
+@pytest.mark.parametrize(
+    "selector", [tl.func("relu"), tl.module("block"), tl.label("relu_1")], ids=str
+)
 @pytest.mark.parametrize(
     ("action", "change"),
     [
@@ -104,3 +106,11 @@ def test_a_bad_action_is_a_usage_error(model, action):
 def test_selectors_refuse_python_logic():
     with pytest.raises(tl.UsageError, match="&"):
         _ = tl.func("a") and tl.func("b")
+
+
+@pytest.mark.parametrize("selector", [tl.func("relu"), tl.module("block")], ids=str)
+def test_gradients_pass_through_an_intervention_on_an_in_place_op(model, selector):
+    log = tl.trace(model, X, intervene=tl.when(selector, tl.scale(-2)), backward=torch.sum)
+    x = X.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(model.head(model.block(x) * -2).tanh().sum(), x)
+    torch.testing.assert_close(log["input_1"].grad, expected)

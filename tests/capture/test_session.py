@@ -69,7 +69,11 @@ def test_the_failing_call_is_a_node():
     log = caught.value.partial_log
     failed = log.failed_op
     assert (log.outcome, log.health.ok) == ("failed", False)
-    assert (failed.label, failed.module, list(failed.parents)) == ("linear_2_3", "1.1", ["relu_1_2"])
+    assert (failed.label, failed.module, list(failed.parents)) == (
+        "linear_2_3",
+        "1.1",
+        ["relu_1_2"],
+    )
     for fact in ("1.1.weight", "float32", "cpu", "test_session.py"):
         assert fact in str(failed)
     assert log["relu_1"].out.shape == (2, 4)

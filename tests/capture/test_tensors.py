@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torchlens_nb as tl
+from tests.capture.helpers import ancestors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -69,7 +70,9 @@ def test_every_kind_of_tensor(make):
     assert not log.verify().mismatches
 
 
-@pytest.mark.parametrize("kind", ["conjugate", "coo", "csr", "mkldnn", "nested", "jagged", "subclass"])
+@pytest.mark.parametrize(
+    "kind", ["conjugate", "coo", "csr", "mkldnn", "nested", "jagged", "subclass"]
+)
 def test_nan_is_found_in_every_kind(kind):
     log = tl.trace(lambda x: x * float("nan"), KINDS[kind]())
     assert log.health.first_bad.label == "mul_1_1"
@@ -95,7 +98,7 @@ def test_autocast_is_replayed():
 
 @pytest.mark.parametrize("wrap", [nn.Parameter, lambda x: x.as_subclass(Tagged), copy.deepcopy])
 def test_rewrapping_a_tensor_keeps_its_edge(wrap):
-    log = tl.trace(lambda x: wrap(x + 1) * 2, torch.ones(2))
-    assert log["mul_1"].parents
+    log = tl.trace(lambda x: wrap(x + 1) * x.neg(), torch.ones(2))
+    assert "add_1_1" in ancestors(log, "mul_1")
     assert log.outcome == "complete"
     assert log.verify().ok

@@ -72,7 +72,13 @@ def test_what_is_returned_after_a_write_through_a_view_is_the_written_value():
 
 
 VIEWS = [torch.t, lambda t: t[1:], lambda t: t[:, ::2], lambda t: t[:1], torch.detach]
-STEPS = [*VIEWS, torch.sin, lambda t: t.add_(1), lambda t: t.mul_(t.mean()), torch.Tensor.contiguous]
+STEPS = [
+    *VIEWS,
+    torch.sin,
+    lambda t: t.add_(1),
+    lambda t: t.mul_(t.mean()),
+    torch.Tensor.contiguous,
+]
 
 
 @settings(max_examples=60)

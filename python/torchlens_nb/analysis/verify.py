@@ -1,5 +1,6 @@
 """The proof: each op, made again from its saved operands, gives its saved value."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from torchlens_nb.records.schema import OpRecord
 # Kernels choose their order of summation by memory layout, so a replay may round otherwise.
 _ROUNDINGS = 8
 _LEAST_TOLERANCE = {4: 1e-5, 8: 1e-12}
+_PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 
 
 class Mismatch(NamedTuple):
@@ -117,6 +119,10 @@ def _difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
         return "its replay has another shape or dtype"
     if saved.is_quantized:
         saved, replayed = saved.dequantize(), replayed.dequantize()
+    elif _PACKED.fullmatch(str(saved.dtype)):
+        # torch has no arithmetic for packed and placeholder dtypes, but their bytes can be read.
+        as_integers = {1: torch.uint8, 2: torch.int16}[saved.element_size()]
+        saved, replayed = saved.view(as_integers), replayed.view(as_integers)
     saved, replayed = cells_of(saved), cells_of(replayed.to(saved.device))
     if saved.equal(replayed):
         return ""

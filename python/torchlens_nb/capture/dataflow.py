@@ -27,6 +27,7 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 _INTERNED = 64
 _POSITIONS = tuple(map(str, range(_INTERNED)))
 _MARKERS = tuple(map(Operand, range(_INTERNED)))
+_DEFAULT_REPR: object = object.__repr__
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlist = _BRIEF.maxtuple = 16
 _BRIEF.maxstring = _BRIEF.maxother = 120
@@ -68,6 +69,8 @@ class Dataflow:
     def __init__(self, introduce: Callable[[torch.Tensor], Binding]) -> None:
         self.bindings: dict[int, Binding] = {}
         self.writers: dict[int, Binding] = {}
+        # For each block of memory, the op that filled it and the latest view of that.
+        self.in_memory: dict[int | None, tuple[Binding, ...]] = {}
         self._introduce = introduce
         self._writes: dict[int, dict[Geometry, tuple[int, torch.dtype]]] = {}
 
@@ -208,6 +211,6 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, np.ndarray):
         return f"ndarray({value.dtype}, shape={value.shape})"
-    if callable(value) or type(value).__repr__ is object.__repr__:
+    if callable(value) or type(value).__repr__ is _DEFAULT_REPR:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return _BRIEF.repr(value)

@@ -190,7 +190,7 @@ class ModuleHooks:
         arguments = recorder.flow.encode((tensor,), {})
         later = recorder.ops[op.index + 1 :]
         made_here = op.index >= recorder.calls[call.index].start
-        if not made_here or op.mutates is not None or any(op.index in o.parents for o in later):
+        if not made_here or any(op.index in other.parents for other in later):
             # Other ops have seen the old value, so the new one needs a record of its own.
             op = recorder.new_op("intervene", arguments, recorder.locate(call.frame))
             recorder.mark_output(op.index, call.module)
@@ -198,7 +198,8 @@ class ModuleHooks:
             recorder.watch.flush()
             op.nonfinite = op.absmax = op.aliases = None
             op.returns_operand = False
-        return recorder.fill(op, tensor, arguments, rules=rules)
+        written = () if op.mutates is None else (tensor,)
+        return recorder.fill(op, tensor, arguments, written=written, rules=rules)
 
     def _undo_rebinding(self, call: OpenCall, outputs: list[int]) -> None:
         """An op that handed back its operand speaks for it only until its module returns.

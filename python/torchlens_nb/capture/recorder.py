@@ -19,6 +19,7 @@ from torchlens_nb.capture.taint import Step
 from torchlens_nb.capture.tensors import (
     ORDINARY,
     bytes_of,
+    geometry_of,
     memory_of,
     name_of,
     placements_of,
@@ -30,7 +31,7 @@ from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.records.selectors import Site, site_of
-from torchlens_nb.records.torch_private import is_pending_collective
+from torchlens_nb.records.torch_private import is_pending_collective, spare_saved_result
 
 
 class OpenCall(Struct):
@@ -154,6 +155,8 @@ class Recorder:
         in_place = bool(written) and any(tensor is target for target in written)
         for rule in self.rules_for(op) if rules is None and self.rules else rules or ():
             changed = rule.apply(tensor, op.label)
+            if in_place:
+                spare_saved_result(tensor)
             tensor = tensor.copy_(changed) if in_place else changed
             value, invocation = value_of(tensor), None
             memory = memory_of(value)
@@ -172,6 +175,9 @@ class Recorder:
             self.watch.check(Step(op, binding, arguments, invocation), value)
         if op.kind != "output":
             self.flow.bindings[id(tensor)] = binding
+            if memory is not None:
+                first = self.flow.in_memory.get(memory, ())[:1] if op.aliases is not None else ()
+                self.flow.in_memory[memory] = (*first, binding)
             if self.gradients is not None and (op.requires_grad or op.autograd_function):
                 self.gradients.watch(op, tensor)
         return tensor
@@ -276,6 +282,8 @@ class Recorder:
             holders = [call.module for call in reversed(self.stack)]
             index = inventory.find_attribute(tensor, holders)
         if index is None:
+            if type(tensor) is not torch.Tensor and (binding := self._rewrapped(tensor)):
+                return binding
             name = self.names.pop(id(tensor), "")
             if self.open_ended and not name and not isinstance(tensor, nn.Parameter):
                 self.add_input("tensor", tensor, NOWHERE, rules=())
@@ -288,3 +296,15 @@ class Recorder:
         if self.gradients:
             self.gradients.watch_param(index, inventory.params[index], tensor)
         return binding
+
+    def _rewrapped(self, tensor: torch.Tensor) -> Binding | None:
+        """No mode sees `nn.Parameter(x)` or `x.as_subclass(...)`, but they keep the memory."""
+        value = value_of(tensor)
+        for binding in reversed(self.flow.in_memory.get(memory_of(value), ())):
+            assert binding.op is not None
+            op, source = self.ops[binding.op], binding.ref()
+            if (op.shape, op.dtype) == (value.shape, name_of(value.dtype)) and (
+                source is None or geometry_of(value_of(source)) == geometry_of(value)
+            ):
+                return self.flow.share(tensor, binding)
+        return None

@@ -109,8 +109,8 @@ class Saver:
         A tensor that requires grad may be alive only because autograd holds it, so it counts only
         if its id is in `reachable`.
         """
-        exposed = set()
-        live = set()
+        exposed: set[int | None] = set()
+        live: set[int | None] = set()
         for key, binding in self._flow.bindings.items():
             tensor = binding.ref()
             if tensor is None:

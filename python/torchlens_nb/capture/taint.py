@@ -59,6 +59,17 @@ def first_cell(bad: torch.Tensor) -> Shape:
     return tuple(index[::-1])
 
 
+def _rows_read(step: Step, bad: torch.Tensor) -> torch.Tensor:
+    """A table may have bad rows that a lookup never touched, and those are no cause."""
+    if step.op.func in ("embedding", "embedding_bag"):
+        for _, rows, _ in step.arguments.operands:
+            if not rows.is_floating_point():
+                read = torch.zeros_like(bad[:, :1])
+                read[value_of(rows).flatten().clamp(0, len(bad) - 1).long()] = True
+                return bad & read
+    return bad
+
+
 def _looks_like_mask(cells: torch.Tensor) -> bool:
     return bool(((cells == 0) | (cells == -math.inf)).all())
 
@@ -139,7 +150,7 @@ class Tainter:
             is_mask = not isinstance(tensor, torch.nn.Parameter) and _looks_like_mask(cells)
             incoming[position] = {MASK if is_mask else step.op.index: bad}
             if cause is None and not is_mask:
-                index = first_cell(bad)
+                index = first_cell(_rows_read(step, bad))
                 value: Literal["nan", "inf", "-inf"] = "nan"
                 if not cells[index].isnan():
                     value = "-inf" if cells[index] == -math.inf else "inf"

@@ -37,7 +37,7 @@ class _Region:
 
 class Unseen(DispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.region: _Region | None = None
         # What was handed to NumPy since a tensor last came back from there.
         self.in_numpy: list[torch.Tensor] = []

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import CodeType, FrameType
 from typing import Any
 
@@ -115,3 +115,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+
+
+def spare_saved_result(tensor: torch.Tensor) -> None:
+    """Give the op that made the tensor a copy for its derivative, so that it may be overwritten."""
+    if saved := getattr(tensor.grad_fn, "_raw_saved_result", None):
+        # It refuses when checkpointing has its own hooks there, and then keeps no tensor anyway.
+        with suppress(RuntimeError):
+            saved.register_hooks(lambda result: result.detach().clone(), lambda copy: copy)
