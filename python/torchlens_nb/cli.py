@@ -87,8 +87,8 @@ def _report(arguments: argparse.Namespace) -> int:
 
     from torchlens_nb.analysis.health import verdict_of
     from torchlens_nb.api.targets import expand_ranks, open_target
-    from torchlens_nb.export.ranks import order_ranks
-    from torchlens_nb.export.report import write_report
+    from torchlens_nb.export.report.ranks import order_ranks
+    from torchlens_nb.export.report.write import write_report
     from torchlens_nb.export.saved import save
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]

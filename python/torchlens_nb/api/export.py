@@ -11,7 +11,7 @@ from torchlens_nb.api.load import load
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
 from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
-from torchlens_nb.export.report import write_report, write_svg
+from torchlens_nb.export.report.write import write_report, write_svg
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording

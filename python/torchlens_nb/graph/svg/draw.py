@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.edges import fault_of
-from torchlens_nb.graph.svg_layout import Layout, Rect, caption_of, lay_out, schematic, text_width
-from torchlens_nb.graph.svg_plan import Plan, plan_picture
+from torchlens_nb.graph.svg.layout import Layout, Rect, caption_of, lay_out, schematic, text_width
+from torchlens_nb.graph.svg.plan import Plan, plan_picture
 from torchlens_nb.records.errors import warn
 from torchlens_nb.records.recording import Recording
 
@@ -95,7 +95,7 @@ def _drawing(
     root = _add(Element(""), "svg", kind="tl-graph", width=width, height=height, role="group")
     root.attrib |= {"xmlns": "http://www.w3.org/2000/svg", "viewBox": f"0 0 {width} {height}"}
     root.set("aria-label", f"The graph of {recording.document.name}")
-    _add(root, "style", files("torchlens_nb").joinpath("graph", "svg.css").read_text("utf-8"))
+    _add(root, "style", files(__package__).joinpath("style.css").read_text("utf-8"))
     _add(root, "rect", kind="paper", width="100%", height="100%")
     for row, line in enumerate(heading):
         _add(root, "text", line, kind="sub" if row else "title", x=MARGIN, y=26 + 18 * row)

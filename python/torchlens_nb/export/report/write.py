@@ -24,12 +24,12 @@ from torchlens_nb.export.files import PathLike, write_text
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.page import json_script, render_page, template
 from torchlens_nb.export.privacy import for_sharing, without_process
-from torchlens_nb.export.ranks import Ranks
-from torchlens_nb.export.report_arrays import end_statistics, figures_of
-from torchlens_nb.export.report_tables import module_rows, op_rows
+from torchlens_nb.export.report.arrays import end_statistics, figures_of
+from torchlens_nb.export.report.ranks import Ranks
+from torchlens_nb.export.report.tables import module_rows, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
-from torchlens_nb.graph.svg import GraphFacts, Picture, draw_graph
+from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Source

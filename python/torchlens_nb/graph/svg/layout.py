@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unicodedata import east_asian_width
 
 from torchlens_nb.graph.schema import Node
-from torchlens_nb.graph.svg_plan import Plan
+from torchlens_nb.graph.svg.plan import Plan
 
 Point = tuple[float, float]
 

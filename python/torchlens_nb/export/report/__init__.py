@@ -1,0 +1,1 @@
+"""The offline report: its tables, its thumbnails, the order of ranks, and the page."""

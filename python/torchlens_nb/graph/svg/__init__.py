@@ -1,0 +1,1 @@
+"""The graph as a static SVG: what to open, where it goes, and the drawing."""
