@@ -57,6 +57,7 @@ HEALTHY = {
     "clamped": lambda x: (1 / x).clamp(max=9),
     "logistic": lambda x: 1 / (1 + (x * -100).exp()),
     "only its shape is used": lambda x: torch.ones_like(x.sqrt()),
+    "cast and dropped": lambda x: torch.where(x > 0, x.log().long().clamp(max=2) + 1, x.long()),
     "never used": lambda x: [x.sqrt(), x + 1][1],
     "uninitialised, then filled": lambda x: filled(3, x),
     "large but finite": lambda x: (x.abs() * 12000).half(),
@@ -176,3 +177,16 @@ def test_an_accelerator_is_read_once_a_window(monkeypatch):
     with Reads():
         assert tl.trace(run, torch.ones(64, 64)).health.ok
     assert len(reads) == 3
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda cast: cast + 1,
+        lambda cast: torch.where(X != 0, cast, X.long()),
+        lambda cast: X[cast.clamp(0, 2)],
+        lambda cast: X * (cast + 1).tolist()[2][0],
+    ],
+)
+def test_a_bad_cell_that_is_used_as_an_integer_is_harmful(use):
+    assert tl.trace(lambda x: use(x.log().long()), X).health.first_bad.label == "log_1_1"

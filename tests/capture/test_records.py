@@ -37,8 +37,12 @@ def test_a_loop_is_one_layer_however_hot_it_gets():
     log = tl.trace(run, torch.ones(1))
     passes = {layer.label: layer.num_passes for layer in log.layers}
     assert passes == {
-        "tanh_1_1": 300, "sin_1_2": 300, "sin_2_3": 1, "sin_3_4": 1,
-        "input_1": 1, "output_1": 1,
+        "tanh_1_1": 300,
+        "sin_1_2": 300,
+        "sin_2_3": 1,
+        "sin_3_4": 1,
+        "input_1": 1,
+        "output_1": 1,
     }
 
 

@@ -112,3 +112,11 @@ def test_a_custom_function_that_returns_its_input_keeps_the_edge():
     log = tl.trace(lambda x: Reverse.apply(x * 2) + 1, torch.ones(2, requires_grad=True))
     assert "mul_1_1" in ancestors(log, "output_1")
     assert log.outcome == "complete"
+
+
+def test_a_model_may_set_dispatch_modes_aside():
+    def run(x):
+        with torch.utils._python_dispatch._disable_current_modes():
+            return x + 1
+
+    assert tl.trace(run, torch.ones(1)).output.item() == 2

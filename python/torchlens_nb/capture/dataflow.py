@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from torchlens_nb.capture.invoke import extent, substitute
 from torchlens_nb.capture.tensors import ORDINARY, geometry_of, value_of
-from torchlens_nb.records.recording import Operand
-from torchlens_nb.records.schema import Arg, Geometry, Write
+from torchlens_nb.records.recording import Invocation, Operand
+from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
 
 # For each origin, the cells that are non-finite because of it.
 Taint = dict[int, torch.Tensor]
@@ -63,6 +63,16 @@ class Arguments(Struct, gc=False):
         found: list[float] = []
         substitute((self.args, self.kwargs), found.append, float)
         return any(map(math.isinf, found))
+
+
+class Step(Struct, gc=False):
+    """One result of one call, as the check needs it."""
+
+    op: OpRecord
+    binding: Binding
+    arguments: Arguments
+    # None when the call cannot be made again.
+    invocation: Invocation | None
 
 
 class Dataflow:
@@ -144,10 +154,9 @@ class Dataflow:
         if binding is None or binding.ref() is not tensor:
             binding = self._introduce(tensor)
         parents = found.parents
-        if binding.op is None:
-            if found.param is None:
-                found.param = binding.param
-        elif binding.op not in parents:
+        if found.param is None:
+            found.param = binding.param
+        if binding.op is not None and binding.op not in parents:
             parents.append(binding.op)
         writes: tuple[Write, ...] = ()
         if binding.memory in self._writes:

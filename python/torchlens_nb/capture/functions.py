@@ -115,7 +115,7 @@ def describe(func: Callable[..., Any]) -> Function:
         namespace, name, writes = schema
         if namespace == "profiler":
             return Function(name, Role.QUERY)
-        collective = "c10d" in namespace
+        collective = "c10d" in namespace and name not in ("wait_tensor", "_wrap_tensor_autograd")
         return Function(_plain(name), writes=writes, random=_draws(name), collective=collective)
     name = getattr(func, "__name__", type(func).__name__)
     if is_higher_order(func):

@@ -14,7 +14,7 @@ from torchlens_nb.capture.tensors import (
     value_of,
 )
 from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
-from torchlens_nb.records.torch_private import children_of, own_buffers, own_parameters
+from torchlens_nb.records.torch_private import children_of, local_part, own_buffers, own_parameters
 
 
 def _join(address: str, name: str) -> str:
@@ -42,6 +42,7 @@ class Inventory:
         # The objects are held, so their ids stay theirs.
         self.objects: list[nn.Module | None] = []
         self.tensors: list[torch.Tensor] = []
+        self._shards: list[torch.Tensor] = []
         self.module_index: dict[int, int] = {}
         self.param_index: dict[int, int] = {}
         self._module_addresses: set[str] = set()
@@ -91,6 +92,9 @@ class Inventory:
         if index == len(self.params):
             self.params.append(_describe(tensor, address, kind))
             self.tensors.append(tensor)
+            if self.params[index].placements:
+                self._shards.append(local_part(tensor))
+                self.param_index[id(self._shards[-1])] = index
         elif address not in self._param_addresses:
             self.params[index].aliases += (address,)
         self._param_addresses[address] = index

@@ -1,21 +1,21 @@
 """Turns calls and their results into op records. The tracer and the module hooks feed it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 
 import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow
+from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, Step
 from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA, count_flops
 from torchlens_nb.capture.gradients import GradientCapture
+from torchlens_nb.capture.in_flight import InFlight
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.saving import SavePolicy, Saver
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
-from torchlens_nb.capture.taint import Step
 from torchlens_nb.capture.tensors import (
     ORDINARY,
     bytes_of,
@@ -27,11 +27,13 @@ from torchlens_nb.capture.tensors import (
     value_of,
 )
 from torchlens_nb.capture.watch import Watch
+from torchlens_nb.capture.wrappers import is_called_by_wrapper, is_distributed, shards_gathered_by
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.records.selectors import Site, site_of
-from torchlens_nb.records.torch_private import is_pending_collective, spare_saved_result
+from torchlens_nb.records.torch_private import is_pending_collective, local_part, spare_saved_result
+from torchlens_nb.records.values import Slot
 
 
 class OpenCall(Struct):
@@ -65,6 +67,7 @@ class Recorder:
         self.flow = Dataflow(self._introduce)
         self.saver = Saver(save, options, self.flow)
         self.watch = Watch(self.ops, self.flow.writers, self.saver.keep_around_fault)
+        self.in_flight = InFlight(self.watch)
         self.locator = Locator()
         self.labeller = Labeller(self.ops)
         self.gradients: GradientCapture | None = None
@@ -77,6 +80,9 @@ class Recorder:
         self.names: dict[int, str] = {}
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
+        # The sharded parameters that ops have read whole.
+        self.lent: set[int] = set()
+        self.distributed = is_distributed()
         self._output_of: dict[int, frozenset[str]] = {}
 
     def notice(self, code: str, text: str) -> None:
@@ -143,12 +149,14 @@ class Recorder:
             op.shape, op.nbytes = tuple(value.shape), value.nbytes
         if not ordinary:
             op.placements = placements_of(tensor)
-            settled = settled and not is_pending_collective(tensor)
+            if is_pending_collective(tensor):
+                # One that came from before the capture is not known to be on its way yet.
+                settled, invocation = memory in self.in_flight.blocks, None
         if op.func in MOVES_DATA:
             op.flops = 0
         elif op.func in FORMULAS:
             op.flops = count_flops(op, arguments)
-        if op.placements:
+        if op.placements or (self.lent and any(arg.param in self.lent for arg in op.args)):
             invocation = None
         elif invocation is not None:
             self.invocations[op.index] = invocation
@@ -171,9 +179,14 @@ class Recorder:
             self.flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
         self.saver.save(op, value, memory, self.site)
-        if settled:
-            self.watch.check(Step(op, binding, arguments, invocation), value)
+        step = Step(op, binding, arguments, invocation)
+        if self.in_flight.blocks or not settled:
+            self.in_flight.check(step, value, settled)
+        else:
+            self.watch.check(step, value)
         if op.kind != "output":
+            if not ordinary and (local := local_part(tensor)) is not tensor:
+                self.flow.share(local, binding)
             self.flow.bindings[id(tensor)] = binding
             if memory is not None:
                 first = self.flow.in_memory.get(memory, ())[:1] if op.aliases is not None else ()
@@ -266,6 +279,30 @@ class Recorder:
         self.saver.before_write(tensor, binding)
         return binding
 
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Code that we cannot see may write to this tensor's memory, or free it."""
+        memory = memory_of(value_of(tensor))
+        if self.lent:
+            self.watch.flush()
+        self.watch.protect(memory)
+        self.saver.keeper.protect(memory)
+
+    def is_wrapper_work(self, frame: FrameType, operands: Iterable[torch.Tensor]) -> bool:
+        """Whether FSDP or DDP makes this call on something other than the model's activations."""
+        if not is_called_by_wrapper(frame, self.stack[-1].frame):
+            return False
+        bindings = (self.flow.known(tensor) for tensor in operands)
+        return not any(b and b.op is not None and b.param is None for b in bindings)
+
+    def add_wrapper_collective(self, name: str, received: torch.Tensor, frame: FrameType) -> None:
+        module = self.inventory.objects[self.stack[-1].module]
+        shards = tuple(shards_gathered_by(module)) if module is not None else ()
+        op = self.new_op(name, self.flow.encode(shards, {}), self.locate(frame))
+        op.shape, op.nbytes = tuple(received.shape), received.nbytes
+        op.dtype, op.device = name_of(received.dtype), name_of(received.device)
+        op.collective, op.flops = True, 0
+        self.saver.slots[op.index] = Slot(reason="gathered")
+
     def escape(self, tensor: torch.Tensor) -> list[int]:
         """Note that the tensor's value left the graph, and return the ops that made it."""
         ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else []
@@ -292,7 +329,11 @@ class Recorder:
         memory = memory_of(tensor if type(tensor) in ORDINARY else value_of(tensor))
         binding = Binding(weakref.ref(tensor), None, index, memory, len(self.ops) - 1)
         self.flow.bindings[id(tensor)] = binding
-        self.saver.save_param(index, tensor, memory)
+        # FSDP lends a module its whole weight for one call; only the shard is there to keep.
+        if inventory.params[index].placements and type(tensor) is nn.Parameter:
+            self.lent.add(index)
+        else:
+            self.saver.save_param(index, tensor, memory)
         if self.gradients:
             self.gradients.watch_param(index, inventory.params[index], tensor)
         return binding

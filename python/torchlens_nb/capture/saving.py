@@ -5,10 +5,9 @@ from typing import Literal
 
 import torch
 
-from torchlens_nb.capture.dataflow import Binding, Dataflow
+from torchlens_nb.capture.dataflow import Binding, Dataflow, Step
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.keeper import Keeper
-from torchlens_nb.capture.taint import Step
 from torchlens_nb.capture.tensors import ORDINARY, memory_of, value_of
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.options import CaptureOptions

@@ -25,6 +25,7 @@ from torchlens_nb.capture.sites import NOWHERE, source_of_exception
 from torchlens_nb.capture.state import SavedState
 from torchlens_nb.capture.tracer import FailedCall, Tracer
 from torchlens_nb.capture.unseen import Unseen
+from torchlens_nb.capture.wrappers import is_distributed
 from torchlens_nb.records import schema
 from torchlens_nb.records.errors import SpillError, UsageError
 from torchlens_nb.records.options import CaptureOptions
@@ -157,11 +158,11 @@ class Session:
         if isinstance(error, SpillError):
             recorder.saver.keeper.stop_spilling()
         try:
-            self._release(with_outputs=recorder.open_ended and error is None)
+            self._release(succeeded=error is None)
         except SpillError as spill_error:
             error = error or spill_error
             recorder.saver.keeper.stop_spilling()
-            self._release(with_outputs=False)
+            self._release(succeeded=False)
         finally:
             backward = recorder.gradients.finish() if recorder.gradients else None
             if self._state:
@@ -178,14 +179,16 @@ class Session:
         self._held.clear()
         return recording, error
 
-    def _release(self, with_outputs: bool) -> None:
+    def _release(self, succeeded: bool) -> None:
         recorder = self._recorder
         self._tracer.still_initialising()
         self._unseen.close()
-        if with_outputs:
+        if succeeded and recorder.open_ended:
             del recorder.stack[1:]
             self.output = self._hooks.last_output
             self._add_outputs()
+        for index in recorder.in_flight.finish(may_wait=succeeded):
+            recorder.saver.slots[index] = Slot(reason="in_flight")
         recorder.watch.flush()
         reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
         if self._grad_mode == "grad" or recorder.open_ended:
@@ -219,6 +222,7 @@ class Session:
         recorder, inventory = self._recorder, self._recorder.inventory
         ops = recorder.ops
         recorder.calls[0].stop = len(ops)
+        recorder.watch.casts.acquit(recorder.escaped, recorder.open_ended or failure is not None)
         for index in recorder.escaped:
             if found := ops[index].nonfinite:
                 ops[index].harmed_by = tuple(sorted({*ops[index].harmed_by, *found.origins}))
@@ -226,7 +230,7 @@ class Session:
         self._add_notices(saving)
         notices = list(recorder.notices)
         partial = any(notice.code in ("opaque", "other_thread") for notice in notices)
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        distributed = is_distributed()
         conditions = schema.Conditions(
             str(torch.__version__),
             __version__,

@@ -18,7 +18,8 @@ from msgspec import Struct
 from torchlens_nb.records.schema import OpRecord, Source
 from torchlens_nb.records.torch_private import is_compiler_entry
 
-_LIBRARIES = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep)
+TORCH_FOLDER = Path(torch.__file__).parent
+_LIBRARIES = (str(TORCH_FOLDER) + os.sep, str(Path(__file__).parents[1]) + os.sep)
 _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _MAX_LINE = 200
 

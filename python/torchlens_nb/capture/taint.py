@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from msgspec import Struct
 
-from torchlens_nb.capture.dataflow import Arguments, Binding, Taint
+from torchlens_nb.capture.dataflow import Binding, Step, Taint
 from torchlens_nb.capture.invoke import invoke, overlay
 from torchlens_nb.capture.tensors import cells_of, is_dense, value_of
-from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord, Shape
 
 # The key of intended infinities in a taint; the other keys are ops.
@@ -40,14 +38,8 @@ _DIVIDING = frozenset("div reciprocal".split())
 _SUMMING = frozenset("sum mean linear matmul mm bmm addmm cross_entropy kl_div".split())
 
 
-class Step(Struct, gc=False):
-    """One result of one call, as the check needs it."""
-
-    op: OpRecord
-    binding: Binding
-    arguments: Arguments
-    # None when the call cannot be made again.
-    invocation: Invocation | None
+def reads_only_shape(op: OpRecord) -> bool:
+    return op.func in _BUILDERS or op.func.endswith("_like")
 
 
 def first_cell(bad: torch.Tensor) -> Shape:
@@ -201,7 +193,7 @@ class Tainter:
     def _decides(self, step: Step, incoming: dict[int, Taint], origin: int) -> bool:
         """Whether cells of this origin shaped a result that does not show them."""
         op = step.op
-        if op.func in _TESTS or op.func in _BUILDERS or op.func.endswith("_like"):
+        if op.func in _TESTS or reads_only_shape(op):
             return False
         if op.intervention or op.aliases is not None:
             return False

@@ -20,6 +20,7 @@ from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.torch_private import (
     any_autocast_enabled,
     awaits_lazy_initialisation,
+    count_dispatch_modes,
     current_transform,
     map_tensors,
     pop_dispatch_mode,
@@ -70,7 +71,7 @@ class Tracer(TorchFunctionMode):
             with self:
                 return redispatch_function(func, types, args, kwargs)
         recorder.busy = True
-        top = pop_dispatch_mode(None)
+        top = pop_dispatch_mode(None) if count_dispatch_modes() else None
         if top is not unseen and top is not None:
             push_dispatch_mode(top)
         try:
@@ -80,6 +81,12 @@ class Tracer(TorchFunctionMode):
                 unseen.close()
             if recorder.gradients:
                 recorder.gradients.poll()
+            if function.role is Role.OP and recorder.distributed:
+                operands = results_of((args, tuple(kwargs.values())), ())
+                if recorder.is_wrapper_work(sys._getframe(1), operands):
+                    if function.collective:
+                        recorder.add_wrapper_collective(function.name, args[0], sys._getframe(1))
+                    return func(*args, **kwargs)
             if function.role is Role.OP:
                 return self._record(func, function, types, args, kwargs, sys._getframe(1))
             return self._observe(func, function, args, kwargs, sys._getframe(1))
@@ -156,12 +163,14 @@ class Tracer(TorchFunctionMode):
             )
         location = recorder.locate(frame)
         # What a collective receives may still be on its way.
-        settled = not function.collective or returned is None or function.name == "wait_tensor"
+        settled = not function.collective or returned is None or isinstance(returned, int)
         replaced = {}
         for number, tensor in enumerate(results):
             op = recorder.new_op(function.name, arguments, location, number)
             if function.collective:
                 op.collective = True
+                if isinstance(returned, torch.distributed.Work):
+                    recorder.in_flight.handles[op.index] = returned
             elif function.opaque:
                 op.kind, op.name = "opaque", function.name
                 recorder.notice(
@@ -200,10 +209,9 @@ class Tracer(TorchFunctionMode):
         elif function.role is Role.READ:
             recorder.escape(tensor)
         binding = flow.known(tensor)
-        if function.role is Role.EXPOSE and binding:
-            recorder.watch.protect(binding.memory)
-            recorder.saver.keeper.protect(binding.memory)
-            if function.name in ("numpy", "array"):
+        if function.role is Role.EXPOSE:
+            recorder.expose(tensor)
+            if binding and function.name in ("numpy", "array"):
                 self._unseen.in_numpy.append(tensor)
         if function.role is Role.SET_DATA:
             source = flow.lookup(args[1]) if binding or flow.known(args[1]) else None

@@ -62,6 +62,8 @@ class Unseen(DispatchMode):
         recorder = self._recorder
         function = describe(func)
         operands = results_of((args, tuple(kwargs.values())), ())
+        if recorder.distributed and recorder.is_wrapper_work(sys._getframe(), operands):
+            return self._pass_wrapper_work(func, args, kwargs, operands)
         if self.region is None and (not operands or function.name in _WRAPPERS):
             returned = func(*args, **kwargs)
             if not operands or self._wrap(function.name, operands[0], returned):
@@ -85,6 +87,18 @@ class Unseen(DispatchMode):
             # Autograd detaches each result that it saves for the backward pass.
             region.last = last
         return returned
+
+    def _pass_wrapper_work(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[torch.Tensor]
+    ) -> Any:
+        """DDP broadcasts the buffers from C++, before the model has read them."""
+        function = describe(func)
+        if function.collective and operands:
+            self._recorder.add_wrapper_collective(function.name, operands[0], sys._getframe())
+        for tensor in function.written(args, kwargs):
+            if self._recorder.flow.known(tensor):
+                self._recorder.before_write(tensor).untracked = True
+        return func(*args, **kwargs)
 
     def _wrap(self, name: str, source: torch.Tensor, returned: torch.Tensor) -> bool:
         """Whether the result is only the source under another name."""

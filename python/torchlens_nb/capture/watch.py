@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable
 import torch
 from msgspec import Struct
 
-from torchlens_nb.capture.dataflow import Binding
-from torchlens_nb.capture.taint import Step, Tainter
+from torchlens_nb.capture.casts import Casts
+from torchlens_nb.capture.dataflow import Binding, Step
+from torchlens_nb.capture.taint import Tainter
 from torchlens_nb.capture.tensors import cells_of
 from torchlens_nb.records.schema import OpRecord
 
@@ -51,6 +52,7 @@ class Watch:
         writers: dict[int, Binding],
         on_nonfinite: Callable[[Step, torch.Tensor], None],
     ) -> None:
+        self.casts = Casts(ops)
         self._ops = ops
         self._tainter = Tainter(ops, writers)
         self._on_nonfinite = on_nonfinite
@@ -135,6 +137,8 @@ class Watch:
 
     def _judge(self, waiting: _Waiting) -> None:
         step, op = waiting.step, waiting.step.op
+        if self.casts.holders and not self.casts.holders.keys().isdisjoint(op.parents):
+            self.casts.follow(step)
         if waiting.bounds:
             low, high = waiting.bounds
             if not (math.isfinite(low) and math.isfinite(high)):
@@ -147,4 +151,6 @@ class Watch:
             op.absmax = max(abs(low), abs(high))
         if self._any_nonfinite and any(self._ops[parent].nonfinite for parent in op.parents):
             self._tainter.follow(step, None)
+            if op.harmed_by:
+                self.casts.begin(step)
             self._on_nonfinite(step, waiting.value)

@@ -16,6 +16,7 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_transform: Callable[[], object] = torch._C._functorch.peek_interpreter_stack
 # The same for all views of one block of memory, also when it is empty or on `meta`.
 storage_key: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 pop_dispatch_mode: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
 push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
 
@@ -53,6 +54,10 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_pending_collective(tensor: torch.Tensor) -> bool:
     return type(getattr(tensor, "_local_tensor", tensor)).__name__ == "AsyncCollectiveTensor"
+
+
+def wait_for_functional_collective(result: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(result)
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:

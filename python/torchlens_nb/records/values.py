@@ -12,7 +12,15 @@ from torchlens_nb.records.torch_private import version_of
 
 ValueKind = Literal["op", "param", "op_grad", "param_grad"]
 Missing = Literal[
-    "unsaved", "over_budget", "overwritten", "failed", "no_grad", "no_flow", "not_in_file"
+    "unsaved",
+    "over_budget",
+    "overwritten",
+    "failed",
+    "no_grad",
+    "no_flow",
+    "not_in_file",
+    "gathered",
+    "in_flight",
 ]
 
 WHY_MISSING: dict[Missing, str] = {
@@ -23,6 +31,8 @@ WHY_MISSING: dict[Missing, str] = {
     "no_grad": "no gradient was captured; capture with backward=True or backward=<function>",
     "no_flow": "no gradient reached it; it does not lead to the loss, or it lies behind detach, "
     "no_grad or a custom function",
+    "gathered": "what FSDP and DDP exchange is not kept; each parameter has its local shard",
+    "in_flight": "its collective had not finished when the capture ended",
     "not_in_file": "this file holds no values; save the trace with log.save(path) to keep them",
 }
 

@@ -1,0 +1,137 @@
+"""What we rely on in each piece of torch's private API. A new torch release fails here first."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from torchlens_nb.records import torch_private as private
+
+
+def test_every_name_is_tested_here():
+    source, tests = Path(private.__file__).read_text(), Path(__file__).read_text()
+    names = re.findall(r"^(?:def |class )?(\w+)[(:]", source, flags=re.M)
+    assert len(names) > 20
+    assert [name for name in names if f"private.{name}" not in tests] == []
+
+
+def test_autocast_and_transforms_are_noticed():
+    def probe(x):
+        return x + bool(private.current_transform())
+
+    assert (probe(0), torch.vmap(probe)(torch.zeros(1)).item()) == (0, 1)
+    assert not private.any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert private.any_autocast_enabled()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("size", [0, 4])
+def test_views_are_known_by_their_memory(device, size):
+    x, other = torch.ones(size, device=device), torch.ones(size, device=device)
+    assert private.storage_key(x[1:]) == private.storage_key(x) != private.storage_key(other)
+    assert private.shares_memory(x, x[1:])
+    assert not private.shares_memory(x, other)
+    assert private.base_of(x[1:]) is x
+
+
+def test_writes_are_counted_outside_inference_mode():
+    x = torch.ones(2)
+    before = private.version_of(x)
+    x.detach()[0] = 2
+    assert private.version_of(x) == before + 1
+    with torch.inference_mode():
+        assert private.version_of(torch.ones(2)) is None
+
+
+def test_a_dispatch_mode_can_be_lifted():
+    seen = []
+
+    class Seeing(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.operator_schema(func))
+            return func(*args, **kwargs or {})
+
+    x = torch.ones(1)
+    with Seeing() as mode:
+        assert private.pop_dispatch_mode(None) is mode
+        x.sin()
+        private.push_dispatch_mode(mode)
+        x.cos_()
+    assert seen == [("aten", "cos_", ((0, "self"),))]
+    assert private.count_dispatch_modes() == 0
+    assert private.operator_schema(torch.sin) is None
+
+
+def test_subclass_functions_can_be_passed_by():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    with private.without_subclass_functions():
+        assert type(torch.ones(1).as_subclass(Refusing).detach()) is torch.Tensor
+
+
+def test_shards_and_pending_collectives_are_unwrapped():
+    distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        x = torch.ones(2)
+        sharded = DTensor.from_local(x, init_device_mesh("cpu", (2,)), [Shard(0)])
+        pending = functional.all_reduce(x, "sum", distributed.group.WORLD)
+        assert private.shares_memory(private.local_part(sharded), x)
+        assert type(private.local_part(pending)) is torch.Tensor
+        assert [private.is_pending_collective(t) for t in (x, sharded, pending)] == [0, 0, 1]
+        private.wait_for_functional_collective(private.local_part(pending))
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_the_members_of_a_module():
+    norm = nn.BatchNorm1d(2)
+    assert list(private.children_of(nn.Sequential(norm, norm))) == ["0", "1"]
+    assert list(private.own_parameters(norm)) == ["weight", "bias"]
+    assert private.own_buffers(norm)["running_var"] is norm.running_var
+    lazy = nn.LazyLinear(2)
+    assert private.awaits_lazy_initialisation(lazy)
+    lazy(torch.ones(3))
+    assert not private.awaits_lazy_initialisation(lazy)
+
+
+def test_a_global_pre_hook_finds_the_keywords():
+    found = []
+
+    def hook(module, args):
+        found.append(private.keywords_of_module_call(sys._getframe(1)))
+
+    with nn.modules.module.register_module_forward_pre_hook(hook):
+        nn.Identity()(input=3)
+    assert found == [{"input": 3}]
+
+
+def test_the_compiler_is_recognised():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    assert private.compiler_is_loaded()
+    assert private.is_compiler_entry(compiled.__code__)
+    assert private.is_higher_order(torch.ops.higher_order.cond)
+    assert not private.is_higher_order(torch.ops.aten.add)
+
+
+def test_tensors_are_mapped_inside_containers():
+    assert private.map_tensors(torch.numel, {"a": [torch.ones(3), "b"]}) == {"a": [3, "b"]}
+
+
+def test_a_saved_result_is_spared():
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    y = x.relu()
+    private.spare_saved_result(y)
+    y.neg_().sum().backward()
+    assert x.grad.tolist() == [0, -1]
