@@ -74,6 +74,7 @@ def test_a_full_label_wins_and_other_clashes_name_both_meanings():
         ("rleu_1_2", "nearest: 'relu_1_2'"),
         ("???", "nearest: 'input_1'"),
         ("input", "nearest: 'input_1'"),
+        ("re.b", "nearest: 'spare.bias'"),
         ("fc:3", "calls of 'fc' are numbered 1 to 2"),
         ("relu_1_2:0", "passes of 'relu_1_2' are numbered 1 to 2"),
         ("spare", "never called"),

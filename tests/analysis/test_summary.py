@@ -76,3 +76,10 @@ def test_resnet_50_has_its_published_size():
         summary = tl.trace(model, torch.empty(1, 3, 224, 224)).summary()
     assert summary.num_params == 25_557_032
     assert "8.18 GFLOPs" in str(summary)
+
+
+def test_a_module_whose_weights_are_used_from_outside_is_not_called_dead():
+    x = torch.ones(3, 4)
+    attention = tl.trace(nn.MultiheadAttention(4, 2), x, x, x).summary()
+    assert "Linear, only its weights used" in str(attention)
+    assert [row.address for row in loop().summary() if not row.used] == ["spare"]

@@ -95,7 +95,7 @@ def test_a_nested_trace_is_a_small_summary_whose_keys_evaluate(log):
 
 
 def test_a_card_is_never_doubled_and_never_missing(log):
-    for record in (log[1], log["linear_1"], log.params["0.weight"], log.modules["0"]):
+    for record in (log[1], log["linear_1"], log.params["0.weight"], log.modules["0"], log.health):
         assert RICH_BOX not in html_of([record])
     assert "PROOF" in html_of(log)
     assert RICH_BOX not in html_of(log)

@@ -72,6 +72,16 @@ def test_modules_parameters_and_lines(traced):
     assert log["block.fc.weight"].value.data_ptr() == model.block.fc.weight.data_ptr()
     assert log["block.fc.weight"].used_by == ("linear_1_1:1", "linear_1_1:2")
     assert log.verify().checked == 0
+    assert log.summary().without_formula == {"add": 2, "batch_norm": 1, "softmax": 1}
+
+
+def test_the_output_of_a_module_is_the_one_made_last():
+    class Pair(nn.Module):
+        def forward(self, x):
+            cache = x + 1
+            return cache.tanh(), cache
+
+    assert tl.from_torchlens(torchlens.trace(nn.Sequential(Pair()), X))["0"].func_name == "tanh"
 
 
 @pytest.mark.parametrize(
@@ -127,6 +137,8 @@ def test_a_failed_trace_names_the_call_that_raised():
     failed = log.failed_op
     assert (log.outcome, failed.func_name, failed.module) == ("failed", "linear", "block.fc")
     assert failed.source.text == "h = self.fc(x)"
+    assert [log[parent].shape for parent in failed.parents] == [(3, 3)]
+    assert [param.address for param in failed.params] == ["block.fc.weight", "block.fc.bias"]
     assert (log.modules["block"].type, log.modules["block"].num_calls) == ("Twice", 2)
     assert log["linear_1_2_raw"].out.data_ptr() == partial.raw_layers[1].out.data_ptr()
     assert "cannot be multiplied" in log._repr_html_()

@@ -36,10 +36,10 @@ def failed():
     return tl.trace(model, torch.ones(3, 4), options=tl.options.CaptureOptions(on_error="return"))
 
 
-def poisoned():
+def poisoned(**settings):
     model = Loop()
     model.fc.bias.data[2] = torch.nan
-    return tl.trace(model, torch.ones(3, 4))
+    return tl.trace(model, torch.ones(3, 4), **settings)
 
 
 def words(html):

@@ -48,20 +48,48 @@ def test_a_failure_card_lists_the_operands():
     card = unfolded(failed().card("log"))
     assert card.startswith("Failed: RuntimeError at linear_2_2 in 1")
     assert "cannot be multiplied (3x8 and 6x2)" in card
-    assert "log['linear_1_1'] float32[3, 8] cpu" in card
-    assert "log['1.weight'] float32[2, 6] cpu" in card
     assert "PROOF failed" in card
+    for text in (card, words(failed().failed_op.card("log"))):
+        assert "operand 0 float32[3, 8] on cpu · log['linear_1_1']" in text
+        assert "operand 1 float32[2, 6] on cpu · log['1.weight']" in text
+        assert "source samples.py" in text
 
 
-def test_masks_gradients_rank_and_later_changes_are_on_the_card():
+def test_of_many_operands_the_odd_one_is_shown():
+    parts = [torch.ones(2, 4 if index == 17 else 3) for index in range(30)]
+    log = tl.trace(torch.cat, parts, options=tl.options.CaptureOptions(on_error="return"))
+    for shown, count in ((log, 8), (log.failed_op, 4)):
+        assert row(shown, r"operand 0\[17\]") == "float32[2, 4] on cpu · input_18"
+        assert row(shown, "operands") == f"shown {count} of 30"
+    assert len(str(log.failed_op).splitlines()) <= 11
+
+
+def test_a_shard_says_whose_it_is():
+    log = loop()
+    document = log.recording.document
+    document.conditions.rank, document.conditions.world_size = 1, 4
+    log[1].record.placements = log["fc.weight"].record.placements = "(Shard(dim=0),)"
+    assert "rank 1 of 4, train mode" in row(log, "RUN")
+    for record in (log[1], log["fc.weight"]):
+        assert row(record, "tensor").endswith("rank 1's part of (Shard(dim=0),)")
+
+
+def test_the_sample_of_keys_has_each_function_and_the_outer_modules():
+    body = nn.Sequential(*(nn.ReLU() for _ in range(40)))
+    log = tl.trace(nn.Sequential(body, nn.Tanh()), torch.ones(2))
+    assert {"input_1", "tanh_1_41", "output_1", "0", "1"} <= set(keys_in(log.card()))
+    assert "Lookup keys · shown 32 of 85" in unfolded(log.card())
+    assert max(map(len, str(log).partition("output_1")[2].splitlines())) <= 100
+
+
+def test_masks_gradients_and_later_changes_are_on_the_card():
     def attend(x):
         return x.masked_fill(torch.eye(2, dtype=torch.bool), -torch.inf).softmax(-1)
 
     log = tl.trace(attend, torch.ones(2, 2))
     assert row(log, "NO ALARM").startswith("intended mask: 1 op")
     assert row(log["masked_fill_1"], "stats").startswith("mean 1, std 0")
-    log.recording.document.conditions.rank = 0
-    assert "rank 0" in row(log, "RUN")
+    assert "mode" not in row(log, "RUN")
 
     spoiled = tl.trace(lambda x: x.sqrt().sum(), torch.zeros(2, requires_grad=True), backward=True)
     assert unfolded(spoiled.card()).startswith("NaN or infinite gradient began at sqrt_1_1")
@@ -78,7 +106,12 @@ def test_masks_gradients_rank_and_later_changes_are_on_the_card():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: loop(5, backward=lambda y: y.sum()), poisoned, failed, lambda: loop(save="none")],
+    [
+        lambda: loop(5, backward=lambda y: y.sum()),
+        lambda: poisoned(backward=lambda y: y.sum()),
+        failed,
+        lambda: loop(save="none"),
+    ],
 )
 def test_a_record_card_is_its_text_in_html(make):
     for record in everything(make()):
@@ -87,6 +120,12 @@ def test_a_record_card_is_its_text_in_html(make):
         assert words(html) == " ".join(text.split())
         assert html.count("<tr") == len(text.splitlines()) - 1 <= 10
         assert "<img" not in html
+
+
+def test_an_op_card_has_the_call_as_written_and_keys_for_its_weights():
+    log = tl.trace(nn.Sequential(nn.Linear(2, 2), nn.Softmax(-1)), torch.ones(2))
+    assert row(log["0"], "reads") == "0.weight 0.bias"
+    assert row(log["1"], "call") == "softmax(linear_1_1, dim=-1, dtype=None)"
 
 
 def test_a_picture_is_drawn_when_asked_for():
@@ -165,6 +204,7 @@ def test_without_a_root_keys_are_bare_and_the_reason_shows():
     log = loop()
     assert keys_in(log["add_1"].card())[0] == "add_1_3"
     assert "bare keys: %load_ext torchlens_nb" in unfolded(log.card())
+    assert "bare keys" in poisoned().health.card()
     assert "bare" not in log.card("log")
 
 

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -79,6 +80,28 @@ def test_health_failure_and_interventions_are_ops():
     assert log.failed_op is None
     ablated = loop(intervene=tl.when(tl.func("add"), tl.zero_ablate()))
     assert ablated.interventions == (ablated["add_1"],)
+
+
+def test_health_and_verification_are_true_only_when_ok():
+    log = loop()
+    assert (bool(log.health), bool(poisoned().health), bool(log.verify())) == (True, False, True)
+    log["fc.bias"].value.add_(1)
+    assert not log.verify()
+
+
+def test_a_layer_asked_for_one_value_says_how_to_pick_a_pass():
+    with pytest.raises(AttributeError, match=r"use \.ops\[0\]\.out, .* 'linear_1_1:1'"):
+        _ = loop()["fc"].out
+
+
+def test_pickle_is_refused_except_for_the_error_of_a_worker():
+    with pytest.raises(tl.UsageError, match=r"log\.save"):
+        pickle.dumps(loop())
+    with pytest.raises(RuntimeError) as caught:
+        tl.trace(Loop(), torch.ones(5))
+    arrived = pickle.loads(pickle.dumps(caught.value)).partial_log
+    assert arrived.failed_op.module == "fc"
+    assert "holds no values" in str(arrived)
 
 
 def test_a_trace_used_inside_its_block_says_so():

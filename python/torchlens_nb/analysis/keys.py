@@ -97,7 +97,10 @@ def no_such(what: str, key: object, candidates: list[str]) -> str:
         0, min(bisect.bisect(ordered, text) - MAX_COMPARED // 2, len(ordered) - MAX_COMPARED)
     )
     likely = ordered[start : start + MAX_COMPARED]
-    nearest = difflib.get_close_matches(text, likely, n=4, cutoff=0.5) or candidates[:4]
+    # A part of a key, such as the end of a long address, is a likelier slip than a typo.
+    containing = sorted((key for key in candidates if text in key), key=len)[:4]
+    similar = difflib.get_close_matches(text, likely, n=4, cutoff=0.5)
+    nearest = list(dict.fromkeys(containing + similar))[:4] or candidates[:4]
     hint = f"; nearest: {', '.join(map(repr, nearest))}" if nearest else ""
     return f"no {what} is named {text!r}{hint}"
 
@@ -158,7 +161,8 @@ def _position(recording: Recording, key: SupportsIndex) -> int:
         index = operator.index(key)
     except TypeError:
         raise KeyLookupError(
-            f"a key is an index, a label or an address, not a {type(key).__name__}"
+            f"a key is an index, a label or an address, not a {type(key).__name__}; "
+            "log.ops takes a slice and log.find a selector"
         ) from None
     count = len(recording.document.ops)
     if not -count <= index < count:

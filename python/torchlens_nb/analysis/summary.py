@@ -32,6 +32,8 @@ class SummaryRow:
     # The size of every op's result, whether or not it was saved. Views take none.
     output_bytes: int
     ops_without_formula: int
+    # False when nothing ran inside it and no op elsewhere read its parameters.
+    used: bool
 
     @property
     def repeats(self) -> int:
@@ -190,6 +192,8 @@ def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[S
                 flops=sum(node.flops for node in members),
                 output_bytes=sum(node.output_bytes for node in members),
                 ops_without_formula=sum(node.ops_without_formula for node in members),
+                used=bool(members[0].ops or recording.calls_of[run[0]])
+                or any(recording.users_of[param] for param in held),
             )
         )
         runs: list[list[int]] = []

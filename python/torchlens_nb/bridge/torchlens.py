@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.bridge.torchlens_frames import CallTree, read_crash, source_of
+from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
 from torchlens_nb.capture.dataflow import Binding, Dataflow
+from torchlens_nb.capture.flops import MOVES_DATA
 from torchlens_nb.capture.functions import Function, describe
 from torchlens_nb.capture.taint import Step
 from torchlens_nb.capture.tensors import bytes_of, name_of
@@ -83,16 +84,40 @@ class _Converter:
         for op in self.their_ops:
             self._add_op(op)
         self.watch.flush()
-        failure = None
-        if crash:
-            index = len(self.ops)
-            failed = schema.OpRecord(index, "failed_call", crash.func, self.tree.enter(crash.chain))
-            failed.kind, failed.args, failed.source = "failed", crash.args, crash.source
-            self.ops.append(failed)
-            self.op_slots[index] = Slot(reason="failed")
-            failure = schema.Failure(type(self.error).__name__, str(self.error), index)
+        failure = self._add_failure(crash) if crash else None
         self.tree.finish()
         return Recording(self._document(failure), {"op": self.op_slots, "param": self.param_slots})
+
+    def _add_failure(self, crash: Crash) -> schema.Failure:
+        addresses = {id(p): name for name, p in crash.root.named_parameters()} if crash.root else {}
+
+        def ours(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return (list if isinstance(value, list) else tuple)(map(ours, value))
+            if not isinstance(value, torch.Tensor):
+                return value
+            # TorchLens notes on each tensor which op made it.
+            label = getattr(getattr(value, "_tl", None), "label_raw", "")
+            known = self.op_tensors.get(label, self.param_tensors.get(addresses.get(id(value), "")))
+            return f"{name_of(value.dtype)}{list(value.shape)}" if known is None else known
+
+        kwargs = {name: ours(value) for name, value in crash.kwargs.items()}
+        arguments = self.flow.encode(ours(crash.args), kwargs, False)
+        index = len(self.ops)
+        self.ops.append(
+            schema.OpRecord(
+                index,
+                "failed_call",
+                crash.func,
+                self.tree.enter(crash.chain),
+                tuple(arguments.records),
+                tuple(arguments.parents),
+                source=crash.source,
+                kind="failed",
+            )
+        )
+        self.op_slots[index] = Slot(reason="failed")
+        return schema.Failure(type(self.error).__name__, str(self.error), index)
 
     def _add_param(self, param: Any) -> None:
         index, value = len(self.params), None
@@ -127,7 +152,8 @@ class _Converter:
         arguments = self.flow.encode(args, kwargs, function.reflected and exact)
         # A buffer comes from outside the run, so one of only 0 and -inf is a mask.
         arguments.has_array |= op.is_buffer
-        macs = op.macs_forward
+        macs = int(op.macs_forward or 0)
+        is_free = op.func is None or function.name in MOVES_DATA or function.name == "identity"
         # The last frame is not the innermost but the line that started the capture.
         frames = [(at.file, at.line_number, at.func_name) for at in op.code_context[:-1]]
         record = schema.OpRecord(
@@ -141,7 +167,7 @@ class _Converter:
             name_of(op.dtype),
             op.device_ref.name if op.device_ref else "cpu",
             math.prod(op.shape) * op.dtype.itemsize,
-            flops=0 if op.func is None else None if macs is None else 2 * int(macs),
+            flops=2 * macs if macs or is_free else None,
             source=source_of(frames),
             check="unchecked" if op.dtype.is_floating_point or op.dtype.is_complex else "not_float",
             kind=kind,

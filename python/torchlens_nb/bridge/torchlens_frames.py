@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchlens_nb.capture.functions import describe
-from torchlens_nb.capture.tensors import name_of
-from torchlens_nb.records.schema import Arg, CallRecord, ModuleRecord, OpRecord, Source
+from torchlens_nb.records.schema import CallRecord, ModuleRecord, OpRecord, Source
 
 # A module's address and which call of it: "fc:2" once a trace is finished, ("fc", 2) before.
 TheirCall = str | tuple[str, int | None]
@@ -86,6 +85,9 @@ class CallTree:
                 self.calls[self._latest[key]].outputs += (index,)
 
     def finish(self) -> None:
+        # TorchLens forgets the order of a module's outputs. The main one is mostly made last.
+        for call in self.calls:
+            call.outputs = tuple(sorted(call.outputs, key=lambda op: self._ops[op].result - op))
         root = self.calls[0]
         root.stop = len(self._ops)
         root.outputs = tuple(p for op in self._ops if op.kind == "output" for p in op.parents)
@@ -109,7 +111,8 @@ class Crash(NamedTuple):
     root: torch.nn.Module | None
     chain: list[TheirCall]
     func: str
-    args: tuple[Arg, ...]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     source: Source | None
 
 
@@ -129,10 +132,5 @@ def read_crash(error: BaseException) -> Crash:
     root = running[0] if running else None
     addresses = {} if root is None else {id(m): name for name, m in root.named_modules()}
     chain: list[TheirCall] = [(addresses[id(m)], None) for m in running[1:] if id(m) in addresses]
-    args = tuple(
-        Arg(str(position), text=f"{name_of(value.dtype)}{list(value.shape)}")
-        for position, value in enumerate(call.get("args", ()))
-        if isinstance(value, torch.Tensor)
-    )
     func = describe(call["func"]).name if "func" in call else "raise"
-    return Crash(root, chain, func, args, source_of(lines))
+    return Crash(root, chain, func, call.get("args", ()), call.get("kwargs", {}), source_of(lines))

@@ -127,11 +127,15 @@ def _drawn(name: str, value: torch.Tensor, max_cells: int) -> list[Any]:
     total = math.prod(array.cells.shape)
     if not total:
         raise ValueUnavailableError(f"{name} has no cells")
+    axes = list(range(len(array.cells.shape)))
     # Treescope's size is a soft limit, which each cut axis and its fewest edge items may exceed.
     for size, edge_items in ((0.9, 5), (0.5, 2), (0.1, 1)):
         with suppress(_OverBudgetError):
             figure = treescope.render_array(
                 array,
+                # Left alone, treescope would not keep the last two axes together as a matrix.
+                rows=axes[-2:-1],
+                columns=axes[-1:],
                 truncate=total > max_cells,
                 maximum_size=math.ceil(size * max_cells),
                 minimum_edge_items=edge_items,

@@ -11,12 +11,13 @@ from treescope import rendering_parts as parts
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.proof import notices_of, proof_facts
+from torchlens_nb.handles.findings import Health, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
 from torchlens_nb.handles.trace import Trace
 
-HANDLED: tuple[type, ...] = (Trace, Op, Layer, Param, Module)
+HANDLED: tuple[type, ...] = (Trace, Op, Layer, Param, Module, Health, Verification)
 MAX_KEYS = 12
 MAX_LINES = 4
 

@@ -5,6 +5,7 @@ and every string is escaped in one place. The HTML keeps its meaning with all st
 """
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,13 +14,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 Tone = Literal["plain", "good", "warn", "bad"]
+TEXT_WIDTH = 80
 
 
 class Span(NamedTuple):
     """Styled text. A "key" is copied by a click, so it must evaluate to a record."""
 
     text: str
-    style: Tone | Literal["muted", "mono", "key"]
+    style: Tone | Literal["muted", "note", "mono", "key"]
 
 
 # A list is its parts one after another.
@@ -33,9 +35,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Rows:
-    """Named values."""
+    """Named values. As text each takes one line, unless they `wrap`."""
 
     rows: Sequence[tuple[str, Text]]
+    wrap: bool = False
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ def render(describe: Callable[[], Sheet]) -> Card:
         body = _tag("div", f"heading {sheet.tone}", f"<b>{escape(heading, quote=False)}</b>")
         body += "".join(map(_html, sheet.blocks))
         # The classes keep MathJax away from dollar signs in names and messages.
-        attributes = f' class="torchlens-card tex2jax_ignore mathjax_ignore" onclick="{_onclick()}"'
+        attributes = ' class="torchlens-card tex2jax_ignore mathjax_ignore"'
+        if "<code" in body:
+            attributes += f' onclick="{_onclick()}"'
         lines = [f"  {line}".rstrip() for block in sheet.blocks for line in _lines(block)]
         html = _tag("div", f"card edge-{sheet.tone}", body, attributes)
         return Card(html, "\n".join([heading, *lines]))
@@ -135,14 +140,22 @@ def _lines(block: Block) -> list[str]:
             return [caption]
         case Fold(title, blocks):
             return [plain(title), *(f"  {line}" for inner in blocks for line in _lines(inner))]
-        case Rows(rows):
+        case Rows(rows, wrap):
             width = max((len(name) for name, _ in rows), default=0)
-            return [f"{name:{width}}  {plain(value)}" for name, value in rows]
+            return [
+                f"{'' if number else name:{width}}  {line}"
+                for name, value in rows
+                for number, line in enumerate(_wrapped(plain(value)) if wrap else [plain(value)])
+            ]
         case Table(header, body, numbers_from):
             grid = [[plain(cell).replace("\xa0", " ") for cell in row] for row in (header, *body)]
             widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
             forms = [f"{'<' if i < numbers_from else '>'}{size}" for i, size in enumerate(widths)]
             return ["  ".join(map(format, row, forms)) for row in grid]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, TEXT_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def _html(block: Block) -> str:

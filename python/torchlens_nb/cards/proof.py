@@ -60,11 +60,14 @@ def notices_of(recording: Recording) -> list[str]:
 
 def conditions_of(recording: Recording) -> list[str]:
     """The circumstances of the run in a few words each, with its rank first."""
-    conditions = recording.document.conditions
+    document = recording.document
+    conditions = document.conditions
+    # A plain function has no mode.
+    has_mode = conditions.training or len(document.modules) > 1 or document.modules[0].params
     of_world = f" of {conditions.world_size}" if conditions.world_size else ""
     return [
         *([] if conditions.rank is None else [f"rank {conditions.rank}{of_world}"]),
-        "train mode" if conditions.training else "eval mode",
+        *(["train mode" if conditions.training else "eval mode"] if has_mode else []),
         *([] if conditions.grad_mode == "grad" else [conditions.grad_mode]),
         *(f"autocast {state}" for state in conditions.autocast),
         *conditions.devices,

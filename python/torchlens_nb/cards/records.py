@@ -13,10 +13,12 @@ from torchlens_nb.cards.blocks import Line, Picture, Rows, Sheet, Span, Text, To
 from torchlens_nb.cards.expressions import Keys, listed
 from torchlens_nb.cards.numbers import byte_size, counted, flop_count, shown, tensor_type
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Gradient, OpRecord
+from torchlens_nb.records.schema import Arg, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING, Slot
 
+MAX_ROWS = 10
 ARGS_SHOWN = 8
+OPERANDS_SHOWN = 4
 PASSES_SHOWN = 3
 # A longer module address is not repeated before each of the module's own parameters.
 LONG_ADDRESS = 32
@@ -25,23 +27,62 @@ LONG_ADDRESS = 32
 def op_sheet(keys: Keys, index: int) -> Sheet:
     recording = keys.recording
     op = recording.document.ops[index]
-    tensor = [op.device, "" if op.layout == "strided" else op.layout, byte_size(op.nbytes)]
-    tensor += [flop_count(op.flops) if op.flops else "", _shard(op.placements)]
-    has_result = op.kind != "failed"
-    rows = {
+    what = {
         "health": _health(recording, op),
         "key": joined([keys.op(index), keys.note]),
         "call": call_of(recording, op),
-        "tensor": joined(tensor) if has_result else "",
+    }
+    where = {"module": _module(keys, op), "source": source_of(op)}
+    if op.kind == "failed":
+        operands = dict(operand_rows(keys, op, OPERANDS_SHOWN))
+        return _sheet(f"Op {op.label}: failed", what | operands | where, "bad")
+    tensor = [op.device, "" if op.layout == "strided" else op.layout, byte_size(op.nbytes)]
+    tensor += [flop_count(op.flops) if op.flops else "", _shard(recording, op.placements)]
+    params = list(dict.fromkeys(arg.param for arg in op.args if arg.param is not None))
+    rows = {
+        **what,
+        "tensor": joined(tensor),
         "stats": _stats(recording.slot("op", index)),
         "gradient": _gradient(recording, op.grad) if op.requires_grad or op.grad else "",
-        "module": _module(keys, op),
-        "source": source_of(op),
+        **where,
+        "reads": listed(params, keys.param, 4) if params else "",
         "parents": keys.ops(op.parents),
         "children": keys.ops(recording.children[index]),
     }
-    kind = f": {tensor_type(op.dtype, op.shape)}" if has_result else ""
-    return _sheet(f"Op {op.label}{kind}", rows, _tone(recording, [index]))
+    if sum(map(bool, rows.values())) > MAX_ROWS:
+        # The call names them too.
+        del rows["reads"]
+    heading = f"Op {op.label}: {tensor_type(op.dtype, op.shape)}"
+    return _sheet(heading, rows, _tone(recording, [index]))
+
+
+def operand_rows(keys: Keys, op: OpRecord, limit: int) -> list[tuple[str, Text]]:
+    """The tensors that a call was given. Of too many, those that differ from the others."""
+    document = keys.recording.document
+    operands: list[tuple[str, str, Span]] = []
+    for arg in op.args:
+        record: OpRecord | ParamRecord
+        if arg.param is not None:
+            key, record = keys.param(arg.param), document.params[arg.param]
+        elif arg.op is not None:
+            key, record = keys.op(arg.op), document.ops[arg.op]
+        else:
+            continue
+        kind = f"{tensor_type(record.dtype, record.shape)} on {record.device} {record.placements}"
+        operands.append((f"operand {clip(arg.name, 40)}", clip(kind.strip(), 160), key))
+    rows: list[tuple[str, Text]] = [
+        (name, joined([kind, key]))
+        for name, kind, key in map(operands.__getitem__, varied([o[1] for o in operands], limit))
+    ]
+    if len(rows) < len(operands):
+        rows.append(("operands", Span(shown(len(rows), len(operands)), "muted")))
+    return rows
+
+
+def varied(kinds: Sequence[str], limit: int) -> list[int]:
+    """Up to `limit` positions, in order, with the first of each kind chosen before any other."""
+    firsts = sorted(dict(zip(reversed(kinds), reversed(range(len(kinds))), strict=True)).values())
+    return sorted(list(dict.fromkeys([*firsts, *range(min(limit, len(kinds)))]))[:limit])
 
 
 def layer_sheet(keys: Keys, label: str, key: Span, indices: Sequence[int]) -> Sheet:
@@ -72,7 +113,8 @@ def param_sheet(keys: Keys, index: int) -> Sheet:
     cause = verdict_of(recording).cause
     at_fault = cause is not None and cause.param == index
     tensor = [param.device, counted(prod(param.shape), "value"), byte_size(param.nbytes)]
-    tensor += ["trainable" if param.requires_grad else "not trained", _shard(param.placements)]
+    tensor += ["trainable" if param.requires_grad else "not trained"]
+    tensor += [_shard(recording, param.placements)]
     rows: dict[str, Text] = {
         "health": Span(f"{list(cause.index)} was {cause.value} during capture", "bad")
         if cause and at_fault
@@ -178,7 +220,7 @@ def call_of(recording: Recording, op: OpRecord) -> Text:
             changed = " (changed since)" if recording.slot("param", arg.param).changed else ""
             address = recording.document.params[arg.param].address
             if len(module) > LONG_ADDRESS and address.startswith(f"{module}."):
-                address = f"…{address.removeprefix(module)}"
+                address = f"…{address.removeprefix(module.rpartition('.')[0] + '.')}"
             text = clip(address, 80) + changed
         elif arg.op is not None:
             text = recording.document.ops[arg.op].label
@@ -188,9 +230,13 @@ def call_of(recording: Recording, op: OpRecord) -> Text:
         return joined(
             [f"the model's {op.kind}", Span(clip(op.name, 100), "mono") if op.name else ""], " "
         )
-    args = ", ".join(map(written, op.args[:ARGS_SHOWN]))
+    # Torch's Python wrappers pass on private keywords that the caller never wrote.
+    given = [arg for arg in op.args if arg.is_tensor or not arg.name.startswith("_")]
+    args = ", ".join(map(written, given[:ARGS_SHOWN]))
     remarks = [
-        f"arguments {shown(ARGS_SHOWN, len(op.args))}" if len(op.args) > ARGS_SHOWN else "",
+        f"arguments {shown(ARGS_SHOWN, len(given))}" if len(given) > ARGS_SHOWN else "",
+        clip(op.name, 100) if op.kind == "op" else "",
+        "collective" if op.collective else "",
         "in place" if op.mutates is not None else "",
         f"result {op.result + 1} of its call" if op.result else "",
         f"inside {clip(op.autograd_function, 80)}" if op.autograd_function else "",
@@ -226,5 +272,7 @@ def _gradient(recording: Recording, gradient: Gradient | None) -> Text:
     return joined([norm, *(Span(text, "bad") for text in (spoiled, began) if text)])
 
 
-def _shard(placements: str) -> str:
-    return f"local shard of {clip(placements, 100)}" if placements else ""
+def _shard(recording: Recording, placements: str) -> str:
+    rank = recording.document.conditions.rank
+    whose = "local part" if rank is None else f"rank {rank}'s part"
+    return f"{whose} of {clip(placements, 100)}" if placements else ""

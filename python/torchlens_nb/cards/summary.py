@@ -22,7 +22,7 @@ def summary_sheet(name: str, table: SummaryTable, max_rows: int = MAX_ROWS) -> S
         f"{byte_size(table.output_bytes)} of op outputs",
         f"rows {shown(len(rows), len(table.rows))}" if len(rows) < len(table.rows) else "",
     ]
-    notes = [Line(Span(note, "muted")) for note in footnotes(table, rows)]
+    notes = [Line(Span(note, "note")) for note in footnotes(table, rows)]
     return Sheet(f"Summary of {name}", [Line(joined(totals)), rows_table(rows), *notes])
 
 
@@ -36,7 +36,7 @@ def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
         if row.depth:
             children[latest[row.depth - 1]].append(index)
     chosen = [0]
-    closed = [(0, 0, 0)]
+    closed = [(0, 0, 0, 0)]
     while closed:
         *_, index = heapq.heappop(closed)
         # An only child says little more than its parent, so it is opened along with it.
@@ -48,7 +48,8 @@ def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
         if len(wrappers) + len(inside) <= room or len(chosen) == 1:
             chosen += [*wrappers, *inside][:room]
             for child in inside[:room]:
-                heapq.heappush(closed, (-rows[child].flops, -rows[child].params, child))
+                row = rows[child]
+                heapq.heappush(closed, (-row.flops, -row.ops, -row.params, child))
     return [rows[index] for index in sorted(chosen)]
 
 
@@ -56,18 +57,16 @@ def row_cells(row: SummaryRow) -> list[str]:
     """The texts under `COLUMNS`, without the indent for `row.depth`."""
     name = clip(row.name, 36) or "(model)"
     if row.repeats > 1:
-        name += f" – {clip(row.members[-1].rpartition('.')[2], 16)} ×{row.repeats:,}"
-    calls = (
-        f", {row.calls:,} calls"
-        if row.calls > 1
-        else ""
-        if row.calls or row.ops
-        else ", not called"
-    )
+        name += f"–{clip(row.members[-1].rpartition('.')[2], 16)} ×{row.repeats:,}"
+    kind = clip(row.type, 32)
+    if row.calls > 1:
+        kind += f", {row.calls:,} calls"
+    elif not (row.calls or row.ops):
+        kind += ", only its weights used" if row.used else ", not called"
     flops = flop_count(row.flops).removesuffix("FLOPs").strip() if row.flops else "–"
     return [
         name,
-        clip(row.type, 32) + calls,
+        kind,
         "" if row.shape is None else clip(str(list(row.shape)), 40),
         f"{row.params:,}" if row.params else "–",
         flops + "*" * bool(row.ops_without_formula and not (row.flops and row.depth)),

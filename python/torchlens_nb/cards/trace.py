@@ -4,25 +4,14 @@ Every list has a limit and says when it was reached, so the size does not follow
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.analysis.verify import Proof
-from torchlens_nb.cards.blocks import (
-    Block,
-    Fold,
-    Line,
-    Rows,
-    Sheet,
-    Span,
-    Table,
-    Text,
-    Tone,
-    clip,
-    joined,
-)
+from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.expressions import Keys, fitting
-from torchlens_nb.cards.numbers import counted, flop_count, shown, tensor_type
+from torchlens_nb.cards.numbers import counted, flop_count, shown
 from torchlens_nb.cards.proof import (
     conditions_of,
     notices_of,
@@ -30,9 +19,9 @@ from torchlens_nb.cards.proof import (
     quiet_summary,
     verdict_tone,
 )
-from torchlens_nb.cards.records import call_of, source_of
+from torchlens_nb.cards.records import call_of, operand_rows, source_of, varied
 from torchlens_nb.cards.summary import choose_rows, footnotes, rows_table
-from torchlens_nb.records.schema import Failure, OpRecord, ParamRecord
+from torchlens_nb.records.schema import Failure
 
 MODULE_ROWS = 16
 KEYS_SHOWN = 16
@@ -43,12 +32,12 @@ MESSAGE_LENGTH = 600
 def trace_sheet(keys: Keys) -> Sheet:
     recording = keys.recording
     table = summary_of(recording)
-    verdict = health_sheet(keys)
+    verdict = _verdict(keys)
     blocks = list(verdict.blocks)
     if len(table.rows) > 1:
         rows = choose_rows(table, MODULE_ROWS)
         cut = f"{shown(len(rows), len(table.rows))} rows; .summary() has more"
-        notes = [Line(Span(note, "muted")) for note in footnotes(table, rows)]
+        notes = [Line(Span(note, "note")) for note in footnotes(table, rows)]
         title = _title("Modules", cut if len(rows) < len(table.rows) else "")
         # After a fault the reader's next step is the fault, not the architecture.
         blocks.append(Fold(title, [rows_table(rows), *notes], open=verdict.tone != "bad"))
@@ -56,6 +45,13 @@ def trace_sheet(keys: Keys) -> Sheet:
 
 
 def health_sheet(keys: Keys) -> Sheet:
+    sheet = _verdict(keys)
+    has_keys = verdict_of(keys.recording).ok is False
+    note = [Line(keys.note)] if keys.note and has_keys else []
+    return replace(sheet, blocks=[*sheet.blocks, *note])
+
+
+def _verdict(keys: Keys) -> Sheet:
     """Everything that is never folded."""
     recording = keys.recording
     document = recording.document
@@ -68,9 +64,12 @@ def health_sheet(keys: Keys) -> Sheet:
     ]
     rows: list[tuple[str, Text]] = []
     if document.failure:
-        blocks[:0] = _failed_call(keys, document.failure)
-        call = call_of(recording, document.ops[document.failure.op])
-        rows.append(("FAILED CALL", joined([keys.op(document.failure.op), call], " ")))
+        failed = document.ops[document.failure.op]
+        blocks[:0] = [Line(_message(document.failure))]
+        rows.append(("FAILED CALL", joined([keys.op(failed.index), call_of(recording, failed)])))
+        rows += operand_rows(keys, failed, LINES_SHOWN)
+        if failed.source:
+            rows.append(("source", source_of(failed)))
     if verdict.first_bad is not None:
         cause: Text = ["caused by ", keys.param(verdict.cause.param)] if verdict.cause else ""
         rows.append(("FIRST BAD", joined([keys.op(verdict.first_bad), cause], " ")))
@@ -115,45 +114,30 @@ def verification_sheet(keys: Keys, proof: Proof) -> Sheet:
     return Sheet(proof.badge[:1].upper() + proof.badge[1:], [Rows(rows)], tone)
 
 
-def _failed_call(keys: Keys, failure: Failure) -> list[Block]:
-    document = keys.recording.document
-    op = document.ops[failure.op]
-    message: list[Text] = [clip(failure.message, MESSAGE_LENGTH)]
-    if len(failure.message) > MESSAGE_LENGTH:
-        message.append(
-            Span(f" (characters {shown(MESSAGE_LENGTH, len(failure.message))})", "muted")
-        )
-    blocks: list[Block] = [Line(text) for text in (message, source_of(op)) if text]
-    tensors = [arg for arg in op.args if arg.is_tensor]
-    operands: list[list[Text]] = []
-    for arg in tensors[:LINES_SHOWN]:
-        record: OpRecord | ParamRecord
-        if arg.param is not None:
-            key, record = keys.param(arg.param), document.params[arg.param]
-        elif arg.op is not None:
-            key, record = keys.op(arg.op), document.ops[arg.op]
-        kind = clip(tensor_type(record.dtype, record.shape), 80)
-        operands.append([clip(arg.name, 40), key, kind, clip(record.device, 20)])
-    if operands:
-        blocks.append(Table(("argument", "operand", "tensor", "device"), operands))
-    if len(tensors) > LINES_SHOWN:
-        blocks.append(Line(Span(f"operands {shown(LINES_SHOWN, len(tensors))}", "muted")))
-    return blocks
+def _message(failure: Failure) -> Text:
+    length = len(failure.message)
+    cut = f" (characters {shown(MESSAGE_LENGTH, length)})" if length > MESSAGE_LENGTH else ""
+    return joined([clip(failure.message, MESSAGE_LENGTH), cut and Span(cut, "muted")], "")
 
 
 def _lookup(keys: Keys) -> Fold:
+    """A sample that shows the forms of keys: an op of each function, and the outer modules."""
     document = keys.recording.document
     called = [index for index, calls in enumerate(keys.recording.calls_of) if index and calls]
+    outermost = sorted(called, key=lambda index: document.modules[index].address.count("."))
     params = [index for index, param in enumerate(document.params) if param.kind == "parameter"]
+    # Calls that only move data say little about a model.
+    kinds = [op.func if op.flops != 0 or op.kind != "op" else "input" for op in document.ops]
     groups: dict[str, tuple[Sequence[int], Callable[[int], Span]]] = {
-        "ops": (range(len(document.ops)), keys.op),
-        "modules": (called, keys.module_output),
+        "ops": (varied(kinds, KEYS_SHOWN), keys.op),
+        "modules": (sorted(outermost[:KEYS_SHOWN]), keys.module_output),
         "parameters": (params, keys.param),
     }
     found = {name: fitting(*group, KEYS_SHOWN) for name, group in groups.items()}
-    counts = shown(sum(map(len, found.values())), sum(len(every) for every, _ in groups.values()))
+    count, total = sum(map(len, found.values())), len(document.ops) + len(called) + len(params)
+    title = _title("Lookup keys", shown(count, total) if count < total else "")
     rows = [(name, joined(spans, " ")) for name, spans in found.items() if spans]
-    return Fold(joined([_title("Lookup keys", counts), keys.note]), [Rows(rows)])
+    return Fold(joined([title, keys.note]), [Rows(rows, wrap=True)])
 
 
 def _title(name: str, remark: str) -> Text:

@@ -43,6 +43,9 @@ def load_ipython_extension(shell: Any) -> None:
     base.root_resolver = lambda trace: name_of(shell.user_ns, trace)
     undo.callback(setattr, base, "root_resolver", None)
 
+    base.explorer_settings = magics.explorer_settings
+    undo.callback(setattr, base, "explorer_settings", dict)
+
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
     if undo := _loaded.pop(shell, None):

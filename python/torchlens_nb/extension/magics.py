@@ -121,6 +121,9 @@ class TorchLens(Magics):
         """False in a terminal."""
         return "text/html" in self.shell.display_formatter.active_types
 
+    def explorer_settings(self) -> dict[str, Any]:
+        return {"height": self.height, "max_message_bytes": self.max_message_bytes}
+
     def show(self, trace: Trace) -> None:
         """Shows the card and the explorer. Apart, because the card must outlive the widget."""
         self.seen.add(trace)
@@ -132,7 +135,7 @@ class TorchLens(Magics):
             from torchlens_nb.explorer.widget import Explorer
 
             root = name_of(self.shell.user_ns, trace)
-            display(Explorer(trace.recording, weak=True, root=root, **self._explorer_settings()))
+            display(Explorer(trace.recording, weak=True, root=root, **self.explorer_settings()))
         except Exception as error:
             print(f"explorer unavailable: {error}")
 
@@ -157,7 +160,7 @@ class TorchLens(Magics):
             return
         from torchlens_nb.api.explore import explore
 
-        display(explore(target, **self._explorer_settings()))
+        display(explore(target, **self.explorer_settings()))
 
     def _report(self, line: str) -> None:
         from torchlens_nb.api.export import html
@@ -205,9 +208,6 @@ class TorchLens(Magics):
             bridge.unregister()
             self.turned_bridge_on = False
         print(bridge.status())
-
-    def _explorer_settings(self) -> dict[str, Any]:
-        return {"height": self.height, "max_message_bytes": self.max_message_bytes}
 
     def _target(self, expression: str) -> Any:
         if expression:

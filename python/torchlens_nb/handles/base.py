@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # Gives the user's own name for a trace. The extension sets it while it is loaded.
 root_resolver: Callable[[object], str | None] | None = None
+# Gives the explorer's keywords from `%config TorchLens`, likewise.
+explorer_settings: Callable[[], dict[str, Any]] = dict
 
 
 def root_name(trace: object) -> str | None:
@@ -28,9 +30,7 @@ def keys_of(trace: "Trace", root: str | None = None) -> Keys:
     if root_resolver is None:
         why = "%load_ext torchlens_nb or card(root=...) makes them expressions"
     elif trace.outcome == "failed":
-        why = (
-            "it has no variable; %torchlens explore opens it, and the error has it as .partial_log"
-        )
+        why = "no variable holds this trace; it is the error's .partial_log"
     else:
         why = "no variable holds this trace"
     return Keys(trace.recording, root or root_name(trace), why)

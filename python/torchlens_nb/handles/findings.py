@@ -47,6 +47,9 @@ class Health(Handle):
     def _sheet(self, root: str | None) -> Sheet:
         return health_sheet(keys_of(self.trace, root))
 
+    def __bool__(self) -> bool:
+        return bool(self.ok)
+
     def __str__(self) -> str:
         return str(self.verdict)
 
@@ -68,6 +71,10 @@ class Verification(Handle):
 
     def _sheet(self, root: str | None) -> Sheet:
         return verification_sheet(keys_of(self.trace, root), self.proof)
+
+    def __bool__(self) -> bool:
+        # Or else `assert log.verify()` could never fail.
+        return self.ok
 
     def __repr__(self) -> str:
         return f"<Verification: {self.proof.badge}>"

@@ -1,6 +1,6 @@
 """One tensor result of one call, and the passes of one place in the model."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -165,6 +165,16 @@ class Layer(Handle):
         keys = keys_of(self.trace, root)
         key = keys.of(self._key, ".layers" if self.num_passes == 1 else "")
         return layer_sheet(keys, self.label, key, self.indices)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or not hasattr(Op, name):
+                raise AttributeError(f"'Layer' object has no attribute {name!r}")
+            raise AttributeError(
+                f"{self!r} has a separate {name} for each pass; "
+                f"use .ops[0].{name}, or a key with a pass, such as {self.ops[0].label!r}"
+            )
 
     def __repr__(self) -> str:
         return f"<Layer {self.label}, {self.num_passes:,} pass{'es' * (self.num_passes != 1)}>"

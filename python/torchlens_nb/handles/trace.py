@@ -182,6 +182,12 @@ class Trace(Shown):
     def __bool__(self) -> bool:
         return True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The error of a worker process is pickled with its `partial_log`, and must still arrive.
+        if self.outcome == "failed":
+            return Trace, (Recording(self.recording.document, has_values=False),)
+        raise UsageError("a trace cannot be pickled or copied; use log.save(path) and tl.load")
+
     def _ipython_key_completions_(self) -> list[str]:
         return [] if self._recording is None else keys.all_keys(self._recording)
 
