@@ -14,10 +14,9 @@ from typing import Any
 import torch
 
 from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
-from torchlens_nb.capture.dataflow import Binding, Dataflow
+from torchlens_nb.capture.dataflow import Binding, Dataflow, Step
 from torchlens_nb.capture.flops import MOVES_DATA
 from torchlens_nb.capture.functions import Function, describe
-from torchlens_nb.capture.taint import Step
 from torchlens_nb.capture.tensors import bytes_of, name_of
 from torchlens_nb.capture.watch import Watch
 from torchlens_nb.handles.trace import Trace

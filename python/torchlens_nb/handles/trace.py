@@ -156,11 +156,15 @@ class Trace(Shown):
         """The ops that match, in execution order."""
         return [Op(self, index) for index in select(self.recording, selector)]
 
-    def save(self, path: str | PathLike[str]) -> Path:
-        """Writes the trace with its values, for `tl.load`."""
+    def save(self, path: str | PathLike[str], *, parameters: bool = True) -> Path:
+        """Writes the trace with its values, for `tl.load`.
+
+        `parameters=False` leaves out the weights and their gradients, except one that the verdict
+        blames.
+        """
         from torchlens_nb.export.saved import save
 
-        return save(self.recording, path)
+        return save(self.recording, path, parameters=parameters)
 
     def __getitem__(self, key: str | SupportsIndex) -> Op | Layer | Param:
         target = keys.resolve(self.recording, key)
