@@ -1,6 +1,7 @@
 """What a report and a saved trace cost: against a forward pass, and as the trace grows."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ def real_model(name: str, model: torch.nn.Module, x: torch.Tensor, folder: Path)
     log = tl.trace(model, x)
     report, saved = folder / "report.html", log.save(folder / "run.tl")
     # A report works on a copy of the records, so a later round reuses nothing but statistics.
-    slots = log.recording.values["op"].values()
+    slots = [slot for table in log.recording.values.values() for slot in table.values()]
 
     def write() -> None:
         for slot in slots:
@@ -33,9 +34,17 @@ def real_model(name: str, model: torch.nn.Module, x: torch.Tensor, folder: Path)
     ]
 
 
+def real_models(folder: Path) -> list[list[str]]:
+    model, tokens = gpt2()
+    rows = [real_model("GPT-2, 128 tokens", model, tokens, folder)]
+    model.transformer.h[7].mlp.c_fc.weight[5, 100] = torch.nan
+    rows.append(real_model("GPT-2 with a NaN weight", model, tokens, folder))
+    return [*rows, real_model("ResNet-50", *resnet50(), folder)]
+
+
 def growth(folder: Path) -> list[list[str]]:
     logs = {folder / f"{count}.html": tl.trace(*blocks(count)) for count in (1, 250, 1000, 2500)}
-    runs = {str(path): lambda path=path: tl.export.html(logs[path], path) for path in logs}
+    runs = {str(path): partial(tl.export.html, log, path) for path, log in logs.items()}
     seconds = interleaved(runs, rounds=5)
     # The smallest stands for what every report costs, such as the script.
     base, *larger = logs
@@ -52,11 +61,10 @@ def growth(folder: Path) -> list[list[str]]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        models = {"GPT-2, 128 tokens": gpt2, "ResNet-50": resnet50}
-        print_table(
-            ["model", "ops", "report", "time", "in forward passes", "saved trace", "load"],
-            [real_model(name, *build(), folder) for name, build in models.items()],
-        )
+        print("Target: GPT-2's report is under 1,000 KB and takes under 2 forward passes.\n")
+        header = ["model", "ops", "report", "time", "in forward passes", "saved trace", "load"]
+        print_table(header, real_models(folder))
+        print("Target: size and time per op are level up to 10,000 ops.\n")
         print_table(["ops", "report", "time", "size per op", "time per op"], growth(folder))
 
 

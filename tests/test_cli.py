@@ -28,6 +28,17 @@ MODELS = """
     def fails():
         return torch.nn.Linear(3, 2), (torch.ones(5),)
 
+    def loss():
+        return (lambda x: x.sqrt().sum()), (torch.zeros(2, requires_grad=True),)
+
+    def exits():
+        raise SystemExit(1)
+
+    def odd_message():
+        def model(x):
+            raise OSError("no file \\udcff.bin")
+        return model, (torch.ones(1),)
+
     def no_inputs():
         return torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU())
 
@@ -89,8 +100,14 @@ def test_flags_are_the_options():
 
 
 def test_backward(capsys):
-    assert main(["report", "my_nets.py", "--backward"]) == 0
-    assert "Gradients are finite" in capsys.readouterr().out
+    assert main(["report", "my_nets.py:loss", "--backward"]) == 0
+    assert "gradient began at sqrt_1_1" in capsys.readouterr().out
+
+
+def test_a_message_that_cannot_be_printed_costs_no_report(capsys):
+    assert main(["report", "my_nets:odd_message"]) == 1
+    assert "OSError: no file" in capsys.readouterr().out
+    assert "OSError: no file" in Path("report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -102,6 +119,8 @@ def test_backward(capsys):
         ("my_nets:absent", "has no function absent"),
         ("my_nets:no_inputs", "must return (model, args)"),
         ("my_nets:raises", "OSError: no checkpoint"),
+        ("my_nets:exits", "SystemExit: 1"),
+        ("my_nets.py --backward", "needs a scalar"),
         ("my_nets.py --depth -1", "depth must be an integer from 0 up"),
         ("my_nets.py:build -o my_nets.py", "would be overwritten"),
         ("my_nets.py my_nets.py", "has no rank"),

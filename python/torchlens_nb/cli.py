@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -21,12 +22,15 @@ TARGET = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name or message that the terminal cannot encode must not cost the user the report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = arguments.run(arguments)
     except TorchLensError as error:
         _say(f"torchlens-nb: error: {error}")
         return 2
-    except Exception:
+    except (Exception, SystemExit):
         # The user's build function, most likely. Status 1 would promise a report.
         traceback.print_exc()
         return 2
@@ -49,8 +53,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TARGET",
         help=f"{TARGET}; several saved traces, or a path with {{rank}}, are the ranks of one run",
     )
-    report.add_argument("--arrays", choices=get_args(ArrayPolicy), default="frontier")
-    report.add_argument("--graph", choices=get_args(GraphPolicy), default="collapsed")
+    for flag, policy, text in (
+        ("--arrays", ArrayPolicy, "thumbnails around a fault, of every non-finite op, or of none"),
+        ("--graph", GraphPolicy, "modules as boxes, every op without boxes, or no graph"),
+    ):
+        choices = get_args(policy)
+        report.add_argument(
+            flag, choices=choices, default=choices[0], help=f"{text} (default: %(default)s)"
+        )
     for field in dataclasses.fields(HtmlReportOptions):
         flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"]
         if field.type is bool:
@@ -58,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
         else:
             text += " (default: %(default)s)" if field.default else ""
             report.add_argument(flag, type=int, default=field.default, metavar="N", help=text)
-    report.add_argument("--backward", action="store_true", help="also record the backward pass")
+    report.add_argument(
+        "--backward", action="store_true", help="also record gradients of a scalar output or .loss"
+    )
     report.add_argument("--save-trace", metavar="PATH", help="also save the trace, with values")
 
     about = "write one offline HTML file about what differs between two runs"
@@ -93,14 +105,15 @@ def _report(arguments: argparse.Namespace) -> int:
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]
     recordings = [open_target(target, _say, backward=arguments.backward) for target in targets]
-    ranks = order_ranks(recordings) if len(recordings) > 1 else None
+    several = len(targets) > 1 or targets != arguments.targets
+    ranks = order_ranks(recordings) if several else None
     first = ranks.recordings[0] if ranks else recordings[0]
     verdict = verdict_of(first)
     print(ranks or (verdict.headline if options.share_safe else verdict))
     if (failure := first.document.failure) and not options.share_safe:
         print(f"{failure.type}: {failure.message}")
+    _say("Writing the report")
     for recording in recordings if "{rank}" in arguments.output else [first]:
-        _say("Writing the report")
         path = write_report(
             recording, arguments.output, arguments.arrays, arguments.graph, options, ranks
         )
@@ -120,7 +133,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     before, after = open_target(arguments.before, _say), open_target(arguments.after, _say)
     _say("Comparing")
     found = diff(before, after, rtol=arguments.rtol, atol=arguments.atol)
-    print(found.headline, *found.details, sep="\n")
+    print(found.headline, *found.details, *found.caveats, sep="\n")
     print(f"Wrote {write_diff(found, arguments.output)}")
     return 0
 

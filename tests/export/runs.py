@@ -51,6 +51,10 @@ def run(fault=None, **keywords):
     return tl.trace(model, *args, options=RETURN, **keywords)
 
 
+def pixels_of(png):
+    return np.array(Image.open(io.BytesIO(png)).convert("RGB"))
+
+
 class Report:
     """Writes a report and reads it back. Keywords are those of the options."""
 
@@ -61,9 +65,7 @@ class Report:
         self.manifest = self.json("tl-manifest")
         self.rows = [unescape(label) for label in re.findall(r'<tr id="op-(.*?)"', self.html)]
         pngs = re.findall(r'<img src="data:image/png;base64,(.*?)"', self.html)
-        self.images = [
-            np.array(Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")) for png in pngs
-        ]
+        self.images = [pixels_of(base64.b64decode(png)) for png in pngs]
 
     def json(self, name):
         return json.loads(re.search(f'id="{name}".*?>(.*?)</script>', self.html, re.DOTALL)[1])

@@ -15,8 +15,6 @@ MARKERS = {
     "a token id": "48611",
     "a literal in code and arguments": "0.918273",
     "a value that became an argument": "5647.5",
-    "an intervention's factor": "0.372819",
-    "that of an intervention that matched nothing": "0.564738",
     "a gradient's norm": "8231.5",
     "a note": "9021.75",
     "an exception's message": "66778899",
@@ -60,6 +58,8 @@ def test_share_safe_removes_every_planted_value(leaky, arrays, tmp_path):
     assert plain.images
     safe = Report(leaky, tmp_path, arrays, share_safe=True)
     assert found(safe) == []
+    assert "0.372819" not in safe.html
+    assert "0.564738" not in safe.html
     assert safe.images == []
     assert "share_safe: every embedded value stripped" in safe.text("banner")
     assert "Failed: IndexError" in safe.text("banner")
@@ -74,6 +74,13 @@ def test_share_safe_removes_every_planted_value(leaky, arrays, tmp_path):
     assert "mean" not in safe.text("arrays")
 
 
+@pytest.mark.parametrize("without_explorer", [{"graph": "none"}, {"max_explorer_ops": 1}], ids=str)
+def test_notes_that_cannot_be_shown_are_not_hidden_in_the_file(leaky, without_explorer, tmp_path):
+    report = Report(leaky, tmp_path, **without_explorer)
+    assert "notes on this graph are left out" in report.text("honesty")
+    assert MARKERS["a note"] not in report.html
+
+
 def test_sharing_leaves_the_trace_whole(leaky, tmp_path):
     before = msgspec.json.encode(leaky.recording.document)
     Report(leaky, tmp_path, share_safe=True, deterministic=True)
@@ -82,14 +89,15 @@ def test_sharing_leaves_the_trace_whole(leaky, tmp_path):
 
 def test_every_text_of_the_schema_has_been_judged():
     """A new text field fails here until it is stripped by share_safe or known to hold no data."""
-    stripped = {"Arg.text", "Source.text", "Failure.message", "OpRecord.intervention"}
+    stripped = {"Arg.text", "Source.text", "Failure.message"}
     names = """
         Arg.name Conditions.autocast Conditions.devices Conditions.package_version
         Conditions.torch_version Document.name Document.schema Failure.type ModuleRecord.address
         ModuleRecord.aliases ModuleRecord.type Notice.code Notice.text OpRecord.autograd_function
-        OpRecord.device OpRecord.dtype OpRecord.func OpRecord.label OpRecord.layout OpRecord.name
-        OpRecord.placements ParamRecord.address ParamRecord.aliases ParamRecord.device
-        ParamRecord.dtype ParamRecord.placements Saving.policy Source.file Source.function
+        OpRecord.device OpRecord.dtype OpRecord.func OpRecord.intervention OpRecord.label
+        OpRecord.layout OpRecord.name OpRecord.placements ParamRecord.address ParamRecord.aliases
+        ParamRecord.device ParamRecord.dtype ParamRecord.placements Saving.policy Source.file
+        Source.function
     """
     texts = {
         f"{struct}.{field}"
@@ -116,16 +124,16 @@ def test_home_directories(text, shown, monkeypatch):
     assert without_homes(Notice("code", text)).text == shown
 
 
-def test_no_file_names_the_home_directory(tmp_path, monkeypatch, pytestconfig):
+def test_paths_reach_files_without_homes_or_undecodable_bytes(tmp_path, monkeypatch, pytestconfig):
     home = str(pytestconfig.rootpath)
     monkeypatch.setenv("HOME", home)
 
     def model(x):
-        raise OSError(f"no such file: {home}/data/{x.neg().numel()}.bin")
+        raise OSError(f"no such file: {home}/data/{x.neg().numel()}.bin or \udcff.bin")
 
     log = tl.trace(model, torch.ones(2), options=RETURN)
     for path in (Report(log, tmp_path).path, log.save(tmp_path / "run.tl")):
         data = path.read_bytes()
-        assert b"~/data/2.bin" in data
+        assert b"~/data/2.bin or ?.bin" in data
         assert b"~/tests/export/test_privacy.py" in data
         assert f"{home}/".encode() not in data

@@ -49,6 +49,19 @@ def test_the_command_blames_the_rank_that_fed_the_collective(tmp_path, monkeypat
     for rank in "01":
         assert f"is about rank {rank}" in (tmp_path / f"rank{rank}.html").read_text("utf-8")
 
+    (tmp_path / "run.1.tl").unlink()
+    assert main(["report", "run.{rank}.tl"]) == 0
+    assert "Rank 0 went bad first; there is no trace of rank 1" in capsys.readouterr().out
+
+
+def test_a_process_outside_any_group_takes_its_rank_from_torchrun(tmp_path, monkeypatch):
+    log, pattern = tl.trace(torch.neg, torch.ones(1)), tmp_path / "run.{rank}.tl"
+    monkeypatch.delenv("RANK", raising=False)
+    assert log.save(pattern).name == "run.0.tl"
+    monkeypatch.setenv("RANK", "3")
+    assert log.save(pattern).name == "run.3.tl"
+    assert tl.export.html(tl.load(pattern), tmp_path / "{rank}.html").name == "3.html"
+
 
 def as_rank(rank, x, world_size=3):
     """A run that is healthy for 4, bad at `log` for -1, at `sqrt` for 0.5, and backward for 1."""
@@ -66,7 +79,7 @@ def as_rank(rank, x, world_size=3):
         ([1.0, 0.5, -1.0], [2, 1, 0], "Rank 2 went bad first"),
         ([4.0, 1.0, 4.0], [1, 0, 2], "Rank 1 went bad first"),
         ([0.5, 4.0, 0.5], [0, 2, 1], "Ranks 0, 2 went bad first, at the same point"),
-        ([4.0, 0.5], [1, 0], "Rank 1 went bad first; only 2 of 3 ranks were given"),
+        ([4.0, 0.5], [1, 0], "Rank 1 went bad first; there is no trace of rank 2"),
     ],
 )
 def test_order(inputs, order, headline):

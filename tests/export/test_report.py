@@ -60,12 +60,13 @@ def test_a_nan_report_shows_the_frontier_and_the_blamed_weight(tmp_path):
 def test_a_failure_names_its_message_and_operands(tmp_path):
     verdict = Report(run("shape"), tmp_path).text("verdict")
     assert "mat1 and mat2 shapes cannot be multiplied (2x8 and 5x8)" in verdict
-    assert "blocks.2.mlp.2.weight · float32[8, 5]" in verdict
+    assert "blocks.2.mlp.2.weight float32[8, 5]" in verdict
 
 
 def test_an_intervention_shows_its_neighbours(tmp_path):
     report = Report(run(intervene=tl.when(tl.label("tanh_2"), tl.scale(3))), tmp_path)
     assert report.manifest["arrays"]["shown"] == ["tanh_2_6", "linear_3_5", "linear_4_7"]
+    assert "intervened" in report.text("banner")
     assert "Intervened tanh_2_6" in report.text("honesty")
 
 
@@ -77,6 +78,14 @@ def test_a_bad_gradient_is_the_verdict_and_is_shown(tmp_path):
     assert not has_nan_cell(images["gradient of sqrt_1_1"])
     assert has_nan_cell(images["gradient of input_1"])
     assert "its derivative is not finite" in report.text("ops")
+
+
+def test_a_sound_backward_pass_is_reported_with_what_it_did_not_reach(tmp_path):
+    model, (x,) = build()
+    model.spare = nn.Parameter(torch.ones(1))
+    report = Report(tl.trace(model, x, backward=torch.sum), tmp_path)
+    assert report.text("verdict") == "Gradients are finite No gradient reached: spare"
+    assert report.images == []
 
 
 def test_flagged_puts_the_frontier_before_an_earlier_mask(tmp_path):
@@ -166,7 +175,7 @@ from tests.export.runs import build
 model, args = build("nan")
 noisy = lambda x: model(x + torch.rand(8, generator=torch.Generator().manual_seed(1)))
 options = tl.options.HtmlReportOptions(deterministic=True)
-tl.export.html(tl.trace(noisy, *args, backward=True), sys.argv[1], options=options)
+tl.export.html(tl.trace(noisy, *args, backward=torch.sum), sys.argv[1], options=options)
 """
 
 

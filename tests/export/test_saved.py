@@ -26,9 +26,9 @@ def assert_same(left, right):
 
 @pytest.mark.parametrize("fault", [None, "nan", "shape"])
 def test_a_loaded_trace_has_the_same_records_values_and_report(fault, tmp_path):
-    log = run(fault, backward=fault != "shape")
+    log = run(fault, backward=None if fault == "shape" else torch.sum)
     message = Message("me", "why here?", "2024-01-01T00:00:00Z")
-    log.recording.notes = Notes(threads=(Thread("t", Anchor("op", 1, "x"), False, (message,)),))
+    log.recording.notes = Notes(threads=(Thread("t", Anchor("op", "input_1"), False, (message,)),))
     back = tl.load(log.save(tmp_path / "run.tl"))
     assert back.recording.document == without_homes(log.recording.document)
     assert back.recording.notes == log.recording.notes
@@ -55,6 +55,25 @@ def test_why_a_value_is_missing_or_changed_is_kept(tmp_path):
     with pytest.raises(tl.ValueUnavailableError, match="it was not saved"):
         _ = back["add_1"].out
     assert "changed since capture, first head.bias" in back._repr_html_()
+
+
+def test_without_parameters_only_the_blamed_one_is_kept(tmp_path):
+    model, args = build("nan")
+    model.head = nn.Linear(8, 10_000)
+    log = tl.trace(model, *args, save=tl.func("tanh"), backward=torch.sum)
+    with torch.no_grad():
+        model.head.bias.fill_(7)
+    path = log.save(tmp_path / "run.tl", parameters=False)
+    assert path.stat().st_size < model.head.weight.nbytes
+    back = tl.load(path)
+    assert back.params["blocks.2.mlp.0.weight"].value[1, 3].isnan()
+    assert_same(back["tanh_2"].out, log["tanh_2"].out)
+    for name in ("value", "grad"):
+        with pytest.raises(tl.ValueUnavailableError, match="this file"):
+            getattr(back.params["head.weight"], name)
+    assert back.num_params == log.num_params
+    assert "changed since capture, first head.bias" in back._repr_html_()
+    assert "blocks.2.mlp.0.weight" in Report(back, tmp_path).manifest["arrays"]["shown"]
 
 
 def test_views_of_a_weight_add_nothing(tmp_path):
@@ -109,17 +128,23 @@ def test_it_opens_without_the_models_code_or_pickle(tmp_path):
     assert printed.strip() == f"{log.output.tolist()} False"
 
 
-def test_the_kept_sample_of_each_version_opens():
+def test_the_kept_sample_of_each_version_opens(tmp_path):
     assert sorted(path.name for path in SAMPLES.glob("trace-*")) == [
         f"trace-{version}.tl" for version in range(1, saved.VERSION + 1)
     ]
     log = tl.load(SAMPLES / "trace-1.tl")
-    assert [op.label for op in log.ops] == ["input_1", "linear_1_1", "relu_1_2", "output_1"]
+    # h = relu(x @ weight.T) for x = [[1, 2]]; the outputs are h.sum(), the loss, and log(h - 1).
+    assert [op.label for op in log.ops] == (
+        "input_1 linear_1_1 relu_1_2 sum_1_3 sub_1_4 log_1_5 output_1 output_2".split()
+    )
     assert log["linear_1_1"].out.tolist() == [[5.0, -3.0]]
-    assert log["relu_1_2"].module == "1"
-    assert log.params["0.weight"].value.tolist() == [[1.0, 2.0], [5.0, -4.0]]
-    assert log.params["0.weight"].grad.tolist() == [[1.0, 2.0], [0.0, 0.0]]
-    assert log.health.ok
+    assert log["linear_1_1"].grad.tolist() == [[1.0, 0.0]]
+    assert log["linear_1_1"].module == "fc"
+    assert log.params["fc.weight"].value.tolist() == [[1.0, 2.0], [5.0, -4.0]]
+    assert log.params["fc.weight"].grad.tolist() == [[1.0, 2.0], [0.0, 0.0]]
+    assert str(log.health).startswith("NaN began at log_1_5 (model.py:")
+    assert log.recording.notes.threads[0].messages[0].text == "h is 0 here"
+    assert Report(log, tmp_path).manifest["arrays"]["shown"] == ["log_1_5", "sub_1_4", "output_2"]
 
 
 @pytest.fixture(scope="module")

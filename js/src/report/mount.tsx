@@ -3,6 +3,7 @@
 import { mount } from "../app/mount";
 import type { Details, Embedded } from "../generated/graph/schema";
 import type { Source } from "../generated/records/schema";
+import { reportNotes } from "../notes/file";
 import { EmbeddedSource } from "../sources/embedded";
 
 /** Each line of code is in the file once, and `source_of` gives its position for each op. */
@@ -12,12 +13,21 @@ interface ReportData {
   source_of: number[];
 }
 
+const PICTURE = {
+  minWidth: "48px",
+  minHeight: "48px",
+  maxWidth: "100%",
+  imageRendering: "pixelated",
+};
+
 export function mountReport(host: HTMLElement, data: unknown): void {
   const { embedded, sources, source_of } = data as ReportData;
   for (const op of embedded.document?.ops ?? []) op.source = sources[source_of[op.index] ?? -1];
   const app = mount(host, new EmbeddedSource(embedded), {
     height: "max(480px, 100vh - 190px)",
-    Value: Thumbnail,
+    Value: Thumbnails,
+    // A note needs the records that it is anchored to.
+    ...(embedded.document && reportNotes()),
   });
   // Only now, so that a browser which cannot run the explorer still has the picture.
   document.getElementById("static-graph")?.remove();
@@ -34,19 +44,31 @@ export function mountReport(host: HTMLElement, data: unknown): void {
   }
 }
 
-/** The selection's thumbnail, borrowed from the Arrays section so that the file holds it once. */
-function Thumbnail({ details }: { details: Details }) {
-  const figure = document.querySelector(`figure[data-name="${CSS.escape(details.place.key)}"]`);
-  const image = figure?.querySelector("img");
-  if (!figure || !image) return <p class="muted">This value is not embedded in the report.</p>;
+/** Borrowed from the Arrays section, so that the file holds each picture once. */
+function Thumbnails({ details }: { details: Details }) {
+  if (details.op?.kind === "failed") return null;
+  const { key } = details.place;
+  const figures = [...document.querySelectorAll(`figure[data-key="${CSS.escape(key)}"]`)];
+  if (!figures.length) return <p class="muted">This value is not embedded in the report.</p>;
   return (
     <>
-      <img src={image.src} alt={image.alt} />
-      {[...figure.querySelectorAll("figcaption p")].map((line) => (
-        <p class="muted" key={line}>
-          {line.textContent}
-        </p>
-      ))}
+      {figures.map((figure) => {
+        const [name, image] = [
+          figure.querySelector("h3")?.textContent,
+          figure.querySelector("img"),
+        ];
+        return (
+          <div key={name}>
+            <h3>{name === key ? "Value" : name}</h3>
+            <img src={image?.src} alt={image?.alt} style={PICTURE} />
+            {[...figure.querySelectorAll("figcaption p")].map((line) => (
+              <div class="muted" key={line}>
+                {line.textContent}
+              </div>
+            ))}
+          </div>
+        );
+      })}
     </>
   );
 }

@@ -45,7 +45,7 @@ def svg(
 
 def snapshot(
     log: Trace | object,
-    path: PathLike = "snapshot.json",
+    path: PathLike = "model.lens.json",
     *,
     notes_from: Trace | PathLike | None = None,
 ) -> Path:

@@ -2,8 +2,6 @@
 
 import codecs
 
-from torch import distributed
-
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path
 from torchlens_nb.export.saved import HEADER_BYTES, is_saved_trace, read_saved
 from torchlens_nb.export.snapshots import read_snapshot
@@ -26,7 +24,7 @@ def load(path: PathLike) -> Trace:
 
     The model's code is not needed, and a value is read only when something asks for it.
     """
-    source = output_path(path, _own_rank())
+    source = output_path(path)
     try:
         with source.open("rb") as file:
             head = file.read(HEADER_BYTES)
@@ -42,11 +40,3 @@ def load(path: PathLike) -> Trace:
         kinds = (kind for start, kind in _FOREIGN.items() if head.startswith(start))
         found = next(kinds, "of another format, or it is truncated" if head else "empty")
     raise FileFormatError(f"{source} is neither a saved trace nor a snapshot: it is {found}")
-
-
-def _own_rank() -> int | None:
-    return (
-        distributed.get_rank()
-        if distributed.is_available() and distributed.is_initialized()
-        else None
-    )

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from torch import distributed
 from tqdm import tqdm
 
 from torchlens_nb.records.errors import TorchLensError, UsageError
@@ -21,10 +22,18 @@ class FileAccessError(TorchLensError, OSError):
 
 
 def output_path(path: PathLike, rank: int | None = None) -> Path:
-    """The path with `~` and `{rank}` filled in. A run with one process is rank 0."""
+    """The path with `~` and `{rank}` filled in. Without `rank`, it is that of this process."""
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected the path of a file, not a {type(path).__name__}")
-    return Path(os.path.expanduser(os.fspath(path).replace("{rank}", str(rank or 0))))
+    number = _own_rank() if rank is None else str(rank)
+    return Path(os.path.expanduser(os.fspath(path).replace("{rank}", number)))
+
+
+def _own_rank() -> str:
+    if distributed.is_available() and distributed.is_initialized():
+        return str(distributed.get_rank())
+    # Processes under torchrun that never form a group must not write over each other either.
+    return os.environ.get("RANK", "0")
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class HtmlReportOptions:
     max_array_sites: int = _option(24, "the most tensors that get a thumbnail")
     max_array_bytes: int = _option(2_000_000, "the most bytes of all thumbnails together")
     thumbnail_cells: int = _option(4096, "the most cells of a thumbnail; more are pooled", least=1)
-    max_graph_nodes: int = _option(300, "the most nodes of the static graph")
+    max_graph_nodes: int = _option(1000, "the most nodes of the static graph")
     max_op_rows: int = _option(12_000, "the most rows of the op table")
     max_module_rows: int = _option(500, "the most rows of the module index")
     max_explorer_ops: int = _option(50_000, "the most ops for which the explorer is embedded")

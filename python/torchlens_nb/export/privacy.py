@@ -4,6 +4,7 @@ Removing data here, once, means that no renderer has to know which of its words 
 """
 
 import dataclasses
+import json
 import os
 import re
 from typing import TypeVar
@@ -53,8 +54,14 @@ def without_process(document: Document) -> Document:
 
 
 def _rewritten(record: T, pattern: str, replacement: str) -> T:
-    text, count = re.subn(pattern, replacement, msgspec.json.encode(record).decode())
-    return msgspec.json.decode(text, type=type(record)) if count else record
+    try:
+        text, mended = msgspec.json.encode(record).decode(), False
+    except UnicodeEncodeError:
+        # A file name that is not UTF-8 reaches a message or a source as lone surrogates.
+        loose = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
+        text, mended = loose.encode(errors="replace").decode(), True
+    text, count = re.subn(pattern, replacement, text)
+    return msgspec.json.decode(text, type=type(record)) if count or mended else record
 
 
 def _without_values(document: Document) -> Document:
@@ -63,12 +70,6 @@ def _without_values(document: Document) -> Document:
         document,
         ops=[_strip_op(op) for op in document.ops],
         params=[replace(param, grad=_strip_gradient(param.grad)) for param in document.params],
-        notices=[
-            replace(notice, text=_strip_action(notice.text))
-            if notice.code == "intervention_unmatched"
-            else notice
-            for notice in document.notices
-        ],
         failure=failure and replace(failure, message="(message removed by share_safe)"),
     )
 
@@ -79,7 +80,6 @@ def _strip_op(op: OpRecord) -> OpRecord:
         # Any Python number may have come out of a tensor, and a line of code may hold a literal.
         args=tuple(arg if arg.text is None else replace(arg, text=REMOVED) for arg in op.args),
         source=op.source and replace(op.source, text=""),
-        intervention=_strip_action(op.intervention),
         absmax=None,
         grad=_strip_gradient(op.grad),
     )
@@ -87,8 +87,3 @@ def _strip_op(op: OpRecord) -> OpRecord:
 
 def _strip_gradient(gradient: Gradient | None) -> Gradient | None:
     return gradient and replace(gradient, norm=None)
-
-
-def _strip_action(text: str) -> str:
-    """`scale(0.5)` becomes `scale(…)`."""
-    return re.sub(r"\(.+?\)(?= changed nothing|$)", f"({REMOVED})", text, count=1, flags=re.DOTALL)

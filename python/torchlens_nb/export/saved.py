@@ -16,6 +16,7 @@ import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
+from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import without_homes
@@ -54,13 +55,15 @@ class Index(Struct):
     has_values: bool
 
 
-def save(recording: Recording, path: PathLike) -> Path:
-    """Write the records and every kept value, and return where they went."""
+def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
+    """Write the records and the kept values, and return where they went."""
     target = output_path(path, recording.document.conditions.rank)
     tables: dict[Table, dict[int, Slot]] = {"initial_param": recording.initial_params}
     # Parameters come first so that views of them, which are ops, find their memory written.
     for kind in ("param", "op", "op_grad", "param_grad"):
         tables[kind] = dict(sorted(recording.values.get(kind, {}).items()))
+    if not parameters:
+        _leave_out_parameters(recording, tables)
     places: dict[Slot, int] = {}
     refs = {
         name: {index: places.setdefault(slot, len(places)) for index, slot in table.items()}
@@ -147,9 +150,21 @@ class _Values:
         return status.st_size, status.st_mtime_ns
 
 
+def _leave_out_parameters(recording: Recording, tables: dict[Table, dict[int, Slot]]) -> None:
+    """The one that the verdict blames stays, since it is what the reader will ask for."""
+    cause, params = verdict_of(recording).cause, recording.document.params
+    for name in ("initial_param", "param", "param_grad"):
+        tables[name] = {
+            index: slot
+            if params[index].kind != "parameter" or (cause and cause.param == index)
+            else (_ChangedSlot if slot.changed else Slot)(reason="not_in_file")
+            for index, slot in tables[name].items()
+        }
+
+
 def _entry(slot: Slot, packer: Packer) -> Entry:
     if missing := slot.missing:
-        return Entry(reason=missing)
+        return Entry(reason=missing, changed=slot.changed)
     tensor = slot.get()
     if packed := packer.pack(tensor, stays_alive=not slot.on_disk):
         return Entry(packed, changed=slot.changed)

@@ -30,6 +30,8 @@ class Figure(NamedTuple):
     """One embedded tensor. `role` says why it was chosen."""
 
     name: str
+    # The label or address of the record, which is also its name unless this is a gradient.
+    key: str
     op: int | None
     type: str
     role: str
@@ -114,7 +116,7 @@ def _choose(recording: Recording, policy: ArrayPolicy | Selector) -> dict[Site, 
         if not verdict.harmful and policy == "frontier":
             for index in (first, *ops[first].parents):
                 if ops[index].grad:
-                    sites["op_grad", index] = "received" if index == first else "passed back"
+                    sites["op_grad", index] = "as received" if index == first else "as passed back"
         add([first], "where it began")
         if verdict.cause and policy == "frontier":
             sites["param", verdict.cause.param] = "the cause"
@@ -138,14 +140,15 @@ def _choose(recording: Recording, policy: ArrayPolicy | Selector) -> dict[Site, 
 def _figure(recording: Recording, site: Site, role: str, cells: int) -> Figure:
     kind, index = site
     record = (recording.document.params if kind == "param" else recording.document.ops)[index]
-    name = record.label if isinstance(record, OpRecord) else record.address
-    name = f"gradient of {name}" if kind == "op_grad" else name
+    key = record.label if isinstance(record, OpRecord) else record.address
+    name = f"gradient of {key}" if kind == "op_grad" else key
     slot = recording.slot(kind, index)
     if slot.changed:
         role += "; changed since the capture, and shown as it is now"
     picture = thumbnail(slot.get(name), cells)
     return Figure(
         name,
+        key,
         None if kind == "param" else index,
         tensor_type(record.dtype, record.shape),
         role,

@@ -68,8 +68,9 @@ def order_ranks(recordings: Sequence[Recording]) -> Ranks:
         headline = f"{_named(first).capitalize()} went bad first, at the same point"
     if unchecked := [rank_of(r) for r in ordered if verdict_of(r).ok is None]:
         headline += f"; {_named(unchecked)} could not be checked"
-    if (absent := sizes.pop() - len(given)) > 0:
-        headline += f"; only {len(given)} of {len(given) + absent} ranks were given"
+    # A rank that was killed wrote nothing, and may well be the one at fault.
+    if absent := [rank for rank in range(sizes.pop()) if rank not in given]:
+        headline += f"; there is no trace of {_named(absent)}"
     return Ranks(tuple(ordered), headline)
 
 

@@ -31,6 +31,7 @@ from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
 from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
 from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Source
 from torchlens_nb.records.selectors import Selector
@@ -57,14 +58,16 @@ def write_report(
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
     facts = proof.proof_facts(recording)
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
-    if recording.notes and (options.share_safe or graph == "none"):
-        notices.append("The notes on this graph are left out of the report.")
 
     figures, array_facts = figures_of(public, arrays, options)
     ops = op_rows(public, options.max_op_rows, (f.op for f in figures if f.op is not None))
     modules, modules_ran = module_rows(public, options.max_module_rows)
     ends, all_ends = end_statistics(public) if public.has_values else ([], 0)
-    (svg, graph_facts, _), explorer = _graph(public, graph, options, ops)
+    picture, explorer = _graph(public, graph, options, ops)
+    if not (explorer and explorer.document):
+        public.notes = Notes()
+    if recording.notes and not public.notes:
+        notices.append("The notes on this graph are left out of the report.")
     values = "array values EMBEDDED" if figures else "no array values embedded"
 
     manifest: dict[str, Any] = {
@@ -87,7 +90,7 @@ def write_report(
         },
         "values": "share_safe: every embedded value stripped" if options.share_safe else values,
         "arrays": array_facts,
-        "graph": {"policy": graph, **asdict(graph_facts)},
+        "graph": {"policy": graph, **asdict(picture.facts)},
         "explorer": explorer
         and {"records": bool(explorer.document), "omitted_scopes": explorer.omitted_scopes},
         "op_rows": {"shown": len(ops), "omitted": len(document.ops) - len(ops)},
@@ -110,7 +113,8 @@ def write_report(
         notices=notices,
         ranks=ranks,
         table=table,
-        svg=Markup(svg if graph_facts.status != "omitted" else ""),
+        svg=Markup(picture.svg if picture.facts.status != "omitted" else ""),
+        fault=picture.fault,
         modules=modules,
         ops=ops,
         figures=figures,

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.edges import fault_of
+from torchlens_nb.graph.schema import Node
 from torchlens_nb.graph.svg.layout import Layout, Rect, caption_of, lay_out, schematic, text_width
 from torchlens_nb.graph.svg.plan import Plan, plan_picture
 from torchlens_nb.records.errors import warn
@@ -36,6 +37,8 @@ class Picture(NamedTuple):
     facts: GraphFacts
     # The ids of the open scopes, each after the one around it.
     scopes: list[str]
+    # Where the fault is drawn, for a page to scroll to.
+    fault: Rect | None = None
 
 
 def draw_graph(
@@ -71,7 +74,15 @@ def draw_graph(
         facts.omitted_edges = plan.omitted_edges + len(plan.edges) - facts.edges
     heading = [f"{recording.document.name} · {verdict_of(recording).headline}", facts.description]
     root = _drawing(recording, plan, layout, heading if linked is None else [], linked or ())
-    return Picture(_NOT_IN_XML.sub("\ufffd", tostring(root, "unicode")), facts, plan.scopes)
+    svg = _NOT_IN_XML.sub("\ufffd", tostring(root, "unicode"))
+    placed = zip(plan.leaves, layout.leaves, strict=True)
+    fault = next((rect for leaf, rect in placed if _holds_fault(recording, leaf.node)), None)
+    return Picture(svg, facts, plan.scopes, fault)
+
+
+def _holds_fault(recording: Recording, node: Node) -> bool:
+    fault = fault_of(recording)
+    return fault is not None and node.start <= fault < node.stop
 
 
 def _add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> Element:
@@ -126,14 +137,12 @@ def _drawing(
 def _draw_leaves(
     recording: Recording, canvas: Element, plan: Plan, rects: list[Rect], linked: Container[int]
 ) -> None:
-    fault = fault_of(recording)
     for (node, _), rect in zip(plan.leaves, rects, strict=True):
         kind = f"node {'closed' if node.scope else node.kind} {node.health}"
+        kind += " fault" * _holds_fault(recording, node)
         group = _add(canvas, "a" if node.start in linked else "g", kind=kind, data_label=node.key)
         if node.start in linked:
             group.set("href", f"#op-{recording.document.ops[node.start].label}")
-        if fault is not None and node.start <= fault < node.stop:
-            group.attrib |= {"id": "graph-fault", "class": f"{kind} fault"}
         _add(group, "title", node.key)
         _add(group, "rect", rx=14 if node.kind in ("input", "output") else 5, **rect._asdict())
         title, subtitle = caption_of(node)

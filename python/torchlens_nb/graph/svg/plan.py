@@ -1,6 +1,6 @@
 """Chooses what a static picture shows: which boxes are open, within a budget of nodes.
 
-Graphviz cannot be interrupted, so both the nodes and the long edges are bounded before it runs.
+Graphviz cannot be interrupted, so both the nodes and the edges are bounded before it runs.
 """
 
 from collections import Counter
@@ -17,6 +17,8 @@ from torchlens_nb.records.recording import Recording
 
 # The rows that all edges together may pass over. Layout time grows faster than this does.
 MAX_CROSSED_ROWS = 1000
+# Short edges cost time too where they cross, as between two wide layers of ops.
+MAX_SPARE_EDGES = 300
 # More long edges than this at one node, as from a mask into every block, hide the rest.
 MAX_FAN = 3
 # The way to a fault is cut off here, where Graphviz and a reader would both be lost.
@@ -86,7 +88,7 @@ def plan_picture(recording: Recording, flat: bool, depth: int | None, budget: in
     _connect(recording, plan, flat)
     if plan.omitted_edges:
         total = len(plan.edges) + plan.omitted_edges
-        plan.description += f"; shown {len(plan.edges):,} of {total:,} edges, without long ones"
+        plan.description += f"; shown {len(plan.edges):,} of {total:,} edges, short ones first"
     return plan
 
 
@@ -124,11 +126,16 @@ def _connect(recording: Recording, plan: Plan, flat: bool) -> None:
     for edge in edges:
         edge.far = edge.far and passes(edge) > 0
     fan = Counter(end for edge in edges if edge.far for end in (edge.source, ~edge.target))
-    crossed = 0
+    crossed = spare = 0
+    entered: set[int] = set()
     for edge in sorted(edges, key=lambda edge: (edge.state != "fault", passes(edge))):
         hub = edge.far and max(fan[edge.source], fan[~edge.target]) > MAX_FAN
-        if (hub and not flat) or (passes(edge) and crossed + passes(edge) > MAX_CROSSED_ROWS):
+        # The first edge into each node keeps it in its row; any other is spare.
+        is_spare = edge.target in entered
+        too_many = crossed + passes(edge) > MAX_CROSSED_ROWS or spare + is_spare > MAX_SPARE_EDGES
+        if (hub and not flat) or too_many:
             plan.omitted_edges += 1
         else:
-            crossed += passes(edge)
+            crossed, spare = crossed + passes(edge), spare + is_spare
+            entered.add(edge.target)
             plan.edges.append(edge)
