@@ -24,6 +24,7 @@ from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
 Taint = dict[int, torch.Tensor]
 
 _SCALARS = frozenset({int, float, bool, type(None)})
+_NO_KEYWORDS: dict[str, Any] = {}
 _INTERNED = 64
 _POSITIONS = tuple(map(str, range(_INTERNED)))
 _MARKERS = tuple(map(Operand, range(_INTERNED)))
@@ -73,6 +74,9 @@ class Step(Struct, gc=False):
     arguments: Arguments
     # None when the call cannot be made again.
     invocation: Invocation | None
+    value: torch.Tensor
+    # What has the value's least and greatest cell: the value itself if small, else those two.
+    extremes: torch.Tensor | None = None
 
 
 class Dataflow:
@@ -80,7 +84,8 @@ class Dataflow:
         self.bindings: dict[int, Binding] = {}
         self.writers: dict[int, Binding] = {}
         # For each block of memory, the op that filled it and the latest view of that.
-        self.in_memory: dict[int | None, tuple[Binding, ...]] = {}
+        self.filled: dict[int | None, Binding] = {}
+        self.viewed: dict[int | None, Binding] = {}
         self._introduce = introduce
         self._writes: dict[int, dict[Geometry, tuple[int, torch.dtype]]] = {}
 
@@ -116,12 +121,14 @@ class Dataflow:
     def encode(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], reflected: bool = False
     ) -> Arguments:
-        found = Arguments()
+        found = Arguments([], [], [], (), _NO_KEYWORDS)
         template = []
         for position, value in enumerate(args[::-1] if reflected else args):
             name = _POSITIONS[position] if position < _INTERNED else str(position)
-            add = self._add_tensor if type(value) in ORDINARY else self._add
-            template.append(add(found, name, value))
+            if type(value) in ORDINARY:
+                template.append(self._add_tensor(found, name, value))
+            else:
+                template.append(self._add(found, name, value))
         found.args = tuple(template[::-1] if reflected else template)
         if kwargs:
             found.kwargs = {name: self._add(found, name, value) for name, value in kwargs.items()}

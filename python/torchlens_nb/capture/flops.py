@@ -80,11 +80,13 @@ def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
             operands,
             key=lambda o: 0 if names[o[0]][0].isdigit() else _KEYWORD_ORDER.get(names[o[0]], 4),
         )
-    values = [t if type(t) in ORDINARY else value_of(t) for _, t, _ in operands]
-    if op.shape is None or any(binding.memory is None for _, _, binding in operands):
-        return None
+    shapes: list[Shape] = []
+    for _, tensor, binding in operands:
+        if binding.memory is None:
+            return None
+        shapes.append((tensor if type(tensor) in ORDINARY else value_of(tensor)).shape)
     try:
-        return FORMULAS[op.func]([value.shape for value in values], op.shape, op.args)
+        return None if op.shape is None else FORMULAS[op.func](shapes, op.shape, op.args)
     except (AssertionError, IndexError, ValueError):
         # An operator of another library may have a familiar name and other operands.
         return None

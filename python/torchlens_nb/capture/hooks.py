@@ -64,7 +64,8 @@ class ModuleHooks:
         parent = recorder.stack[-1]
         recorder.busy = True
         try:
-            self._unseen.close()
+            if self._unseen.region:
+                self._unseen.close()
             index = inventory.module_index.get(id(module))
             if index is None:
                 self._on_adopt(module)
@@ -85,7 +86,7 @@ class ModuleHooks:
             recorder.stack.append(OpenCall(0, 0, frame))
             return
         self._call_counts[index] += 1
-        call = OpenCall(len(recorder.calls), index, frame, parent.autograd_function)
+        call = OpenCall(len(recorder.calls), index, frame, parent.autograd_function, [])
         if recorder.gradients is not None and not torch.is_grad_enabled():
             call.autograd_function = (
                 recorder.locate(frame).autograd_function or call.autograd_function
@@ -106,15 +107,15 @@ class ModuleHooks:
 
     def exit(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> Any:
         recorder = self._recorder
-        if self._ignores(module) or recorder.stack[
-            -1
-        ].module != recorder.inventory.module_index.get(id(module)):
-            return None
         call = recorder.stack[-1]
+        if self._ignores(module) or recorder.inventory.objects[call.module] is not module:
+            return None
         recorder.busy = True
         try:
-            self._tracer.still_initialising()
-            self._unseen.close()
+            if self._tracer.initialising is not None:
+                self._tracer.still_initialising()
+            if self._unseen.region:
+                self._unseen.close()
             # torch passes the keyword arguments only when the call has succeeded.
             if len(rest) == 1:
                 self._note_failure(args, call)
@@ -144,13 +145,14 @@ class ModuleHooks:
                 continue
             if call.index and not flow.is_current(tensor, binding):
                 self._restate(tensor)
+                binding = flow.lookup(tensor)
             if binding.op is not None and (recorder.rules or recorder.saver.selector is not None):
                 result = self._select(tensor, call)
                 if result is not tensor:
                     replaced[id(tensor)] = result
-                    tensor = result
-            if (op := flow.lookup(tensor).op) is not None:
-                outputs.append(op)
+                binding = flow.lookup(result)
+            if binding.op is not None:
+                outputs.append(binding.op)
         recorder.calls[call.index].outputs = tuple(outputs)
         if replaced:
             output = map_tensors(lambda tensor: replaced.get(id(tensor), tensor), output)
@@ -185,7 +187,7 @@ class ModuleHooks:
         rules = [rule for rule in recorder.rules_for(op) if rule.selector.wants_outputs]
         if not rules:
             if recorder.saver.selector is not None:
-                recorder.saver.save(op, value_of(tensor), binding.memory, recorder.site)
+                recorder.saver.save(op, value_of(tensor), binding.memory)
             return tensor
         arguments = recorder.flow.encode((tensor,), {})
         later = recorder.ops[op.index + 1 :]

@@ -15,33 +15,33 @@ class InFlight:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         # By block of memory: the collective's result, and then the views of it.
-        self.blocks: dict[int | None, list[tuple[Step, torch.Tensor]]] = {}
+        self.blocks: dict[int | None, list[Step]] = {}
         # The handles of the calls that were made with `async_op=True`, by op.
         self.handles: dict[int, torch.distributed.Work] = {}
 
-    def check(self, step: Step, value: torch.Tensor, arrived: bool) -> None:
+    def check(self, step: Step, arrived: bool) -> None:
         op, memory = step.op, step.binding.memory
         only_views = op.aliases is not None and op.func != "wait_tensor" and memory in self.blocks
         if not only_views:
             for _, _, operand in step.arguments.operands:
                 self._settle(operand.memory)
         if only_views or not arrived:
-            self.blocks.setdefault(memory, []).append((step, value))
+            self.blocks.setdefault(memory, []).append(step)
         else:
-            self._watch.check(step, value)
+            self._watch.check(step)
 
     def finish(self, may_wait: bool) -> list[int]:
         """Check what has arrived by the end, and return the ops whose values have not."""
-        for memory, ((step, value), *_) in list(self.blocks.items()):
+        for memory, (step, *_) in list(self.blocks.items()):
             handle = self.handles.get(step.op.index)
             if handle is None and may_wait:
                 # Its first use would wait just so.
-                wait_for_functional_collective(value)
+                wait_for_functional_collective(step.value)
                 self._settle(memory)
             elif handle is not None and handle.is_completed():
                 self._settle(memory)
-        return [step.op.index for block in self.blocks.values() for step, _ in block]
+        return [step.op.index for block in self.blocks.values() for step in block]
 
     def _settle(self, memory: int | None) -> None:
-        for step, value in self.blocks.pop(memory, ()):
-            self._watch.check(step, value)
+        for step in self.blocks.pop(memory, ()):
+            self._watch.check(step)

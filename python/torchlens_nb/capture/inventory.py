@@ -7,10 +7,8 @@ from torch import nn
 
 from torchlens_nb.capture.tensors import (
     ORDINARY,
-    bytes_of,
-    name_of,
+    describe_value,
     placements_of,
-    shape_of,
     value_of,
 )
 from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
@@ -75,12 +73,15 @@ class Inventory:
                     self._add_tree(child, _join(address, name), (*above, index))
 
     def _add_own_tensors(self, index: int, module: nn.Module, address: str) -> None:
+        prefix = _join(address, "")
+        owned: dict[int, None] = {}
         for name, tensor in own_parameters(module).items():
             if tensor is not None:
-                self._own(index, self._add(tensor, _join(address, name), "parameter"))
+                owned[self._add(tensor, prefix + name, "parameter")] = None
         for name, tensor in own_buffers(module).items():
             if tensor is not None:
-                self._own(index, self._add(tensor, _join(address, name), "buffer"))
+                owned[self._add(tensor, prefix + name, "buffer")] = None
+        self.modules[index].params = tuple(owned)
 
     def _own(self, module: int, param: int) -> int:
         if param not in self.modules[module].params:
@@ -134,13 +135,12 @@ class Inventory:
 
 
 def _describe(tensor: torch.Tensor, address: str, kind: ParamKind) -> ParamRecord:
-    dtype, device = name_of(tensor.dtype), name_of(tensor.device)
-    record = ParamRecord(address, kind, (0,), dtype, device, 0, tensor.requires_grad)
-    if type(tensor) not in ORDINARY:
-        if nn.parameter.is_lazy(tensor):
-            return record
+    record = ParamRecord(address, kind, (), "", "cpu", 0, tensor.requires_grad)
+    if type(tensor) in ORDINARY:
+        describe_value(record, tensor)
+    elif nn.parameter.is_lazy(tensor):
+        describe_value(record, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    else:
         record.placements = placements_of(tensor)
-        tensor = value_of(tensor)
-    record.shape = shape_of(tensor) or ()
-    record.nbytes = bytes_of(tensor)
+        describe_value(record, value_of(tensor))
     return record

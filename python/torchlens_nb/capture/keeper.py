@@ -9,6 +9,7 @@ import torch
 from torchlens_nb.capture.spill import SpillFile
 from torchlens_nb.capture.tensors import bytes_of, is_dense
 from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
 
 
@@ -31,18 +32,20 @@ class Keeper:
         self.budget = None if options.max_saved_bytes is None else int(options.max_saved_bytes)
         self.spent = 0
         self._per_device = self.budget
-        self._left: dict[torch.device, int] = {}
+        self._left: dict[str, int] = {}
         self._spill = None if options.spill_dir is None else SpillFile(options.spill_dir)
         # The slots that lie in each block of memory. A block is paid for when it is entered here.
         self._slots: dict[int, list[Slot]] = {}
 
-    def keep(self, value: torch.Tensor, memory: int | None) -> Slot:
+    def keep(self, value: torch.Tensor, memory: int | None, fresh: OpRecord | None = None) -> Slot:
+        """`fresh` is the record of a value that has its memory to itself."""
         if memory is None:
             # Writes to sparse and other special tensors cannot be followed, so copy at once.
             return self.keep_copy(value)
         sharing = self._slots.get(memory)
         if sharing is None:
-            if not self._pay(value.device, value.untyped_storage().nbytes()):
+            device = fresh.device if fresh else str(value.device)
+            if not self._pay(device, fresh.nbytes if fresh else value.untyped_storage().nbytes()):
                 return self._past_budget(value, Slot(reason="over_budget"))
             sharing = self._slots[memory] = []
         slot = Slot(value)
@@ -50,7 +53,7 @@ class Keeper:
         return slot
 
     def keep_copy(self, value: torch.Tensor) -> Slot:
-        if self._pay(value.device, bytes_of(value)):
+        if self._pay(str(value.device), bytes_of(value)):
             return Slot(value.clone())
         return self._past_budget(value, Slot(reason="over_budget"))
 
@@ -73,7 +76,7 @@ class Keeper:
             return
         storage = held[0][1].untyped_storage()
         separately = sum(value.nbytes for _, value in held)
-        if not self._pay(storage.device, min(separately, storage.nbytes())):
+        if not self._pay(str(storage.device), min(separately, storage.nbytes())):
             for slot, value in held:
                 if from_write or slot.version is None or self._spill:
                     slot.drop("overwritten")
@@ -97,12 +100,14 @@ class Keeper:
     def stop_spilling(self) -> None:
         self._spill = None
 
-    def _pay(self, device: torch.device, size: int) -> bool:
+    def _pay(self, device: str, size: int) -> bool:
         left = self._left.get(device)
         if left is None:
-            if device.type == "meta":
+            if device == "meta":
                 return True
-            left = free_memory(device) // 2 if self._per_device is None else self._per_device
+            left = self._per_device
+            if left is None:
+                left = free_memory(torch.device(device)) // 2
             self._left[device] = left
             self.budget = max(self.budget or 0, left)
         if size > left:

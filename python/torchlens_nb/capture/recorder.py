@@ -1,7 +1,7 @@
 """Turns calls and their results into op records. The tracer and the module hooks feed it."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 import torch
@@ -17,23 +17,21 @@ from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.saving import SavePolicy, Saver
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
 from torchlens_nb.capture.tensors import (
+    FLOATING,
     ORDINARY,
-    bytes_of,
+    describe_value,
     geometry_of,
     memory_of,
     name_of,
     placements_of,
-    shape_of,
     value_of,
 )
 from torchlens_nb.capture.watch import Watch
-from torchlens_nb.capture.wrappers import is_called_by_wrapper, is_distributed, shards_gathered_by
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.records.selectors import Site, site_of
 from torchlens_nb.records.torch_private import is_pending_collective, local_part, spare_saved_result
-from torchlens_nb.records.values import Slot
 
 
 class OpenCall(Struct):
@@ -65,7 +63,7 @@ class Recorder:
         self.invocations: dict[int, Invocation] = {}
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
-        self.saver = Saver(save, options, self.flow)
+        self.saver = Saver(save, options, self.flow, self.site)
         self.watch = Watch(self.ops, self.flow.writers, self.saver.keep_around_fault)
         self.in_flight = InFlight(self.watch)
         self.locator = Locator()
@@ -82,7 +80,7 @@ class Recorder:
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
         # The sharded parameters that ops have read whole.
         self.lent: set[int] = set()
-        self.distributed = is_distributed()
+        self.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._output_of: dict[int, frozenset[str]] = {}
 
     def notice(self, code: str, text: str) -> None:
@@ -112,11 +110,10 @@ class Recorder:
             call.index,
             tuple(arguments.records),
             tuple(arguments.parents),
-            kind=kind,
-            result=result,
-            source=location.source,
-            autograd_function=location.autograd_function or call.autograd_function,
         )
+        # Keywords are slow to match against so many fields.
+        op.kind, op.result, op.source = kind, result, location.source
+        op.autograd_function = location.autograd_function or call.autograd_function
         self.ops.append(op)
         return op
 
@@ -136,17 +133,11 @@ class Recorder:
         """
         ordinary = type(tensor) in ORDINARY
         value = tensor.detach() if ordinary else value_of(tensor)
-        dtype = value.dtype
-        op.dtype = name_of(dtype)
-        if not value.is_cpu:
-            op.device = name_of(value.device)
-        if not (dtype.is_floating_point or dtype.is_complex):
+        memory = describe_value(op, value)
+        if op.dtype not in FLOATING:
             op.check = "not_float"
-        memory = memory_of(value)
         if memory is None:
-            op.shape, op.nbytes, op.layout = shape_of(value), bytes_of(value), name_of(value.layout)
-        else:
-            op.shape, op.nbytes = tuple(value.shape), value.nbytes
+            op.layout = name_of(value.layout)
         if not ordinary:
             op.placements = placements_of(tensor)
             if is_pending_collective(tensor):
@@ -161,7 +152,9 @@ class Recorder:
         elif invocation is not None:
             self.invocations[op.index] = invocation
         in_place = bool(written) and any(tensor is target for target in written)
-        for rule in self.rules_for(op) if rules is None and self.rules else rules or ():
+        if rules is None:
+            rules = self.rules and self.rules_for(op)
+        for rule in rules:
             changed = rule.apply(tensor, op.label)
             if in_place:
                 spare_saved_result(tensor)
@@ -178,19 +171,17 @@ class Recorder:
         if op.mutates is not None:
             self.flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
-        self.saver.save(op, value, memory, self.site)
-        step = Step(op, binding, arguments, invocation)
+        self.saver.save(op, value, memory)
+        step = Step(op, binding, arguments, invocation, value)
         if self.in_flight.blocks or not settled:
-            self.in_flight.check(step, value, settled)
+            self.in_flight.check(step, settled)
         else:
-            self.watch.check(step, value)
+            self.watch.check(step)
         if op.kind != "output":
             if not ordinary and (local := local_part(tensor)) is not tensor:
                 self.flow.share(local, binding)
             self.flow.bindings[id(tensor)] = binding
-            if memory is not None:
-                first = self.flow.in_memory.get(memory, ())[:1] if op.aliases is not None else ()
-                self.flow.in_memory[memory] = (*first, binding)
+            (self.flow.filled if op.aliases is None else self.flow.viewed)[memory] = binding
             if self.gradients is not None and (op.requires_grad or op.autograd_function):
                 self.gradients.watch(op, tensor)
         return tensor
@@ -287,22 +278,6 @@ class Recorder:
         self.watch.protect(memory)
         self.saver.keeper.protect(memory)
 
-    def is_wrapper_work(self, frame: FrameType, operands: Iterable[torch.Tensor]) -> bool:
-        """Whether FSDP or DDP makes this call on something other than the model's activations."""
-        if not is_called_by_wrapper(frame, self.stack[-1].frame):
-            return False
-        bindings = (self.flow.known(tensor) for tensor in operands)
-        return not any(b and b.op is not None and b.param is None for b in bindings)
-
-    def add_wrapper_collective(self, name: str, received: torch.Tensor, frame: FrameType) -> None:
-        module = self.inventory.objects[self.stack[-1].module]
-        shards = tuple(shards_gathered_by(module)) if module is not None else ()
-        op = self.new_op(name, self.flow.encode(shards, {}), self.locate(frame))
-        op.shape, op.nbytes = tuple(received.shape), received.nbytes
-        op.dtype, op.device = name_of(received.dtype), name_of(received.device)
-        op.collective, op.flops = True, 0
-        self.saver.slots[op.index] = Slot(reason="gathered")
-
     def escape(self, tensor: torch.Tensor) -> list[int]:
         """Note that the tensor's value left the graph, and return the ops that made it."""
         ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else []
@@ -341,7 +316,11 @@ class Recorder:
     def _rewrapped(self, tensor: torch.Tensor) -> Binding | None:
         """No mode sees `nn.Parameter(x)` or `x.as_subclass(...)`, but they keep the memory."""
         value = value_of(tensor)
-        for binding in reversed(self.flow.in_memory.get(memory_of(value), ())):
+        memory = memory_of(value)
+        filled, viewed = self.flow.filled.get(memory), self.flow.viewed.get(memory)
+        if memory is None or filled is None:
+            return None
+        for binding in (viewed, filled) if viewed and viewed.since > filled.since else (filled,):
             assert binding.op is not None
             op, source = self.ops[binding.op], binding.ref()
             if (op.shape, op.dtype) == (value.shape, name_of(value.dtype)) and (

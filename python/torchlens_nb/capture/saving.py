@@ -25,7 +25,13 @@ FAULT_BYTES = 1 << 30
 
 
 class Saver:
-    def __init__(self, policy: SavePolicy, options: CaptureOptions, flow: Dataflow) -> None:
+    def __init__(
+        self,
+        policy: SavePolicy,
+        options: CaptureOptions,
+        flow: Dataflow,
+        site: Callable[[OpRecord], Site],
+    ) -> None:
         if not isinstance(policy, Selector) and not (
             isinstance(policy, str) and policy in ("all", "none")
         ):
@@ -37,28 +43,24 @@ class Saver:
         self.initial_params: dict[int, Slot] = {}
         self._policy = str(policy)
         self._flow = flow
+        self._site = site
         self._written: set[int | None] = set()
         self._faults: set[int] = set()
         self._around_fault: list[int] = []
         # The operand that the latest in-place op destroyed, in case that op is the fault.
         self._before_write: tuple[int, torch.Tensor] | None = None
 
-    def save(
-        self,
-        op: OpRecord,
-        value: torch.Tensor,
-        memory: int | None,
-        site: Callable[[OpRecord], Site],
-    ) -> None:
+    def save(self, op: OpRecord, value: torch.Tensor, memory: int | None) -> None:
         if self._policy == "none" or (
-            self.selector is not None and not self.selector.matches(site(op))
+            self.selector is not None and not self.selector.matches(self._site(op))
         ):
             self.slots.pop(op.index, None)
         elif op.kind == "input":
             self.slots[op.index] = self.keeper.keep_copy(value)
             self.keeper.borrow(memory)
         else:
-            self.slots[op.index] = self.keeper.keep(value, memory)
+            fresh = op.aliases is None and op.mutates is None
+            self.slots[op.index] = self.keeper.keep(value, memory, op if fresh else None)
 
     def save_param(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         if self._policy != "none" and index not in self.initial_params:
@@ -78,9 +80,9 @@ class Saver:
         if binding.op is not None and self._lacks_room(binding.op):
             self._before_write = (binding.op, value_of(tensor).clone())
 
-    def keep_around_fault(self, step: Step, value: torch.Tensor) -> None:
+    def keep_around_fault(self, step: Step) -> None:
         """Keep an origin, its operands and its consumers even when the budget is spent."""
-        op = step.op
+        op, value = step.op, step.value
         if op.nonfinite and op.index in op.nonfinite.origins:
             self._faults.add(op.index)
             self._rescue(op.index, value)

@@ -25,7 +25,6 @@ from torchlens_nb.capture.sites import NOWHERE, source_of_exception
 from torchlens_nb.capture.state import SavedState
 from torchlens_nb.capture.tracer import FailedCall, Tracer
 from torchlens_nb.capture.unseen import Unseen
-from torchlens_nb.capture.wrappers import is_distributed
 from torchlens_nb.records import schema
 from torchlens_nb.records.errors import SpillError, UsageError
 from torchlens_nb.records.options import CaptureOptions
@@ -230,7 +229,7 @@ class Session:
         self._add_notices(saving)
         notices = list(recorder.notices)
         partial = any(notice.code in ("opaque", "other_thread") for notice in notices)
-        distributed = is_distributed()
+        distributed = recorder.distributed
         conditions = schema.Conditions(
             str(torch.__version__),
             __version__,

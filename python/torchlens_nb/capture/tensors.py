@@ -4,15 +4,25 @@ from functools import cache
 
 import torch
 
-from torchlens_nb.records.schema import Geometry, Shape
+from torchlens_nb.records.schema import Geometry, OpRecord, ParamRecord
 from torchlens_nb.records.torch_private import local_part, storage_key, without_subclass_functions
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
+_STRIDED = torch.strided
+
+
 @cache
 def name_of(value: torch.dtype | torch.layout | torch.device) -> str:
     return str(value).removeprefix("torch.").lstrip("_")
+
+
+FLOATING = frozenset(
+    name_of(dtype)
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+)
 
 
 def value_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,17 +37,13 @@ def is_dense(value: torch.Tensor) -> bool:
     """Whether shape, strides and one storage say all there is to say of it."""
     return (
         type(value) in ORDINARY
-        and value.layout is torch.strided
+        and value.layout is _STRIDED
         and not (value.is_nested or value.is_quantized)
     )
 
 
 def memory_of(value: torch.Tensor) -> int | None:
     return storage_key(value) if is_dense(value) else None
-
-
-def shape_of(value: torch.Tensor) -> Shape | None:
-    return None if value.is_nested else tuple(value.shape)
 
 
 def bytes_of(value: torch.Tensor) -> int:
@@ -49,6 +55,21 @@ def bytes_of(value: torch.Tensor) -> int:
     if name_of(value.layout).startswith("sparse"):
         return value.values().nbytes
     return value.numel() * value.element_size()
+
+
+def describe_value(record: OpRecord | ParamRecord, value: torch.Tensor) -> int | None:
+    """Fill in what the record says of its value, and return the value's block of memory."""
+    record.dtype = dtype = name_of(value.dtype)
+    if not value.is_cpu:
+        record.device = name_of(value.device)
+    # This is `is_dense`, written out because it runs for every op.
+    if type(value) in ORDINARY and value.layout is _STRIDED and not value.is_nested:
+        record.shape, record.nbytes = tuple(value.shape), value.nbytes
+        return None if dtype[0] == "q" else storage_key(value)
+    if not value.is_nested:
+        record.shape = tuple(value.shape)
+    record.nbytes = bytes_of(value)
+    return None
 
 
 def placements_of(tensor: torch.Tensor) -> str:

@@ -16,6 +16,7 @@ from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import Location
 from torchlens_nb.capture.tensors import name_of
 from torchlens_nb.capture.unseen import Unseen
+from torchlens_nb.capture.wrappers import pass_over
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.torch_private import (
     any_autocast_enabled,
@@ -30,6 +31,9 @@ from torchlens_nb.records.torch_private import (
 Func = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+# Looking up a member of an enum is slow enough to show in the cost of an op.
+_OP, _OPEN, _QUERY = Role.OP, Role.OPEN, Role.QUERY
 
 
 class FailedCall(NamedTuple):
@@ -65,9 +69,10 @@ class Tracer(TorchFunctionMode):
         function = describe(func)
         recorder, unseen = self._recorder, self._unseen
         # Inside a function transform tensors have no values; the kernels below it are seen instead.
-        if function.role is Role.QUERY or recorder.busy or current_transform():
+        role = function.role
+        if role is _QUERY or recorder.busy or current_transform():
             return func(*args, **kwargs)
-        if function.role is Role.OPEN:
+        if role is _OPEN:
             with self:
                 return redispatch_function(func, types, args, kwargs)
         recorder.busy = True
@@ -81,15 +86,12 @@ class Tracer(TorchFunctionMode):
                 unseen.close()
             if recorder.gradients:
                 recorder.gradients.poll()
-            if function.role is Role.OP and recorder.distributed:
-                operands = results_of((args, tuple(kwargs.values())), ())
-                if recorder.is_wrapper_work(sys._getframe(1), operands):
-                    if function.collective:
-                        recorder.add_wrapper_collective(function.name, args[0], sys._getframe(1))
-                    return func(*args, **kwargs)
-            if function.role is Role.OP:
-                return self._record(func, function, types, args, kwargs, sys._getframe(1))
-            return self._observe(func, function, args, kwargs, sys._getframe(1))
+            frame = sys._getframe(1)
+            if role is not _OP:
+                return self._observe(func, function, args, kwargs, frame)
+            if recorder.distributed and pass_over(recorder, function, args, kwargs, frame):
+                return func(*args, **kwargs)
+            return self._record(func, function, types, args, kwargs, frame)
         except Exception as error:
             if self.failed is None or self.failed.error is not error:
                 arguments = recorder.flow.encode(args, kwargs, function.reflected)
@@ -143,7 +145,9 @@ class Tracer(TorchFunctionMode):
             if function.name == "deepcopy":
                 func, args = torch.clone, args[:1]
             arguments = recorder.flow.encode(args, kwargs, function.reflected)
-            if single and _is_idle_on_param(returned, arguments):
+            # As in `weight.to(weight.dtype)`: the parameter goes on as itself.
+            is_param = single and id(returned) in recorder.inventory.param_index
+            if is_param and recorder.flow.lookup(returned).op is None:
                 return returned
             if arguments.has_array and not arguments.operands and self._unseen.from_numpy(returned):
                 return returned
@@ -161,7 +165,7 @@ class Tracer(TorchFunctionMode):
                 (random, state) if drew else None,
                 torch.is_grad_enabled(),
             )
-        location = recorder.locate(frame)
+        location = recorder.locator.locate(frame, recorder.stack[-1].frame)
         # What a collective receives may still be on its way.
         settled = not function.collective or returned is None or isinstance(returned, int)
         replaced = {}
@@ -267,13 +271,6 @@ def _random_source(args: Args, kwargs: Kwargs) -> RandomSource | None:
         kwargs.get("device") or (tensors[0].device if tensors else torch.get_default_device())
     )
     return {"cpu": torch.default_generator, "meta": None}.get(device.type, device)
-
-
-def _is_idle_on_param(returned: torch.Tensor, arguments: Arguments) -> bool:
-    """As in `weight.to(weight.dtype)`: the parameter goes on as itself."""
-    return arguments.param is not None and any(
-        tensor is returned and binding.op is None for _, tensor, binding in arguments.operands
-    )
 
 
 def _overrides(types: tuple[type, ...]) -> bool:

@@ -17,6 +17,7 @@ from torchlens_nb.capture.functions import describe
 from torchlens_nb.capture.invoke import results_of
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import Location
+from torchlens_nb.capture.wrappers import pass_over
 from torchlens_nb.records.torch_private import DispatchMode, shares_memory
 
 # torch calls these by itself to wrap a tensor, as for `nn.Parameter(x)` or a custom function.
@@ -62,8 +63,8 @@ class Unseen(DispatchMode):
         recorder = self._recorder
         function = describe(func)
         operands = results_of((args, tuple(kwargs.values())), ())
-        if recorder.distributed and recorder.is_wrapper_work(sys._getframe(), operands):
-            return self._pass_wrapper_work(func, args, kwargs, operands)
+        if recorder.distributed and pass_over(recorder, function, args, kwargs, sys._getframe()):
+            return func(*args, **kwargs)
         if self.region is None and (not operands or function.name in _WRAPPERS):
             returned = func(*args, **kwargs)
             if not operands or self._wrap(function.name, operands[0], returned):
@@ -87,18 +88,6 @@ class Unseen(DispatchMode):
             # Autograd detaches each result that it saves for the backward pass.
             region.last = last
         return returned
-
-    def _pass_wrapper_work(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[torch.Tensor]
-    ) -> Any:
-        """DDP broadcasts the buffers from C++, before the model has read them."""
-        function = describe(func)
-        if function.collective and operands:
-            self._recorder.add_wrapper_collective(function.name, operands[0], sys._getframe())
-        for tensor in function.written(args, kwargs):
-            if self._recorder.flow.known(tensor):
-                self._recorder.before_write(tensor).untracked = True
-        return func(*args, **kwargs)
 
     def _wrap(self, name: str, source: torch.Tensor, returned: torch.Tensor) -> bool:
         """Whether the result is only the source under another name."""

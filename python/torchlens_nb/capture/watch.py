@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import torch
-from msgspec import Struct
 
 from torchlens_nb.capture.casts import Casts
 from torchlens_nb.capture.dataflow import Binding, Step
@@ -24,14 +23,6 @@ WINDOW_BYTES = 256 << 20
 SMALL_BYTES = 4096
 
 _COMMON = frozenset({"float32", "float16", "bfloat16", "float64"})
-
-
-class _Waiting(Struct, gc=False):
-    step: Step
-    value: torch.Tensor
-    # What has the value's least and greatest cell: the value itself if small, else those two.
-    extremes: torch.Tensor | None
-    bounds: tuple[float, float] | None = None
 
 
 def _extremes(value: torch.Tensor) -> torch.Tensor | None:
@@ -50,17 +41,17 @@ class Watch:
         self,
         ops: list[OpRecord],
         writers: dict[int, Binding],
-        on_nonfinite: Callable[[Step, torch.Tensor], None],
+        on_nonfinite: Callable[[Step], None],
     ) -> None:
         self.casts = Casts(ops)
         self._ops = ops
         self._tainter = Tainter(ops, writers)
         self._on_nonfinite = on_nonfinite
         self._any_nonfinite = False
-        self._window: list[_Waiting] = []
+        self._window: list[Step] = []
         self._window_bytes = 0
 
-    def check(self, step: Step, value: torch.Tensor) -> None:
+    def check(self, step: Step) -> None:
         op = step.op
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
@@ -68,18 +59,17 @@ class Watch:
         held = op.nbytes
         for parent in op.parents:
             held += self._ops[parent].nbytes
-        extremes: torch.Tensor | None = None
         if 0 < op.nbytes <= SMALL_BYTES and op.dtype in _COMMON and step.binding.memory is not None:
-            extremes = value
+            step.extremes = step.value
         elif op.check != "not_float":
             try:
-                extremes = _extremes(value)
+                step.extremes = _extremes(step.value)
             except (RuntimeError, TypeError):
                 # Packed dtypes and some subclasses have no reductions. They stay unchecked.
                 return
-            if extremes is None:
+            if step.extremes is None:
                 op.check = "finite"
-        self._window.append(_Waiting(step, value, extremes))
+        self._window.append(step)
         self._window_bytes += held
         if (
             len(self._window) >= WINDOW_OPS
@@ -103,54 +93,50 @@ class Watch:
 
     def protect(self, memory: int | None) -> None:
         """Something is about to write to this memory."""
-        if self._window and self._window[-1].step.op.device in FREE_TO_READ:
+        if self._window and self._window[-1].op.device in FREE_TO_READ:
             self.flush()
-        for waiting in self._window:
-            if waiting.step.binding.memory == memory:
-                small = waiting.extremes is waiting.value
-                waiting.value = waiting.value.clone()
-                waiting.extremes = waiting.value if small else waiting.extremes
+        for step in self._window:
+            if step.binding.memory == memory:
+                small = step.extremes is step.value
+                step.value = step.value.clone()
+                step.extremes = step.value if small else step.extremes
 
     def flush(self) -> None:
         window, self._window, self._window_bytes = self._window, [], 0
-        groups: dict[Hashable, list[_Waiting]] = defaultdict(list)
-        for waiting in window:
-            if waiting.extremes is not None:
-                op = waiting.step.op
-                shape = op.shape if waiting.extremes is waiting.value else (2,)
-                groups[op.device, op.dtype, shape].append(waiting)
-        reduced: dict[torch.device, list[tuple[list[_Waiting], torch.Tensor]]] = defaultdict(list)
+        groups: dict[Hashable, list[Step]] = defaultdict(list)
+        for step in window:
+            if step.extremes is not None:
+                op = step.op
+                shape = op.shape if step.extremes is step.value else None
+                groups[op.device, op.dtype, shape].append(step)
+        reduced: dict[torch.device, list[tuple[list[Step], torch.Tensor]]] = defaultdict(list)
         for group in groups.values():
             rows = torch.stack([w.extremes for w in group if w.extremes is not None])
-            rows = rows.reshape(len(group), -1)
-            if rows.shape[1] != 2:
-                rows = torch.stack((rows.amin(1), rows.amax(1)), 1)
-            reduced[rows.device].append((group, rows))
+            reduced[rows.device].append((group, rows.reshape(len(group), -1).abs_().amax(1)))
         for parts in reduced.values():
             # The one read from this device. `cat` widens mixed dtypes without loss.
-            pairs = iter(torch.cat([rows for _, rows in parts]).tolist())
+            magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
             for group, _ in parts:
-                for waiting in group:
-                    waiting.bounds = next(pairs)
-        for waiting in window:
-            self._judge(waiting)
+                for step, magnitude in zip(group, magnitudes, strict=False):
+                    op = step.op
+                    if math.isfinite(magnitude):
+                        op.check, op.absmax = "finite", magnitude
+                    else:
+                        op.check, self._any_nonfinite = "nonfinite", True
+        if self._any_nonfinite:
+            for step in window:
+                self._follow(step)
 
-    def _judge(self, waiting: _Waiting) -> None:
-        step, op = waiting.step, waiting.step.op
-        if self.casts.holders and not self.casts.holders.keys().isdisjoint(op.parents):
+    def _follow(self, step: Step) -> None:
+        op = step.op
+        if not self.casts.holders.keys().isdisjoint(op.parents):
             self.casts.follow(step)
-        if waiting.bounds:
-            low, high = waiting.bounds
-            if not (math.isfinite(low) and math.isfinite(high)):
-                op.check = "nonfinite"
-                self._any_nonfinite = True
-                self._tainter.follow(step, cells_of(waiting.value))
-                self._on_nonfinite(step, waiting.value)
-                return
-            op.check = "finite"
-            op.absmax = max(abs(low), abs(high))
-        if self._any_nonfinite and any(self._ops[parent].nonfinite for parent in op.parents):
+        if op.check == "nonfinite":
+            self._tainter.follow(step, cells_of(step.value))
+        elif any(self._ops[parent].nonfinite for parent in op.parents):
             self._tainter.follow(step, None)
             if op.harmed_by:
                 self.casts.begin(step)
-            self._on_nonfinite(step, waiting.value)
+        else:
+            return
+        self._on_nonfinite(step)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from msgspec import Struct
 
@@ -14,13 +14,13 @@ from torchlens_nb.records.values import Slot, ValueKind
 T = TypeVar("T")
 
 
-class Operand(NamedTuple):
+class Operand(Struct, frozen=True, gc=False):
     """Stands for the tensor at this position of `OpRecord.args` in an `Invocation`."""
 
     position: int
 
 
-class Invocation(Struct, frozen=True):
+class Invocation(Struct, frozen=True, gc=False):
     """What is needed to make an op's call again. It exists only in the capturing process."""
 
     func: Callable[..., Any]
