@@ -45,6 +45,22 @@ def test_the_plot_rises_with_the_error(many):
     assert heights[0] < heights[1] < heights[-1]
 
 
+def test_a_view_that_only_hands_on_an_error_is_not_listed():
+    def run(x):
+        return (x * 2).t().contiguous().exp()
+
+    text = str(tl.compare(tl.trace(run, X), tl.trace(run, X + 1)))
+    listed = text.partition("cells beyond tolerance\n")[2].splitlines()
+    assert [line.split()[0] for line in listed] == ["exp_1_4", "input_1", "mul_1_1"]
+
+
+def test_it_says_when_a_divergence_does_not_reach_the_outputs():
+    model = nn.ReLU()
+    text = str(tl.compare(tl.trace(model, -X), tl.trace(model, -2 * X)))
+    assert text.splitlines()[0].endswith("; the outputs differ by 0%")
+    assert "outputs differ" not in str(tl.compare(tl.trace(model, X), tl.trace(model, 2 * X)))
+
+
 def test_names_stay_text_and_a_nan_is_shown():
     model = nn.Sequential()
     model.add_module("<b onclick=x>", nn.Linear(4, 4))

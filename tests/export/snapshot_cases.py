@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-KEPT = Path(__file__).parent / "fixtures" / "snapshot-1.lens.json"
+KEPT = Path(__file__).parent / "samples" / "snapshot-1.lens.json"
 TEXT = KEPT.read_text("utf-8")
 BASE = json.loads(TEXT)
 VIEW, THREAD = BASE["notes"]["views"][0], BASE["notes"]["threads"][0]
@@ -37,7 +37,9 @@ def copies(note, count, prefix):
 def nested_calls(levels):
     calls = BASE["document"]["calls"]
     parents = [0, *range(len(calls), len(calls) + levels - 1)]
-    extra = [{"module": 0, "parent": parent, "number": 2, "start": 0, "stop": 0} for parent in parents]
+    extra = [
+        {"module": 0, "parent": parent, "number": 2, "start": 0, "stop": 0} for parent in parents
+    ]
     return edit("document.calls", calls + extra)
 
 

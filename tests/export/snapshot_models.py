@@ -42,7 +42,7 @@ def thread_on(kind, key, source=""):
 
 def view_of(name, key="relu_1_2"):
     opened = (Anchor("call", "block"),)
-    return View(name, name.title(), "A note", Camera(80, 150, 1.25), Anchor("op", key), opened)
+    return View(name, name.title(), "A note", Camera(80.0, 150.0, 1.25), Anchor("op", key), opened)
 
 
 NOTES = Notes(

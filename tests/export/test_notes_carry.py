@@ -67,16 +67,29 @@ def test_an_edge_whose_ends_remain_but_are_no_longer_joined_is_missing(tmp_path)
     assert fates(carry(trace_net(norm=True), old)) == [("input_1 → add_1_4", "target missing")]
 
 
-def test_one_of_several_identical_blocks_is_ambiguous(tmp_path):
+def test_an_op_with_several_candidates_is_ambiguous(tmp_path):
+    class Scale(nn.Module):
+        def forward(self, x, twice):
+            return x * 3 * 4 if twice else x * 2
+
+    log = tl.trace(Scale(), torch.ones(2), twice=False)
+    log.recording.notes = Notes(threads=(thread_on("op", "mul_1_1"),))
+    old = tl.export.snapshot(log, tmp_path / "old.json")
+    new = tl.trace(Scale(), torch.ones(2), twice=True)
+    assert fates(carry(new, old)) == [("mul_1_1", "target ambiguous")]
+
+
+def test_identical_blocks_are_told_apart_by_their_address(tmp_path):
     def stack(count):
         return tl.trace(nn.Sequential(*(Block() for _ in range(count))), torch.ones(2, 4))
 
     log = stack(3)
-    log.recording.notes = Notes(threads=(thread_on("call", "1"), thread_on("op", "relu_2_6")))
+    log.recording.notes = Notes(threads=tuple(thread_on("call", key) for key in "012"))
     old = tl.export.snapshot(log, tmp_path / "old.json")
     assert fates(carry(stack(2), old)) == [
-        ("1", "target ambiguous"),
-        ("relu_2_6", "target ambiguous"),
+        ("0", "unchanged"),
+        ("1", "context changed"),
+        ("2", "target missing"),
     ]
 
 

@@ -108,7 +108,9 @@ def test_a_nan_and_gradients_leave_no_trace(path):
 
 def test_a_comparison_counts_a_redacted_argument_as_not_compared(tmp_path):
     before, after = (
-        tl.export.snapshot(tl.trace(lambda x, p=name: cached(x, f"/data/{p}"), torch.ones(2)), tmp_path / name)
+        tl.export.snapshot(
+            tl.trace(lambda x, p=name: cached(x, f"/data/{p}"), torch.ones(2)), tmp_path / name
+        )
         for name in "ab"
     )
     assert "1 redacted argument" in str(tl.compare(before, after))

@@ -17,17 +17,14 @@ const TITLES: Record<Entry["section"], string> = {
 export function Changes({ comparison }: { comparison: Comparison }) {
   const view = comparison.view.value;
   if (!view) return <p class="muted">Loading the comparison…</p>;
+  const findings = Object.entries(view.findings);
   return (
     <div class="compare-changes">
-      {view.details.map((line) => (
-        <p key={line}>{line}</p>
-      ))}
       {view.notes.map((line) => (
         <p key={line} class="muted">
           {line}
         </p>
       ))}
-      {view.plot && <img src={view.plot} alt="Relative error by depth" />}
       {Object.entries(TITLES).map(([section, title]) => (
         <Section
           key={section}
@@ -35,6 +32,13 @@ export function Changes({ comparison }: { comparison: Comparison }) {
           entries={view.entries.filter((entry) => entry.section === section)}
           comparison={comparison}
         />
+      ))}
+      {findings.length > 0 && <h3>Values</h3>}
+      {view.plot && <img src={view.plot} alt="Relative error by depth" />}
+      {findings.map(([name, text]) => (
+        <p key={name}>
+          <b class="compare-finding">{name}:</b> {text}
+        </p>
       ))}
     </div>
   );

@@ -5,7 +5,7 @@ import type { Details, Place } from "../generated/graph/schema";
 import { Row } from "./Changes";
 import { type Comparison, NAMES, other } from "./model";
 
-const MAX_ROWS = 8;
+const MAX_ROWS = 4;
 
 export function Pair({ comparison, details }: { comparison: Comparison; details: Details }) {
   const side = comparison.side.value;
@@ -29,37 +29,45 @@ export function Pair({ comparison, details }: { comparison: Comparison; details:
     return () => stop.abort();
   }, [details, key, side]);
 
-  const view = comparison.view.value;
-  if (!view) return null;
-  const own = facts(details);
-  const theirs = found?.of === details ? facts(found.partner) : new Map<string, string>();
+  if (found?.of !== details) return null;
+  const [own, theirs] = [facts(details), facts(found.partner)];
   const [before, after] = side === "before" ? [own, theirs] : [theirs, own];
-  const entries = view.entries.filter((entry) =>
-    details.param
-      ? entry.subject === details.param.address
-      : entry[side].some((op) => op >= place.start && op < place.stop),
-  );
   return (
     <div class="compare-pair">
       <h3>Before and after</h3>
-      {key === undefined && <p class="muted">It has no partner in {NAMES[other(side)]}.</p>}
-      {theirs.size > 0 && (
-        <table>
-          <tr>
-            <td />
-            <th>Before</th>
-            <th>After</th>
+      <table>
+        <tr>
+          <td />
+          <th>Before</th>
+          <th>After</th>
+        </tr>
+        {[...new Set([...before.keys(), ...after.keys()])].map((name) => (
+          <tr key={name} class={before.get(name) === after.get(name) ? "" : "compare-differs"}>
+            <th>{name}</th>
+            <td>{before.get(name) ?? "–"}</td>
+            <td>{after.get(name) ?? "–"}</td>
           </tr>
-          {[...new Set([...before.keys(), ...after.keys()])].map((name) => (
-            <tr key={name} class={before.get(name) === after.get(name) ? "" : "compare-differs"}>
-              <th>{name}</th>
-              <td>{before.get(name) ?? "–"}</td>
-              <td>{after.get(name) ?? "–"}</td>
-            </tr>
-          ))}
-        </table>
+        ))}
+      </table>
+    </div>
+  );
+}
+
+/** How the selection fared: the error of its value, and the records that concern it. */
+export function Verdict({ comparison, details }: { comparison: Comparison; details: Details }) {
+  const [view, side] = [comparison.view.value, comparison.side.value];
+  if (!view) return null;
+  const { place, param } = details;
+  const entries = view.entries.filter((entry) =>
+    param
+      ? entry.subject === param.address
+      : entry[side].some((op) => op >= place.start && op < place.stop),
+  );
+  return (
+    <div class="compare-verdict">
+      {comparison.partner(place) === undefined && (
+        <p class="muted">It has no partner in {NAMES[other(side)]}.</p>
       )}
-      {place.kind === "op" && <Outcome comparison={comparison} index={place.index} />}
       {entries.slice(0, MAX_ROWS).map((entry, position) => (
         <Row key={position} entry={entry} />
       ))}
@@ -68,9 +76,13 @@ export function Pair({ comparison, details }: { comparison: Comparison; details:
           Shown {MAX_ROWS} of {entries.length}; the rest are under Changes.
         </p>
       )}
+      <Outcome comparison={comparison} index={valueIndex(details)} />
     </div>
   );
 }
+
+/** The op whose value stands for the selection: for a module, its first output. */
+export const valueIndex = ({ op, call }: Details) => op?.index ?? call?.outputs?.[0] ?? -1;
 
 function Outcome({ comparison, index }: { comparison: Comparison; index: number }) {
   const { before, after } = comparison.pair(index);
@@ -111,7 +123,7 @@ function facts({ op, param, module, labels = {}, params = {} }: Details): Map<st
     ["shape", tensor?.shape ? `[${tensor.shape.join(", ")}]` : undefined],
     ["dtype", tensor?.dtype],
     ["source", op?.source ? `${op.source.file.split(/[/\\]/).pop()}:${op.source.line}` : undefined],
-    ["intervention", op?.intervention],
+    ["edit", op?.intervention],
     ...(op?.args ?? []).map((arg): [string, string | undefined] => [
       `arg ${arg.name}`,
       arg.text ?? params[arg.param ?? -1]?.address ?? labels[arg.op ?? -1],

@@ -6,7 +6,7 @@ import { Changes } from "./Changes";
 import css from "./compare.css";
 import { COLOURS } from "./marks";
 import { Comparison, NAMES } from "./model";
-import { Pair, size } from "./Pair";
+import { Pair, size, Verdict, valueIndex } from "./Pair";
 
 export const feature: Feature = (app) => {
   // A file holds the view itself; a widget only says that there is one.
@@ -59,9 +59,14 @@ export const feature: Feature = (app) => {
         </div>
       );
     },
-    Section: ({ details }) => <Pair comparison={comparison} details={details} />,
+    Section: ({ details }) => (
+      <>
+        <Verdict comparison={comparison} details={details} />
+        <Pair comparison={comparison} details={details} />
+      </>
+    ),
     ValueControls: ({ details }) =>
-      comparable(details.op?.index ?? details.call?.outputs?.[0] ?? -1) !== undefined ? (
+      comparable(valueIndex(details)) !== undefined ? (
         <fieldset class="compare-switch" aria-label="Value shown">
           {[true, false].map((difference) => (
             <button
@@ -89,7 +94,7 @@ export const feature: Feature = (app) => {
     },
     badge: (node) =>
       node.stop - node.start === 1 && comparison.pair(node.start).after === view.value?.first
-        ? "first divergence"
+        ? "first"
         : undefined,
   };
 };

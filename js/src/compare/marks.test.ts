@@ -16,11 +16,11 @@ test("a box is added only when all of it is", () => {
   const marks = marksOf(view, "after");
   expect(markOf(marks, 1, 3)).toBe("added");
   expect(markOf(marks, 0, 3)).toBe("changed");
-  expect(markOf(marks, 0, 1)).toBeNull();
+  expect(markOf(marks, 0, 1)).toBe("matched");
 });
 
 test("a divergence marks its partner in the other run", () => {
   expect(markOf(marksOf(view, "before"), 0, 2)).toBe("values differ");
-  expect(markOf(marksOf(view, "before"), 3, 4)).toBeNull();
+  expect(markOf(marksOf(view, "before"), 3, 4)).toBe("matched");
   expect(reverse(view.partners)).toEqual([0, 3]);
 });

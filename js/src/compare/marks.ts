@@ -11,7 +11,9 @@ export const COLOURS = {
   changed: "#9470cf",
   unmatched: "#8b94a3",
   "values differ": "#e0913c",
-  "shape or dtype": "#5b9bd5",
+  "new shape": "#3aa6b0",
+  "new dtype": "#5b9bd5",
+  matched: "var(--tl-bg)",
 };
 export type Mark = keyof typeof COLOURS;
 const ORDER = Object.keys(COLOURS) as Mark[];
@@ -20,9 +22,8 @@ export function markOfEntry({ section, kind }: Entry): Mark {
   if (section === "unmatched") return "unmatched";
   if (kind === "added" || kind === "removed") return kind;
   if (section !== "observation") return "changed";
-  return ["shape", "dtype", "layout", "placements"].includes(kind)
-    ? "shape or dtype"
-    : "values differ";
+  if (kind === "dtype") return "new dtype";
+  return ["shape", "layout", "placements"].includes(kind) ? "new shape" : "values differ";
 }
 
 /** For each marked op of one run, the position of its mark in the order of precedence. */
@@ -40,13 +41,13 @@ export function marksOf(view: Pick<View, "entries" | "diverging" | "partners">, 
 }
 
 /** A box is added or removed only as a whole; one that gained or lost some ops has changed. */
-export function markOf(marks: Map<number, number>, start: number, stop: number): Mark | null {
+export function markOf(marks: Map<number, number>, start: number, stop: number): Mark {
   let [first, last] = [ORDER.length, 0];
   for (let op = start; op < stop; op++) {
     const rank = marks.get(op) ?? ORDER.length;
     [first, last] = [Math.min(first, rank), Math.max(last, rank)];
   }
-  return ORDER[first === last ? first : Math.max(first, ORDER.indexOf("changed"))] ?? null;
+  return ORDER[first === last ? first : Math.max(first, ORDER.indexOf("changed"))] ?? "matched";
 }
 
 export function reverse(partners: number[]): number[] {

@@ -14,5 +14,6 @@ export function mountDiff(host: HTMLElement, data: unknown): void {
     request: (request, signal) =>
       (request.side === "before" ? before : after).request(request, signal),
   };
-  mount(host, source, { height: "88vh", state: { comparison: file.view } });
+  const selected = file.after.document?.ops[file.view.first ?? -1]?.label;
+  mount(host, source, { height: "88vh", state: { comparison: file.view, selected } });
 }

@@ -78,7 +78,7 @@ function Item({ store, list, view, index }: Props & { view: View; index: number 
     );
   }
   return (
-    <article class="notes-item" aria-current={store.playing.value === id}>
+    <article class="notes-item" aria-current={store.shown.value === id}>
       <div class="notes-head">
         <button type="button" class="link notes-title" onClick={show}>
           {list === "steps" ? `${index + 1}. ${view.title}` : view.title}

@@ -40,7 +40,12 @@ export function notesInFile(
       }
     }
     const Toolbar = () => (
-      <button type="button" class={edited.value ? "notes-unsaved" : ""} onClick={save}>
+      <button
+        type="button"
+        title="Save a copy of this file with its notes"
+        class={edited.value ? "notes-unsaved" : ""}
+        onClick={save}
+      >
         {edited.value ? "Download (unsaved notes)" : "Download"}
       </button>
     );

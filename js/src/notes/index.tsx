@@ -7,7 +7,7 @@ import { isLost } from "./model";
 import css from "./notes.css";
 import { Link } from "./parts";
 import { type Section, type Store, storeOf } from "./store";
-import { Discuss, Threads } from "./Threads";
+import { Threads, ThreadsHere } from "./Threads";
 import { Player, Views } from "./Views";
 
 const SECTIONS: [Section, string][] = [
@@ -23,17 +23,16 @@ export const feature: Feature = (app) => {
   const { views, opening } = store.notes.peek();
   const first = views.find(({ id }) => id === opening);
   // A widget that Python opened on an op stays there.
-  if (first && !app.synced("selected").peek()) store.show(first).catch(app.report);
+  if (first && !app.synced("selected").peek()) {
+    store.show(first).catch(app.report);
+    store.open("views");
+  }
   return {
     css,
     panels: [{ name: "Notes", View: () => <Panel store={store} /> }],
     Toolbar: () => <Start store={store} />,
     Banner: () => <Player store={store} />,
-    Section: () => (
-      <p>
-        <Discuss store={store} />
-      </p>
-    ),
+    Section: () => <ThreadsHere store={store} />,
     badge: badges(store),
   };
 };

@@ -7,7 +7,7 @@ import type { Anchor, Notes, View } from "../generated/records/notes";
 import { checkLimits, isLost, NO_NOTES } from "./model";
 
 export type Section = "views" | "steps" | "threads";
-export type Look = Omit<View, "id" | "title" | "note">;
+type Look = Omit<View, "id" | "title" | "note">;
 
 const stores = new WeakMap<App, Store>();
 
@@ -29,6 +29,8 @@ export class Store {
   /** The ids of the view being edited and of the walkthrough's current step. */
   readonly editing = signal("");
   readonly playing = signal("");
+  /** The id of the view or step that was last shown. */
+  readonly shown = signal("");
   /** Why the last edit was refused, and in which form. */
   readonly refusal = signal<{ form: string; cause: string }>();
   readonly deletion = signal<{ before: Notes; after: Notes }>();
@@ -91,7 +93,8 @@ export class Store {
     };
   }
 
-  async show({ camera, open, selection, unfolded = [], hide_plumbing }: Look): Promise<void> {
+  async show({ id, camera, open, selection, unfolded = [], hide_plumbing }: View): Promise<void> {
+    this.shown.value = id;
     const { x, y, zoom, outdated } = camera;
     const target = selection && !isLost(selection) ? selection : undefined;
     const selected = target?.source || target?.key || "";

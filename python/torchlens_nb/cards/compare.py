@@ -35,28 +35,30 @@ _TONES: dict[Status, Tone] = {
     "different": "warn",
     "inconclusive": "plain",
 }
-# A longer section starts closed, so that the card fits on a screen.
-_OPEN_UP_TO = 6
+# But for the first, a longer section starts closed, so that the card fits on a screen.
+_OPEN_UP_TO = 4
 
 
 def comparison_sheet(
     diff: Diff, limit: int | None = RECORDS_SHOWN, more: str = ".card(limit=None) has all"
 ) -> Sheet:
-    blocks: list[Block] = [Line(clip(detail, 400)) for detail in diff.details]
     sections = {title: diff.section(name) for name, title in SECTIONS.items()}
-    rows: list[tuple[str, Text]] = [("COVERAGE", diff.coverage)]
+    rows: list[tuple[str, Text]] = [
+        (name.upper(), clip(text, 400)) for name, text in diff.findings.items()
+    ]
+    rows.append(("COVERAGE", diff.coverage))
     if diff.caveats:
         rows.append(("PARTIAL", Span(" ".join(diff.caveats), "warn")))
     if same := [title.lower() for title, records in sections.items() if not records]:
         rows.append(("NONE FOUND", joined(same)))
-    blocks += [Rows(rows), Line(Span(clip(" ".join(diff.notices), 600), "muted"))]
+    blocks: list[Block] = [Rows(rows), Line(Span(clip(" ".join(diff.notices), 600), "muted"))]
     if plot := error_plot(diff):
         blocks.append(Picture(plot, "Relative error by depth: ‖after − before‖ / ‖before‖"))
         blocks.append(_errors(diff, limit, more))
-    for title, records in sections.items():
-        if records:
-            table = Table(("change", "where", "what", "ops"), [*map(_row, records[:limit])], 3)
-            blocks.append(_fold(title, table, len(records), more))
+    for position, title in enumerate(filter(sections.get, sections)):
+        records = sections[title]
+        table = Table(("change", "where", "what", "ops"), [*map(_row, records[:limit])], 3)
+        blocks.append(_fold(title, table, len(records), more, first=position == 0))
     return Sheet(diff.headline, blocks, _TONES[diff.status])
 
 
@@ -67,7 +69,7 @@ def _row(change: Change) -> list[Text]:
 
 
 def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
-    differing = [index for index, error in diff.errors.items() if error.max_abs]
+    differing = [index for index in diff.errors if _has_own_error(diff, index)]
     count = len(differing) if limit is None else limit
     rows = []
     for index in heapq.nlargest(count, differing, lambda index: diff.errors[index].relative):
@@ -85,7 +87,16 @@ def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
     return _fold("Largest errors", table, len(differing), more)
 
 
-def _fold(title: str, table: Table, total: int, more: str) -> Fold:
+def _has_own_error(diff: Diff, index: int) -> bool:
+    """A view or an idle dropout only hands on the error of its operand, and would crowd the list."""
+    error, parents = diff.errors[index], diff.after.document.ops[index].parents
+    handed = diff.errors.get(parents[0]) if len(parents) == 1 else None
+    if handed and (handed.max_abs, handed.cells) == (error.max_abs, error.cells):
+        return False
+    return bool(error.max_abs)
+
+
+def _fold(title: str, table: Table, total: int, more: str, first: bool = False) -> Fold:
     cut = len(table.rows) < total
     note = f"{shown(len(table.rows), total)}; {more}" if cut else counted(total, "record")
-    return Fold([f"{title} ", Span(f"({note})", "muted")], [table], total <= _OPEN_UP_TO)
+    return Fold([f"{title} ", Span(f"({note})", "muted")], [table], first or total <= _OPEN_UP_TO)

@@ -2,8 +2,12 @@
 
 import base64
 import math
+from collections.abc import Iterator
+from html import escape
 
 from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.cards.blocks import clip
+from torchlens_nb.records.recording import Recording
 
 WIDTH, HEIGHT = 640, 190
 _LEFT, _RIGHT, _TOP, _FLOOR = 62, 628, 14, 136
@@ -38,6 +42,14 @@ def error_plot(diff: Diff) -> str | None:
         parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{_INK}" opacity=".25"/>')
         parts.append(_text(_LEFT - 6, y + 4, name, "end"))
     parts += [_text(x_of(d), 168, f"{d:,}") for d in {deepest * k // 4 for k in range(5)}]
+    free = 0
+    for name, first, last in _blocks(diff.after, depths):
+        left, right = x_of(first), x_of(last)
+        # Of many narrow blocks, only some are named.
+        if (middle := (left + right) // 2) - 3 * len(name) >= free:
+            band = f"M{left} {_TOP}H{right}V{_ZERO_ROW}H{left}z"
+            parts += [f'<path d="{band}" fill="{_INK}" opacity=".08"/>', _text(middle, 10, name)]
+            free = max(right, middle + 3 * len(name) + 10)
     # One dot for each small patch of the picture, with those beyond the tolerance on top.
     dots: dict[str, dict[tuple[int, int], str]] = {_WITHIN: {}, _BEYOND: {}}
     for index, error in diff.errors.items():
@@ -49,8 +61,8 @@ def error_plot(diff: Diff) -> str | None:
     if diff.first_divergence is not None:
         x = x_of(depths[diff.first_divergence])
         parts.append(f'<path d="M{x} {_TOP}V{_ZERO_ROW}" stroke="{_BEYOND}" stroke-dasharray="3"/>')
-        anchor = "start" if x < WIDTH / 2 else "end"
-        parts.append(_text(x, 9, "first divergence", anchor, _BEYOND))
+        shift, anchor = (5, "start") if x < WIDTH / 2 else (-5, "end")
+        parts.append(_text(x + shift, _ZERO_ROW - 4, "first divergence", anchor, _BEYOND))
     parts += [
         _text(_LEFT, 186, "depth: ops on the longest path from an input", "start"),
         _text(_RIGHT - 130, 186, "● within tolerance", "end", _WITHIN),
@@ -65,5 +77,15 @@ def error_plot(diff: Diff) -> str | None:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
 
 
+def _blocks(recording: Recording, depths: list[int]) -> Iterator[tuple[str, int, int]]:
+    """The outermost numbered modules, such as `h.3`, each with the depths that it spans."""
+    document, done = recording.document, 0
+    for call in document.calls:
+        name = document.modules[call.module].address.split(".")[-2:]
+        if name[-1].isdigit() and done <= call.start < call.stop:
+            done = call.stop
+            yield clip(".".join(name), 16), depths[call.start], max(depths[call.start : call.stop])
+
+
 def _text(x: int, y: int, text: str, anchor: str = "middle", colour: str = _INK) -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{text}</text>'
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'

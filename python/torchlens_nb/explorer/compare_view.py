@@ -38,7 +38,7 @@ class View(Struct):
 
     status: Status
     headline: str
-    details: list[str]
+    findings: dict[str, str]
     notes: list[str]
     plot: str | None
     first: int | None
@@ -62,8 +62,8 @@ def view_of(diff: Diff, heatmaps: int = 0) -> View:
     return View(
         diff.status,
         diff.headline,
-        diff.details,
-        [f"{diff.coverage}.", *diff.caveats, *diff.notices],
+        diff.findings,
+        [f"Coverage: {diff.coverage}.", *diff.caveats, *diff.notices],
         error_plot(diff),
         diff.first_divergence,
         [

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torchlens_nb.analysis.compare.diff import Diff, diff
+from torchlens_nb.analysis.compare.diff import Diff
 from torchlens_nb.cards.blocks import render
 from torchlens_nb.cards.compare import comparison_sheet
 from torchlens_nb.explorer.compare_view import view_of
@@ -11,26 +11,14 @@ from torchlens_nb.export.files import PathLike, write_text
 from torchlens_nb.export.page import render_page, template
 from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.graph.embed import embed
-from torchlens_nb.records.recording import Recording
 
 MAX_HEATMAPS = 200
 
 
-def write_comparison(
-    before: Recording,
-    after: Recording,
-    path: PathLike,
-    *,
-    rtol: float | None = None,
-    atol: float | None = None,
-) -> Path:
-    return write_diff(diff(before, after, rtol=rtol, atol=atol), path)
-
-
 def write_diff(found: Diff, path: PathLike) -> Path:
     view = without_homes(view_of(found, MAX_HEATMAPS))
-    public = replace(found, records=[*map(without_homes, found.records)], details=view.details)
-    card = render(lambda: comparison_sheet(public, more="the Changes tab below has more"))
+    public = replace(found, records=[*map(without_homes, found.records)], findings=view.findings)
+    card = render(lambda: comparison_sheet(public, more="the explorer below has all"))
     data = {
         "before": embed(for_sharing(found.before)),
         "after": embed(for_sharing(found.after)),

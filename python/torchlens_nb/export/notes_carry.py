@@ -9,8 +9,8 @@ from math import prod
 
 from msgspec.structs import replace
 
-from torchlens_nb.analysis.compare.changes import anchors
-from torchlens_nb.analysis.compare.match import match
+from torchlens_nb.analysis.compare.changes import Changes
+from torchlens_nb.analysis.compare.match import Matching, match
 from torchlens_nb.analysis.compare.side import Side, stem
 from torchlens_nb.records.notes import Anchor, AnchorStatus, Notes, Original, View
 from torchlens_nb.records.recording import Recording
@@ -34,8 +34,9 @@ def carry_notes(old: Recording, new: Recording) -> Notes:
 class _Carrier:
     def __init__(self, old: Recording, new: Recording) -> None:
         self.old, self.new, self.targets = old, new, targets_of(old)
-        ops, self.doubtful = anchors(old, new)
-        self.pairs = {"op": ops, "call": _paired_calls(old, new), "param": self._paired_params(ops)}
+        matching = match(Side(old), Side(new))
+        ops, self.doubtful = _paired_ops(matching)
+        self.pairs = {"op": ops, "call": _paired_calls(matching), "param": self._paired_params(ops)}
         self.keys = {
             kind: {index: key for key, index in table.items()}
             for kind, table in targets_of(new).items()
@@ -92,11 +93,25 @@ class _Carrier:
         }
 
 
-def _paired_calls(old: Recording, new: Recording) -> dict[int, int]:
-    before, after = Side(old), Side(new)
-    matched = {a: b for b, a in match(before, after).calls.items()}
+def _paired_ops(matching: Matching) -> tuple[dict[int, int], set[int]]:
+    """The sure partner of each old op, and the old ops that are left in doubt."""
+    pairs = {a: b for b, a in matching.ops.items()}
+    doubtful: set[int] = set()
+    for change in Changes(matching).records.values():
+        ops = [matching.before.recording.by_label[label] for label in change.before]
+        if change.section == "unmatched":
+            doubtful.update(ops)
+        elif change.kind in ("renamed", "moved", "replaced"):
+            for index in ops:
+                pairs.pop(index, None)
+    return pairs, doubtful
+
+
+def _paired_calls(matching: Matching) -> dict[int, int]:
+    before, after = matching.before, matching.after
+    matched = {a: b for b, a in matching.calls.items()}
     renamed = {a for a, b in matched.items() if stem(before.name(a)) != stem(after.name(b))}
-    return {a: b for a, b in matched.items() if renamed.isdisjoint(old.call_chain(a))}
+    return {a: b for a, b in matched.items() if renamed.isdisjoint(before.recording.call_chain(a))}
 
 
 def _picture(recording: Recording) -> list[object]:

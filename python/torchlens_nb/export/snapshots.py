@@ -48,7 +48,7 @@ class Snapshot(msgspec.Struct):
 
 
 def write_snapshot(
-    recording: Recording, path: PathLike, *, notes_from: Recording | PathLike | None = None
+    recording: Recording, path: PathLike, *, notes_from: Recording | None = None
 ) -> Path:
     """Write the architecture with its notes, or with those of an older one."""
     try:
@@ -57,15 +57,13 @@ def write_snapshot(
     except FileFormatError as error:
         raise FileFormatError(f"cannot write {path}: {error}") from None
     bare = architecture_of(recording)
-    if notes_from is not None:
-        old = notes_from if isinstance(notes_from, Recording) else read_snapshot(notes_from)
-        if old.notes and bare.notes:
+    if notes_from and notes_from.notes:
+        if bare.notes:
             raise UsageError(
                 "both this trace and notes_from have notes, and they are not merged; "
                 "leave out notes_from, or carry its notes to a fresh trace"
             )
-        if old.notes:
-            bare.notes = carry_notes(architecture_of(old), bare)
+        bare.notes = carry_notes(architecture_of(notes_from), bare)
     drawn = embed(bare, max_ops=None)
     data = msgspec.json.encode(
         Snapshot(FORMAT, bare.notes, bare.document, drawn.overview, drawn.scopes)

@@ -13,7 +13,7 @@ _PRIVATE = re.compile(
     | \w\.(?:pt|pth|ckpt|bin|safetensors|onnx|np[yz]|pkl|h5|jsonl?|ya?ml|csv|txt|pem|env)['"]
     | (?:^|[\s'"=:])(?:hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[a-z]-|akia|aiza|eyj)[\w-]{8}
     | \bbearer\s | -----begin\s
-    | (?:passw(?:or)?d|secret|token|api[_-]?key|credentials?)['"]?\s*[=:]\s*['"]?[a-z]
+    | (?:passw(?:or)?d|secret|token|api[_-]?key|credentials?)['"]?\s*[=:]\s*(?:['"]\w|[a-z])
     | ['"](?=[a-z+=]*\d)(?=[\d+=]*[a-z])[a-z\d+=]{32,}['"]   # a long random string
     """,
     re.IGNORECASE | re.VERBOSE,

@@ -231,6 +231,31 @@ def test_shapes_and_conditions_are_not_changes():
     assert result.first_divergence == "input_1"
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_casts_that_follow_the_precision_are_not_changes(autocast):
+    def run(net, x):
+        y = net.fc(x)
+        return y.float().softmax(-1).to(y.dtype)
+
+    model = Net(run, fc=nn.Linear(4, 4))
+    before = tl.trace(model, X)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        after = tl.trace(model, X) if autocast else tl.trace(model.bfloat16(), X.bfloat16())
+    assert not tl.compare(before, after).changes
+    assert not tl.compare(after, before).changes
+
+
+def test_a_cast_that_the_code_changed_is_a_change():
+    result = compare(lambda _, x: x.to(torch.float32), lambda _, x: x.to(torch.float16))
+    assert [c.detail for c in result.changes] == ["argument 1: torch.float32 → torch.float16"]
+
+
+def test_records_are_in_execution_order_across_both_runs():
+    before = nn.Sequential(*(nn.Tanh() for _ in range(4)), nn.ReLU(), nn.ELU(), nn.SiLU())
+    result = compare(before, nn.Sequential(nn.ReLU(), nn.SiLU(), nn.GELU()))
+    assert [c.detail for c in result.changes][-3:] == ["Tanh", "ELU", "GELU"]
+
+
 def test_inputs_are_matched_by_name():
     def run(a, b):
         return a - b

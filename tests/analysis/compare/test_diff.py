@@ -118,7 +118,7 @@ def test_an_edit_within_the_tolerance_is_still_named():
     logs = tl.trace(model, X.double()), tl.trace(edited, X.double())
     result = tl.compare(*logs)
     assert (result.first_divergence, result.status) == (None, "close")
-    assert "within tolerance, is at linear_1_1" in str(result)
+    assert "within tolerance, at linear_1_1" in str(result)
     assert "It reads bias, which differs in 1 of 4 cells" in str(result)
     assert tl.compare(*logs, rtol=0).first_divergence == "linear_1_1"
     assert torch.equal(result.difference("linear_1_1"), logs[1].output - logs[0].output)

@@ -19,7 +19,7 @@ export interface Heatmap {
 export interface View {
   status: "close" | "different" | "equal" | "inconclusive";
   headline: string;
-  details: string[];
+  findings: Record<string, string>;
   notes: string[];
   plot: string | null;
   first: number | null;

@@ -13,9 +13,8 @@ from typing import Literal
 import torch
 from msgspec import Struct
 
-from torchlens_nb.analysis.compare.match import Matching, match
+from torchlens_nb.analysis.compare.match import Matching
 from torchlens_nb.analysis.compare.side import Side, stem
-from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.redaction import REDACTED
 from torchlens_nb.records.schema import Arg, OpRecord
 
@@ -184,17 +183,19 @@ class Changes:
             report("computation", "arguments", "; ".join(arguments))
         if operands:
             report("wiring", "rewired", "; ".join(operands))
-        if _memory(old) != _memory(new) and old.intervention == new.intervention:
+        # A cast returns its operand or a copy, depending only on the dtypes.
+        recast = old.mutates == new.mutates and _casts(self.before, old) != _casts(self.after, new)
+        if _memory(old) != _memory(new) and old.intervention == new.intervention and not recast:
             report("wiring", "memory", f"{_memory(old)} → {_memory(new)}")
 
     def _follows_conditions(self, old: Arg, new: Arg) -> bool:
         """Moving or casting a whole model shows in arguments, but is reported on its own."""
         was, now = self.dtype_texts
-        cast = old.text in was - now and new.text in now - was
+        cast = old.text in was and new.text in now and not {old.text, new.text} <= was & now
         return cast or all(_DEVICE.fullmatch(arg.text or "") for arg in (old, new))
 
     def _arrow(self, old: Arg | None, new: Arg | None) -> str:
-        return f"{describe_arg(self.before, old)} → {describe_arg(self.after, new)}"
+        return f"{_describe_arg(self.before, old)} → {_describe_arg(self.after, new)}"
 
     def _same_operand(self, old: OpRecord, a: Arg, new: OpRecord, b: Arg) -> bool:
         paired = self.matching.ops
@@ -262,22 +263,7 @@ class Changes:
                 self.add("condition", name, "the run", f"{_show(old[name])} → {_show(new[name])}")
 
 
-def anchors(before: Recording, after: Recording) -> tuple[dict[int, int], set[int]]:
-    """The sure partner of each op of `before`, never across a rename, and the ops left in doubt."""
-    changes = Changes(match(Side(before), Side(after)))
-    pairs = {a: b for b, a in changes.matching.ops.items()}
-    doubtful: set[int] = set()
-    for change in changes.records.values():
-        ops = [before.by_label[label] for label in change.before]
-        if change.section == "unmatched":
-            doubtful.update(ops)
-        elif change.kind in ("renamed", "moved", "replaced"):
-            for index in ops:
-                pairs.pop(index, None)
-    return pairs, doubtful
-
-
-def describe_arg(side: Side, arg: Arg | None) -> str:
+def _describe_arg(side: Side, arg: Arg | None) -> str:
     if arg is None:
         return "not given"
     if arg.param is not None:
@@ -328,6 +314,13 @@ def _memory(op: OpRecord) -> str:
     return "has memory of its own"
 
 
+def _casts(side: Side, op: OpRecord) -> bool:
+    if not op.args or not (source := op.args[0]).is_tensor:
+        return False
+    operand = side.params[source.param or 0] if source.op is None else side.ops[source.op]
+    return operand.dtype != op.dtype
+
+
 def _circumstances(side: Side) -> dict[str, object]:
     document = side.recording.document
     conditions = document.conditions
@@ -345,9 +338,11 @@ def _circumstances(side: Side) -> dict[str, object]:
 
 
 def _dtype_texts(side: Side) -> set[str | None]:
-    """The floats of the weights and inputs, and their mask values, as arguments are written."""
+    """The floats of weights, inputs and autocast, and their masks, as arguments are written."""
     records = (*side.params, *(op for op in side.ops if op.kind == "input"))
-    dtypes = (getattr(torch, name, None) for name in {record.dtype for record in records})
+    names = {record.dtype for record in records}
+    names.update(state.partition(":")[2] for state in side.recording.document.conditions.autocast)
+    dtypes = (getattr(torch, name, None) for name in names)
     floats = [d for d in dtypes if d in (torch.half, torch.bfloat16, torch.float, torch.double)]
     return {text for dtype in floats for text in (str(dtype), repr(torch.finfo(dtype).min))}
 

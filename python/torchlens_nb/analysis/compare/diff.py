@@ -5,7 +5,9 @@ Everything is worked out here, once, so that showing a comparison reads no tenso
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from numbers import Real
 from typing import Literal
 
@@ -49,7 +51,8 @@ class Diff:
     # "close": the values agree within tolerance, though something else differs.
     status: Status = "inconclusive"
     headline: str = ""
-    details: list[str] = field(default_factory=list)
+    # What the values show, under the names "error", "cause", "onset", "largest" and "outputs".
+    findings: dict[str, str] = field(default_factory=dict)
     # What the comparison could not see. With any of these it is never "equal".
     caveats: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -68,11 +71,16 @@ class Diff:
 
     @property
     def coverage(self) -> str:
-        counts = len(self.before.document.ops), len(self.after.document.ops)
-        return (
-            f"{len(self.pairs):,} ops matched, of {counts[0]:,} before and {counts[1]:,} after; "
-            f"values compared for {len(self.errors):,}, skipped for {len(self.skipped):,}"
-        )
+        old, new = len(self.before.document.ops), len(self.after.document.ops)
+        matched = f"{len(self.pairs):,} ops matched, of {old:,} before and {new:,} after"
+        if old == new == len(self.pairs):
+            matched = f"all {new:,} ops matched"
+        return f"{matched}; values compared for {len(self.errors):,}"
+
+    @property
+    def details(self) -> list[str]:
+        """What belongs under the headline in a terminal."""
+        return [f"{name.capitalize()}: {text}" for name, text in self.findings.items()]
 
 
 def diff(
@@ -99,16 +107,23 @@ def diff(
     with torch.no_grad():
         _compare_ops(found, changes, rtol, atol)
         edited = _compare_params(found, changes) if before.has_values and after.has_values else {}
-    found.records = sorted(changes.records.values(), key=lambda change: _position(found, change))
+    found.records = _in_execution_order(found, changes.records.values())
     found.caveats += _caveats(found, changes)
     _judge(found, changes, edited)
     return found
 
 
-def _position(found: Diff, change: Change) -> int:
-    if change.after:
-        return found.after.by_label[change.after[0]]
-    return found.before.by_label[change.before[0]] if change.before else -1
+def _in_execution_order(found: Diff, records: Iterable[Change]) -> list[Change]:
+    """What only `before` has goes where it would have run in `after`."""
+    partners = {a: b for b, a in found.pairs.items()}
+    reached = [*accumulate((partners.get(op.index, -1) for op in found.before.document.ops), max)]
+
+    def position(change: Change) -> float:
+        if change.after:
+            return found.after.by_label[change.after[0]]
+        return reached[found.before.by_label[change.before[0]]] + 0.5 if change.before else -1
+
+    return sorted(records, key=position)
 
 
 def _compare_ops(found: Diff, changes: Changes, rtol: float | None, atol: float | None) -> None:
@@ -193,14 +208,18 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
         facts.append(f"runtime differences: {', '.join(observed)}")
     worst = max(found.errors, key=lambda index: found.errors[index].relative, default=None)
     onset = next((index for index, error in found.errors.items() if error.max_abs), None)
-    outputs = [b for b in found.pairs if ops[b].kind == "output"]
+    outputs = [found.errors.get(op.index) for op in ops if op.kind == "output"]
+    outputs_agree = bool(outputs) and all(error and not error.differing for error in outputs)
+    at_output = max(filter(None, outputs), key=lambda error: error.relative, default=None)
     agree = "identical values" if onset is None else "same values within tolerance"
     if (first := found.first_divergence) is not None:
         found.status = "different"
         found.headline = f"Values first diverge at {describe_place(found.after, ops[first])}"
-        error = _sentence(str(found.errors.get(first, _SHAPES_DIFFER)))
-        found.details.append(f"{error}. {_cause(found, changes, edited, ops[first])}")
-    elif facts and outputs and all(b in found.errors for b in outputs):
+        if outputs_agree and at_output:
+            found.headline += f"; the outputs differ by {100 * at_output.relative:.2g}%"
+        found.findings["error"] = str(found.errors.get(first, _SHAPES_DIFFER))
+        found.findings["cause"] = _cause(found, changes, edited, ops[first])
+    elif facts and outputs_agree:
         found.status, found.headline = "close", _sentence("; ".join((agree, *facts)))
     elif facts:
         found.status, found.headline = "different", _sentence("; ".join(facts))
@@ -213,13 +232,12 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
     if onset is not None and (first is None or onset < first):
         place = describe_place(found.after, ops[onset])
         cause = _cause(found, changes, edited, ops[onset])
-        found.details.append(f"The first difference, within tolerance, is at {place}. {cause}")
+        found.findings["onset"] = f"first differs, within tolerance, at {place}. {cause}"
     if worst is not None and found.errors[worst].max_abs:
         place = describe_place(found.after, ops[worst])
-        text = f"The largest relative error is {found.errors[worst].relative:.3g}, at {place}"
-        if at_outputs := [found.errors[b].relative for b in outputs if b in found.errors]:
-            text += f"; at the outputs it is at most {max(at_outputs):.3g}"
-        found.details.append(f"{text}.")
+        found.findings["largest"] = f"relative error {found.errors[worst].relative:.3g} at {place}"
+        if at_output:
+            found.findings["outputs"] = ("at worst, " if len(outputs) > 1 else "") + str(at_output)
 
 
 def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> str:
@@ -228,8 +246,8 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
     if op.kind == "input" and old.dtype == op.dtype:
         return "The inputs of the two runs differ."
     for change in found.section("computation", "wiring"):
-        if op.label in change.after and change.kind not in ("renamed", "moved"):
-            return f"It changed: {change}."
+        if op.label in change.after and change.kind not in ("renamed", "moved", "memory"):
+            return f"It changed here ({change.kind}): {change.detail}."
     for arg in op.args:
         if arg.param is not None and arg.param in edited:
             address = found.after.document.params[arg.param].address
@@ -245,9 +263,7 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
     if any(parent in found.skipped for parent in op.parents):
         return "Its operands were not compared, so the difference may have begun earlier."
     if inherited := max((found.errors[parent].relative for parent in op.parents), default=0):
-        return (
-            f"Its operands were still within tolerance, with relative errors up to {inherited:.3g}."
-        )
+        return f"Error built up: its operands are off by up to {inherited:.3g}, within tolerance."
     if old.dtype != op.dtype:
         return f"Its dtype changed from {old.dtype} to {op.dtype}."
     return "Its operands agree: look for randomness, another kernel, or a write through .data."

@@ -49,9 +49,10 @@ class Error(Struct, frozen=True, gc=False):
         return not self.differing
 
     def __str__(self) -> str:
+        cells = f"{self.differing:,} of {self.cells:,} cells beyond" if self.differing else "within"
         return (
-            f"{self.differing:,} of {self.cells:,} cells differ; "
-            f"largest error {self.max_abs:.3g}, relative {self.relative:.3g}"
+            f"relative error {self.relative:.3g}, largest {self.max_abs:.3g}; "
+            f"{cells} rtol={self.rtol:.3g}, atol={self.atol:.3g}"
         )
 
 

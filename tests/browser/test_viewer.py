@@ -1,0 +1,67 @@
+"""The viewer page: it judges files as Python does, and a bad one disturbs nothing."""
+
+import base64
+
+import pytest
+from playwright.sync_api import expect
+
+import torchlens_nb as tl
+from tests.browser.harness import FileTab
+from tests.export.snapshot_cases import KEPT, SOUND, UNSOUND, write_case
+from torchlens_nb.export.viewer import write_viewer
+
+DROP = """([name, encoded]) => {
+    const dataTransfer = new DataTransfer();
+    dataTransfer.items.add(new File([Uint8Array.from(atob(encoded), (c) => c.charCodeAt(0))], name));
+    window.dispatchEvent(new DragEvent("drop", { dataTransfer, cancelable: true }));
+}"""
+
+
+@pytest.fixture(scope="module")
+def tab(browser, tmp_path_factory):
+    tab = FileTab(browser, write_viewer(tmp_path_factory.mktemp("viewer") / "viewer.html"))
+    yield tab
+    tab.close()
+    assert (tab.requests, tab.errors) == ([], [])
+
+
+def pick(page, path):
+    page.locator("input[type=file]").set_input_files(path)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_files_open(name, tab, tmp_path):
+    path = write_case(tmp_path, SOUND[name]).rename(tmp_path / f"{name}.json")
+    pick(tab.page, path)
+    expect(tab.page.locator("h1")).to_contain_text(f"{path.name} · 8 ops · complete capture")
+    expect(tab.page.locator('[data-label="head"]').first).to_be_attached()
+    if name in ("indented", "CRLF", "byte-order mark", "UTF-16"):
+        tab.page.get_by_role("button", name="Discussions").click()
+        expect(tab.page.locator(".notes-text").first).to_have_text("Größe → 🙂")
+
+
+def test_unsound_files_are_refused_with_the_cause_and_change_nothing(tab, tmp_path):
+    page = tab.page
+    pick(page, KEPT)
+    expect(page.locator("h1")).to_contain_text(KEPT.name)
+    page.get_by_label("Title").fill("A draft")
+    for number, (content, cause) in enumerate(UNSOUND.values()):
+        pick(page, write_case(tmp_path, content).rename(tmp_path / f"{number}.json"))
+        expect(page.get_by_role("alert")).to_contain_text(f"Cannot open {number}.json")
+        assert cause in page.get_by_role("alert").inner_text()
+        (tmp_path / f"{number}.json").unlink()
+    expect(page.locator("h1")).to_contain_text(KEPT.name)
+    expect(page.locator(".node.selected")).to_have_attribute("data-label", "relu_1_2")
+    expect(page.get_by_label("Title")).to_have_value("A draft")
+    assert page.evaluate("({}).polluted") is None
+    page.get_by_label("Title").clear()
+
+
+def test_a_dropped_file_opens_and_its_names_stay_text(tab, tmp_path):
+    log = tl.load(KEPT)
+    log.recording.document.name = "<img src=x onerror=alert(1)>"
+    data = tl.export.snapshot(log, tmp_path / "a.json").read_bytes()
+    tab.page.evaluate(DROP, ["<i>.json", base64.b64encode(data).decode()])
+    expect(tab.page.locator("h1")).to_contain_text("<img src=x onerror=alert(1)> <i>.json")
+    expect(tab.page.locator("header")).to_contain_text("one execution path")
+    expect(tab.page.get_by_role("alert")).to_have_count(0)
