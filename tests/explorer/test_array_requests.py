@@ -108,6 +108,9 @@ def test_no_reply_exceeds_the_budget(budget):
         ("tile", {"box": [[0, 3, 1], [0, 5, 1]]}, "axis 1, of size 4"),
         ("tile", {"box": [[0, 3, 0], [0, 4, 1]]}, "axis 0"),
         ("summary", {"box": [[2, 2, 1], [0, 4, 1]]}, "axis 0"),
+        ("summary", {"box": [[0, 3, 1], [0, 4, 1]], "panels": 2}, "small multiples"),
+        ("cell", {"index": [0, 0, 0], "patches": 1}, "square of patches"),
+        ("cell", {"index": [0, 0], "aspect": "gradient"}, "no gradient"),
         ("cell", {"index": [-1, 0]}, "bad array request"),
         ("cell", {"index": [0, 0], "aspect": "attention"}, "no attention"),
         ("info", {"target": {"kind": "param", "index": 0}}, "no param 0"),
@@ -122,9 +125,43 @@ def test_a_bad_request_names_its_fault(name, fields, message):
 def test_a_missing_value_says_why():
     unsaved = tl.trace(lambda x: x.relu().sin(), torch.ones(2), save=tl.func("sin"))
     assert "not saved" in Viewer(unsaved, 1).ask("info").missing
-    assert "backward=" in Viewer(unsaved, 1, "op_grad").ask("info").missing
+    stopped = tl.trace(lambda x: x.detach().sin() + x, torch.ones(()), backward=True)
+    assert "no gradient reached" in Viewer(stopped, 2).ask("info", aspect="gradient").missing
     assert "meta device" in viewing(torch.empty(2, device="meta")).ask("info").missing
     assert "empty" in viewing(torch.empty(2, 0)).ask("info").missing
+
+
+def test_gradients_of_ops_and_parameters_are_aspects():
+    model = torch.nn.Linear(1, 1, bias=False, dtype=torch.cfloat)
+    log = tl.trace(model, torch.tensor([2j]), backward=lambda y: 3 * y.real.sum())
+    op, param = Viewer(log, 1), Viewer(log, kind="param")
+    assert op.ask("info").aspects == ["value", "phase", "gradient", "gradient_phase"]
+    assert op.ask("cell", index=[0], aspect="gradient") == "3+0j"
+    assert param.tile(whole((1, 1)), aspect="gradient") == [6]
+    assert param.tile(whole((1, 1)), aspect="gradient_phase") == [pytest.approx(-math.pi / 2)]
+
+
+def test_small_multiples_have_their_own_ordinary_range():
+    tensor = torch.tensor([[9, 9], [1, math.nan], [-2, 5], [-math.inf, math.inf]])
+    summary = viewing(tensor).ask("summary", box=[[1, 4, 1], [0, 2, 1]], panels=0)
+    assert summary.panels == [(1, 1, 1), (2, -2, 5), (3, 0, 0)]
+
+
+@pytest.mark.parametrize("layout", [torch.clone, torch.Tensor.to_sparse])
+@pytest.mark.parametrize("leading", [0, 1])
+def test_patches_are_put_back_into_their_square(layout, leading):
+    plain = torch.arange(2 * (25 + leading) * 3.0).view(2, -1, 3)
+    square, tensor = plain[:, leading:].view(2, 5, 5, 3), layout(plain)
+    viewer = viewing(tensor, tokens=["a", "b", "c"])
+    assert viewer.ask("info").square_axes == [1]
+    assert viewer.ask("info", patches=0).patches is None
+    info = viewer.ask("info", patches=1)
+    assert (info.shape, info.token_axes) == (square.shape, [3])
+    assert ("without its first 1" in info.notes[0]) == bool(leading)
+    assert eval(f"tensor{info.accessor}").equal(square)
+    high, _ = viewer.tile([[1, 2, 1], [1, 5, 2], [2, 5, 3], [0, 3, 1]], patches=1)
+    np.testing.assert_equal(high, square[1, 2::2, 4].flatten().numpy())
+    assert viewer.ask("find", box=whole(square.shape), landmark="min", patches=1) == (0, 0, 0, 0)
 
 
 def test_a_parameter_that_has_changed_is_marked_and_shown_as_it_is_now():

@@ -1,12 +1,11 @@
 /** Shows one tensor of any rank and size, asking its source only for what is on screen. */
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import type { ArrayInfo, Aspect, Target } from "../generated/explorer/array_schema";
+import type { ShownValue } from "../app/feature";
+import type { ArrayInfo, Aspect } from "../generated/explorer/array_schema";
 import { Copy } from "../inspector/parts";
-import type { Source } from "../sources/source";
-import { Axes } from "./Axes";
+import { Roles, Sliders } from "./Axes";
 import css from "./array.css";
-import { short } from "./colours";
 import { FIT } from "./geometry";
 import { Heatmap } from "./Heatmap";
 import { Model } from "./model";
@@ -15,11 +14,15 @@ import { PAGE, subscript } from "./slicing";
 
 export const arrayCss: string = css;
 
-interface Props {
-  source: Source;
-  target: Target;
-  /** Python that evaluates to the tensor. */
-  expression: string;
+const NAMES: Record<Aspect, string> = {
+  value: "Value",
+  phase: "Phase",
+  gradient: "Gradient",
+  gradient_phase: "Gradient phase",
+  attention: "Attention",
+};
+
+interface Props extends ShownValue {
   dark?: boolean;
   /** Takes the whole height of its parent. */
   fill?: boolean;
@@ -33,6 +36,7 @@ interface Opened {
 
 export function ArrayViewer({ source, target, expression, dark = false, fill = false }: Props) {
   const [aspect, setAspect] = useState<Aspect>("value");
+  const [patches, setPatches] = useState<number | null>(null);
   const [opened, setOpened] = useState<Opened>();
   const [large, setLarge] = useState(false);
   const previous = useRef<Model | undefined>(undefined);
@@ -43,18 +47,21 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
     const life = new AbortController();
     const target = { kind, index };
     setOpened(undefined);
-    source.request<ArrayInfo>({ type: "array_info", target, aspect }, life.signal).then(
+    const request = { type: "array_info", target, aspect, patches };
+    source.request<ArrayInfo>(request, life.signal).then(
       ({ result: info }) => {
         if (life.signal.aborted) return;
         const model = info.missing ? undefined : new Model(source, target, info, previous.current);
         life.signal.addEventListener("abort", () => model?.dispose());
         previous.current = model ?? previous.current;
+        // Patches are a guess about one kind of tensor, which ends with the first that has none.
+        if (model && info.patches === null) setPatches(null);
         setOpened({ info, model });
       },
       (error: Error) => life.signal.aborted || setOpened({ error: error.message }),
     );
     return () => life.abort();
-  }, [source, kind, index, aspect]);
+  }, [source, kind, index, aspect, patches]);
 
   // The top layer is the only way out of a notebook cell, which clips what it holds.
   useLayoutEffect(() => {
@@ -66,11 +73,7 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
     if (model) model.dark.value = dark;
   }, [model, dark]);
 
-  const names = {
-    value: info?.aspects.includes("phase") ? "Magnitude" : "Output",
-    phase: "Phase",
-    attention: "Attention",
-  };
+  const complex = info?.aspects.includes("phase");
   return (
     <section
       ref={element}
@@ -90,10 +93,10 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
               aria-pressed={name === info.aspect}
               onClick={() => setAspect(name)}
             >
-              {names[name]}
+              {complex && name === "value" ? "Magnitude" : NAMES[name]}
             </button>
           ))}
-        {model && (
+        {model && (fill || large || model.info.aspects.length === 1) && (
           <code class="muted">
             {model.info.dtype}[{model.info.shape.join(", ")}]
           </code>
@@ -110,13 +113,13 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
       {model && (
         <div class="array-body" key={model}>
           <div class="array-picture">
+            <Sliders model={model} />
             <Notes model={model} />
             <Heatmap model={model} fill={fill || large} />
-            <Reading model={model} />
           </div>
           <div class="array-side">
             <Moves model={model} />
-            <Axes model={model} />
+            <Roles model={model} onPatches={setPatches} />
             <Summary model={model} />
             <Slice model={model} expression={expression} />
           </div>
@@ -133,43 +136,21 @@ function Notes({ model }: { model: Model }) {
   const total = shape[roles.indexOf("grid")] ?? 0;
   const page = `shown ${facets[1] - facets[0]} of ${total}: ${facets[0]} to ${facets[1] - 1}`;
   const notes = [...model.info.notes, ...(total > PAGE ? [page] : [])];
-  return (
-    <>
-      {notes.length > 0 && <p class="array-note">{notes.join(" · ")}</p>}
-      {model.error.value && <p class="error">{model.error.value.message}</p>}
-    </>
-  );
-}
-
-function Reading({ model }: { model: Model }) {
-  const [reading, geometry] = [model.reading.value, model.geometry.value];
+  const geometry = model.geometry.value;
   const group = [geometry?.y, geometry?.x].map((track) =>
     Math.min(track?.step ?? 1, track?.cells ?? 1),
   );
-  const pooled = group.some((size) => size > 1) && `pooled ${group.join(" × ")}`;
-  const bounds = reading?.bounds?.map((bound) => short(bound));
-  const tokens = reading?.index.flatMap((at, axis) => model.token(axis, at) ?? []) ?? [];
+  const shows = roles.includes("rgb") ? "the middle of its span" : "its most extreme cell";
+  const idle = group.some((size) => size > 1)
+    ? `Pooled ${group.join(" × ")}: each group shows ${shows}`
+    : "Hover for values. Click, then scroll, to zoom.";
   return (
-    <div class="array-reading">
-      {reading && !model.message.value ? (
-        <div>
-          <code class="array-index">[{reading.index.join(", ")}]</code>{" "}
-          {reading.exact === undefined ? (
-            <code class="muted">{!pooled && bounds ? `≈ ${bounds[1]}` : "…"}</code>
-          ) : (
-            <code class="array-value">{reading.exact}</code>
-          )}{" "}
-          {tokens.join(" → ")}
-        </div>
-      ) : (
-        <div class={model.message.value ? "" : "muted"} role="status">
-          {model.message.value || "Hover for values. Click, then scroll, to zoom."}
-        </div>
-      )}
-      <div class="muted">
-        {pooled &&
-          `${pooled}: ${bounds ? `this group spans ${bounds.join(" to ")}` : "each group shows its most extreme cell"}`}
-      </div>
+    <div>
+      {notes.length > 0 && <p class="array-note">{notes.join(" · ")}</p>}
+      {model.error.value && <p class="error">{model.error.value.message}</p>}
+      <p class={model.message.value ? "array-status" : "array-status muted"}>
+        {model.message.value || idle}
+      </p>
     </div>
   );
 }
@@ -200,12 +181,13 @@ function Moves({ model }: { model: Model }) {
 function Slice({ model, expression }: { model: Model; expression: string }) {
   const { aspect, accessor } = model.info;
   const geometry = model.geometry.value;
-  const tensor =
-    aspect === "attention" ? expression.replace(/\.out$/, ".attention_pattern()") : expression;
+  const member = aspect === "attention" ? ".attention_pattern()" : ".grad";
+  const plain = aspect === "value" || aspect === "phase";
+  const tensor = plain ? expression : expression.replace(/\.(out|value)$/, member);
   const cut = geometry ? subscript(geometry.slicing, geometry.onScreen()) : "";
   return (
     <div class="array-slice">
-      <Copy text={`${tensor}${accessor}${cut}${aspect === "phase" ? ".angle()" : ""}`} />
+      <Copy text={`${tensor}${accessor}${cut}${aspect.endsWith("phase") ? ".angle()" : ""}`} />
     </div>
   );
 }

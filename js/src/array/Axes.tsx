@@ -1,79 +1,107 @@
-/** One line for each axis: what it is used for and, unless it is drawn, where it is cut. */
+/** The controls of the axes: what each is used for, and where those that are not drawn are cut. */
 
+import { Fragment } from "preact";
 import { clamp } from "./geometry";
 import type { Model } from "./model";
 import { assign, PAGE, type Role } from "./slicing";
 
-const ROLES: Role[] = ["rows", "columns", "grid", "index"];
+const longAxes = ({ info }: Model) =>
+  info.shape.flatMap((size, axis) =>
+    size > 1 ? [{ axis, size, name: info.names[axis] || `axis ${axis}` }] : [],
+  );
 
-export function Axes({ model }: { model: Model }) {
+function Name({ name, size }: { name: string; size: number }) {
   return (
-    <div class="array-axes">
-      {model.info.shape.map(
-        (size, axis) => size > 1 && <Axis key={axis} {...{ model, axis, size }} />,
-      )}
-    </div>
+    <span class="muted">
+      {name} <b>{size.toLocaleString("en")}</b>
+    </span>
   );
 }
 
-function Axis({ model, axis, size }: { model: Model; axis: number; size: number }) {
+export function Sliders({ model }: { model: Model }) {
   const slicing = model.slicing.value;
-  const [role, at] = [slicing.roles[axis], slicing.index[axis] ?? 0];
-  const step = role === "grid" ? PAGE : 1;
-  const position = {
-    min: 0,
-    max: size - 1,
-    step,
-    value: at - (at % step),
-    onInput: ({ currentTarget }: { currentTarget: HTMLInputElement }) => {
-      if (Number.isNaN(currentTarget.valueAsNumber)) return;
-      const to = clamp(Math.round(currentTarget.valueAsNumber), 0, size - 1);
-      model.reslice({ ...slicing, index: slicing.index.with(axis, to) });
-    },
-  };
-  const axes = model.tokenAxes.value;
-  const named = axes.includes(axis);
-  return (
-    <>
-      <span class="muted">
-        axis {axis} <b>{size.toLocaleString("en")}</b>
-      </span>
-      <select
-        aria-label={`Role of axis ${axis}`}
-        value={role}
-        onChange={(event) =>
-          model.reslice(assign(slicing, axis, event.currentTarget.value as Role))
-        }
-      >
-        {ROLES.map((name) => (
-          <option key={name}>{name}</option>
-        ))}
-      </select>
-      <span class="array-row">
-        {(role === "index" || (role === "grid" && size > PAGE)) && (
-          <>
-            <input type="range" aria-label={`Slide axis ${axis}`} {...position} />
-            {role === "index" && (
-              <input type="number" aria-label={`Index on axis ${axis}`} {...position} />
-            )}
-          </>
-        )}
-        {size === model.info.tokens.length && (
-          <button
-            type="button"
-            class="array-token"
-            title="Label this axis with the tokens"
-            aria-pressed={named}
-            onClick={() => {
-              model.tokenAxes.value = named
-                ? axes.filter((other) => other !== axis)
-                : [...axes, axis];
-            }}
-          >
-            {(role === "index" && model.token(axis, at)) || "tokens"}
-          </button>
-        )}
-      </span>
-    </>
-  );
+  const sliders = longAxes(model).map(({ axis, size, name }) => {
+    const [role, at] = [slicing.roles[axis], slicing.index[axis] ?? 0];
+    if (role !== "index" && !(role === "grid" && size > PAGE)) return null;
+    const step = role === "grid" ? PAGE : 1;
+    const position = {
+      min: 0,
+      max: size - 1,
+      step,
+      value: at - (at % step),
+      onInput: ({ currentTarget }: { currentTarget: HTMLInputElement }) => {
+        if (Number.isNaN(currentTarget.valueAsNumber)) return;
+        const to = clamp(Math.round(currentTarget.valueAsNumber), 0, size - 1);
+        model.reslice({ ...slicing, index: slicing.index.with(axis, to) });
+      },
+    };
+    const token = role === "index" && model.token(axis, at);
+    return (
+      <Fragment key={axis}>
+        <Name name={name} size={size} />
+        <input type="range" aria-label={`Slide ${name}`} {...position} />
+        <span class="array-row">
+          <input type="number" aria-label={`Index on ${name}`} {...position} />
+          {token && <span class="array-token">{token}</span>}
+        </span>
+      </Fragment>
+    );
+  });
+  return <div class="array-axes array-sliders">{sliders}</div>;
+}
+
+export function Roles(props: { model: Model; onPatches(axis: number | null): void }) {
+  const { model, onPatches } = props;
+  const { tokens, patches, square_axes } = model.info;
+  const [slicing, labelled] = [model.slicing.value, model.tokenAxes.value];
+  const lines = longAxes(model).map(({ axis, size, name }) => {
+    const choices = ["rows", "columns", "grid", "index"];
+    if (size === 3) choices.push("rgb");
+    if (square_axes.includes(axis)) choices.push("patches");
+    const named = labelled.includes(axis);
+    return (
+      <Fragment key={axis}>
+        <Name name={name} size={size} />
+        <select
+          aria-label={`Role of ${name}`}
+          value={slicing.roles[axis]}
+          onChange={({ currentTarget: { value } }) =>
+            value === "patches"
+              ? onPatches(axis)
+              : model.reslice(assign(slicing, axis, value as Role))
+          }
+        >
+          {choices.map((choice) => (
+            <option key={choice}>{choice}</option>
+          ))}
+        </select>
+        <span class="array-row">
+          {size === tokens.length && (
+            <button
+              type="button"
+              title={`Label ${name} with the tokens`}
+              aria-pressed={named}
+              onClick={() => {
+                const others = labelled.filter((other) => other !== axis);
+                model.tokenAxes.value = named ? others : [...others, axis];
+              }}
+            >
+              tokens
+            </button>
+          )}
+          {axis === patches && (
+            <button
+              type="button"
+              title="Show the patches as a sequence again"
+              aria-pressed
+              onClick={() => onPatches(null)}
+            >
+              patches
+            </button>
+          )}
+        </span>
+      </Fragment>
+    );
+  });
+  return <div class="array-axes">{lines}</div>;
 }

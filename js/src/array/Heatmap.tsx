@@ -7,9 +7,10 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { clamp, FIT } from "./geometry";
 import type { Model } from "./model";
 import { paint } from "./paint";
+import { Reading } from "./Reading";
 
 /** In the inspector the heatmap is as tall as its slice needs, up to this. */
-const MAX_HEIGHT = 380;
+const MAX_HEIGHT = 320;
 const ARROWS: Record<string, ["rows" | "columns", number]> = {
   ArrowUp: ["rows", -1],
   ArrowDown: ["rows", 1],
@@ -80,16 +81,19 @@ export function Heatmap({ model, fill }: { model: Model; fill: boolean }) {
   useSignalEffect(() => {
     const [canvas, geometry, size] = [ref.current, model.geometry.value, model.size.value];
     if (!canvas || !geometry || !size) return;
-    const { margin, scale, tiles, pinned, label } = model;
+    const { margin, scale, tiles, pinned, label, named } = model;
     const scene = { geometry, margin: margin.value, scale: scale.value, pinned: pinned.value };
     const { tiles: fresh, backdrop, complete } = tiles.value;
+    const outliers = model.outliers.value;
+    const height = Math.ceil(Math.min(size.height, geometry.y.total + scene.margin.top));
     const frame = requestAnimationFrame(() => {
       canvas.width = Math.round(size.width * devicePixelRatio);
-      canvas.height = Math.round(size.height * devicePixelRatio);
-      Object.assign(canvas.style, { width: `${size.width}px`, height: `${size.height}px` });
+      canvas.height = Math.round(height * devicePixelRatio);
+      Object.assign(canvas.style, { width: `${size.width}px`, height: `${height}px` });
       const context = canvas.getContext("2d") as CanvasRenderingContext2D;
       context.scale(devicePixelRatio, devicePixelRatio);
-      paint(context, { ...scene, tiles: fresh, backdrop, label }, getComputedStyle(canvas).color);
+      const ink = getComputedStyle(canvas).color;
+      paint(context, { ...scene, tiles: fresh, backdrop, label, named, outliers }, ink);
       canvas.setAttribute("aria-busy", `${!complete}`);
     });
     return () => cancelAnimationFrame(frame);
@@ -136,6 +140,10 @@ export function Heatmap({ model, fill }: { model: Model; fill: boolean }) {
         }}
         onDblClick={(event) => model.move(event.shiftKey ? 0.25 : 4, point(event))}
       />
+      {!model.tiles.value.complete && !model.error.value && (
+        <span class="array-waiting">Waiting for the kernel…</span>
+      )}
+      <Reading model={model} />
     </div>
   );
 }

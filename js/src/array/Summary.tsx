@@ -29,6 +29,8 @@ export function Summary({ model }: { model: Model }) {
   const bins = histogram.counts.length;
   const edge = (bin: number) => min * (1 - bin / bins) + max * (bin / bins);
   const tallest = Math.log1p(Math.max(...histogram.counts));
+  // Without one ramp for the whole picture, the histogram is no legend.
+  const legend = scale.shared && !model.slicing.value.roles.includes("rgb");
   const percent = (100 * stats.zeros) / stats.count;
   return (
     <div class="array-summary" aria-busy={!fresh}>
@@ -39,7 +41,7 @@ export function Summary({ model }: { model: Model }) {
               <span
                 key={bin}
                 title={`${short(edge(bin))} to ${short(edge(bin + 1))}: ${count.toLocaleString("en")} cells (heights are logarithmic)`}
-                style={{ borderColor: `rgb(${scale.colour(edge(bin + 0.5))})` }}
+                style={{ borderColor: legend ? `rgb(${scale.colour(edge(bin + 0.5))})` : "" }}
               >
                 <i
                   style={{
@@ -86,7 +88,7 @@ export function Summary({ model }: { model: Model }) {
         <Choice
           name="Range"
           of={model.range}
-          options={{ slice: "this slice", tensor: "whole tensor" }}
+          options={{ slice: "each slice", tensor: "whole tensor" }}
         />
         <Choice
           name="Colours"

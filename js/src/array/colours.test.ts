@@ -3,16 +3,21 @@ import { kindOf, Scale, short } from "./colours";
 
 test("colours diverge around zero, on either curve", () => {
   for (const knee of [undefined, 0.1]) {
-    const scale = new Scale(50, knee, 7, "light");
+    const scale = new Scale({ min: -3, max: 50, knee, centre: 7 }, "light");
     expect([-99, -50, 0, 50].map((value) => scale.position(value))).toEqual([-1, -1, 0, 1]);
     expect(scale.position(1) > 0.4).toBe(knee !== undefined);
   }
-  expect(new Scale(0, undefined, 0, "light").position(0)).toBe(0);
+  expect(new Scale({ min: 0, max: 0 }, "light").position(0)).toBe(0);
 });
 
 test("a group shows its outlier, even one that is nearer to zero than the rest", () => {
-  expect(new Scale(101, undefined, 100, "light").extreme(0, 101)).toBe(0);
-  expect(new Scale(9, undefined, 0, "light").extreme(-2, 9)).toBe(9);
+  expect(new Scale({ min: 0, max: 101, centre: 100 }, "light").extreme(0, 101)).toBe(0);
+  expect(new Scale({ min: -2, max: 9 }, "light").extreme(-2, 9)).toBe(9);
+});
+
+test("a small multiple with a range of its own uses all of the ramp", () => {
+  const scale = new Scale({ min: 0, max: 50, panels: [[64, 0, 2]] }, "light");
+  expect([scale.of(64).position(1), scale.of(65).position(1)]).toEqual([0.5, 0.02]);
 });
 
 test("a fault wins over a mask, and a mask is not a value", () => {

@@ -26,27 +26,58 @@ export function kindOf(low: number, high: number, lowest: number | null): Kind |
   return low === lowest ? "masked" : undefined;
 }
 
-export class Scale {
-  private readonly shades: Rgb[];
-  readonly key: string;
+const [light, dark] = [RAMPS.light, RAMPS.dark].map((ramp) => {
+  const stops = ramp.map(rgb);
+  return Array.from({ length: SHADES }, (_, shade) => {
+    const at = (shade / (SHADES - 1)) * (stops.length - 1);
+    const [from, to] = [stops[Math.floor(at)], stops[Math.ceil(at)]] as [Rgb, Rgb];
+    return from.map((part, i) => Math.round(part + ((to[i] ?? 0) - part) * (at % 1))) as Rgb;
+  });
+}) as [Rgb[], Rgb[]];
 
-  /**
-   * `limit` gets the strongest colour. With a `knee`, magnitudes above it are on a logarithmic
-   * scale. A pooled group shows whichever of its extremes is further from `centre`.
-   */
+export interface Range {
+  min: number;
+  max: number;
+  /** A pooled group shows whichever of its extremes is further from this. */
+  centre?: number;
+  /** Magnitudes above it are on a logarithmic scale. */
+  knee?: number;
+  /** The small multiples that have a range of their own. */
+  panels?: [facet: number, min: number, max: number][];
+}
+
+export class Scale {
+  /** The magnitude that gets the strongest colour. */
+  readonly limit: number;
+  readonly knee?: number;
+  readonly key: string;
+  private readonly panels = new Map<number, Scale>();
+
   constructor(
-    readonly limit: number,
-    readonly knee: number | undefined,
-    readonly centre: number,
+    private readonly range: Range,
     readonly theme: "light" | "dark",
   ) {
-    this.key = `${limit} ${knee} ${centre} ${theme}`;
-    const stops = RAMPS[theme].map(rgb);
-    this.shades = Array.from({ length: SHADES }, (_, shade) => {
-      const at = (shade / (SHADES - 1)) * (stops.length - 1);
-      const [from, to] = [stops[Math.floor(at)], stops[Math.ceil(at)]] as [Rgb, Rgb];
-      return from.map((part, i) => Math.round(part + ((to[i] ?? 0) - part) * (at % 1))) as Rgb;
-    });
+    const { min, max, knee, panels = [] } = range;
+    this.limit = Math.max(max, -min);
+    this.knee = knee && Math.min(Math.max(knee, this.limit / 1e12), this.limit / 10);
+    this.key = JSON.stringify([range, theme]);
+    for (const [facet, min, max] of panels) {
+      this.panels.set(facet, new Scale({ min, max, knee, centre: range.centre }, theme));
+    }
+  }
+
+  get shared(): boolean {
+    return !this.panels.size;
+  }
+
+  of(facet: number): Scale {
+    return this.panels.get(facet) ?? this;
+  }
+
+  /** One channel of a colour image, from 0 at the least value to 255 at the greatest. */
+  brightness(value: number): number {
+    const { min, max } = this.range;
+    return (255 * (value - min)) / (max - min);
   }
 
   /** From -1 to 1. */
@@ -57,11 +88,13 @@ export class Scale {
   }
 
   colour(value: number): Rgb {
-    return this.shades[Math.round(((this.position(value) + 1) / 2) * (SHADES - 1))] as Rgb;
+    const shades = this.theme === "dark" ? dark : light;
+    return shades[Math.round(((this.position(value) + 1) / 2) * (SHADES - 1))] as Rgb;
   }
 
   extreme(low: number, high: number): number {
-    return high - this.centre >= this.centre - low ? high : low;
+    const { centre = 0 } = this.range;
+    return high - centre >= centre - low ? high : low;
   }
 }
 

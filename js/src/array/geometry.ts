@@ -62,9 +62,10 @@ export class Track {
     return (this.pixel(panel, cell) + this.offset - pixel + this.room / 2) / this.total;
   }
 
-  /** Cells narrower than a pixel are pooled into groups two to four pixels wide. */
+  /** Cells narrower than a pixel are pooled. Large groups get more pixels, so that one stands out. */
   get step(): number {
-    return this.scale >= 1 ? 1 : 2 ** Math.ceil(Math.log2(2 / this.scale));
+    const step = 2 ** Math.max(0, Math.ceil(Math.log2(1 / this.scale)));
+    return step > 8 ? 2 * step : step;
   }
 }
 
@@ -113,7 +114,7 @@ export class Geometry {
     const facet = this.facets[0] + down * this.x.panels + across;
     const inside = column >= 0 && column < this.x.cells && row >= 0 && row < this.y.cells;
     if (!inside || facet >= this.facets[1]) return undefined;
-    const drawn = { grid: facet, rows: Math.floor(row), columns: Math.floor(column) };
+    const drawn = { grid: facet, rows: Math.floor(row), columns: Math.floor(column), rgb: 0 };
     return this.slicing.roles.map((role, axis) =>
       role === "index" ? (this.slicing.index[axis] ?? 0) : drawn[role],
     );
@@ -140,7 +141,8 @@ export class Geometry {
   }
 
   /** The boxes of the tiles on screen. Small multiples share a tile as far as they fit in one. */
-  tiles(maxCells: number): Box[] {
+  tiles(budget: number): Box[] {
+    const maxCells = Math.max(1, budget / span(this.slicing, "rgb")[1]);
     const side = Math.floor(Math.sqrt(maxCells));
     const size = (track: Track) => Math.min(side, Math.ceil(track.cells / track.step));
     const share = Math.floor(maxCells / (size(this.x) * size(this.y)));

@@ -1,19 +1,30 @@
 /** The state of one open tensor, and everything that follows from it: geometry, tiles, colours. */
 
 import { batch, computed, effect, type Signal, signal } from "@preact/signals";
-import type { ArrayInfo, ArraySummary, Landmark, Target } from "../generated/explorer/array_schema";
+import type { ShownValue } from "../app/feature";
+import type { ArrayInfo, ArraySummary, Landmark } from "../generated/explorer/array_schema";
 import type { Reply, Request, Source } from "../sources/source";
 import { Scale } from "./colours";
-import { type Camera, clamp, FIT, Geometry } from "./geometry";
+import { type Camera, FIT, Geometry } from "./geometry";
 import { Loader } from "./loader";
 import { LABEL_LETTERS, LETTER } from "./paint";
-import { firstSlicing, type Role, type Slicing, sliceBox, span, wholeBox } from "./slicing";
+import {
+  firstSlicing,
+  inherit,
+  type Role,
+  type Slicing,
+  sliceBox,
+  span,
+  wholeBox,
+} from "./slicing";
 import { Tile } from "./tile";
 
 /** The largest magnitude is this many times the typical one before colours turn logarithmic. */
 const HEAVY_TAIL = 60;
 /** Statistics of more cells would keep the kernel from tiles for seconds, so they are asked for. */
 const SCAN_GATE = 2 ** 27;
+/** An extreme this many deviations from the mean is circled. */
+const OUTLIER = 10;
 
 export class Model {
   readonly slicing: Signal<Slicing>;
@@ -39,13 +50,15 @@ export class Model {
   /** The choices made for `previous` carry over when it has the same shape. */
   constructor(
     private readonly source: Source,
-    readonly target: Target,
+    readonly target: ShownValue["target"],
     readonly info: ArrayInfo,
     previous?: Model,
   ) {
     const same = previous && `${previous.info.shape}` === `${info.shape}` ? previous : undefined;
     const kept = info.start ? undefined : same?.slicing.peek();
-    this.slicing = signal(kept ?? firstSlicing(info.shape, info.start));
+    const first = firstSlicing(info);
+    const fresh = previous && !info.start ? inherit(first, previous.slicing.peek()) : first;
+    this.slicing = signal(kept ?? fresh);
     this.tokenAxes = signal(info.token_axes);
     if (same) {
       this.range.value = same.range.peek();
@@ -65,6 +78,9 @@ export class Model {
   label = (role: Role, at: number): string =>
     this.token(this.slicing.value.roles.indexOf(role), at) ?? `${at}`;
 
+  named = (role: Role): boolean =>
+    this.tokenAxes.value.includes(this.slicing.value.roles.indexOf(role));
+
   token(axis: number, at: number): string | undefined {
     if (!this.tokenAxes.value.includes(axis)) return undefined;
     return this.info.tokens[at]?.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +$/, "␣");
@@ -72,7 +88,7 @@ export class Model {
 
   readonly margin = computed(() => {
     const slicing = this.slicing.value;
-    const named = (role: Role) => this.tokenAxes.value.includes(slicing.roles.indexOf(role));
+    const { named } = this;
     const longest = this.info.tokens.reduce((most, token) => Math.max(most, token.length), 4);
     const words = Math.ceil(Math.min(longest, LABEL_LETTERS) * LETTER) + 6;
     const digits = Math.ceil(`${span(slicing, "rows")[1] - 1}`.length * LETTER) + 6;
@@ -85,7 +101,8 @@ export class Model {
   });
 
   private ask(type: string, fields: object): Request {
-    return { type, target: this.target, aspect: this.info.aspect, ...fields };
+    const { aspect, patches } = this.info;
+    return { type, target: this.target, aspect, patches, ...fields };
   }
 
   private reply<T>(request: Request | undefined): Reply<T> | undefined {
@@ -93,11 +110,14 @@ export class Model {
     return answer instanceof Error ? undefined : (answer as Reply<T> | undefined);
   }
 
-  readonly focus = computed(() => this.hovered.value ?? this.pinned.value);
+  private readonly focus = computed(() => this.hovered.value ?? this.pinned.value);
   private readonly boxes = computed(() => this.geometry.value?.tiles(this.info.tile_cells) ?? []);
-  private readonly cellRequest = computed(
-    () => this.focus.value && this.ask("array_cell", { index: this.focus.value }),
-  );
+  private readonly cellRequests = computed(() => {
+    const [index, axis] = [this.focus.value, this.slicing.value.roles.indexOf("rgb")];
+    if (!index) return [];
+    const cells = axis < 0 ? [index] : [0, 1, 2].map((channel) => index.with(axis, channel));
+    return cells.map((index) => this.ask("array_cell", { index }));
+  });
   readonly rangeBox = computed(() =>
     this.range.value === "slice" ? sliceBox(this.slicing.value) : wholeBox(this.info.shape),
   );
@@ -108,12 +128,15 @@ export class Model {
     () =>
       this.rangeCells.value > SCAN_GATE && this.range.value === "slice" && !this.scanAnyway.value,
   );
-  private readonly summaryRequest = computed(() =>
-    this.gated.value ? undefined : this.ask("array_summary", { box: this.rangeBox.value }),
-  );
+  private readonly summaryRequest = computed(() => {
+    const grid = this.slicing.value.roles.indexOf("grid");
+    const panels = grid >= 0 && this.range.value === "slice" ? grid : null;
+    const box = this.rangeBox.value;
+    return this.gated.value ? undefined : this.ask("array_summary", { box, panels });
+  });
   private readonly requests = computed(() => {
     const tiles = this.boxes.value.map((box) => this.ask("array_tile", { box }));
-    const all = [this.cellRequest.value, ...tiles, this.summaryRequest.value];
+    const all = [...this.cellRequests.value, ...tiles, this.summaryRequest.value];
     return tiles.length ? all.filter((request) => request !== undefined) : [];
   });
 
@@ -148,16 +171,22 @@ export class Model {
     const theme = this.dark.value ? "dark" : "light";
     if (!this.summary.value) {
       this.largestSeen = Math.max(this.largestSeen, ...this.tiles.value.tiles.map((t) => t.limit));
-      return new Scale(this.largestSeen, undefined, 0, theme);
+      return new Scale({ min: -this.largestSeen, max: this.largestSeen }, theme);
     }
-    const { stats, histogram } = this.summary.value;
+    const { stats, histogram, panels } = this.summary.value;
     const [min, max] = [stats.min ?? 0, stats.max ?? 0];
     const limit = Math.max(max, -min);
     // Probabilities are read on a linear scale, however small most of them are.
     const heavy = limit > HEAVY_TAIL * histogram.typical && !(min >= 0 && max <= 1);
     const log = this.curve.value === "log" || (this.curve.value === "auto" && heavy);
-    const knee = log ? clamp(histogram.typical, limit / 1e12, limit / 10) : undefined;
-    return new Scale(limit, knee, stats.mean ?? 0, theme);
+    const knee = log ? histogram.typical : undefined;
+    return new Scale({ min, max, knee, centre: stats.mean ?? 0, panels }, theme);
+  });
+
+  readonly outliers = computed(() => {
+    const { min, max, mean, std } = this.summary.value?.stats ?? {};
+    const far = (value: number) => Math.abs(value - (mean ?? 0)) > OUTLIER * (std ?? 0);
+    return [min ?? 0, max ?? 0].filter(far);
   });
 
   /** What is known of the cell under the pointer: its exact value, and the bounds of its group. */
@@ -168,7 +197,8 @@ export class Model {
     const bounds = this.tiles.value.tiles
       .map((tile) => tile.find(at("grid"), at("rows"), at("columns")))
       .find(Boolean);
-    return { index, bounds, exact: this.reply<string>(this.cellRequest.value)?.result };
+    const cells = this.cellRequests.value.map((request) => this.reply<string>(request)?.result);
+    return { index, bounds, exact: cells.every(Boolean) ? cells.join(", ") : undefined };
   });
 
   reslice(slicing: Slicing): void {

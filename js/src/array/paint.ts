@@ -7,7 +7,7 @@ import type { Tile } from "./tile";
 
 type Context = CanvasRenderingContext2D;
 
-export const FONT = "10px ui-monospace, Menlo, Consolas, monospace";
+const FONT = "10px ui-monospace, Menlo, Consolas, monospace";
 export const LETTER = 6.1;
 export const LABEL_LETTERS = 11;
 const PATTERN_FROM = 6;
@@ -22,7 +22,10 @@ export interface Scene {
   /** An earlier view, which stands in for tiles that have not arrived. */
   backdrop: Tile[];
   label(role: Role, at: number): string;
+  named(role: Role): boolean;
   pinned?: number[];
+  /** Values to circle where cells are too small to notice. */
+  outliers: number[];
 }
 
 export function paint(context: Context, scene: Scene, ink: string): void {
@@ -47,11 +50,18 @@ export function paint(context: Context, scene: Scene, ink: string): void {
   }
   context.fillStyle = ink;
   if (geometry.y.lead) paintTitles(context, scene);
+  const { x, y } = geometry;
+  const strong = scene.scale.theme === "dark" ? "#fff" : "#111";
+  for (const value of Math.min(x.scale, y.scale) < 2 ? scene.outliers : []) {
+    const [facet, row = 0, column = 0] = scene.tiles.flatMap((tile) => tile.locate(value) ?? []);
+    if (facet === undefined) continue;
+    const [across, down] = geometry.panel(facet);
+    ring(context, x.pixel(across, column), y.pixel(down, row), strong, [3, 2]);
+  }
   if (scene.pinned) {
-    const { x, y } = geometry;
     const [across, down] = geometry.placeOf(scene.pinned);
     const [width, height] = [Math.max(x.scale, 8), Math.max(y.scale, 8)];
-    context.strokeStyle = scene.scale.theme === "dark" ? "#fff" : "#111";
+    context.strokeStyle = strong;
     context.lineWidth = 2;
     context.strokeRect(
       x.pixel(...across) - width / 2,
@@ -60,6 +70,16 @@ export function paint(context: Context, scene: Scene, ink: string): void {
       height,
     );
   }
+}
+
+function ring(context: Context, x: number, y: number, colour: string, dashes: number[] = []): void {
+  context.strokeStyle = colour;
+  context.lineWidth = 1.5;
+  context.setLineDash(dashes);
+  context.beginPath();
+  context.arc(x, y, 7, 0, 2 * Math.PI);
+  context.stroke();
+  context.setLineDash([]);
 }
 
 /** The pixels from the start of one group to the start of another, rounded so that no seam shows. */
@@ -100,7 +120,7 @@ function paintImage(context: Context, { geometry, scale }: Scene, tile: Tile, fa
 
 function paintCells(context: Context, { geometry, scale }: Scene, tile: Tile, facet: number): void {
   const { x, y } = geometry;
-  const printed = x.scale >= 38 && y.scale >= 13;
+  const printed = x.scale >= 38 && y.scale >= 13 && tile.channels.count === 1;
   const patterned = Math.min(x.scale, y.scale) >= PATTERN_FROM;
   if (!printed && !(tile.special && (patterned || tile.special <= RINGS))) return;
   const [across, down] = geometry.panel(facet);
@@ -118,11 +138,7 @@ function paintCells(context: Context, { geometry, scale }: Scene, tile: Tile, fa
       const [px, width] = reach(x, across, tile.columns, column, column + 1);
       const [midX, midY] = [px + width / 2, py + height / 2];
       if (kind && !patterned) {
-        context.strokeStyle = KINDS[kind][scale.theme];
-        context.lineWidth = 1.5;
-        context.beginPath();
-        context.arc(midX, midY, 7, 0, 2 * Math.PI);
-        context.stroke();
+        ring(context, midX, midY, KINDS[kind][scale.theme]);
       } else if (kind) {
         context.fillStyle = pattern(context, kind, scale.theme);
         context.fillRect(px, py, width, height);
@@ -130,7 +146,7 @@ function paintCells(context: Context, { geometry, scale }: Scene, tile: Tile, fa
       if (!printed) continue;
       const strong = kind
         ? kind === "nan" || kind === "posinf"
-        : Math.abs(scale.position(high)) > 0.68;
+        : Math.abs(scale.of(facet).position(high)) > 0.68;
       const text = kind === "masked" ? "mask" : short(high, x.scale >= 48 ? 3 : 2);
       if (kind) {
         context.fillStyle = KINDS[kind][scale.theme];
@@ -176,11 +192,12 @@ function paintAxis(context: Context, scene: Scene, role: "rows" | "columns"): vo
   const { geometry, margin, label } = scene;
   const track = role === "rows" ? geometry.y : geometry.x;
   if (!geometry.slicing.roles.includes(role)) return;
-  const upright = role === "columns" && margin.top > 2 * TITLE;
+  const upright = role === "columns" && scene.named(role);
   const letters = Math.floor(((upright ? margin.top : margin.left) - 4) / LETTER);
   const needed =
     role === "rows" || upright ? 11 : label(role, track.cells - 1).length * LETTER + 12;
-  if (track.panels > 1 && track.pitch < 3 * needed) return;
+  // Beside small multiples, a few numbers would only clutter.
+  if (track.panels > 1 && track.pitch < 8 * needed && !scene.named(role)) return;
   const every = roundUp(needed / track.scale);
   context.textAlign = role === "rows" ? "right" : upright ? "left" : "center";
   for (let panel = 0; panel < track.panels; panel++) {
@@ -208,12 +225,15 @@ function roundUp(value: number): number {
   return power * ([1, 2, 5].find((times) => times * power >= value) ?? 10);
 }
 
-function paintTitles(context: Context, { geometry, label }: Scene): void {
+function paintTitles(context: Context, { geometry, label, scale }: Scene): void {
   const { x, y, facets } = geometry;
   context.textAlign = "left";
   for (let facet = facets[0]; facet < facets[1]; facet++) {
     const [across, down] = geometry.panel(facet);
-    const text = fitted(label("grid", facet), Math.max(2, Math.floor(x.pitch / LETTER)));
+    const letters = Math.max(2, Math.floor(x.pitch / LETTER));
+    const name = label("grid", facet);
+    const ranged = `${name} ±${short(scale.of(facet).limit, 2)}`;
+    const text = !scale.shared && ranged.length <= letters ? ranged : fitted(name, letters);
     context.fillText(text, x.pixel(across, 0), y.pixel(down, 0) - TITLE / 2 + 1);
   }
 }

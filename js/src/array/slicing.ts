@@ -1,8 +1,12 @@
 /** Which part of a tensor is shown: the axes that are drawn, and a position on each of the rest. */
 
+import type { ArrayInfo } from "../generated/explorer/array_schema";
+
+type Opening = Pick<ArrayInfo, "shape" | "start" | "patches" | "aspect">;
+
 /** A start, a stop and a pooling step for each axis. */
 export type Box = [start: number, stop: number, step: number][];
-export type Role = "rows" | "columns" | "grid" | "index";
+export type Role = "rows" | "columns" | "grid" | "rgb" | "index";
 
 /** How many small multiples are drawn at once. The grid axis is paged by its slider. */
 export const PAGE = 64;
@@ -13,20 +17,49 @@ export interface Slicing {
   index: number[];
 }
 
-/** Draws the last two axes that have more than one cell. */
-export function firstSlicing(shape: number[], start?: number[] | null): Slicing {
+/** The least side at which three planes are taken for a colour image. */
+const IMAGE_SIDE = 16;
+
+/** Draws the square of patches, or a colour image, or the last two axes longer than one cell. */
+export function firstSlicing({ shape, start, patches, aspect }: Opening): Slicing {
   const long = shape.flatMap((size, axis) => (size > 1 ? [axis] : []));
-  const roles = shape.map<Role>((_, axis) =>
-    axis === long.at(-1) ? "columns" : axis === long.at(-2) ? "rows" : "index",
-  );
+  const roles = shape.map<Role>(() => "index");
+  const last = long.slice(-3);
+  const plane = last.filter((axis) => (shape[axis] ?? 0) >= IMAGE_SIDE);
+  const channels = [last[0], last[2]].find((axis) => shape[axis ?? -1] === 3);
+  let drawn = long.slice(-2);
+  if (patches !== null) drawn = [patches, patches + 1];
+  else if (aspect === "value" && channels !== undefined && isImage(plane.map((at) => shape[at]))) {
+    drawn = plane;
+    roles[channels] = "rgb";
+  }
+  drawn.toReversed().forEach((axis, at) => {
+    roles[axis] = at ? "rows" : "columns";
+  });
   return { shape, roles, index: shape.map((_, axis) => start?.[axis] ?? 0) };
 }
+
+/** Stays on the head or the sample of `old`, along the leading axes that two shapes share. */
+export function inherit(slicing: Slicing, old: Slicing): Slicing {
+  const [roles, index] = [[...slicing.roles], [...slicing.index]];
+  for (let axis = 0; roles[axis] === "index" && slicing.shape[axis] === old.shape[axis]; axis++) {
+    index[axis] = old.index[axis] ?? 0;
+    if (old.roles[axis] === "grid") roles[axis] = "grid";
+  }
+  return { ...slicing, roles, index };
+}
+
+/** A batch of three sequences has three planes too, but they are far from square. */
+const isImage = ([height = 0, width = 0]: (number | undefined)[]) =>
+  height < 2 * width && width < 2 * height;
 
 /** Gives an axis a role. The axis that had it takes this one's old role. */
 export function assign(slicing: Slicing, axis: number, role: Role): Slicing {
   const old = slicing.roles[axis] ?? "index";
+  // Only an axis of three cells can be the colour channels.
+  const handed = old === "rgb" && role !== "rgb" ? "index" : old;
   const roles = slicing.roles.map((other, at) =>
-    at === axis ? role : other === role && role !== "index" ? old : other,
+    at === axis ? role : other === role && role !== "index" ? handed : other,
   );
   return { ...slicing, roles };
 }

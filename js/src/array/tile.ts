@@ -1,7 +1,7 @@
 /** The cells of one reply, read by small multiple, row and column whatever the order of the axes. */
 
 import type { Reply } from "../sources/source";
-import { KINDS, kindOf, rgb, type Scale } from "./colours";
+import { KINDS, kindOf, type Rgb, rgb, type Scale } from "./colours";
 import type { Box, Role } from "./slicing";
 
 /** Along one role: the cells covered, how many groups they make, and the distance between those. */
@@ -19,6 +19,7 @@ export class Tile {
   readonly grid: Run;
   readonly rows: Run;
   readonly columns: Run;
+  readonly channels: Run;
   /** The largest ordinary magnitude, which sets the colours until the statistics arrive. */
   readonly limit: number = 0;
   /** How many groups are outside the colour ramp. */
@@ -46,8 +47,9 @@ export class Tile {
       return { start, stop, step, count: counts[axis] ?? 1, stride };
     };
     [this.grid, this.rows, this.columns] = [run("grid"), run("rows"), run("columns")];
+    this.channels = run("rgb");
     for (let at = 0; at < this.high.length; at++) {
-      const [least, most] = this.bounds(at);
+      const [least, most] = [this.low[at] as number, this.high[at] as number];
       if (kindOf(least, most, lowest)) this.special++;
       else if (least <= most) this.limit = Math.max(this.limit, most, -least);
     }
@@ -60,7 +62,33 @@ export class Tile {
 
   /** The least and the greatest cell. A ragged tensor has none where the least is greater. */
   bounds(at: number): [number, number] {
-    return [this.low[at] as number, this.high[at] as number];
+    let [low, high] = [Infinity, -Infinity];
+    for (let channel = 0; channel < this.channels.count; channel++) {
+      low = Math.min(low, this.low[at + channel * this.channels.stride] as number);
+      high = Math.max(high, this.high[at + channel * this.channels.stride] as number);
+    }
+    return [low, high];
+  }
+
+  /** The small multiple, the row and the column of the first group with this extreme. */
+  locate(value: number): [number, number, number] | undefined {
+    const at = Math.max(this.high.indexOf(value), this.low.indexOf(value));
+    const middle = ({ start, step, stride, count }: Run) =>
+      start + ((Math.floor(at / stride) % count) + 0.5) * step;
+    if (at < 0) return undefined;
+    return [Math.floor(middle(this.grid)), middle(this.rows), middle(this.columns)];
+  }
+
+  private colour(at: number, scale: Scale): Rgb | undefined {
+    const [low, high] = this.bounds(at);
+    const kind = kindOf(low, high, this.lowest);
+    if (low > high) return undefined;
+    if (kind) return rgb(KINDS[kind][scale.theme]);
+    if (this.channels.count === 1) return scale.colour(scale.extreme(low, high));
+    return [0, 1, 2].map((channel) => {
+      const cell = at + channel * this.channels.stride;
+      return scale.brightness(((this.low[cell] as number) + (this.high[cell] as number)) / 2);
+    }) as Rgb;
   }
 
   /** The bounds of the group that holds this cell, if the tile does. */
@@ -78,14 +106,12 @@ export class Tile {
     const { grid, rows, columns } = this;
     const pixels = new ImageData(columns.count, grid.count * rows.count);
     const { data } = pixels;
-    const solid = new Map(Object.entries(KINDS).map(([k, style]) => [k, rgb(style[scale.theme])]));
     for (let line = 0, out = 0; line < pixels.height; line++) {
+      const facet = Math.floor(line / rows.count);
+      const own = scale.of(grid.start + facet);
       for (let column = 0; column < columns.count; column++, out += 4) {
-        const at = this.at(Math.floor(line / rows.count), line % rows.count, column);
-        const [low, high] = this.bounds(at);
-        if (low > high) continue;
-        const kind = kindOf(low, high, this.lowest);
-        const colour = (kind && solid.get(kind)) || scale.colour(scale.extreme(low, high));
+        const colour = this.colour(this.at(facet, line % rows.count, column), own);
+        if (!colour) continue;
         data[out] = colour[0];
         data[out + 1] = colour[1];
         data[out + 2] = colour[2];

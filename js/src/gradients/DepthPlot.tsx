@@ -2,13 +2,14 @@
 
 import { useMemo, useState } from "preact/hooks";
 import type { Row } from "../generated/explorer/gradient_requests";
-import { type Column, columnsOf, size } from "./rows";
+import { blocksOf, type Column, columnsOf, size } from "./rows";
 
 const WIDTH = 360;
 const LEFT = 38;
 const CHART = 112;
 const TITLE = 26;
-const HEIGHT = 2 * (TITLE + CHART) + 22;
+const HEIGHT = 2 * (TITLE + CHART) + 32;
+const LETTER = 6;
 const MOST_COLUMNS = 320;
 
 interface Props {
@@ -19,6 +20,7 @@ interface Props {
 
 export function DepthPlot({ rows, selected, onSelect }: Props) {
   const columns = useMemo(() => columnsOf(rows, MOST_COLUMNS), [rows]);
+  const blocks = useMemo(() => blocksOf(rows, columns), [columns]);
   const [hovered, setHovered] = useState<Column>();
   if (!columns.length) return <p class="muted">No op has a gradient.</p>;
   const step = (WIDTH - LEFT) / columns.length;
@@ -31,6 +33,18 @@ export function DepthPlot({ rows, selected, onSelect }: Props) {
     <div class="gradient-plot">
       <svg viewBox={`0 0 ${WIDTH} ${HEIGHT}`} onMouseLeave={() => setHovered(undefined)}>
         <title>Activation and gradient size by depth</title>
+        {blocks.map(({ address, start, stop }, at) => {
+          const [x, width] = [LEFT + start * step, (stop - start) * step];
+          const names = [address.split(".").slice(-2).join("."), address.split(".").at(-1) ?? ""];
+          return (
+            <g key={start} class="block">
+              {at % 2 === 0 && <rect x={x} y={TITLE} width={width} height={2 * CHART + TITLE} />}
+              <text x={x + width / 2} y={HEIGHT - 19} text-anchor="middle">
+                {names.find((name) => name.length * LETTER <= width)}
+              </text>
+            </g>
+          );
+        })}
         <Chart name="activation" title="Largest activation" top={0} columns={columns} />
         <Chart name="gradient" title="Gradient norm" top={TITLE + CHART} columns={columns} />
         <text x={LEFT} y={HEIGHT - 4}>
@@ -59,6 +73,8 @@ export function DepthPlot({ rows, selected, onSelect }: Props) {
           <>
             <code>{row.label}</code> activation {size(row.absmax)}, gradient{" "}
             {row.grad?.nonfinite ? "not finite" : size(row.grad?.norm)}
+            <br />
+            <span class="muted">{row.module}</span>
           </>
         ) : (
           <span class="muted">Click a point to select its op.</span>

@@ -1,4 +1,4 @@
-/** Gradients in the explorer: a switch for the array viewer, an overlay, a plot and a focus. */
+/** Gradients in the explorer: an overlay, a plot and a focus. */
 
 import { signal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
@@ -13,7 +13,6 @@ import css from "./gradients.css";
 import { feeders, largestNorm, loadRows, size } from "./rows";
 
 export const feature: Feature = (app) => {
-  const showGradient = signal(false);
   // The rows are fetched when first needed, and again if the explorer moves to another run.
   const loaded = signal<{ source: Source; rows: Row[] }>();
   const active = () => app.overview.value?.has_gradients ?? false;
@@ -77,33 +76,5 @@ export const feature: Feature = (app) => {
           onFocus={() => toggleFocus(details.place)}
         />
       ) : null,
-    ValueControls: () =>
-      active() ? (
-        <div class="gradient-switch">
-          {["Value", "Gradient"].map((name) => (
-            <button
-              key={name}
-              type="button"
-              aria-pressed={showGradient.value === (name === "Gradient")}
-              onClick={() => {
-                showGradient.value = name === "Gradient";
-              }}
-            >
-              {name}
-            </button>
-          ))}
-        </div>
-      ) : null,
-    value: (shown) =>
-      active() && showGradient.value
-        ? {
-            source: shown.source,
-            target: {
-              ...shown.target,
-              kind: shown.target.kind === "op" ? "op_grad" : "param_grad",
-            },
-            expression: shown.expression.replace(/\.(out|value)$/, ".grad"),
-          }
-        : shown,
   };
 };

@@ -1,10 +1,11 @@
 import { expect, test } from "vitest";
 import type { Row } from "../generated/explorer/gradient_requests";
 import type { Source } from "../sources/source";
-import { columnsOf, feeders, largestNorm, loadRows } from "./rows";
+import { blocksOf, columnsOf, feeders, largestNorm, loadRows } from "./rows";
 
 const row = (parents: number[], norm?: number, rest: Partial<Row> = {}): Row => ({
   label: "op",
+  module: "",
   parents,
   params: [],
   grad: norm === undefined ? undefined : { norm },
@@ -47,4 +48,14 @@ test("rows arrive page by page", async () => {
   });
   const source = { request } as unknown as Source;
   expect(await loadRows(source, rows.length, new AbortController().signal)).toEqual(rows);
+});
+
+test("a block is the outermost numbered module", () => {
+  const modules = ["wte", "t.h.0.ln_1", "t.h.0", "t.h.1.layers.3", "ln_2", "0.fc1"];
+  const rows = modules.map((module) => row([], 1, { module }));
+  expect(blocksOf(rows, columnsOf(rows, 10))).toEqual([
+    { address: "t.h.0", start: 1, stop: 3 },
+    { address: "t.h.1", start: 3, stop: 4 },
+    { address: "0", start: 5, stop: 6 },
+  ]);
 });

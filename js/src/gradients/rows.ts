@@ -10,6 +10,7 @@ export async function loadRows(source: Source, count: number, signal: AbortSigna
   if (document) {
     return document.ops.map((op) => ({
       ...op,
+      module: document.modules[document.calls[op.call]?.module ?? 0]?.address ?? "",
       parents: op.parents ?? [],
       params: (op.args ?? []).flatMap((arg) => arg.param ?? []),
     }));
@@ -79,6 +80,18 @@ export function columnsOf(rows: Row[], most: number): Column[] {
       bad: group.some(({ grad }) => grad.nonfinite || grad.began_here),
     };
   });
+}
+
+/** The runs of columns that lie in one numbered block, such as `h.6`, as landmarks of the plot. */
+export function blocksOf(rows: Row[], columns: Column[]) {
+  const blocks: { address: string; start: number; stop: number }[] = [];
+  columns.forEach((column, at) => {
+    const address = rows[column.op]?.module.match(/^(.*?\.)??\d+(?=\.|$)/)?.[0];
+    const last = blocks.at(-1);
+    if (last && last.address === address && last.stop === at) last.stop++;
+    else if (address) blocks.push({ address, start: at, stop: at + 1 });
+  });
+  return blocks;
 }
 
 export function size(value: number | null | undefined): string {

@@ -27,6 +27,8 @@ def attention_pattern(recording: Recording, index: int) -> Tensor:
 
 
 class Attention(Cells):
+    tolerance = 1e-5
+
     def __init__(self, recording: Recording, index: int) -> None:
         op = recording.document.ops[index]
         if op.func != FUSED or op.kind != "op":

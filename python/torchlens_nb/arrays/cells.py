@@ -61,6 +61,8 @@ class Cells(ABC):
     note = ""
     # What to write after the tensor, in Python, to get one that can be sliced like these cells.
     accessor = ""
+    # By what fraction a cell that is computed, not stored, may differ from one read to the next.
+    tolerance = 0.0
 
     @abstractmethod
     def read(self, box: Box) -> Tensor:

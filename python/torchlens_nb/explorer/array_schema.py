@@ -11,27 +11,28 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from torchlens_nb.arrays.stats import Histogram, Stats
-from torchlens_nb.records.values import ValueKind
 
 _Index = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _Spans = list[tuple[_Index, _Index, _Index]]
 
-Aspect = Literal["value", "phase", "attention"]
+Aspect = Literal["value", "phase", "gradient", "gradient_phase", "attention"]
 Landmark = Literal["nonfinite", "max", "min", "nan", "posinf", "neginf", "masked"]
 
 
 class Target(Struct):
-    kind: ValueKind
+    kind: Literal["op", "param"]
     index: _Index
 
 
 class _About(Struct, kw_only=True):
     target: Target
     aspect: Aspect = "value"
+    # An axis of image patches, which becomes two axes in every box and index.
+    patches: _Index | None = None
 
 
 class InfoRequest(_About, tag="array_info"):
-    """Answered by `ArrayInfo`. An aspect that the target does not have falls back to its value."""
+    """Answered by `ArrayInfo`. An aspect or patches that the target does not have are ignored."""
 
 
 class TileRequest(_About, tag="array_tile"):
@@ -45,6 +46,8 @@ class TileRequest(_About, tag="array_tile"):
 
 class SummaryRequest(_About, tag="array_summary"):
     box: _Spans
+    # The axis of the small multiples, when each of them wants a range of its own.
+    panels: _Index | None = None
 
 
 class CellRequest(_About, tag="array_cell"):
@@ -70,6 +73,11 @@ class ArrayInfo(Struct):
     missing: str = ""
     shape: tuple[int, ...] = ()
     dtype: str = ""
+    # What each axis runs over, or "" where that is not known.
+    names: list[str] = []
+    patches: int | None = None
+    # The axes whose size could be that of a square of patches.
+    square_axes: list[int] = []
     lowest: float | None = None
     notes: list[str] = []
     accessor: str = ""
@@ -84,3 +92,5 @@ class ArrayInfo(Struct):
 class ArraySummary(Struct):
     stats: Stats
     histogram: Histogram
+    # The position of each small multiple, with its least and its greatest ordinary cell.
+    panels: list[tuple[int, float, float]]

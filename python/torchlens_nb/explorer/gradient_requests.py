@@ -37,6 +37,7 @@ class Row(Struct, omit_defaults=True):
     """What the overlay, the plot and the focus need of one op."""
 
     label: str
+    module: str
     parents: tuple[int, ...]
     params: list[int]
     absmax: float | None = None
@@ -66,9 +67,13 @@ def handle(recording: Recording, message: dict[str, Any]) -> tuple[object, Seque
 def _rows(recording: Recording, start: int) -> list[Row]:
     rows: list[Row] = []
     spent = 0
-    for op in recording.document.ops[start:]:
+    document = recording.document
+    for op in document.ops[start:]:
+        module = document.modules[document.calls[op.call].module].address
         params = [arg.param for arg in op.args if arg.param is not None]
-        rows.append(Row(op.label, op.parents, params, op.absmax, op.grad, op.autograd_function))
+        rows.append(
+            Row(op.label, module, op.parents, params, op.absmax, op.grad, op.autograd_function)
+        )
         spent += len(msgspec.json.encode(rows[-1]))
         if spent > PAGE_BYTES:
             break

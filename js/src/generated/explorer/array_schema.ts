@@ -3,11 +3,14 @@ import type { Histogram } from "./../arrays/stats";
 import type { Stats } from "./../arrays/stats";
 
 export interface ArrayInfo {
-  aspect: "attention" | "phase" | "value";
-  aspects: ("attention" | "phase" | "value")[];
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  aspects: ("attention" | "gradient" | "gradient_phase" | "phase" | "value")[];
   missing: string;
   shape: number[];
   dtype: string;
+  names: string[];
+  patches: number | null;
+  square_axes: number[];
   lowest: number | null;
   notes: string[];
   accessor: string;
@@ -22,16 +25,18 @@ export type ArrayRequest = InfoRequest | TileRequest | SummaryRequest | CellRequ
 export interface ArraySummary {
   stats: Stats;
   histogram: Histogram;
+  panels: [number, number, number][];
 }
 
-export type Aspect = "attention" | "phase" | "value";
+export type Aspect = "attention" | "gradient" | "gradient_phase" | "phase" | "value";
 
 /** Answered by the cell's exact value, as text. */
 export interface CellRequest {
   type: "array_cell";
   index: number[];
   target: Target;
-  aspect: "attention" | "phase" | "value";
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  patches: number | null;
 }
 
 /** Answered by the index of the first such cell in the box, or null. */
@@ -40,14 +45,16 @@ export interface FindRequest {
   box: [number, number, number][];
   landmark: "masked" | "max" | "min" | "nan" | "neginf" | "nonfinite" | "posinf";
   target: Target;
-  aspect: "attention" | "phase" | "value";
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  patches: number | null;
 }
 
-/** Answered by `ArrayInfo`. An aspect that the target does not have falls back to its value. */
+/** Answered by `ArrayInfo`. An aspect or patches that the target does not have are ignored. */
 export interface InfoRequest {
   type: "array_info";
   target: Target;
-  aspect: "attention" | "phase" | "value";
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  patches: number | null;
 }
 
 export type Landmark = "masked" | "max" | "min" | "nan" | "neginf" | "nonfinite" | "posinf";
@@ -55,12 +62,14 @@ export type Landmark = "masked" | "max" | "min" | "nan" | "neginf" | "nonfinite"
 export interface SummaryRequest {
   type: "array_summary";
   box: [number, number, number][];
+  panels: number | null;
   target: Target;
-  aspect: "attention" | "phase" | "value";
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  patches: number | null;
 }
 
 export interface Target {
-  kind: "op" | "op_grad" | "param" | "param_grad";
+  kind: "op" | "param";
   index: number;
 }
 
@@ -69,5 +78,6 @@ export interface TileRequest {
   type: "array_tile";
   box: [number, number, number][];
   target: Target;
-  aspect: "attention" | "phase" | "value";
+  aspect: "attention" | "gradient" | "gradient_phase" | "phase" | "value";
+  patches: number | null;
 }

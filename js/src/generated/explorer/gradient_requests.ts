@@ -4,6 +4,7 @@ import type { Gradient } from "./../records/schema";
 /** What the overlay, the plot and the focus need of one op. */
 export interface Row {
   label: string;
+  module: string;
   parents: number[];
   params: number[];
   absmax?: number | null;
