@@ -6,8 +6,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import torchlens_nb as tl
-from torchlens_nb.analysis.explain_match import match_rule
-from torchlens_nb.analysis.explain_rules import RULES
+from torchlens_nb.analysis.explain.match import match_rule
+from torchlens_nb.analysis.explain.rules import RULES
 
 BINARY = [(2, 3), (3,)]
 CASES = {
@@ -18,6 +18,8 @@ CASES |= {
     name: (getattr(torch, name), BINARY) for name in ("add", "sub", "rsub", "mul", "div", "pow")
 }
 CASES |= {
+    "softmax": (lambda a: a.softmax(-1), [(1, 4)]),
+    "where": (lambda a, b: torch.where(torch.tensor([True, False, True]), a, b), BINARY),
     "mse_loss": (functional.mse_loss, [(2, 3), (2, 3)]),
     "matmul": (torch.matmul, [(5, 2, 3), (3, 4)]),
     "matmul 1 1": (torch.dot, [(3,), (3,)]),
@@ -47,9 +49,9 @@ def test_rule_matches_autograd(name):
     result = func(*operands)
     grad = torch.randn_like(result)
     log = tl.trace(func, *operands)
-    op = log.ops[len(operands)].record
+    op = log.ops[-2].record
     match = match_rule(log.recording, op)
-    tensors = [arg for arg in op.args if arg.is_tensor]
+    tensors = [arg for arg in op.args if arg.is_tensor][-len(operands) :]
     for arg, expected in zip(tensors, torch.autograd.grad(result, operands, grad), strict=True):
         assert_close(match.work_out(arg, grad, None).value, expected)
         assert match.work_out(arg, grad, expected + 0.1) is None

@@ -90,3 +90,15 @@ def test_the_card_the_report_and_a_saved_trace_carry_it(tmp_path):
     loaded = tl.load(log.save(tmp_path / "trace"))
     assert verdict in str(loaded.health)
     assert loaded["input_1"].grad.isinf().all()
+
+
+def test_a_nan_from_the_forward_pass_is_not_put_down_to_a_derivative():
+    log = tl.trace(lambda x: x.log() * x, torch.tensor(-1.0), backward=True)
+    assert "log_1_1 was already not finite in the forward pass" in str(log.health)
+    assert "spoiled" not in str(log.health)
+
+
+def test_a_backward_pass_that_failed_is_not_called_finite():
+    options = tl.options.CaptureOptions(on_error="return")
+    log = tl.trace(lambda x: x.exp().add_(1), torch.tensor(1.0), backward=True, options=options)
+    assert "Gradients may be incomplete" in str(log.health)

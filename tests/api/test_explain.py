@@ -38,14 +38,14 @@ def test_the_whole_example_in_code():
         "dv3_dv1 = 1 = 1.00",
         "grad_v1_from_v3 = grad_v3 * dv3_dv1 = 1.00 * 1.00 = 1.00   # through v3",
         "grad_v1 = grad_v1_from_v3 = 1.00",
+        "dv2_dy = x = 2.00",
+        "grad_y_from_v2 = grad_v2 * dv2_dy = 1.00 * 2.00 = 2.00   # through v2",
+        "grad_y = grad_y_from_v2 = 2.00",
         "dv1_dx = 1 / x = 1 / 2.00 = 0.50",
         "grad_x_from_v1 = grad_v1 * dv1_dx = 1.00 * 0.50 = 0.50   # through v1",
         "dv2_dx = y = -5.00",
         "grad_x_from_v2 = grad_v2 * dv2_dx = 1.00 * (-5.00) = -5.00   # through v2",
         "grad_x = grad_x_from_v1 + grad_x_from_v2 = 0.50 + (-5.00) = -4.50",
-        "dv2_dy = x = 2.00",
-        "grad_y_from_v2 = grad_v2 * dv2_dy = 1.00 * 2.00 = 2.00   # through v2",
-        "grad_y = grad_y_from_v2 = 2.00",
     ]
 
 
@@ -55,6 +55,34 @@ def test_the_code_formula_computes_the_function():
 
     formula = lines(traced(g, 2.0, 5.0), notation="code")[0].partition(" = ")[2]
     assert eval(formula, {"x": 2.0, "y": 5.0}) == pytest.approx(g(2.0, 5.0))
+
+
+def test_indexing_comparisons_and_constants_read_as_they_were_written():
+    log = traced(lambda x: (((x + 1)[1:] > 0) * x[0]).sum() + 0.001, [2.0, 3.0])
+    formula = lines(log, notation="code", number_format=".1f")[0]
+    assert formula == "f(x) = sum(((x + 1)[1:] > 0) * x[0]) + 0.001"
+
+
+def test_a_compound_exponent_is_bracketed_in_text():
+    assert "∂v₁/∂x = 3 · x^(3 − 1) = 3 · 2^(3 − 1) = 12" in lines(traced(lambda x: x**3, 2.0))
+
+
+def test_the_unused_branch_of_where_is_worked_through_to_its_nan():
+    text = "\n".join(lines(traced(lambda x: torch.where(x > 0, x.sqrt(), 0.0), 0.0)))
+    assert "= 0 · ∞ = NaN" in text
+    assert "no formula" not in text
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (50_000,)])
+def test_a_softmax_too_large_for_one_jacobian_shows_its_number(shape):
+    log = tl.trace(lambda x: x.softmax(-1).square().sum(), torch.ones(shape), backward=True)
+    assert "no formula is known for softmax" in repr(tl.explain(log))
+
+
+def test_a_selection_names_parameters_from_their_common_module():
+    model = nn.Sequential(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)))
+    text = lines(tl.trace(model, torch.ones(1)), only=tl.in_module("0.1"), notation="code")
+    assert text[0] == "v1 = weight @ linear_1_1 + bias"
 
 
 def test_operand_numbers_and_boundaries():

@@ -65,7 +65,10 @@ def _assess(recording: Recording) -> GradientVerdict:
             headline += f", in the backward of {first.autograd_function}"
         if first.source and first.source.text:
             details.append(first.source.text)
-        if first.grad and not first.grad.nonfinite:
+        used = (document.ops[index] for index in (*first.parents, first.index))
+        if already := next((op for op in used if op.nonfinite), None):
+            details.append(f"{already.label} was already not finite in the forward pass")
+        elif first.grad and not first.grad.nonfinite:
             details.append(
                 f"{first.label} received a finite gradient and its derivative spoiled it"
             )
@@ -74,6 +77,8 @@ def _assess(recording: Recording) -> GradientVerdict:
         headline = "NaN or infinite gradient, from a step that was not recorded"
     elif not any(op.grad and op.device != "meta" for op in document.ops):
         headline = "Gradients were not checked: no recorded op has gradient values"
+    elif document.failure:
+        return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", (), ())
     else:
         quiet = [op.label for op in document.ops if op.grad and op.grad.nonfinite]
         headline = f"Gradients are finite{' where it matters' if quiet else ''}"

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from torchlens_nb.analysis.explain import steps_of
-from torchlens_nb.analysis.explain_notation import Notation, Writer
+from torchlens_nb.analysis.explain.author import steps_of
+from torchlens_nb.analysis.explain.notation import Notation, Writer
 from torchlens_nb.cards.explain import asset, explain_html, explain_text
 from torchlens_nb.export.files import write_text
 from torchlens_nb.export.page import render_page

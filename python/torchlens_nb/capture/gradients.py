@@ -97,7 +97,8 @@ class GradientCapture:
         if not loss.requires_grad:
             raise UsageError(
                 "backward= needs a scalar that depends on a parameter or a float input, but this "
-                "one has no gradient; look for detach, no_grad or frozen parameters"
+                "one has no gradient; look for integer inputs, detach, no_grad or frozen "
+                "parameters"
             )
         if self._shared:
             # A custom function may call backward itself, which `autograd.grad` does not allow.

@@ -7,8 +7,8 @@ an untrusted notebook. The style sheet and the script only add the switches and 
 from html import escape
 from importlib.resources import files
 
-from torchlens_nb.analysis.explain import Card, Equation, Steps, Term
-from torchlens_nb.analysis.explain_notation import Phrase, Role, Run
+from torchlens_nb.analysis.explain.notation import Phrase, Role, Run
+from torchlens_nb.analysis.explain.steps import Card, Equation, Steps, Term
 
 # For each role: its name, its tint, a line that tells it apart without colour, and its meaning.
 ROLES: dict[Role, tuple[str, str, str, str]] = {

@@ -1,9 +1,9 @@
-"""A small computation as a worked example: each op forward, then each adjoint backward."""
+"""Writes the cards of a worked example from a recording."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 
@@ -18,9 +18,10 @@ from torchlens_nb.analysis.contributions import (
     quantity_of,
     uses_of,
 )
-from torchlens_nb.analysis.explain_match import match_rule
-from torchlens_nb.analysis.explain_notation import Phrase, Role, Writer, atom, call, join
-from torchlens_nb.analysis.explain_rules import GLOSSARY, letters_of
+from torchlens_nb.analysis.explain.match import match_rule
+from torchlens_nb.analysis.explain.notation import Phrase, Role, Writer, atom, call, join, subscript
+from torchlens_nb.analysis.explain.rules import GLOSSARY, letters_of
+from torchlens_nb.analysis.explain.steps import Card, Equation, Steps, Term
 from torchlens_nb.analysis.replay import operand_value
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
@@ -32,47 +33,14 @@ MAX_TERMS = 12
 # Past this many characters a subformula keeps its name, or reuse would double it at every step.
 MAX_INLINED = 100
 
-# The sides of a chain of equalities.
-Equation = tuple[Phrase, ...]
 Share = tuple[Kind, torch.Tensor | None]
 
+_COMPARISONS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _NOTES: dict[Kind, str] = {
     "stop": "stop-gradient: nothing passes back",
     "unused": "does not lead to the loss",
     "custom": "no formula is known; this is what the other uses leave of the adjoint",
 }
-
-
-@dataclass
-class Term:
-    """One use of a quantity, with its local derivative (if known) and its contribution."""
-
-    caption: str
-    local: Equation
-    contribution: Equation
-    note: str = ""
-
-
-@dataclass
-class Card:
-    key: str
-    caption: str
-    equation: Equation
-    tags: list[str] = field(default_factory=list)
-    note: str = ""
-    terms: list[Term] = field(default_factory=list)
-    # The keys of the cards whose numbers go straight into this adjoint.
-    needs: set[str] = field(default_factory=set)
-
-
-@dataclass
-class Steps:
-    name: str
-    formulas: list[Equation]
-    given: list[Card]
-    forward: list[Card]
-    backward: list[Card]
-    notes: list[str]
 
 
 def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, both: bool) -> Steps:
@@ -96,10 +64,10 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
             f"these ops read {len(given):,} tensors; choose fewer with only=<selector>"
         )
 
-    author = _Author(recording, writer, given, ops)
+    author = _Author(recording, writer, given, ops, whole=chosen is None)
     steps = Steps(
         document.name,
-        author.formulas(whole=chosen is None),
+        author.formulas(),
         [author.given_card(quantity) for quantity in given],
         [author.primal_card(op) for op in ops],
         [],
@@ -110,7 +78,7 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
     elif both:
         # Inputs and boundaries get a card even with no gradient, to say why there is none.
         always = inputs + [Quantity("op", op.index) for op in ops if _is_boundary(recording, op)]
-        order = [q for q in (*made[::-1], *given) if q in always or q.record(recording).grad]
+        order = [q for q in reversed(given + made) if q in always or q.record(recording).grad]
         steps.backward = [author.adjoint_card(quantity) for quantity in order]
     if chosen is not None:
         total = sum(op.kind in ("op", "opaque") for op in document.ops)
@@ -126,9 +94,17 @@ class _Author:
     """Holds the names of the quantities, and writes the cards with them."""
 
     def __init__(
-        self, recording: Recording, writer: Writer, given: list[Quantity], ops: list[OpRecord]
+        self,
+        recording: Recording,
+        writer: Writer,
+        given: list[Quantity],
+        ops: list[OpRecord],
+        whole: bool,
     ) -> None:
-        self.recording, self.writer, self.ops = recording, writer, ops
+        self.recording, self.writer, self.ops, self.whole = recording, writer, ops, whole
+        # The parameters of a selection are named from the module that holds them all.
+        addresses = [recording.document.params[at].address for kind, at in given if kind == "param"]
+        self.prefix = "" if whole else _common_module(addresses)
         self.matches = {op.index: match_rule(recording, op) for op in ops}
         self.names: dict[Quantity, str] = {}
         letter = "v"
@@ -142,15 +118,18 @@ class _Author:
             return self.names[quantity]
         record = quantity.record(self.recording)
         if not isinstance(record, OpRecord):
-            return record.address
+            return record.address.removeprefix(self.prefix)
         return record.name if record.kind == "input" and record.name else record.label
 
-    def formulas(self, whole: bool) -> list[Equation]:
+    def formulas(self) -> list[Equation]:
         """Each result in terms of the inputs, and then the parts that were too long to put in."""
         document = self.recording.document
         inputs = [Quantity("op", op.index) for op in document.ops if op.kind == "input"]
-        head = call(document.name.strip("<>"), [atom(self.name(q), "primal") for q in inputs])
-        returned = [quantity_of(op.args[0]) for op in document.ops if op.kind == "output" and whole]
+        function = "f" if document.name.strip("<>") == "lambda" else document.name
+        head = call(function, [atom(self.name(q), "primal") for q in inputs])
+        returned = [
+            quantity_of(op.args[0]) for op in document.ops if op.kind == "output" and self.whole
+        ]
         inlined: dict[Quantity, Phrase] = {}
         results: list[Equation] = []
         parts: list[Equation] = []
@@ -290,6 +269,11 @@ class _Author:
             # `3 * x` reaches torch as `x * 3`.
             scaled = op.func == "mul" and not match.args["b"].is_tensor
             return self.writer.formula("b * a" if scaled else match.rule.primal, phrases)
+        operands = [write(arg) for arg in op.args[:MAX_TERMS]]
+        if op.func in _COMPARISONS and len(op.args) == 2:
+            return self.writer.comparison(operands[0], _COMPARISONS[op.func], operands[1])
+        if op.func == "getitem" and len(op.args) <= MAX_TERMS:
+            return subscript(operands[0], operands[1:])
         args = [
             a for a in op.args if a.name[0].isdigit() or (a.name[0] != "_" and a.text != "None")
         ]
@@ -308,10 +292,9 @@ class _Author:
         if arg.is_tensor:
             return atom(self.name(quantity_of(arg)), "primal")
         with suppress(ValueError):
+            # A constant is part of the formula, which `number_format` must not round to nothing.
             if "." in (arg.text or ""):
-                return self.writer.value(
-                    torch.tensor(float(arg.text or ""), dtype=torch.float64), "constant"
-                )
+                return self.writer.constant(float(arg.text or ""))
         return atom(arg.text or "", "constant")
 
     def _number(self, arg: Arg) -> Phrase:
@@ -325,6 +308,12 @@ class _Author:
         with suppress(ValueUnavailableError):
             return quantity.adjoint(self.recording)
         return None
+
+
+def _common_module(addresses: list[str]) -> str:
+    """The path of the module that holds them all, with its final dot."""
+    levels = zip(*(address.split(".")[:-1] for address in addresses), strict=False)
+    return "".join(f"{names[0]}." for names in takewhile(lambda n: len(set(n)) == 1, levels))
 
 
 def _is_boundary(recording: Recording, op: OpRecord) -> bool:

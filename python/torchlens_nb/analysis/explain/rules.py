@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 
+# Rules are checked cell by cell in float64, which is not worth it for a tensor past this size.
+MAX_CHECKED_CELLS = 1 << 22
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -33,7 +36,7 @@ def _unary(name: str, derivative: str) -> tuple[str, Rule]:
 
 
 _LINEAR = ("input", "weight", "bias")
-# A key may carry the number of dimensions of the first two operands, or an option of the call.
+# A key may carry the number of dimensions of the first two operands.
 RULES: dict[str, Rule] = {
     "add": Rule("a + b", ("1", "1")),
     "sub": Rule("a - b", ("1", "-1")),
@@ -54,6 +57,8 @@ RULES: dict[str, Rule] = {
     "gelu": Rule("a * cdf(a)", ("cdf(a) + a * pdf(a)",)),
     "silu": Rule("a * sigmoid(a)", ("sigmoid(a) * (1 + a * (1 - sigmoid(a)))",)),
     "softplus": Rule("log(1 + exp(a))", ("sigmoid(a)",)),
+    "where": Rule("where(a, b, c)", ("0", "a", "1 - a"), keywords=("condition", "input", "other")),
+    "softmax": Rule("softmax(a)", ("diag(y) - outer(y, y)",), ("g @ d",)),
     "mse_loss": Rule(
         "mean((a - b) ** 2)", ("2 * (a - b) / n", "2 * (b - a) / n"), keywords=("input", "target")
     ),
@@ -106,11 +111,22 @@ GLOSSARY = {
     "pdf": "the standard normal density",
 }
 
+
+def _diag(row: torch.Tensor) -> torch.Tensor:
+    if row.numel() ** 2 > MAX_CHECKED_CELLS:
+        raise RuntimeError("the Jacobian is too large to write out")
+    return row.flatten().diag()
+
+
 _FUNCTIONS: dict[str, Any] = {
     "T": lambda a: a.mT,
     "step": lambda a: (a > 0).to(a.dtype),
     "cdf": torch.special.ndtr,
     "pdf": lambda a: torch.exp(-(a**2) / 2) / math.sqrt(2 * math.pi),
+    "softmax": lambda a: a.softmax(-1),
+    "where": lambda a, b, c: torch.where(a != 0, b, c),
+    "diag": _diag,
+    "outer": lambda a, b: torch.outer(a.flatten(), b.flatten()),
     "elu": torch.nn.functional.elu,
 }
 

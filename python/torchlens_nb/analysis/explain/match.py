@@ -12,14 +12,18 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.analysis.explain_rules import Rule, evaluate, letters_of, rule_for
+from torchlens_nb.analysis.explain.rules import (
+    MAX_CHECKED_CELLS,
+    Rule,
+    evaluate,
+    letters_of,
+    rule_for,
+)
 from torchlens_nb.analysis.replay import operand_value
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 
-# Rules are checked cell by cell in float64, which is not worth it for a tensor past this size.
-MAX_CHECKED_CELLS = 1 << 22
 # What torch's modules pass for the options that the rules take at their defaults.
 _NEUTRAL = frozenset({"1", "1.0", "20", "20.0", "True", "False", "'none'", "'mean'"})
 _DEFAULTS = {"leaky_relu": Arg("negative_slope", text="0.01")}
@@ -94,9 +98,11 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
     operands = [*positional, *named, *([_DEFAULTS[op.func]] if op.func in _DEFAULTS else [])]
     count = len(set("abc") & letters_of(rule.primal))
     args = dict(zip("abc", operands[:count], strict=False))
-    reduces = op.func in ("sum", "mean")
     options = (arg for arg in given.values() if arg not in args.values())
-    if not reduces and any(arg.text not in _NEUTRAL for arg in options):
+    # The axis of a softmax is settled by the check of its result.
+    if op.func not in ("sum", "mean", "softmax") and any(
+        arg.text not in _NEUTRAL for arg in options
+    ):
         return None
     values = {letter: _wide(_value(recording, arg)) for letter, arg in args.items()}
     rule = rule_for(op.func, [value.dim() for value in values.values()]) or rule
@@ -108,7 +114,7 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
     cells = max(math.prod(op.shape), 1)
     values |= {"y": _wide(result), "n": torch.tensor(values["a"].numel() / cells).double()}
     over_axes = None
-    if reduces and (axes := _axes(op)):
+    if op.func in ("sum", "mean") and (axes := _axes(op)):
         reduced = getattr(values["a"], op.func)(axes, keepdim=True)
         over_axes, expected = reduced.shape, reduced.reshape(op.shape)
     else:

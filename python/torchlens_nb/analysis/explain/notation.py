@@ -3,7 +3,8 @@
 import ast
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ Notation = Literal["mathbook", "code"]
 Role = Literal["primal", "adjoint", "contribution", "local", "constant"]
 
 # How tightly an expression binds; a looser one gets brackets.
-SUM, PRODUCT, SIGN, POWER, ATOM = range(5)
+COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(6)
 # A tensor with more cells is shown by shape and norm.
 MAX_CELLS = 6
 
@@ -40,7 +41,11 @@ class Phrase(NamedTuple):
     binding: int = ATOM
 
     def __str__(self) -> str:
-        return "".join(f"^{run.text}" if run.raised else run.text for run in self.runs)
+        text = ""
+        for raised, runs in groupby(self.runs, key=lambda run: run.raised):
+            part = "".join(run.text for run in runs)
+            text += part if not raised else f"^({part})" if " " in part else f"^{part}"
+        return text
 
 
 def atom(text: str, role: Role | None = None) -> Phrase:
@@ -53,7 +58,15 @@ def join(*parts: Phrase | str, binding: int = ATOM) -> Phrase:
 
 
 def call(name: str, arguments: list[Phrase]) -> Phrase:
-    return join(f"{name}(", *[part for each in arguments for part in (", ", each)][1:], ")")
+    return join(f"{name}(", _listed(arguments), ")")
+
+
+def subscript(tensor: Phrase, indices: list[Phrase]) -> Phrase:
+    return join(_bracket(tensor, ATOM), "[", _listed(indices), "]")
+
+
+def _listed(phrases: list[Phrase]) -> Phrase:
+    return join(*[part for each in phrases for part in (", ", each)][1:])
 
 
 def _bracket(phrase: Phrase, least: int) -> Phrase:
@@ -100,6 +113,12 @@ class Writer:
         dense = value.to_dense()
         norm = torch.linalg.vector_norm(dense if dense.is_complex() else dense.float())
         return atom(f"⟨{shape}, norm {self._cells(norm.item())}⟩", role)
+
+    def constant(self, value: float) -> Phrase:
+        return atom(replace(self, number_format="g")._cells(value), "constant")
+
+    def comparison(self, left: Phrase, sign: str, right: Phrase) -> Phrase:
+        return join(_bracket(left, SUM), f" {sign} ", _bracket(right, SUM), binding=COMPARISON)
 
     def formula(self, text: str, names: Mapping[str, Phrase]) -> Phrase:
         return self._node(ast.parse(text, mode="eval").body, names)
