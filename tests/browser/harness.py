@@ -88,6 +88,9 @@ class Notebook(Tab):
     def __init__(self, browser, url, path, **options):
         super().__init__(browser, **options)
         self.path = path
+        # The size in bytes of each message from the server.
+        self.received = []
+        self.page.on("websocket", lambda socket: socket.on("framereceived", self._on_frame))
         self.page.goto(url)
         self.page.wait_for_function(
             """() => window.jupyterapp?.shell.currentWidget?.sessionContext
@@ -158,6 +161,9 @@ class Notebook(Tab):
         if not self.page.is_closed():
             self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
         super().close()
+
+    def _on_frame(self, payload):
+        self.received.append(len(payload))
 
     def _on_notebook(self, body, arg=None):
         call = f"((notebook) => {body})(jupyterapp.shell.currentWidget.content)"

@@ -5,6 +5,7 @@ import { ArrayViewer } from "../array/ArrayViewer";
 import { Canvas } from "../graph/Canvas";
 import { placeOf, type Shape } from "../graph/drawing";
 import { Inspector } from "../inspector/Inspector";
+import { OpSet } from "./opset";
 import { listed, overlaysOf } from "./overlays";
 import type { App } from "./state";
 import { Toolbar } from "./Toolbar";
@@ -48,7 +49,11 @@ export function Shell({ app }: { app: App }) {
           {app.plugins.map(({ Banner }, index) => Banner && <Banner key={index} />)}
           <div class="panes">
             <div class="stage">
-              <Breadcrumbs app={app} />
+              <div class="trail">
+                <Breadcrumbs app={app} />
+                <Cone app={app} name="Upstream" />
+                <Cone app={app} name="Downstream" />
+              </div>
               <Canvas app={app} />
               <Notices app={app} />
             </div>
@@ -80,6 +85,24 @@ function Breadcrumbs({ app }: { app: App }) {
         </button>
       ))}
     </nav>
+  );
+}
+
+/** Dims all that does not feed the selection, or is not fed by it. */
+function Cone({ app, name }: { app: App; name: "Upstream" | "Downstream" }) {
+  if (!app.selection.value) return null;
+  const { key, start, stop } = app.selection.value;
+  const title = `${name} of ${key}`;
+  const active = app.focus.value?.title === title;
+  const toggle = async () => {
+    const request = { type: "graph_cone", start, stop, upstream: name === "Upstream" };
+    const [bits] = active ? [] : (await app.source.peek().request(request)).buffers;
+    app.focus.value = bits && { ops: OpSet.fromBits(bits), title, mode: "dim" };
+  };
+  return (
+    <button type="button" aria-pressed={active} onClick={() => toggle().catch(app.report)}>
+      {name}
+    </button>
   );
 }
 

@@ -35,7 +35,7 @@ export interface Panel {
 /** What the array viewer is asked to show. */
 export interface ShownValue {
   source: Source;
-  target: { kind: "op" | "param" | "op_grad" | "param_grad"; index: number };
+  target: { kind: "op" | "param"; index: number };
   expression: string;
 }
 
@@ -48,6 +48,8 @@ export interface Plugin {
   Toolbar?: ComponentType;
   /** A strip above the graph. */
   Banner?: ComponentType;
+  /** In the inspector, above the value. */
+  Lead?: ComponentType<{ details: Details }>;
   /** In the inspector, below the facts. */
   Section?: ComponentType<{ details: Details }>;
   /** In the inspector, just above the array viewer. */

@@ -1,13 +1,14 @@
 /** Numbers and shapes as people read them. */
 
-function scaled(value: number, base: number, units: string[]): string {
-  const power = Math.floor(Math.log(Math.max(value, 1)) / Math.log(base) + 1e-9);
-  const step = Math.min(power, units.length - 1);
-  return `${step ? Number((value / base ** step).toPrecision(3)) : value}${units[step]}`;
+/** Three significant digits, in powers of 1,000, as on the cards. */
+function scaled(value: number, units: string[]): string {
+  const rounded = Number(value.toPrecision(3));
+  const step = Math.min(Math.floor(Math.log10(Math.max(rounded, 1)) / 3), units.length - 1);
+  return `${Number((rounded / 1000 ** step).toPrecision(3))}${units[step]}`;
 }
 
-export const count = (value: number) => scaled(value, 1000, ["", "K", "M", "G", "T", "P"]);
-export const bytes = (value: number) => scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
+export const count = (value: number) => scaled(value, ["", "K", "M", "G", "T", "P"]);
+export const bytes = (value: number) => scaled(value, [" B", " kB", " MB", " GB", " TB", " PB"]);
 export const shape = (sizes?: number[] | null) => (sizes ? sizes.join("×") || "scalar" : "");
 export const reason = (error: unknown) => (error instanceof Error ? error.message : String(error));
 

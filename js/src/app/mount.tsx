@@ -43,11 +43,15 @@ function followTheme(app: App, host: HTMLElement): void {
     probe.fillRect(0, 0, 1, 1);
     app.dark.value = (probe.getImageData(0, 0, 1, 1).data[1] ?? 0) > 140;
   };
-  // A transition is the one way to hear that an inherited colour changed.
-  host.style.transition = "color 1ms";
-  host.addEventListener("transitionend", update);
-  const shown = new ResizeObserver(update);
+  const [shown, restyled] = [new ResizeObserver(update), new MutationObserver(update)];
   shown.observe(host);
-  app.signal.addEventListener("abort", () => shown.disconnect());
+  restyled.observe(document.documentElement, { attributes: true });
+  restyled.observe(document.body, { attributes: true });
+  const { signal } = app;
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", update, { signal });
+  signal.addEventListener("abort", () => {
+    shown.disconnect();
+    restyled.disconnect();
+  });
   update();
 }

@@ -13,7 +13,7 @@ const BUILT_IN: Overlay[] = [
     name: "Output bytes",
     value: (node) => node.nbytes ?? 0,
     format: bytes,
-    note: "a box sums the results inside it",
+    note: "summed over a box; a view adds nothing",
   },
   {
     name: "FLOPs",
@@ -34,7 +34,6 @@ const BUILT_IN: Overlay[] = [
   },
 ];
 
-export const UNKNOWN = "url(#unknown)";
 const ZERO = "var(--tl-bg)";
 const tint = (colour: string, share: number) =>
   `color-mix(in srgb, ${colour} ${Math.round(share * 100)}%, var(--tl-bg))`;
@@ -57,15 +56,23 @@ export function overlaysOf(app: App): Overlay[] {
 
 /** The scale spans the `nodes` that are drawn closed, so that it always uses its whole range. */
 export function paint(overlay: Overlay, nodes: Node[]): Paint {
-  const unknown = { fill: UNKNOWN, text: "unknown" };
+  const unknown = { fill: "url(#unknown)", text: "unknown" };
+  const finished = (of: Paint["of"], legend: Paint["legend"]): Paint => {
+    if (nodes.some((node) => of(node) === unknown)) legend.push([unknown.fill, unknown.text]);
+    return { overlay, of, legend };
+  };
   if ("category" in overlay) {
     const fill = (name: string) => tint(overlay.categories[name] ?? ZERO, 0.4);
-    const names = Object.keys(overlay.categories);
+    const used = new Set(nodes.map((node) => overlay.category(node)));
+    const names = Object.keys(overlay.categories).filter((name) => used.has(name));
     const of = (node: Node) => {
       const name = overlay.category(node);
       return name === null ? unknown : { fill: fill(name), text: name };
     };
-    return { overlay, of, legend: names.map((name) => [fill(name), name]) };
+    return finished(
+      of,
+      names.map((name) => [fill(name), name]),
+    );
   }
   const values = nodes.map((node) => overlay.value(node) ?? 0).filter((v) => v > 0 && v < Infinity);
   const [low, high] = [Math.min(...values), Math.max(...values)];
@@ -83,5 +90,5 @@ export function paint(overlay: Overlay, nodes: Node[]): Paint {
     fill(mark),
     overlay.format(mark),
   ]);
-  return { overlay, of, legend };
+  return finished(of, legend);
 }

@@ -195,7 +195,8 @@ export class App {
 
   fit(readable = false): void {
     const drawing = this.drawing.peek();
-    if (drawing) this.camera.fit(drawing, readable);
+    const first = drawing?.shapes.find(({ inner }) => !inner);
+    if (drawing) this.camera.fit(drawing, readable ? first : undefined);
   }
 
   /** Makes a change to the picture, keeping `anchor` (or the selection) still on screen. */
@@ -294,8 +295,8 @@ export class App {
   }
 
   private showSelection(): boolean {
-    const shape = this.selectedShape.peek();
-    if (shape) this.camera.show(shape);
+    const [shape, drawing] = [this.selectedShape.peek(), this.drawing.peek()];
+    if (shape && drawing) this.camera.show(shape, drawing);
     return !!shape;
   }
 

@@ -2,10 +2,10 @@
 
 import { useComputed } from "@preact/signals";
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { overlaysOf, type Paint, paint, UNKNOWN } from "../app/overlays";
+import { overlaysOf, type Paint, paint } from "../app/overlays";
 import type { App } from "../app/state";
-import { contains } from "./camera";
-import { type Drawing, neighbour, placeOf } from "./drawing";
+import { neighbour, placeOf } from "./drawing";
+import { Minimap } from "./Minimap";
 import { Picture } from "./Picture";
 
 export function Canvas({ app }: { app: App }) {
@@ -39,12 +39,12 @@ export function Canvas({ app }: { app: App }) {
         onClick={() => app.pick(undefined)}
       >
         <div class="layer" ref={layer}>
-          {drawing && <Picture app={app} drawing={drawing} paint={painted} />}
+          <div>{drawing && <Picture app={app} drawing={drawing} paint={painted} />}</div>
         </div>
       </div>
       <div class="hint">{hint}</div>
       {painted && <Legend paint={painted} />}
-      {drawing && <Minimap app={app} drawing={drawing} />}
+      {drawing && <Minimap camera={camera} drawing={drawing} />}
     </div>
   );
 }
@@ -56,7 +56,7 @@ function onKey(app: App, key: string): boolean {
     const to = from ? neighbour(drawing, from, key) : drawing.shapes[1];
     if (to) {
       app.pick(placeOf(to.node));
-      app.camera.show(to);
+      app.camera.show(to, drawing);
     }
   } else if (key === "Enter" || key === " ") {
     if (from?.node.scope) app.toggle(from.node);
@@ -74,7 +74,7 @@ function Legend({ paint: { overlay, legend } }: { paint: Paint }) {
   return (
     <div class="legend">
       <b>{overlay.name}</b>
-      {[...legend, [UNKNOWN, "unknown"]].map(([fill, text]) => (
+      {legend.map(([fill, text]) => (
         <div key={text}>
           <svg width="18" height="12" aria-hidden="true">
             <rect x="0.5" y="0.5" width="17" height="11" rx="3" style={{ fill }} />
@@ -83,52 +83,6 @@ function Legend({ paint: { overlay, legend } }: { paint: Paint }) {
         </div>
       ))}
       {overlay.note && <span class="muted">{overlay.note}</span>}
-    </div>
-  );
-}
-
-const MAP = { width: 84, height: 130 };
-
-function Minimap({ app, drawing }: { app: App; drawing: Drawing }) {
-  const { camera } = app;
-  // A very tall picture is squeezed, since at its true proportions it would be a line.
-  const scaleY = Math.min(MAP.height / drawing.height, MAP.width / drawing.width);
-  const scaleX = Math.max(scaleY, 36 / drawing.width);
-  const drag = (event: PointerEvent) => {
-    if (!event.buttons) return;
-    const { left, top } = (event.currentTarget as Element).getBoundingClientRect();
-    const [x, y] = [(event.clientX - left) / scaleX, (event.clientY - top) / scaleY];
-    camera.moveTo({ ...camera.centre.peek(), x, y });
-  };
-  // These follow the camera as signals, so that panning renders nothing again.
-  const view = useComputed(() => {
-    const { x, y, width, height } = camera.window.value;
-    return `M${x},${y}h${width}v${height}h${-width}z`;
-  });
-  const state = useComputed(() => {
-    const whole = app.drawing.value;
-    return whole && contains(camera.window.value, whole, -16) ? "minimap idle" : "minimap";
-  });
-  return (
-    <div class={state}>
-      <svg
-        width={drawing.width * scaleX}
-        height={drawing.height * scaleY}
-        aria-label="Minimap"
-        onPointerDown={drag}
-        onPointerMove={drag}
-      >
-        <g transform={`scale(${scaleX || 1},${scaleY || 1})`}>
-          {drawing.shapes.slice(1).map(({ node, x, y, width, height, inner }) => (
-            <rect
-              key={node.scope || node.start}
-              class={inner ? "open" : node.health}
-              {...{ x, y, width, height }}
-            />
-          ))}
-          <path class="window" d={view} />
-        </g>
-      </svg>
     </div>
   );
 }

@@ -69,7 +69,7 @@ function NodeView({ app, shape, paint }: Props) {
       class={classes(
         "node",
         roleOf(node),
-        inner ? `open ${depth % 2 ? "odd" : "even"}` : node.health,
+        inner ? classes("open", depth % 2 === 0 && "even") : node.health,
         painted && "painted",
         shape === app.selectedShape.value && "selected",
         focus && !focus.ops.has(node.start, node.stop) && "dim",
@@ -103,6 +103,11 @@ function NodeView({ app, shape, paint }: Props) {
           </tspan>
         </text>
       )}
+      {shape.asides?.map(({ text, x, y, left }) => (
+        <text key={x} class={classes("aside", left && "left")} x={x} y={y + 3.5}>
+          {text}
+        </text>
+      ))}
       {node.scope && (
         <g class="toggle" onClick={(event) => event.detail < 2 && toggle(event)}>
           <title>{inner ? "Close" : "Open"}</title>
@@ -128,7 +133,7 @@ function NodeView({ app, shape, paint }: Props) {
 }
 
 function Wires({ app, shape }: Props) {
-  const { x, y, inner, depth } = shape;
+  const { x, y, inner } = shape;
   if (!inner) return null;
   const [focus, chosen, selected] = [app.focus.value, app.edge.value, app.selection.value];
   const at = (position: number) => inner.placed.find((each) => each.position === position);
@@ -159,13 +164,14 @@ function Wires({ app, shape }: Props) {
     },
   });
   const wires = inner.wires.filter(({ link }) => focus?.mode !== "only" || !isDim(link));
-  const nameOf = (position: number) => at(position)?.node.title ?? "outside";
+  const ends = (link: Link) =>
+    [link.from, link.to].map((position) => at(position)?.node.title ?? link.outside).join(" → ");
 
   return (
-    <g transform={`translate(${x},${y})`} class={depth ? (depth % 2 ? "odd" : "even") : ""}>
+    <g transform={`translate(${x},${y})`}>
       {wires.map(({ link, path, tip, whole }, index) => (
         <g key={index} {...wire(link)}>
-          {whole && <title>{`${link.label}, ${nameOf(link.from)} → ${nameOf(link.to)}`}</title>}
+          <title>{`${link.label}, ${ends(link)}`}</title>
           {whole && isLit(link) && <path class="line far" d={whole} />}
           <path class="reach" d={path} />
           <path class="line" d={path} />

@@ -6,8 +6,11 @@ import { type D3ZoomEvent, zoom, zoomIdentity, zoomTransform } from "d3-zoom";
 import type { Rect } from "./layout";
 
 const [MIN_ZOOM, MAX_ZOOM] = [0.01, 3];
-const READABLE_ZOOM = 0.72;
+// Text reads well at the first. Down to the second, seeing the whole is worth the squint.
+const [READABLE_ZOOM, LEGIBLE_ZOOM] = [0.85, 0.64];
 const MARGIN = 12;
+// About two rows.
+const CONTEXT = 110;
 const limited = (zoom: number) => Math.min(MAX_ZOOM, Math.max(MIN_ZOOM, zoom));
 
 export interface Centre {
@@ -54,7 +57,9 @@ export class Camera {
     const stop = effect(() => {
       const { x, y } = this.window.value;
       const k = this.centre.value.zoom;
-      layer.style.transform = `translate(${Math.round(-x * k)}px,${Math.round(-y * k)}px) scale(${k})`;
+      // Only a change of scale paints the picture again. Panning slides what is already painted.
+      layer.style.transform = `translate(${Math.round(-x * k)}px,${Math.round(-y * k)}px)`;
+      (layer.firstElementChild as HTMLElement).style.scale = `${k}`;
       const known = zoomTransform(surface);
       if (Math.hypot(known.x + x * k, known.y + y * k, known.k - k) > 1e-6) {
         gestures.transform(select(surface), zoomIdentity.scale(k).translate(-x, -y));
@@ -77,25 +82,32 @@ export class Camera {
     this.centre.value = { x: x + dx, y: y + dy, zoom: limited(zoom * factor) };
   }
 
-  /** Shows all of `rect`; or with `readable`, as much of its top as can still be read. */
-  fit(rect: Rect, readable = false): void {
+  /** Shows all of the picture; or, given its `first` node, as much from there as can be read. */
+  fit(whole: Rect, first?: Rect): void {
     this.whenSized((width, height) => {
-      const whole = Math.min(1.1, (width - MARGIN) / rect.width, (height - MARGIN) / rect.height);
-      const zoom = readable ? Math.max(whole, READABLE_ZOOM) : whole;
-      const y = rect.y + Math.min(rect.height, (height - MARGIN) / zoom) / 2;
-      this.moveTo({ x: rect.x + rect.width / 2, y, zoom });
+      const all = Math.min(1.1, (width - MARGIN) / whole.width, (height - MARGIN) / whole.height);
+      const zoom = first && all < LEGIBLE_ZOOM ? READABLE_ZOOM : all;
+      const middle = first && zoom * whole.width > width ? first : whole;
+      const y = Math.min(whole.height, (height - MARGIN) / zoom) / 2;
+      this.moveTo({ x: middle.x + middle.width / 2, y, zoom });
     });
   }
 
-  /** Centres on `rect` at a readable size, unless it can be read where it is. */
-  show(rect: Rect & { parent?: Rect }): void {
+  /** Centres on `rect` at a readable size, unless it and its neighbours can be read as they are. */
+  show(rect: Rect & { parent?: Rect }, whole: Rect): void {
     this.whenSized((width, height) => {
-      const zoom = Math.max(this.centre.peek().zoom, READABLE_ZOOM);
-      if (zoom === this.centre.peek().zoom && contains(this.window.peek(), rect, MARGIN)) return;
-      const y = rect.y + Math.min(rect.height, (0.8 * height) / zoom) / 2;
+      const now = this.centre.peek().zoom;
+      const top = Math.max(rect.y - CONTEXT, MARGIN);
+      const bottom = Math.min(rect.y + rect.height + CONTEXT, whole.height - MARGIN);
+      const around = { ...rect, y: top, height: bottom - top };
+      if (now >= LEGIBLE_ZOOM && contains(this.window.peek(), around)) return;
+      const zoom = Math.max(now, READABLE_ZOOM);
+      const half = height / zoom / 2;
+      const y = rect.y + Math.min(rect.height / 2, 0.8 * half);
       // The box around it is worth seeing whole, if it fits.
       const framed = rect.parent && rect.parent.width * zoom < width ? rect.parent : rect;
-      this.moveTo({ x: framed.x + framed.width / 2, y, zoom });
+      const within = Math.max(half, Math.min(y, whole.height - half));
+      this.moveTo({ x: framed.x + framed.width / 2, y: within, zoom });
     });
   }
 

@@ -8,12 +8,13 @@
 
 import type { Node, Scope } from "../generated/graph/schema";
 import { type Link, linksOf, OUTSIDE, type Presence, rowsOf, weightsOf } from "./links";
-import { HEADER, headerWidth, labelWidth, sizeOf } from "./measure";
+import { clip, HEADER, headerWidth, labelWidth, sizeOf } from "./measure";
 import { type Cell, type Pin, type Step, straighten, untangle, xOf } from "./rows";
 
 const PADDING = 22;
 const LABEL_HEIGHT = 18;
 const ARROW_SPACING = 14;
+const STUB = 15;
 
 export type Point = [x: number, y: number];
 
@@ -28,6 +29,15 @@ export interface Placed extends Rect {
   node: Node;
   position: number;
   inner?: Layout;
+  asides?: Aside[];
+}
+
+/** Says, beside a stub, where far links come from or go to. It is placed from its node's corner. */
+interface Aside {
+  text: string;
+  x: number;
+  y: number;
+  left: boolean;
 }
 
 export interface Wire {
@@ -78,8 +88,10 @@ export function layOut(
     if (presence[position] !== "shown") return;
     const inner = inners[position];
     const { width, height } = inner ?? sizeOf(node, labelsWidth(tensorsOf(near, position)));
-    const cell = { row: rows[position] ?? 0, width, x: position };
-    placed.set(position, { node, position, inner, x: 0, y: 0, width, height, cell });
+    const asides = asidesOf(scope, links, { node, position, inner, x: 0, y: 0, width, height });
+    const margin = inner ? 0 : Math.max(0, ...asides.map(({ text }) => labelWidth(text)));
+    const cell = { row: rows[position] ?? 0, width: width + 2 * margin, x: position };
+    placed.set(position, { node, position, inner, asides, x: 0, y: 0, width, height, cell });
   });
   const nodes = [...placed.values()];
   const last = Math.max(0, ...nodes.map(({ cell }) => cell.row)) + 1;
@@ -129,6 +141,29 @@ export function layOut(
     inlets: inlets.map(({ link, start }) => ({ ops: link.sent, x: xOf(start) })),
     outlets: outlets.map(({ link, end }) => ({ ops: link.edge.ops, x: xOf(end) })),
   };
+}
+
+function asidesOf(scope: Scope, links: Link[], at: Placed): Aside[] {
+  const { position, inner, width, height } = at;
+  const arriving = links.filter(({ far, to }) => far && to === position);
+  const leaving = links.filter(({ far, from }) => far && from === position);
+  const named = (own: Link[], end: "from" | "to") => {
+    const names = new Set(own.map((link) => scope.nodes[link[end]]?.title ?? link.outside));
+    return clip([...names][0] ?? "") + (names.size > 1 ? ` +${names.size - 1}` : "");
+  };
+  let asides = [
+    { text: named(arriving, "from"), x: -STUB, y: height / 2, left: true },
+    { text: named(leaving, "to"), x: width + STUB, y: height / 2, left: false },
+  ];
+  if (inner) {
+    // The text goes on the side that faces away from the other wires.
+    const xs = arriving.flatMap(({ edge }) => portsOf(at, "inlets", edge.ops));
+    const left = inner.inlets.every(({ x }) => x >= Math.min(...xs));
+    const text = named(arriving, "from");
+    const x = left ? Math.min(...xs) - 7 : Math.max(...xs) + 7;
+    asides = x + (left ? 0 : labelWidth(text)) < width ? [{ text, x, y: -8, left }] : [];
+  }
+  return asides.filter(({ text }) => text);
 }
 
 /** Where these tensors cross the border of an open box, from its left side. */
@@ -224,7 +259,9 @@ function wireOf(route: Route, placed: Map<number, Placed>, bands: Band[]): Wire 
     fan(end, to, "inlets", link.edge.ops),
   ];
   const [startY, endY] = [from ? from.y + from.height : 0, band(through.length + 1).top];
-  let path = starts.map((x) => `M${x},${startY}V${band(0).bottom}`).join("");
+  // Under a closed node the line breaks off, to leave room for the shape.
+  const gap = from && !from.inner ? `v3m0,${LABEL_HEIGHT - 4}` : "";
+  let path = starts.map((x) => `M${x},${startY}${gap}V${band(0).bottom}`).join("");
   stops.slice(1).forEach((xs, step) => {
     const [y0, y1] = [band(step).bottom, band(step + 1).top - 5];
     const down = step === through.length ? endY : band(step + 1).bottom;
@@ -255,7 +292,9 @@ function stubsOf(link: Link, placed: Map<number, Placed>, width: number, height:
     const xs = (at.inner ? ports : [side * at.width]).map((x) => at.x + x);
     const y = at.y + at.height * (at.inner ? side : 0.5);
     const ring = `a2.5,2.5 0 1 0 ${5 * dx},${5 * dy}a2.5,2.5 0 1 0 ${-5 * dx},${-5 * dy}`;
-    for (const x of xs) path += `M${x},${y}l${6 * dx},${6 * dy}${ring}`;
+    // Where an open box has no port for it, the stub is inside, at the op itself.
+    const inside = at.inner && ports[0] === at.width - PADDING / 2;
+    for (const x of inside ? [] : xs) path += `M${x},${y}l${6 * dx},${6 * dy}${ring}`;
     return [(xs[0] ?? 0) + 11 * dx, y + 11 * dy];
   };
   const [x0, y0] = stub(placed.get(link.from), 1, link.sent);

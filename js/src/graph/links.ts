@@ -16,6 +16,7 @@ export interface Link {
   sent: number[];
   label: string;
   far: boolean;
+  outside: string;
 }
 
 export function linksOf(scope: Scope, presence: Presence[]): Link[] {
@@ -38,6 +39,7 @@ export function linksOf(scope: Scope, presence: Presence[]): Link[] {
         sent: first.ops,
         label: first.label,
         far,
+        outside: first.outside ?? edge.outside ?? "",
       });
     }
   }

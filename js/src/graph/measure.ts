@@ -4,7 +4,8 @@ import type { Node } from "../generated/graph/schema";
 
 export const HEADER = 28;
 export const TOGGLE = 22;
-const FAMILY = 'system-ui, "Segoe UI", Helvetica, Arial, sans-serif';
+// These three have the same widths, so a saved view or picture holds on another machine.
+const FAMILY = 'Helvetica, Arial, "Liberation Sans", sans-serif';
 const MAX_CHARACTERS = 36;
 
 let context: OffscreenCanvasRenderingContext2D | null = null;

@@ -3,8 +3,8 @@
 import { download } from "../app/download";
 
 const STYLES = (
-  "fill stroke stroke-width stroke-dasharray stroke-linejoin opacity paint-order " +
-  "font-family font-size font-weight text-anchor"
+  "fill stroke stroke-width stroke-dasharray stroke-linejoin opacity " +
+  "font-family font-size font-style font-weight text-anchor"
 ).split(" ");
 // Browsers refuse a canvas that is much larger.
 const MAX_SIDE = 16_000;

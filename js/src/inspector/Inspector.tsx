@@ -1,10 +1,9 @@
 /** The side bar's first tab: the selection's value and record, or else the model's totals. */
 
 import type { ShownValue } from "../app/feature";
-import { OpSet } from "../app/opset";
 import type { App } from "../app/state";
 import { ArrayViewer } from "../array/ArrayViewer";
-import type { Details, Place } from "../generated/graph/schema";
+import type { Details } from "../generated/graph/schema";
 import { Copy, Facts } from "./parts";
 import { NonFinite, Record, tensorText, totals } from "./Record";
 
@@ -23,17 +22,20 @@ export function Inspector({ app }: { app: App }) {
       {overview && (!place || atFault) && (
         <p class={`verdict ${overview.status}`}>{overview.headline}</p>
       )}
-      <h2>{title}</h2>
-      <div class="muted">
-        {details
-          ? [kind, record && tensorText(record)].filter(Boolean).join(" · ")
-          : place && node?.subtitle}
-      </div>
+      <header>
+        <h2>{title?.split(/(?<=\.)/).flatMap((part, at) => [part, <wbr key={at} />])}</h2>
+        <span class="muted">
+          {details
+            ? [kind, record && tensorText(record)].filter(Boolean).join(" · ")
+            : place && node?.subtitle}
+        </span>
+      </header>
       {error && <p class="error">{error}</p>}
-      {place && <Actions app={app} place={place} details={details} />}
       {details ? (
         <>
+          <Copy text={expressionFor(app, details)} />
           <NonFinite app={app} details={details} />
+          {app.plugins.map(({ Lead }, at) => Lead && <Lead key={at} details={details} />)}
           <Value app={app} details={details} />
           <Record app={app} details={details} />
           {app.plugins.map(({ Section }, at) => Section && <Section key={at} details={details} />)}
@@ -42,33 +44,6 @@ export function Inspector({ app }: { app: App }) {
         node?.scope && <Facts rows={totals(node)} />
       )}
       {!place && <Help />}
-    </div>
-  );
-}
-
-function Actions({ app, place, details }: { app: App; place: Place; details?: Details }) {
-  const cone = (name: "Upstream" | "Downstream") => {
-    const title = `${name} of ${place.key}`;
-    const active = app.focus.value?.title === title;
-    const { start, stop } = place;
-    const toggle = async () => {
-      const request = { type: "graph_cone", start, stop, upstream: name === "Upstream" };
-      const [bits] = active ? [] : (await app.source.peek().request(request)).buffers;
-      app.focus.value = bits && { ops: OpSet.fromBits(bits), title, mode: "dim" };
-    };
-    return (
-      <button type="button" aria-pressed={active} onClick={() => toggle().catch(app.report)}>
-        {name}
-      </button>
-    );
-  };
-  return (
-    <div class="actions">
-      {details && <Copy text={expressionFor(app, details)} />}
-      <span class="cones">
-        {cone("Upstream")}
-        {cone("Downstream")}
-      </span>
     </div>
   );
 }
@@ -115,6 +90,7 @@ function Help() {
           ["Double click", "open or close a box"],
           ["Drag, scroll", "pan and zoom"],
           ["Arrow keys", "follow the edges"],
+          ["A ring", "a long edge; select to see it"],
         ]}
       />
     </div>

@@ -14,6 +14,8 @@ interface Props {
 export const tensorText = (record: OpRecord | ParamRecord) =>
   [shape(record.shape), record.dtype, record.device].filter(Boolean).join(" · ");
 
+const shard = (placements?: string) => placements && `${placements}; this is the local shard`;
+
 function Link({ app, to, text }: { app: App; to: string | number; text?: string }) {
   return (
     <button type="button" class="link" onClick={() => app.select(to)}>
@@ -119,7 +121,8 @@ export function Record({ app, details }: Props) {
       ],
       ["Intervention", op.intervention],
       ["Autograd function", op.autograd_function],
-      ["Placements", op.placements],
+      ["Placements", shard(op.placements)],
+      ["Collective", op.collective && "communicates with other ranks"],
       ["Layout", op.layout],
       ["Size", op.shape && bytes(op.nbytes ?? 0)],
       ["FLOPs", !op.kind && (op.flops == null ? "no formula" : count(op.flops))],
@@ -142,7 +145,7 @@ export function Record({ app, details }: Props) {
       ["Size", bytes(param.nbytes ?? 0)],
       ["Trainable", param.requires_grad ? "yes" : "no"],
       ["Tied to", param.aliases?.join(", ")],
-      ["Placements", param.placements],
+      ["Placements", shard(param.placements)],
     ];
   }
   return (

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
-from torchlens_nb.capture.tensors import bytes_of, name_of, shape_of, value_of
+from torchlens_nb.capture.tensors import describe_value, value_of
 from torchlens_nb.explorer.compare_widget import CompareExplorer
-from torchlens_nb.explorer.widget import MAX_MESSAGE_BYTES, Explorer
+from torchlens_nb.explorer.widget import Explorer
+from torchlens_nb.handles import base
 from torchlens_nb.handles.base import Handle, root_name
 from torchlens_nb.handles.comparison import Comparison
 from torchlens_nb.handles.module import Module
@@ -27,18 +28,17 @@ def explore(
     target: object,
     *,
     tokens: Iterable[object] | None = None,
-    height: int = 620,
-    max_message_bytes: int = MAX_MESSAGE_BYTES,
+    height: int | None = None,
+    max_message_bytes: int | None = None,
 ) -> Explorer:
     """Opens the explorer on a trace, an op, a module, a parameter, a comparison or an array.
 
     `tokens` label every axis of their length. The widget keeps the trace alive until `close()`.
+    `height` and `max_message_bytes` come from `%config TorchLens`, or are 620 pixels and 1 MiB.
     """
-    options: dict[str, Any] = {
-        "tokens": tokens,
-        "height": height,
-        "max_message_bytes": max_message_bytes,
-    }
+    given = {"tokens": tokens, "height": height, "max_message_bytes": max_message_bytes}
+    options: dict[str, Any] = base.explorer_settings()
+    options |= {name: value for name, value in given.items() if value is not None}
     if isinstance(target, torch.Tensor | np.ndarray | np.generic):
         return Explorer(_recording_of(target), tensor=root_name(target) or "tensor", **options)
     if isinstance(target, Comparison):
@@ -69,8 +69,8 @@ def _key_of(handle: Handle) -> str | None:
 def _recording_of(array: torch.Tensor | np.ndarray | np.generic) -> Recording:
     """A recording whose only op is this array, which is shared and not copied."""
     value = value_of(array) if isinstance(array, torch.Tensor) else _as_tensor(array)
-    op = schema.OpRecord(0, "tensor", "input", 0, shape=shape_of(value), kind="input")
-    op.dtype, op.device, op.nbytes = name_of(value.dtype), name_of(value.device), bytes_of(value)
+    op = schema.OpRecord(0, "tensor", "input", 0, kind="input")
+    describe_value(op, value)
     document = schema.Document(
         schema=schema.SCHEMA_ID,
         name="tensor",

@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.graph.schema import OUTSIDE, Edge, Node
+from torchlens_nb.graph.outline import field_of
+from torchlens_nb.graph.schema import MAX_TEXT, OUTSIDE, Edge, Node
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, Shape
 
@@ -43,9 +44,21 @@ def edges_between(recording: Recording, nodes: Sequence[Node]) -> list[Edge]:
                 edge.state = "fault"
             elif not harmful.isdisjoint(bundle):
                 edge.state = "bad"
+            if OUTSIDE in (source, target):
+                edge.outside = _name_of(
+                    recording, ops[first if source == OUTSIDE else edge.consumer]
+                )
             edges.append(edge)
-    _mark_far(edges, len(nodes))
+    _mark_far(ops, edges, len(nodes))
     return edges
+
+
+def _name_of(recording: Recording, op: OpRecord) -> str:
+    if op.kind in ("input", "output"):
+        return field_of(op)[:MAX_TEXT]
+    name = recording.module_of(op).address.rpartition(".")[2]
+    returned = op.index in recording.document.calls[op.call].outputs
+    return name[:MAX_TEXT] if returned and name.isidentifier() else op.label
 
 
 def _bundles(ops: list[OpRecord], readers: dict[int, int], fault: int | None) -> list[list[int]]:
@@ -81,7 +94,7 @@ def _crossings(
     return crossings
 
 
-def _mark_far(edges: list[Edge], count: int) -> None:
+def _mark_far(ops: list[OpRecord], edges: list[Edge], count: int) -> None:
     rows = [1] * count
     for edge in sorted(edges, key=lambda edge: edge.target):
         if OUTSIDE not in (edge.source, edge.target):
@@ -103,10 +116,12 @@ def _mark_far(edges: list[Edge], count: int) -> None:
         origin = edge.source if edge.source != OUTSIDE else count + edge.ops[0]
         # Attention and a four-way `cat` have three long operands, and are no hubs.
         hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] >= HUB + (edge.target != OUTSIDE)
-        hub = hub and origin in drawn
+        # A cache on its way out would run beside all the rest of the block.
+        kept = edge.target == OUTSIDE and ops[edge.consumer].kind == "output"
+        aside = (hub or (kept and crossed(edge) >= HUB)) and origin in drawn
         # A cache that comes in holds other tensors for each block.
-        hub = (hub or (edge.source == OUTSIDE and len(fed) > HUB)) and crossed(edge) > 0
-        edge.far = edge.state != "fault" and (hub or crossed(edge) + 1 > budget)
+        aside = (aside or (edge.source == OUTSIDE and len(fed) > HUB)) and crossed(edge) > 0
+        edge.far = edge.state != "fault" and (aside or crossed(edge) + 1 > budget)
         if not edge.far:
             drawn.add(origin)
             budget -= crossed(edge) + 1

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import OpRecord
 
 MAX_WIDTH = 60
 # A scope that is too wide becomes at most this many groups.
@@ -39,6 +40,12 @@ def outline(recording: Recording, call: int) -> list[Part]:
         # In a loop such as `generate`, the steps only repeat once the ops between them are one.
         parts = _fold(recording, _gather(recording, parts, loose_ops=True))
     return _narrow(_gather(recording, parts, any(part.kind == "fold" for part in parts)))
+
+
+def field_of(op: OpRecord) -> str:
+    """The argument or the field of the result that an input or an output is part of."""
+    field = re.search(r"[^\W\d]\w*", op.name)
+    return field[0] if field else f"{op.kind}s"
 
 
 def _inner_calls(recording: Recording) -> list[list[int]]:
@@ -113,8 +120,7 @@ def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Pa
         if part.kind != "op" or part.call is not None:
             return None
         if op.kind in ("input", "output"):
-            field = re.search(r"[^\W\d]\w*", op.name)
-            return op.kind, field[0] if field else f"{op.kind}s"
+            return op.kind, field_of(op)
         return ("op", "") if loose_ops else None
 
     gathered: list[Part] = []

@@ -15,6 +15,8 @@ from torchlens_nb.records.schema import CallRecord, Document, ModuleRecord, OpRe
 ROOT = "0"
 # The end of an edge that lies beyond the scope.
 OUTSIDE = -1
+# Names are cut to this length.
+MAX_TEXT = 120
 
 NodeKind = Literal["op", "input", "output", "opaque", "failed", "module", "fold", "group"]
 NodeHealth = Literal["finite", "unchecked", "quiet", "bad"]
@@ -39,6 +41,7 @@ class Node(Struct, omit_defaults=True):
     # It only rearranges or hands on its operand.
     plumbing: bool = False
     params: int = 0
+    # New memory only, as on the card: a view adds nothing.
     nbytes: int = 0
     # None is unknown. `uncounted` ops have no formula and are missing from `flops`.
     flops: int | None = None
@@ -60,6 +63,8 @@ class Edge(Struct, omit_defaults=True):
     state: Literal["clean", "fault", "bad"] = "clean"
     # One of many long edges, such as a mask into every block. It is left out of the layout.
     far: bool = False
+    # What is at the end that lies beyond the scope.
+    outside: str = ""
 
 
 class Scope(Struct):

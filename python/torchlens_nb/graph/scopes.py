@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from math import prod
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.graph.edges import edges_between
+from torchlens_nb.graph.edges import edges_between, fault_of
 from torchlens_nb.graph.outline import Part, outline
-from torchlens_nb.graph.schema import ROOT, Node, Scope
+from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, Scope
 from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 
 # Ops that may copy, yet only rearrange. Views need no list: they alias their operand.
 REARRANGING = frozenset({"clone", "contiguous", "detach", "flatten", "reshape", "to", "type_as"})
-MAX_TEXT = 120
 
 
 def scope_of(recording: Recording, scope_id: str) -> Scope:
@@ -54,6 +53,9 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
 
     def relative(key: str) -> str:
         name = key.removeprefix(f"{around}.")
+        if around and name == key:
+            # It is shared, and has its address from somewhere else.
+            return re.sub(r"^.*\.(?=\D)", "", key)
         # A bare position says nothing, so it keeps the name of its container.
         return f"{around.rpartition('.')[2]}.{name}" if around and name[:1].isdigit() else name
 
@@ -113,15 +115,17 @@ def _measured(recording: Recording, node: Node) -> Node:
     used = {arg.param for op in ops for arg in op.args}
     params = [document.params[index] for index in used if index is not None]
     node.params = sum(prod(param.shape) for param in params if param.kind == "parameter")
-    node.nbytes = sum([op.nbytes for op in ops])
-    flops = [op.flops for op in ops if op.kind not in ("input", "output")]
+    made = [op for op in ops if op.kind not in ("input", "output")]
+    node.nbytes = sum([op.nbytes for op in made if op.aliases is None or op.mutates is not None])
+    flops = [op.flops for op in made if op.kind != "failed"]
     node.uncounted = flops.count(None)
     known = sum(filter(None, flops))
     node.flops = None if node.uncounted and not known else known
     node.absmax = max([op.absmax for op in ops if op.absmax is not None], default=None)
     checks = {op.check for op in ops}
-    failed = document.failure and node.start <= document.failure.op < node.stop
-    if failed or not verdict.harmful.isdisjoint(range(node.start, node.stop)):
+    span = range(node.start, node.stop)
+    fault = fault_of(recording)
+    if (fault is not None and fault in span) or not verdict.harmful.isdisjoint(span):
         node.health = "bad"
     elif "nonfinite" in checks:
         node.health = "quiet"

@@ -28,6 +28,7 @@ export interface Edge {
   label: string;
   state?: "bad" | "clean" | "fault";
   far?: boolean;
+  outside?: string;
 }
 
 /** What a file holds in place of a kernel. A very large graph comes without its records. */
