@@ -1,7 +1,7 @@
 """See inside any PyTorch model from a notebook cell.
 
 Each public name is imported when first used, so that a training script which only traces never
-loads the notebook stack, and a kernel which loads the extension does not wait for torch.
+loads the notebook stack.
 """
 
 from importlib import import_module
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torchlens_nb.bridge.torchlens import from_torchlens
     from torchlens_nb.capture.interventions import replace_with, scale, when, zero_ablate
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
+    from torchlens_nb.handles.findings import Health, Summary, Verification
+    from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
     from torchlens_nb.handles.param import Param
     from torchlens_nb.handles.trace import Trace
@@ -42,6 +44,8 @@ _HOMES = {
     "bridge.torchlens": "from_torchlens",
     "capture.interventions": "replace_with scale when zero_ablate",
     "extension": "load_ipython_extension unload_ipython_extension",
+    "handles.findings": "Health Summary Verification",
+    "handles.module": "Module",
     "handles.op": "Layer Op",
     "handles.param": "Param",
     "handles.trace": "Trace",
@@ -52,11 +56,12 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "FileFormatError", "KeyLookupError", "Layer", "Op", "Param", "Selector", "SpillError",
-    "TorchLensError", "TorchLensWarning", "Trace", "UsageError", "ValueUnavailableError",
-    "__version__", "compare", "explain", "explore", "export", "from_torchlens", "func",
-    "in_module", "label", "load", "load_ipython_extension", "module", "options", "record",
-    "replace_with", "scale", "trace", "unload_ipython_extension", "when", "where", "zero_ablate",
+    "FileFormatError", "Health", "KeyLookupError", "Layer", "Module", "Op", "Param", "Selector",
+    "SpillError", "Summary", "TorchLensError", "TorchLensWarning", "Trace", "UsageError",
+    "ValueUnavailableError", "Verification", "__version__", "compare", "explain", "explore",
+    "export", "from_torchlens", "func", "in_module", "label", "load", "load_ipython_extension",
+    "module", "options", "record", "replace_with", "scale", "trace", "unload_ipython_extension",
+    "when", "where", "zero_ablate",
 ]  # fmt: skip
 
 

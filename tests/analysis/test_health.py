@@ -190,3 +190,21 @@ def test_an_accelerator_is_read_once_a_window(monkeypatch):
 )
 def test_a_bad_cell_that_is_used_as_an_integer_is_harmful(use):
     assert tl.trace(lambda x: use(x.log().long()), X).health.first_bad.label == "log_1_1"
+
+
+@pytest.mark.parametrize("name", ["average", "side_loss"])
+def test_a_value_that_a_module_keeps_was_not_discarded(name):
+    def run(self, x, make):
+        setattr(self, name, make(x))
+        return x * 2
+
+    model = Net(run, average=nn.Buffer(torch.zeros(3, 3)))
+    assert tl.trace(model, X, torch.sqrt).health.first_bad.label == "sqrt_1_1"
+    assert tl.trace(model, X, masked).health.ok
+    assert tl.trace(model, X, lambda x: garbage()).health.ok
+
+
+def test_a_block_in_which_nothing_ran_has_no_verdict():
+    with tl.record() as log:
+        pass
+    assert log.health.ok is None

@@ -74,3 +74,16 @@ def test_skips_come_with_reasons():
     log = tl.trace(lambda x: torch.empty(2).copy_(x), torch.ones(2))
     assert log.verify().ok
     assert "1 skipped (1 uninitialised)" in str(log)
+
+
+def test_replay_ignores_the_callers_autocast():
+    log = tl.trace(torch.matmul, torch.randn(3, 3), torch.randn(3, 3))
+    with torch.autocast("cpu"):
+        assert log.verify().ok
+
+
+def test_a_parameter_that_was_converted_counts_as_changed():
+    model = nn.Linear(3, 3)
+    log = tl.trace(model, torch.ones(3))
+    model.double()
+    assert log.verify().mismatches[0].reason == "weight has changed since capture"

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import subprocess
+import sys
 from collections import deque, namedtuple
 
 import pytest
@@ -181,3 +183,24 @@ def test_keywords_that_clash_go_through_input_kwargs():
 def test_bad_arguments_name_themselves(keywords):
     with pytest.raises(tl.UsageError, match=next(iter(keywords))):
         tl.trace(torch.sin, torch.ones(1), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "flops"),
+    [
+        (nn.LSTM(3, 4, num_layers=2), [(5, 2, 3)], 2 * 10 * 16 * (3 + 4 + 4 + 4)),
+        (nn.GRU(3, 4, bidirectional=True), [(5, 3)], 2 * 5 * 12 * (3 + 4) * 2),
+        (nn.LSTMCell(3, 4), [(2, 3)], 2 * 2 * 16 * (3 + 4)),
+        (nn.Bilinear(3, 4, 5), [(2, 3), (2, 4)], 2 * 2 * 3 * 4 * 5),
+    ],
+)
+def test_flops_of_fused_layers(module, inputs, flops):
+    assert tl.trace(module, *map(torch.randn, inputs)).flops == flops
+
+
+def test_a_notebook_cell_is_named_as_the_notebook_names_it(tmp_path):
+    cells = (
+        "import torch, torchlens_nb as tl\nprint(tl.trace(torch.sin, torch.ones(1))[1].source)\n"
+    )
+    command = [sys.executable, "-m", "IPython", "--simple-prompt", f"--ipython-dir={tmp_path}"]
+    assert "In[2]:1" in subprocess.check_output(command, input=cells, text=True)

@@ -114,3 +114,25 @@ def test_gradients_pass_through_an_intervention_on_an_in_place_op(model, selecto
     x = X.clone().requires_grad_()
     (expected,) = torch.autograd.grad(model.head(model.block(x) * -2).tanh().sum(), x)
     torch.testing.assert_close(log["input_1"].grad, expected)
+
+
+def test_a_save_selector_that_matches_nothing_is_told(model):
+    assert codes(tl.trace(model, X, save=tl.module("blok"))) == ["save_unmatched"]
+
+
+def test_patching_with_an_op_of_another_trace(model):
+    clean = tl.trace(model, X)
+    patch = tl.when(tl.module("block"), tl.replace_with(clean["block"]))
+    assert torch.equal(tl.trace(model, -X, intervene=patch).output, clean.output)
+
+
+def test_slips_with_selectors_and_actions_are_named(model):
+    with pytest.raises(tl.UsageError, match="call it"):
+        tl.when(tl.func("relu"), tl.zero_ablate)
+    with pytest.raises(AttributeError, match=r"filter log\.ops"):
+        tl.trace(model, X).find(tl.where(lambda op: op.out.max() > 1))
+
+
+def test_a_nan_from_an_intervention_is_blamed_on_it(model):
+    log = tl.trace(model, X, intervene=tl.when(tl.func("relu"), tl.scale(float("nan"))))
+    assert str(log.health).splitlines()[0].endswith("after the intervention scale")

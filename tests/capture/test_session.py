@@ -162,3 +162,73 @@ def test_tracing_does_not_load_the_compiler():
         "print('torch._dynamo' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_module_that_only_another_thread_calls_is_told():
+    with ThreadPoolExecutor(1) as pool:
+        log = tl.trace(lambda x: pool.submit(nn.Tanh(), x * 2).result() + 1, torch.ones(2))
+    assert (log.outcome, codes(log)) == ("partial", ["other_thread"])
+
+
+def test_batches_from_workers_are_inputs():
+    model, data = nn.Linear(3, 2), torch.randn(4, 3)
+    with tl.record(model) as log:
+        for batch in torch.utils.data.DataLoader(data, batch_size=2, num_workers=1):
+            model(batch)
+    assert log.outcome == "complete"
+    assert torch.equal(torch.cat([op.out for op in log.ops if op.is_input]), data)
+
+
+def test_the_traceback_has_none_of_the_observers_frames():
+    with pytest.raises(RuntimeError) as caught:
+        tl.trace(broken(), torch.ones(2, 3))
+    names = [entry.name for entry in caught.traceback]
+    assert names[-1] == "forward"
+    assert not {"run", "_record", "__torch_function__"} & set(names)
+
+
+def test_a_failure_inside_torchs_own_modules_has_the_callers_line():
+    with pytest.raises(AssertionError) as caught:
+        tl.trace(nn.TransformerEncoderLayer(8, 2, 16), torch.randn(3, 7))
+    assert "TransformerEncoderLayer" in caught.value.partial_log.failed_op.source.text
+
+
+def test_a_message_that_is_not_valid_text_can_be_saved(tmp_path):
+    def run():
+        raise OSError("no file \udcff")
+
+    log = tl.trace(run, options=CaptureOptions(on_error="return"))
+    assert log.recording.document.failure.message == r"no file \udcff"
+
+
+def test_slips_in_the_call_are_named():
+    with pytest.raises(tl.UsageError, match="not its class"):
+        tl.trace(nn.ReLU, torch.ones(1))
+    with pytest.raises(TypeError) as caught:
+        tl.trace(nn.ReLU(), torch.ones(1), on_error="return")
+    assert "CaptureOptions" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("scale", "ok"), [(2.0, True), (2.0**20, False)])
+def test_a_mixed_precision_training_step(fused, scale, ok):
+    torch.manual_seed(0)
+    model, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu", init_scale=scale)
+    optimiser = torch.optim.Adam(model.parameters(), fused=fused)
+    with tl.record(model) as log:
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(4, 3)).float().square().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+    assert log.verify().ok
+    assert log.health.ok is ok
+    assert ok or log.health.first_bad.func_name == "float"
+
+
+def test_an_optimiser_step_needs_no_notice():
+    model = nn.Linear(3, 3)
+    with tl.record(model) as log:
+        model(torch.ones(3)).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+    assert codes(log) == []

@@ -83,6 +83,7 @@ def test_meta_has_shapes_and_no_verdict():
         log = tl.trace(nn.Sequential(nn.Linear(4, 3), nn.Dropout()), torch.empty(2, 4))
     assert log["linear_1"].shape == (2, 3)
     assert (log.outcome, log.health.ok, log.flops) == ("complete", None, 48)
+    assert "2 ops replayed, 2 for their shapes alone" in repr(log.verify())
 
 
 def test_autocast_is_replayed():

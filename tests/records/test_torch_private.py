@@ -30,6 +30,8 @@ def test_autocast_and_transforms_are_noticed():
     assert not private.any_autocast_enabled()
     with torch.autocast("cpu"):
         assert private.any_autocast_enabled()
+        with private.without_autocast():
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

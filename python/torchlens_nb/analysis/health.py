@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torchlens_nb.analysis import gradients
+from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
 
 Status = Literal["healthy", "nonfinite", "failed", "unchecked"]
 QuietReason = Literal["intended mask", "uninitialised memory", "discarded by the model"]
-
-UNINITIALISED = frozenset(
-    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-)
 
 
 @dataclass(frozen=True)
@@ -75,18 +72,24 @@ def _assess(recording: Recording) -> Verdict:
     if document.failure:
         failed = ops[document.failure.op]
         lines.append(f"Failed: {document.failure.type} at {describe_place(recording, failed)}")
+    backward = gradients.gradient_verdict(recording)
     if first_bad is not None:
         found = ops[first_bad].nonfinite
         assert found is not None
-        cause = found.cause
-        lines += _describe_fault(recording, ops[first_bad], found, len(harm))
-    backward = gradients.gradient_verdict(recording)
+        # When an optimiser meets a bad gradient, the backward pass is where it began.
+        from_gradient = found.cause and document.params[found.cause.param].address.endswith(".grad")
+        if not (from_gradient and backward and not backward.ok):
+            cause = found.cause
+            lines += _describe_fault(recording, ops[first_bad], found, len(harm))
     if backward and not backward.ok and not lines:
         status, first_bad = "nonfinite", backward.first_bad
         if first_bad is not None:
             frontier = {first_bad, *ops[first_bad].parents, *recording.children[first_bad]}
     elif lines:
         status = "failed" if document.failure else "nonfinite"
+    elif not ops:
+        status = "unchecked"
+        lines.append("Not checked: no torch op ran on this thread")
     elif any(op.check == "unchecked" and op.kind == "output" for op in ops) or (
         unchecked and not checked
     ):
@@ -153,6 +156,8 @@ def _describe_fault(recording: Recording, op: OpRecord, found: NonFinite, spread
         param = document.params[found.cause.param]
         cell = f"{param.address}{list(found.cause.index) if found.cause.index else ''}"
         headline += f": {param.kind} {cell} is {found.cause.value}"
+    elif op.intervention:
+        headline += f": after the intervention {op.intervention}"
     elif op.kind == "input":
         cell = f"{op.name}{list(found.first) if found.first else ''}"
         headline += f": the input {cell} is not finite"

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torchlens_nb.analysis.health import UNINITIALISED
 from torchlens_nb.analysis.replay import operand_slots, replay_call
+from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.tensors import cells_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
@@ -30,6 +30,8 @@ class Proof:
     checked: int
     skip_reasons: dict[str, int]
     mismatches: tuple[Mismatch, ...]
+    # How many of those checked have a shape to compare but no values.
+    on_meta: int = 0
 
     @property
     def ok(self) -> bool:
@@ -44,8 +46,11 @@ class Proof:
     def badge(self) -> str:
         if self.mismatches:
             text = f"verification FAILED: {len(self.mismatches):,} of {self.checked:,} ops differ"
+        elif self.checked:
+            text = f"verified: {self.checked:,} op{'s' * (self.checked != 1)} replayed"
+            text += f", {self.on_meta:,} for their shapes alone" if self.on_meta else ""
         else:
-            text = f"verified: {self.checked:,} ops replayed" if self.ok else "nothing to verify"
+            text = "nothing to verify"
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.skip_reasons.items())
         return f"{text}, {self.skipped:,} skipped ({reasons})" if reasons else text
 
@@ -58,7 +63,7 @@ def last_proof(recording: Recording) -> Proof | None:
 
 
 def verify(recording: Recording) -> Proof:
-    checked = 0
+    checked = on_meta = 0
     skips: Counter[str] = Counter()
     mismatches = []
     # The results of the latest call, which serve all of its ops.
@@ -78,9 +83,10 @@ def verify(recording: Recording) -> Proof:
             except Exception as error:
                 problem = f"its replay raised {type(error).__name__}"
         checked += 1
+        on_meta += op.device == "meta"
         if problem:
             mismatches.append(Mismatch(op.label, problem))
-    proof = _proofs[recording] = Proof(checked, dict(skips), tuple(mismatches))
+    proof = _proofs[recording] = Proof(checked, dict(skips), tuple(mismatches), on_meta)
     return proof
 
 
@@ -102,8 +108,6 @@ def _skip_reason(recording: Recording, op: OpRecord) -> str:
         return op.kind
     if op.intervention:
         return "intervened"
-    if op.device == "meta":
-        return "on the meta device"
     if op.collective or op.placements:
         return "distributed"
     if op.func in UNINITIALISED or op.func.startswith("resize"):
@@ -117,6 +121,8 @@ def _skip_reason(recording: Recording, op: OpRecord) -> str:
 def _difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
     if saved.dtype != replayed.dtype or not (saved.is_nested or saved.shape == replayed.shape):
         return "its replay has another shape or dtype"
+    if saved.is_meta:
+        return ""
     if saved.is_quantized:
         saved, replayed = saved.dequantize(), replayed.dequantize()
     elif _PACKED.fullmatch(str(saved.dtype)):

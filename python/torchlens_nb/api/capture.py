@@ -44,6 +44,8 @@ def trace(
     __tracebackhide__ = True
     if not callable(model):
         raise UsageError(f"tl.trace takes a module or a function, not a {type(model).__name__}")
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise UsageError(f"tl.trace takes a model, not its class; pass {model.__name__}(...)")
     if not isinstance(input_kwargs, Mapping | None):
         raise UsageError(f"input_kwargs is a dict, not a {type(input_kwargs).__name__}")
     if twice := sorted(kwargs.keys() & (input_kwargs or {}).keys()):
@@ -60,6 +62,10 @@ def trace(
         try:
             session.run(model, args, {**kwargs, **(input_kwargs or {})}, sys._getframe(), loss_of)
         except BaseException as error:
+            for setting in kwargs.keys() & vars(options).keys():
+                error.add_note(
+                    f"{setting} went to the model; ours is in options=CaptureOptions(...)"
+                )
             if not _finish(session, log, error, options):
                 raise
         else:

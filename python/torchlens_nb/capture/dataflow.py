@@ -227,6 +227,6 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, np.ndarray):
         return f"ndarray({value.dtype}, shape={value.shape})"
-    if callable(value) or type(value).__repr__ is _DEFAULT_REPR:
+    if callable(value) or torch.is_storage(value) or type(value).__repr__ is _DEFAULT_REPR:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return _BRIEF.repr(value)

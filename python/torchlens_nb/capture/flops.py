@@ -59,6 +59,17 @@ def _einsum(shapes: list[Shape], result: Shape, args: Sequence[Arg]) -> int | No
     return 2 * math.prod(result) * math.prod(summed) if summed else None
 
 
+def _recurrent(last: int) -> Formula:
+    """Each row of the input meets every weight matrix once. A cell's state is a matrix too."""
+
+    def formula(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+        weights = [math.prod(shape) for shape in shapes[1:] if len(shape) == 2]
+        return 2 * math.prod(shapes[0][:-1]) * sum(weights[-last:])
+
+    return formula
+
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv", "dot"), _contracting(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _contracting(1)),
@@ -66,6 +77,9 @@ FORMULAS: dict[str, Formula] = {
     **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
     "scaled_dot_product_attention": _attention,
     "einsum": _einsum,
+    "bilinear": lambda shapes, result, _: 2 * math.prod(result) * math.prod(shapes[2][1:]),
+    **dict.fromkeys(_RECURRENT, _recurrent(last=0)),
+    **{f"{name}_cell": _recurrent(last=2) for name in _RECURRENT},
 }
 # Where an operand that is given by keyword stands among the others.
 _KEYWORD_ORDER = {"input": 1, "query": 1, "mat": 2, "mat1": 2, "batch1": 2, "key": 2, "weight": 2}
@@ -73,6 +87,9 @@ _KEYWORD_ORDER |= {"value": 3}
 
 
 def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
+    if op.result:
+        # The call's work is counted at its first result.
+        return 0
     operands = arguments.operands
     if arguments.kwargs:
         names = [arg.name for arg in op.args]

@@ -30,6 +30,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+UNINITIALISED = _words("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _TENSOR_ATTRIBUTES = _words("T mT H mH data real imag")
 _ROLES = {
     Role.QUERY: _words(
@@ -130,9 +131,10 @@ def describe(func: Callable[..., Any]) -> Function:
     if name.startswith("__") and name.endswith("__"):
         return _describe_operator(name[2:-2])
     side_writes, when = _SIDE_WRITES.get(func, ((), ""))
-    if name.startswith("_fused_") and name.endswith("_"):
-        # A fused optimiser updates its gradients and running averages along with the weights.
-        side_writes = tuple((position, "") for position in range(1, 6))
+    if name.startswith(("_fused_", "_amp_")) and name.endswith("_"):
+        # A fused optimiser or a gradient scaler updates its own state along with the weights.
+        schema = operator_schema(getattr(torch.ops.aten, name, None))
+        side_writes = schema[2][1:] if schema else ()
     writes = _FIRST if name.endswith("_") else ()
     return Function(_plain(name), Role.OP, writes, side_writes, when, random=_draws(name))
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,7 +43,6 @@ class ModuleHooks:
     ) -> None:
         # What the latest outermost call of a `record` block returned.
         self.last_output: Any = None
-        self.called_elsewhere = False
         self._recorder = recorder
         self._tracer = tracer
         self._unseen = unseen
@@ -50,16 +50,24 @@ class ModuleHooks:
         self._thread = threading.get_ident()
         self._call_counts: dict[int, int] = defaultdict(int)
 
-    def _ignores(self, module: nn.Module) -> bool:
-        if threading.get_ident() != self._thread:
-            self.called_elsewhere |= id(module) in self._recorder.inventory.module_index
-            return True
-        return self._recorder.busy or bool(current_transform())
+    def release(self) -> None:
+        """Let go of the capture. Another thread may still be about to call the hooks."""
+        del self.last_output, self._on_adopt
+
+    def _note_other_thread(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        # That thread may get here after the capture has ended and let go of its parts.
+        with suppress(AttributeError):
+            recorder = self._recorder
+            if id(module) in recorder.inventory.module_index or any(map(recorder.flow.known, args)):
+                recorder.ran_elsewhere = True
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if self._ignores(module):
+        if threading.get_ident() != self._thread:
+            self._note_other_thread(module, args)
             return
         recorder, inventory = self._recorder, self._recorder.inventory
+        if recorder.busy or current_transform():
+            return
         frame = sys._getframe(1)
         parent = recorder.stack[-1]
         recorder.busy = True
@@ -106,9 +114,12 @@ class ModuleHooks:
             )
 
     def exit(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return None
         recorder = self._recorder
         call = recorder.stack[-1]
-        if self._ignores(module) or recorder.inventory.objects[call.module] is not module:
+        ours = recorder.inventory.objects[call.module] is module
+        if not ours or recorder.busy or current_transform():
             return None
         recorder.busy = True
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -43,6 +44,8 @@ def when(selector: Selector, action: Action) -> Intervention:
         raise UsageError(f"tl.when takes a selector such as tl.module('fc'), not {selector!r}")
     if not callable(action):
         raise UsageError(f"tl.when takes a function of the tensor, not {action!r}")
+    if action in (zero_ablate, scale, replace_with):
+        raise UsageError(f"tl.when takes the result of tl.{action.__name__}(...); call it")
     if selector.shuns_outputs:
         raise UsageError(
             "an intervention cannot use ~tl.module(...): whether a value is a module's output is "
@@ -70,8 +73,9 @@ def scale(factor: float) -> Action:
     return scale
 
 
-def replace_with(value: torch.Tensor | float) -> Action:
-    """The action that puts `value` in the op's place, broadcast to its shape."""
+def replace_with(value: Any) -> Action:
+    """The action that puts `value`, or another trace's op, in the op's place, broadcast to fit."""
+    value = getattr(value, "out", value)
 
     def replace_with(tensor: torch.Tensor) -> torch.Tensor:
         replacement = torch.as_tensor(value, dtype=tensor.dtype, device=tensor.device)

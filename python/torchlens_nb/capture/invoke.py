@@ -9,6 +9,7 @@ import torch
 from torchlens_nb.capture.functions import describe
 from torchlens_nb.records.recording import Invocation, Operand
 from torchlens_nb.records.schema import Geometry, Write
+from torchlens_nb.records.torch_private import without_autocast
 
 RandomSource = torch.Generator | torch.device
 
@@ -86,6 +87,8 @@ def invoke(invocation: Invocation, operand: Callable[[int], torch.Tensor]) -> li
             stack.enter_context(_drawing_from(*invocation.random))
         if invocation.autocast:
             stack.enter_context(torch.autocast(*invocation.autocast, cache_enabled=False))
+        else:
+            stack.enter_context(without_autocast())
         return results_of(invocation.func(*args, **kwargs), function.written(args, kwargs))
 
 

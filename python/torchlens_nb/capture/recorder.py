@@ -78,6 +78,9 @@ class Recorder:
         self.names: dict[int, str] = {}
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
+        self.first_python_read: Location | None = None
+        # Whether a module worked for this run on another thread.
+        self.ran_elsewhere = False
         # The sharded parameters that ops have read whole.
         self.lent: set[int] = set()
         self.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -65,6 +65,7 @@ class Saver:
     def save_param(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         if self._policy != "none" and index not in self.initial_params:
             slot = Slot(tensor if type(tensor) in ORDINARY else value_of(tensor))
+            slot.memory = memory
             self.initial_params[index] = slot
             self.keeper.borrow(memory, slot)
 
@@ -134,9 +135,9 @@ class Saver:
                 initial.live = True
                 live[index] = self.initial_params.pop(index)
             elif not torch.nn.parameter.is_lazy(tensor):
-                live[index] = Slot(
-                    tensor if type(tensor) in ORDINARY else value_of(tensor), live=True
-                )
+                value = tensor if type(tensor) in ORDINARY else value_of(tensor)
+                live[index] = Slot(value, live=True)
+                live[index].memory = memory_of(value)
                 binding = self._flow.known(tensor)
                 if binding and binding.memory in self._written:
                     # No tensor has this version, so the slot reads as changed.

@@ -1,6 +1,8 @@
 """One capture from start to end: it installs the observers, removes them and builds the records."""
 
+import os
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +16,16 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from torchlens_nb.capture.containers import find_inputs, find_tensors
 from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.gradients import GradientCapture, differentiable
 from torchlens_nb.capture.hooks import ModuleHooks
 from torchlens_nb.capture.interventions import Intervention, as_rules
 from torchlens_nb.capture.inventory import Inventory, type_name
 from torchlens_nb.capture.invoke import substitute
+from torchlens_nb.capture.notices import add_closing_notices
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.saving import SavePolicy
-from torchlens_nb.capture.sites import NOWHERE, source_of_exception
+from torchlens_nb.capture.sites import NOWHERE, drop_own_frames, source_of_exception
 from torchlens_nb.capture.state import SavedState
 from torchlens_nb.capture.tracer import FailedCall, Tracer
 from torchlens_nb.capture.unseen import Unseen
@@ -34,6 +38,16 @@ from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
 
 _capturing = threading.local()
+
+
+def _stop_in_child() -> None:
+    """A forked worker, as of a DataLoader, inherits the observers and would record for nobody."""
+    if recorder := getattr(_capturing, "recorder", None):
+        recorder.busy = True
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_stop_in_child)
 
 
 class Session:
@@ -77,12 +91,12 @@ class Session:
 
     def start(self, frame: FrameType) -> None:
         """Observe what runs below `frame` on this thread."""
-        if getattr(_capturing, "active", False):
+        if getattr(_capturing, "recorder", None):
             raise UsageError("a capture is already running on this thread; captures do not nest")
         self._recorder.stack[0].frame = frame
         with ExitStack() as stack:
-            _capturing.active = True
-            stack.callback(setattr, _capturing, "active", False)
+            _capturing.recorder = self._recorder
+            stack.callback(setattr, _capturing, "recorder", None)
             if compiler_is_loaded():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
@@ -173,9 +187,10 @@ class Session:
             document, recorder.saver.values, recorder.saver.initial_params, recorder.invocations
         )
         # The parts refer to each other, which would keep tensors alive until a collection.
-        for part in (recorder.flow, recorder, self._tracer, self._unseen, self._hooks):
+        for part in (recorder.flow, recorder, self._tracer, self._unseen):
             vars(part).clear()
         self._held.clear()
+        self._hooks.release()
         return recording, error
 
     def _release(self, succeeded: bool) -> None:
@@ -189,11 +204,24 @@ class Session:
         for index in recorder.in_flight.finish(may_wait=succeeded):
             recorder.saver.slots[index] = Slot(reason="in_flight")
         recorder.watch.flush()
+        if recorder.watch.any_nonfinite:
+            self._note_stored()
         reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
         if self._grad_mode == "grad" or recorder.open_ended:
             for module in recorder.inventory.objects:
                 reachable.update(map(id, getattr(module, "__dict__", {}).values()))
         recorder.saver.release(recorder.inventory, reachable)
+
+    def _note_stored(self) -> None:
+        """A value that a module keeps, as a running average or a side loss, was not discarded."""
+        recorder = self._recorder
+        for module in recorder.inventory.objects:
+            held = () if module is None else (*vars(module).values(), *module.buffers(False))
+            for binding in filter(None, map(recorder.flow.known, held)):
+                if binding.op is None or not (found := recorder.ops[binding.op].nonfinite):
+                    continue
+                if not any(recorder.ops[at].func in UNINITIALISED for at in found.origins):
+                    recorder.escaped.add(binding.op)
 
     def _add_failure(self, error: BaseException) -> schema.Failure:
         recorder = self._recorder
@@ -208,12 +236,16 @@ class Session:
             index = recorder.calls[index].parent
         recorder.stack[:] = [OpenCall(index or 0, recorder.calls[index or 0].module, None)]
         op = recorder.new_op(failed.func, failed.arguments, failed.location, kind="failed")
-        op.source = op.source or source_of_exception(error.__traceback__)
+        caller = recorder.locate(sys._getframe()).source
+        op.source = op.source or source_of_exception(error.__traceback__) or caller
+        drop_own_frames(error)
         recorder.saver.slots[op.index] = Slot(reason="failed")
         while index is not None:
             recorder.calls[index].stop = len(recorder.ops)
             index = recorder.calls[index].parent
-        return schema.Failure(type(error).__name__, str(error), op.index)
+        # A file name that is not valid text arrives with lone surrogates, which JSON cannot hold.
+        message = str(error).encode(errors="backslashreplace").decode()
+        return schema.Failure(type(error).__name__, message, op.index)
 
     def _document(
         self, failure: schema.Failure | None, backward: schema.Backward | None
@@ -226,7 +258,7 @@ class Session:
             if found := ops[index].nonfinite:
                 ops[index].harmed_by = tuple(sorted({*ops[index].harmed_by, *found.origins}))
         saving = recorder.saver.account()
-        self._add_notices(saving)
+        add_closing_notices(recorder, saving)
         notices = list(recorder.notices)
         partial = any(notice.code in ("opaque", "other_thread") for notice in notices)
         distributed = recorder.distributed
@@ -255,42 +287,6 @@ class Session:
             backward,
             recorder.open_ended,
         )
-
-    def _add_notices(self, saving: schema.Saving) -> None:
-        recorder = self._recorder
-        if recorder.locator.saw_compiled:
-            recorder.notice(
-                "compiled",
-                "Compiled parts ran eagerly so that they could be seen. Rounding and random "
-                "draws may differ from the compiled run.",
-            )
-        if self._hooks.called_elsewhere and any(
-            param.kind == "constant" for param in recorder.inventory.params
-        ):
-            recorder.notice(
-                "other_thread",
-                "Modules of the model ran on another thread, which is not recorded; what they "
-                "computed appears as constants.",
-            )
-        if reads := self._tracer.python_reads:
-            where = f", first at {reads[0].source.brief}" if reads[0].source else ""
-            recorder.notice(
-                "python_values",
-                f"Values were read out of torch{where}; what Python computes from them has no "
-                "edge back.",
-            )
-        for rule, sites in recorder.applied.items():
-            if not sites:
-                recorder.notice(
-                    "intervention_unmatched",
-                    f"The intervention {rule.name} changed nothing: no op matches {rule.selector}.",
-                )
-        if saving.over_budget:
-            recorder.notice(
-                "save_budget",
-                f"{saving.over_budget:,} values were not kept because the save budget was spent; "
-                "raise max_saved_bytes or set spill_dir.",
-            )
 
 
 def _grad_mode() -> Any:

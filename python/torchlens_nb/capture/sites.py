@@ -6,6 +6,7 @@ Ops with the same place are passes of one layer.
 
 import linecache
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Hashable
 from itertools import islice
@@ -19,7 +20,8 @@ from torchlens_nb.records.schema import OpRecord, Source
 from torchlens_nb.records.torch_private import is_compiler_entry
 
 TORCH_FOLDER = Path(torch.__file__).parent
-_LIBRARIES = (str(TORCH_FOLDER) + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS)
 _FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _MAX_LINE = 200
 
@@ -86,7 +88,25 @@ def _source(code: CodeType, line: int) -> Source | None:
     if code.co_filename.startswith(_LIBRARIES):
         return None
     text = linecache.getline(code.co_filename, line).strip()[:_MAX_LINE]
-    return Source(code.co_filename, line, code.co_name, text)
+    return Source(_cell_name(code.co_filename) or code.co_filename, line, code.co_name, text)
+
+
+def _cell_name(file: str) -> str | None:
+    """As `In[6]`, in place of the temporary file name that IPython gives a cell."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name = shell and shell.compile.format_code_name(file)
+    return name[1] if name else None
+
+
+def drop_own_frames(error: BaseException) -> None:
+    """Leave the model's traceback as it would be without the observers in between."""
+    entry = error.__traceback__
+    while entry is not None and (after := entry.tb_next) is not None:
+        code = after.tb_frame.f_code
+        if code.co_filename.startswith(_OURS) and "__tracebackhide__" in code.co_varnames:
+            entry.tb_next = after.tb_next
+        else:
+            entry = after
 
 
 def source_of_exception(traceback: TracebackType | None) -> Source | None:

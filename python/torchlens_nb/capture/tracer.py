@@ -13,7 +13,7 @@ from torchlens_nb.capture.dataflow import Arguments
 from torchlens_nb.capture.functions import Function, Role, describe
 from torchlens_nb.capture.invoke import RandomSource, random_state, results_of
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.sites import Location
+from torchlens_nb.capture.sites import TORCH_FOLDER, Location
 from torchlens_nb.capture.tensors import name_of
 from torchlens_nb.capture.unseen import Unseen
 from torchlens_nb.capture.wrappers import pass_over
@@ -34,6 +34,7 @@ Kwargs = dict[str, Any]
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
 _OP, _OPEN, _QUERY = Role.OP, Role.OPEN, Role.QUERY
+_OPTIMISERS = str(TORCH_FOLDER / "optim")
 
 
 class FailedCall(NamedTuple):
@@ -56,7 +57,6 @@ class Tracer(TorchFunctionMode):
         # A lazy module that is filling its parameters, which is no part of the computation.
         self.initialising: nn.Module | None = None
         self.autocasts: dict[str, None] = {}
-        self.python_reads: list[Location] = []
         self._recorder = recorder
         self._unseen = unseen
         self._gradient_ids: set[int] = set()
@@ -208,8 +208,10 @@ class Tracer(TorchFunctionMode):
             return self._backward(func, args, kwargs)
         tensor = args[0]
         if function.name in ("numpy", "array", "item", "tolist", "float", "complex"):
-            if recorder.escape(tensor):
-                self.python_reads.append(recorder.locate(frame))
+            # An optimiser reads its step count, which is no part of the model.
+            by_optimiser = frame.f_code.co_filename.startswith(_OPTIMISERS)
+            if recorder.escape(tensor) and not (by_optimiser or recorder.first_python_read):
+                recorder.first_python_read = recorder.locate(frame)
         elif function.role is Role.READ:
             recorder.escape(tensor)
         binding = flow.known(tensor)

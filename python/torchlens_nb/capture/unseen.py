@@ -65,6 +65,10 @@ class Unseen(DispatchMode):
         operands = results_of((args, tuple(kwargs.values())), ())
         if recorder.distributed and pass_over(recorder, function, args, kwargs, sys._getframe()):
             return func(*args, **kwargs)
+        if function.name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
+            # A batch from a DataLoader's worker: the tensor is new to this run.
+            recorder.flow.bindings.pop(id(args[0]), None)
+            return func(*args, **kwargs)
         if self.region is None and (not operands or function.name in _WRAPPERS):
             returned = func(*args, **kwargs)
             if not operands or self._wrap(function.name, operands[0], returned):

@@ -47,7 +47,7 @@ class Watch:
         self._ops = ops
         self._tainter = Tainter(ops, writers)
         self._on_nonfinite = on_nonfinite
-        self._any_nonfinite = False
+        self.any_nonfinite = False
         self._window: list[Step] = []
         self._window_bytes = 0
 
@@ -122,8 +122,8 @@ class Watch:
                     if math.isfinite(magnitude):
                         op.check, op.absmax = "finite", magnitude
                     else:
-                        op.check, self._any_nonfinite = "nonfinite", True
-        if self._any_nonfinite:
+                        op.check, self.any_nonfinite = "nonfinite", True
+        if self.any_nonfinite:
             for step in window:
                 self._follow(step)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -23,6 +24,12 @@ class Site:
     # The addresses of the modules that were running, and of those that returned this value.
     inside: frozenset[str]
     output_of: frozenset[str]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"tl.where sees an op's func_name, module, shape and dtype, not {name!r}; "
+            "for the rest, filter log.ops"
+        )
 
 
 @dataclass(frozen=True, repr=False)

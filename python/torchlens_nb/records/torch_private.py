@@ -45,6 +45,12 @@ def without_subclass_functions() -> AbstractContextManager[None]:
     return guard
 
 
+def without_autocast() -> AbstractContextManager[None]:
+    """For every kind of device at once."""
+    guard: AbstractContextManager[None] = torch._C._DisableAutocast()
+    return guard
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """The shard of a DTensor or the buffer of a pending collective, with no communication."""
     if hasattr(tensor, "placements"):

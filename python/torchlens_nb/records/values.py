@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from torchlens_nb.records.errors import ValueUnavailableError
-from torchlens_nb.records.torch_private import version_of
+from torchlens_nb.records.torch_private import storage_key, version_of
 
 # Generates TypeScript types.
 
@@ -29,18 +29,18 @@ WHY_MISSING: dict[Missing, str] = {
     "overwritten": "it was overwritten after it was recorded; capture again",
     "failed": "the call failed before it had a result",
     "no_grad": "no gradient was captured; capture with backward=True or backward=<function>",
-    "no_flow": "no gradient reached it; it does not lead to the loss, or it lies behind detach, "
-    "no_grad or a custom function",
+    "no_flow": "no gradient reached it; it does not require grad, does not lead to the loss, or "
+    "lies behind detach, no_grad or a custom function",
     "gathered": "what FSDP and DDP exchange is not kept; each parameter has its local shard",
     "in_flight": "its collective had not finished when the capture ended",
-    "not_in_file": "this file holds no values; save the trace with log.save(path) to keep them",
+    "not_in_file": "it is not in this file; log.save(path) keeps every value",
 }
 
 
 class Slot:
     """Holds a tensor without copying it, and notices when something has written to it since."""
 
-    __slots__ = ("cache", "live", "loader", "reason", "tensor", "version")
+    __slots__ = ("cache", "live", "loader", "memory", "reason", "tensor", "version")
 
     def __init__(
         self,
@@ -56,11 +56,13 @@ class Slot:
         self.live = live
         # Free for the statistics of the value, with the version they were computed at.
         self.cache: Any = None
+        # Set for a parameter, which `.to()` and `.data =` move without counting a write.
+        self.memory: int | None = None
         self.tensor = tensor
         self.version = None if tensor is None else version_of(tensor)
 
     def hold(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.memory = tensor, None
         self.version = version_of(tensor)
 
     def drop(self, reason: Missing) -> None:
@@ -73,7 +75,10 @@ class Slot:
 
     @property
     def changed(self) -> bool:
-        return self.tensor is not None and version_of(self.tensor) != self.version
+        if self.tensor is None:
+            return False
+        moved = self.memory is not None and storage_key(self.tensor) != self.memory
+        return moved or version_of(self.tensor) != self.version
 
     @property
     def missing(self) -> Missing | None:

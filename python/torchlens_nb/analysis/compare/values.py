@@ -12,9 +12,9 @@ import torch
 from msgspec import Struct
 
 from torchlens_nb.analysis.compare.side import Side
-from torchlens_nb.analysis.health import UNINITIALISED
 from torchlens_nb.arrays.cells import CHUNK, Box, Cells, split, whole
 from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
+from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.torch_private import local_part
 from torchlens_nb.records.values import WHY_MISSING, Slot
@@ -89,7 +89,7 @@ def read(slot: Slot, which: str) -> Cells:
 class Difference(Cells):
     """`after - before` for two values of one shape, worked out only for the cells that are read."""
 
-    note = "after − before; 0 where both hold the same NaN, infinity or mask"
+    note = "after − before"
 
     def __init__(self, before: Cells, after: Cells) -> None:
         self.before, self.after, self.shape = before, after, after.shape
