@@ -13,7 +13,7 @@ WORKLOADS = {
     "GPT-2, 128 tokens": gpt2,
     "ResNet-50, one image": resnet50,
     "2,000 tiny ops": blocks,
-    "200,000 tiny ops": lambda: blocks(50_000),
+    "40,000 tiny ops": lambda: blocks(10_000),
 }
 
 
@@ -30,7 +30,7 @@ def measure(name: str) -> list[str]:
         return Trace(Recording(log.recording.document, log.recording.values)).card("log")
 
     runs = {"forward": lambda: model(x), "fresh": fresh_card, "again": lambda: log.card("log")}
-    seconds = interleaved(runs, rounds=3 if len(log) > 10_000 else 9)
+    seconds = interleaved(runs, rounds=3 if len(log) > 10_000 else 5)
     ratios = [part / seconds["forward"] for part in (first, seconds["fresh"], seconds["again"])]
     return [
         name,

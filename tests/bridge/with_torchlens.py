@@ -5,6 +5,8 @@ import gc
 import pytest
 import torch
 import torchlens
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
 from torch import nn
 
 import torchlens_nb as tl
@@ -159,6 +161,14 @@ def test_views_and_files_take_their_trace_directly(traced, fails, tmp_path):
     assert "softmax_1_" in tl.export.html(theirs, tmp_path / "report.html").read_text("utf-8")
     log = tl.from_torchlens(theirs)
     assert torch.equal(tl.load(log.save(tmp_path / "saved"))[1].out, log[1].out)
+
+
+def test_the_magic_explores_their_trace(traced, tmp_path):
+    shell = InteractiveShell.instance(ipython_dir=str(tmp_path), user_ns={"theirs": traced[1]})
+    shell.extension_manager.load_extension("torchlens_nb")
+    with capture_output() as captured:
+        shell.run_line_magic("torchlens", "explore theirs")
+    assert "Explorer of Model" in captured.outputs[0].data["text/plain"]
 
 
 def test_other_objects_are_refused(traced):

@@ -128,6 +128,22 @@ def test_an_op_card_has_the_call_as_written_and_keys_for_its_weights():
     assert row(log["1"], "call") == "softmax(linear_1_1, dim=-1, dtype=None)"
 
 
+def test_a_scalar_shows_its_value_and_a_meta_tensor_none():
+    assert row(tl.trace(torch.sum, torch.full((3,), 0.5))["sum_1"], "stats") == "value 1.5"
+    assert "meta device" in row(tl.trace(torch.relu, torch.ones(2, device="meta"))[1], "stats")
+
+
+def test_what_the_run_itself_wrote_is_not_called_a_later_change():
+    model = nn.BatchNorm1d(2)
+    log = tl.trace(model, torch.randn(3, 2))
+    assert "NOTICE" not in str(log)
+    assert row(log["running_mean"], "changed").startswith("changed during or since capture")
+    with tl.record(model) as step:
+        model(torch.randn(3, 2)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert "2 parameters or buffers have changed during or since capture" in str(step)
+
+
 def test_a_picture_is_drawn_when_asked_for():
     assert '<img src="data:image/png;base64,iVBOR' in loop()[1].card(picture=True)
     assert "no value to draw" in loop(save="none")[1].card(picture=True)

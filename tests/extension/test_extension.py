@@ -62,6 +62,7 @@ def footprint(shell):
         list(formatter.type_printers),
         list(shell.Completer.custom_matchers),
         base.root_resolver is None,
+        base.explorer_settings(),
     )
 
 
@@ -89,6 +90,8 @@ def test_the_explorer_is_a_second_output_that_follows_the_settings(shell, explor
     assert WIDGET in widget.data
     (explorer,) = explorers
     assert (explorer.height, explorer.max_message_bytes, explorer.root) == (300, 100_000, "log")
+    run(shell, "%torchlens explore log\ntl.explore(log); tl.explore(log, height=400);")
+    assert [explorer.height for explorer in explorers] == [300, 300, 300, 400]
     run(shell, "%config TorchLens.auto_explore = False")
     (card,) = run(shell, "display(log)").outputs
     assert words(card.data["text/html"]).startswith("Healthy")
@@ -156,6 +159,7 @@ def test_the_cell_magic_records_the_cell(shell):
     assert "log['tanh_1_2']" in shown.outputs[0].data["text/html"]
     assert log["linear_1"].module == "Sequential.0"
     assert log["tanh_1"].source.text == "h.tanh()"
+    assert log["tanh_1"].source.brief == f"In[{len(shell.user_ns['In']) - 1}]:3"
     assert log.output.equal(shell.user_ns["h"].tanh())
 
     run(shell, '%%torchlens log net, save=tl.func("tanh")\nnet(x).tanh();')

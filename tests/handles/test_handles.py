@@ -61,6 +61,13 @@ def test_a_parameter_is_live_and_says_when_it_has_changed():
     assert weight.stats().mean == 3
 
 
+def test_the_gradient_of_a_tied_weight_is_split_by_use():
+    weight = loop(backward=torch.sum)["fc.weight"]
+    parts = weight.contributions
+    assert tuple(part.consumer for part in parts) == weight.used_by
+    torch.testing.assert_close(sum(part.value for part in parts), weight.grad)
+
+
 def test_absent_values_say_how_to_capture_them():
     op = loop(save="none")[1]
     assert not op.has_saved_activation

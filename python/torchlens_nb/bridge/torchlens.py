@@ -72,7 +72,7 @@ class _Converter:
         self.op_tensors: dict[str, torch.Tensor] = {}
         self.param_tensors: dict[str, torch.Tensor] = {}
         self.flow = Dataflow(lambda tensor: Binding(weakref.ref(tensor), None, None, None, 0))
-        self.watch = Watch(self.ops, {}, lambda step, value: None)
+        self.watch = Watch(self.ops, {}, lambda step: None)
 
     def convert(self) -> Recording:
         crash = self.error and read_crash(self.error)
@@ -188,7 +188,7 @@ class _Converter:
             saved = all(parent in self.op_slots for parent in arguments.parents)
             repeatable = exact and saved and op.func and not function.random
             call = Invocation(op.func, arguments.args, arguments.kwargs) if repeatable else None
-            self.watch.check(Step(record, self.flow.lookup(tensor), arguments, call), value)
+            self.watch.check(Step(record, self.flow.lookup(tensor), arguments, call, value))
         else:
             self.watch.flush()
             # Nothing shows that bad cells which enter an unsaved op were discarded.

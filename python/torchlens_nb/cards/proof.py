@@ -45,17 +45,28 @@ def proof_facts(recording: Recording) -> list[Fact]:
 def notices_of(recording: Recording) -> list[str]:
     """What has happened to the values since the capture, and the capture's own notices."""
     notices = []
-    params = recording.document.params
-    changed = [i for i, slot in recording.values.get("param", {}).items() if slot.changed]
+    params, copied = recording.document.params, recording.initial_params
+    changed = [
+        index
+        for index, slot in recording.values.get("param", {}).items()
+        # Running statistics change in every training pass, and replay has its own copy of them.
+        if slot.changed and (params[index].kind == "parameter" or index not in copied)
+    ]
     if changed:
         notices.append(
             f"{counted(len(changed), 'parameter or buffer has', 'parameters or buffers have')} "
-            f"changed since capture, first {params[changed[0]].address}."
+            f"{when_changed(recording, changed)}, first {params[changed[0]].address}."
         )
     saved = recording.values.get("op", {}).values()
     if lost := sum(slot.missing == "overwritten" for slot in saved):
         notices.append(f"{counted(lost, 'saved value was', 'saved values were')} overwritten.")
     return notices + [notice.text for notice in recording.document.notices]
+
+
+def when_changed(recording: Recording, params: list[int]) -> str:
+    """Capture copies a parameter only when the run itself may write to it."""
+    during = any(index in recording.initial_params for index in params)
+    return f"changed {'during or since' if during else 'since'} capture"
 
 
 def conditions_of(recording: Recording) -> list[str]:
@@ -84,7 +95,7 @@ def _kept(recording: Recording) -> Fact:
     saving = recording.document.saving
     policy = f'"{saving.policy}"' if saving.policy in ("all", "none") else clip(saving.policy, 120)
     if not recording.has_values:
-        return Fact("save policy", f"save={policy}, but this file holds no values", "warn")
+        return Fact("save policy", "this file holds no values", "warn")
     budget = "" if saving.budget is None else f" of {byte_size(saving.budget)}"
     counts = {
         "on disk": saving.spilled,

@@ -12,6 +12,7 @@ from torchlens_nb.arrays.thumbnail import thumbnail
 from torchlens_nb.cards.blocks import Line, Picture, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.expressions import Keys, listed
 from torchlens_nb.cards.numbers import byte_size, counted, flop_count, shown, tensor_type
+from torchlens_nb.cards.proof import when_changed
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING, Slot
@@ -111,6 +112,7 @@ def param_sheet(keys: Keys, index: int) -> Sheet:
     param = recording.document.params[index]
     slot = recording.slot("param", index)
     cause = verdict_of(recording).cause
+    changed = f"{when_changed(recording, [index])}; .value is live"
     at_fault = cause is not None and cause.param == index
     tensor = [param.device, counted(prod(param.shape), "value"), byte_size(param.nbytes)]
     tensor += ["trainable" if param.requires_grad else "not trained"]
@@ -119,7 +121,7 @@ def param_sheet(keys: Keys, index: int) -> Sheet:
         "health": Span(f"{list(cause.index)} was {cause.value} during capture", "bad")
         if cause and at_fault
         else "",
-        "changed": Span("changed since capture; .value is live", "warn") if slot.changed else "",
+        "changed": Span(changed, "warn") if slot.changed else "",
         "key": joined([keys.param(index), keys.note]),
         "tensor": joined(tensor),
         "stats": _stats(slot),
@@ -207,7 +209,8 @@ def _health(recording: Recording, op: OpRecord) -> Text:
         if op.index in (origin, *found.origins)
         else f"at {recording.document.ops[origin].label}"
     )
-    return Span(clip(f"{cells}, first at {list(found.first)}; began {began}", 300), "bad")
+    first = f", first at {list(found.first)}" if found.first else ""
+    return Span(clip(f"{cells}{first}; began {began}", 300), "bad")
 
 
 def call_of(recording: Recording, op: OpRecord) -> Text:
@@ -255,12 +258,13 @@ def _module(keys: Keys, op: OpRecord) -> Text:
 def _stats(slot: Slot) -> Text:
     if missing := slot.missing:
         return Span(f"no value: {WHY_MISSING[missing]}", "muted")
-    stats = cheap_stats(slot)
-    return (
-        Span("values not computed; .stats() computes them", "muted")
-        if stats is None
-        else str(stats)
-    )
+    if slot.tensor is not None and slot.tensor.is_meta:
+        return Span("no value: it is on the meta device", "muted")
+    if (stats := cheap_stats(slot)) is None:
+        return Span("values not computed; .stats() computes them", "muted")
+    if stats.count == stats.ordinary == 1 and not stats.complex:
+        return f"value {stats.min:{'' if isinstance(stats.min, int) else '.6g'}}"
+    return str(stats)
 
 
 def _gradient(recording: Recording, gradient: Gradient | None) -> Text:

@@ -16,9 +16,10 @@ def run_recorded(shell: InteractiveShell, source: str, name: str, recorder: reco
     `shell.run_cell` would swallow an exception before the recording had seen it.
     """
     __tracebackhide__ = True
-    code = shell.transform_cell(source)
+    # The empty line stands for the magic's own, so that line numbers are those of the cell.
+    code = "\n" + shell.transform_cell(source)
     # Cached under this name, the lines appear in tracebacks and as the sources of ops.
-    filename = shell.compile.cache(code, shell.execution_count, raw_code=source)
+    filename = shell.compile.cache(code, shell.displayhook.prompt_count, raw_code=source)
     tree = shell.transform_ast(shell.compile.ast_parse(code, filename))
     last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     statements = compile(tree, filename, "exec", shell.compile.flags)

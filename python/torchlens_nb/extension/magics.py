@@ -160,7 +160,7 @@ class TorchLens(Magics):
             return
         from torchlens_nb.api.explore import explore
 
-        display(explore(target, **self.explorer_settings()))
+        display(explore(target))
 
     def _report(self, line: str) -> None:
         from torchlens_nb.api.export import html

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torchlens_nb.analysis.contributions import Contribution, Quantity, contributions_to
 from torchlens_nb.arrays.stats import Stats, stats_of
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.records import param_sheet, with_picture
@@ -45,6 +46,11 @@ class Param(Handle):
     @property
     def grad(self) -> torch.Tensor:
         return self.recording.slot("param_grad", self.index).get(f"the gradient of {self.address}")
+
+    @property
+    def contributions(self) -> list[Contribution]:
+        """The part of `grad` that came back from each use, as of a tied weight."""
+        return contributions_to(self.recording, Quantity("param", self.index))
 
     @property
     def changed(self) -> bool:
