@@ -10,6 +10,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import torchlens_nb as tl
 from tests.browser.harness import TIMEOUT_S, isolated_environment
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -29,6 +30,11 @@ def python_of(page):
     return "\n".join(lines)
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), flags=re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def name_of(path):
     return path.name
 
@@ -44,10 +50,12 @@ def test_code_blocks_run(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links_lead_to_files(page):
+def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.S)
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)", prose):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
@@ -61,3 +69,9 @@ def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path):
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
     assert any(data.keys() > {"text/plain"} for data in shown)
     assert [data for data in shown if "card unavailable" in data.get("text/html", "")] == []
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    hooks = {"__version__", "load_ipython_extension", "unload_ipython_extension"}
+    assert [name for name in {*tl.__all__} - hooks if f"tl.{name}" not in reference] == []
