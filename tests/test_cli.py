@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -26,18 +27,15 @@ MODELS = """
         return torch.nn.Linear(3, 2), torch.ones(4, 3)
 
     def fails():
-        return torch.nn.Linear(3, 2), (torch.ones(5),)
+        layers = torch.nn.Sequential()
+        layers.add_module("t\\u00eate", torch.nn.Linear(3, 2))
+        return layers, (torch.ones(5),)
 
     def loss():
         return (lambda x: x.sqrt().sum()), (torch.zeros(2, requires_grad=True),)
 
     def exits():
         raise SystemExit(1)
-
-    def odd_message():
-        def model(x):
-            raise OSError("no file \\udcff.bin")
-        return model, (torch.ones(1),)
 
     def no_inputs():
         return torch.nn.Sequential(torch.nn.ReLU(), torch.nn.ReLU())
@@ -82,11 +80,21 @@ def test_targets_that_build_a_model(target, label, capsys):
 
 def test_a_failing_model_gets_its_report_and_status_1():
     command = [sys.executable, "-m", "torchlens_nb", "report", "my_nets.py:fails"]
-    done = subprocess.run([*command, "--save-trace", "run.tl"], capture_output=True, text=True)
+    command += ["--save-trace", "run.tl"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, capture_output=True, text=True, env=ascii_only)
     assert done.returncode == 1
+    assert r"in t\xeate" in done.stdout
     assert "shapes cannot be multiplied" in done.stdout
     assert "Failed: RuntimeError" in Path("report.html").read_text("utf-8")
     assert main(["report", "run.tl"]) == 1
+
+
+def test_share_safe_covers_what_is_printed(capsys):
+    assert main(["report", "my_nets.py:fails", "--share-safe"]) == 1
+    printed = capsys.readouterr().out
+    assert "Failed: RuntimeError" in printed
+    assert "shapes cannot be multiplied" not in printed
 
 
 def test_flags_are_the_options():
@@ -102,12 +110,6 @@ def test_flags_are_the_options():
 def test_backward(capsys):
     assert main(["report", "my_nets.py:loss", "--backward"]) == 0
     assert "gradient began at sqrt_1_1" in capsys.readouterr().out
-
-
-def test_a_message_that_cannot_be_printed_costs_no_report(capsys):
-    assert main(["report", "my_nets:odd_message"]) == 1
-    assert "OSError: no file" in capsys.readouterr().out
-    assert "OSError: no file" in Path("report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def _report(arguments: argparse.Namespace) -> int:
 
     from torchlens_nb.analysis.health import verdict_of
     from torchlens_nb.api.targets import expand_ranks, open_target
+    from torchlens_nb.export.privacy import for_sharing
     from torchlens_nb.export.report.ranks import order_ranks
     from torchlens_nb.export.report.write import write_report
     from torchlens_nb.export.saved import save
@@ -108,9 +109,10 @@ def _report(arguments: argparse.Namespace) -> int:
     several = len(targets) > 1 or targets != arguments.targets
     ranks = order_ranks(recordings) if several else None
     first = ranks.recordings[0] if ranks else recordings[0]
-    verdict = verdict_of(first)
-    print(ranks or (verdict.headline if options.share_safe else verdict))
-    if (failure := first.document.failure) and not options.share_safe:
+    # A job's log gets passed around too.
+    public = for_sharing(first, options.share_safe)
+    print(ranks or verdict_of(public))
+    if failure := public.document.failure:
         print(f"{failure.type}: {failure.message}")
     _say("Writing the report")
     for recording in recordings if "{rank}" in arguments.output else [first]:

@@ -116,24 +116,26 @@ def test_every_text_of_the_schema_has_been_judged():
         ("first\n/home/bob/a.py and /Users/eve.x/b.py", "first\n~/a.py and ~/b.py"),
         (r"C:\Users\bob\net.py", r"~\net.py"),
         ("/nfs/people/adam/net.py", "/nfs/people/adam/net.py"),
+        ("/data/caf\udce9/net.py", "/data/caf?/net.py"),
         ("/srv/home/pages/a.py", "/srv/home/pages/a.py"),
     ],
+    ids=ascii,
 )
 def test_home_directories(text, shown, monkeypatch):
     monkeypatch.setenv("HOME", "/nfs/people/ada/")
     assert without_homes(Notice("code", text)).text == shown
 
 
-def test_paths_reach_files_without_homes_or_undecodable_bytes(tmp_path, monkeypatch, pytestconfig):
+def test_no_file_names_the_home_directory(tmp_path, monkeypatch, pytestconfig):
     home = str(pytestconfig.rootpath)
     monkeypatch.setenv("HOME", home)
 
     def model(x):
-        raise OSError(f"no such file: {home}/data/{x.neg().numel()}.bin or \udcff.bin")
+        raise OSError(f"no such file: {home}/data/{x.neg().numel()}.bin")
 
     log = tl.trace(model, torch.ones(2), options=RETURN)
     for path in (Report(log, tmp_path).path, log.save(tmp_path / "run.tl")):
         data = path.read_bytes()
-        assert b"~/data/2.bin or ?.bin" in data
+        assert b"~/data/2.bin" in data
         assert b"~/tests/export/test_privacy.py" in data
         assert f"{home}/".encode() not in data

@@ -85,6 +85,7 @@ def test_a_sound_backward_pass_is_reported_with_what_it_did_not_reach(tmp_path):
     model.spare = nn.Parameter(torch.ones(1))
     report = Report(tl.trace(model, x, backward=torch.sum), tmp_path)
     assert report.text("verdict") == "Gradients are finite No gradient reached: spare"
+    assert report.manifest["honesty"]["gradients"] == "Gradients are finite"
     assert report.images == []
 
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.export.runs import Report, build, run
+from torchlens_nb.explorer.array_requests import ArrayRequests
 from torchlens_nb.export import saved
 from torchlens_nb.export.privacy import without_homes
 from torchlens_nb.records.notes import Anchor, Message, Notes, Thread
@@ -92,6 +94,11 @@ def test_values_are_read_only_when_and_where_asked(tmp_path, monkeypatch):
     assert "Healthy" in back._repr_html_() + back["neg_1"]._repr_html_()
     assert reads == []
     before = psutil.Process().memory_info().rss
+    request = {"type": "array_tile", "target": {"kind": "op", "index": 1}}
+    dtype, (tile,) = ArrayRequests().handle(
+        back.recording, request | {"box": [[9, 10, 1], [0, 2, 1]]}
+    )
+    assert np.frombuffer(tile, dtype).tolist() == (-x[9, :2]).tolist()
     value = back["neg_1"].out
     assert value[4000, 5] == -x[4000, 5]
     assert psutil.Process().memory_info().rss - before < x.nbytes / 4

@@ -13,13 +13,6 @@ interface ReportData {
   source_of: number[];
 }
 
-const PICTURE = {
-  minWidth: "48px",
-  minHeight: "48px",
-  maxWidth: "100%",
-  imageRendering: "pixelated",
-};
-
 export function mountReport(host: HTMLElement, data: unknown): void {
   const { embedded, sources, source_of } = data as ReportData;
   for (const op of embedded.document?.ops ?? []) op.source = sources[source_of[op.index] ?? -1];
@@ -53,14 +46,18 @@ function Thumbnails({ details }: { details: Details }) {
   return (
     <>
       {figures.map((figure) => {
-        const [name, image] = [
-          figure.querySelector("h3")?.textContent,
-          figure.querySelector("img"),
-        ];
+        const name = figure.querySelector("h3")?.textContent;
+        const { src, alt, width, height } = figure.querySelector("img") ?? {};
         return (
           <div key={name}>
             <h3>{name === key ? "Value" : name}</h3>
-            <img src={image?.src} alt={image?.alt} style={PICTURE} />
+            <img
+              src={src}
+              alt={alt}
+              width={width}
+              height={height}
+              style="image-rendering: pixelated"
+            />
             {[...figure.querySelectorAll("figcaption p")].map((line) => (
               <div class="muted" key={line}>
                 {line.textContent}

@@ -81,8 +81,9 @@ def _call_from(built: object, what: str) -> tuple[Any, tuple[Any, ...], dict[str
         case (model, args, *rest) if callable(model) and len(rest) <= 1:
             keywords = rest[0] if rest else {}
             if isinstance(keywords, Mapping):
-                positional = tuple(args) if type(args) in (tuple, list) else (args,)
-                return model, positional, dict(keywords)
+                # A named tuple, such as a PackedSequence, is one argument.
+                positional: Any = args if type(args) in (tuple, list) else [args]
+                return model, tuple(positional), dict(keywords)
     raise UsageError(
         f"{what} must return (model, args) or (model, args, kwargs), "
         f"not this {type(built).__name__}"

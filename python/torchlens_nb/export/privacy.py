@@ -57,7 +57,7 @@ def _rewritten(record: T, pattern: str, replacement: str) -> T:
     try:
         text, mended = msgspec.json.encode(record).decode(), False
     except UnicodeEncodeError:
-        # A file name that is not UTF-8 reaches a message or a source as lone surrogates.
+        # A file name that is not UTF-8 reaches a source as lone surrogates.
         loose = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
         text, mended = loose.encode(errors="replace").decode(), True
     text, count = re.subn(pattern, replacement, text)

@@ -97,7 +97,7 @@ def read_saved(path: Path) -> Recording:
         raise FileFormatError(f"cannot open the saved trace {path}: {cut}{error}") from error
     slots = [
         (_ChangedSlot if entry.changed else Slot)(
-            loader=entry.value and partial(values.load, entry.value), reason=entry.reason
+            loader=partial(values.load, entry.value) if entry.value else None, reason=entry.reason
         )
         for entry in index.entries
     ]

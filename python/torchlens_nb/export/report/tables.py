@@ -1,6 +1,7 @@
 """The rows of a report's op table and module index. Budgets never cut the fault out of them."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torchlens_nb.analysis.health import Verdict, verdict_of
 from torchlens_nb.cards.numbers import tensor_type
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.schema import OpRecord, Source
 
 _CHECKS = {"finite": "finite", "not_float": "not float", "unchecked": "unchecked"}
 
@@ -58,6 +59,11 @@ def module_rows(recording: Recording, budget: int) -> tuple[list[ModuleRow], int
     return rows, len(ran)
 
 
+@lru_cache(maxsize=1024)
+def _brief(source: Source) -> str:
+    return source.brief
+
+
 def _op_row(recording: Recording, op: OpRecord, verdict: Verdict) -> OpRow:
     state, tone = _CHECKS.get(op.check, "non-finite"), "warn" * (op.check == "unchecked")
     if found := op.nonfinite:
@@ -81,7 +87,7 @@ def _op_row(recording: Recording, op: OpRecord, verdict: Verdict) -> OpRow:
         op.label,
         recording.module_of(op).address,
         "" if op.kind == "failed" else tensor_type(op.dtype, op.shape),
-        op.source.brief if op.source and op.kind not in ("input", "output") else op.name,
+        _brief(op.source) if op.source and op.kind not in ("input", "output") else op.name,
         state,
         tone,
         "" if op.absmax is None else f"{abs(op.absmax):.3g}",

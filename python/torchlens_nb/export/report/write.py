@@ -4,6 +4,7 @@ The document reads without JavaScript. With it, the explorer takes the static gr
 """
 
 import dataclasses
+import re
 from collections.abc import Container
 from datetime import UTC, datetime
 from functools import cache
@@ -16,6 +17,7 @@ import torch
 from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
+from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
@@ -56,7 +58,7 @@ def write_report(
     if options.deterministic:
         public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
-    facts = proof.proof_facts(recording)
+    facts, gradients = proof.proof_facts(recording), gradient_verdict(public)
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
 
     figures, array_facts = figures_of(public, arrays, options)
@@ -99,13 +101,14 @@ def write_report(
         "honesty": {
             "status": verdict.status,
             "verdict": verdict.headline,
-            **{fact.name: fact.text for fact in facts},
+            "gradients": gradients and gradients.headline,
+            **{re.sub(r"\W", "_", fact.name): fact.text for fact in facts},
             "rank": document.conditions.rank,
             "ranks": ranks and ranks.headline,
             "notices": notices,
         },
     }
-    body = _template().render(
+    body = _render(
         recording=public,
         document=document,
         verdict=verdict,
@@ -167,6 +170,12 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...], other: str
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(f'"{choice}"' for choice in choices)
         raise UsageError(f"{name} takes {listed}{other}, not {clip(repr(value), 60)}")
+
+
+def _render(**facts: object) -> str:
+    # Unlike `render`, this holds no Markup object for each cell of a long table, which would set
+    # off a full garbage collection.
+    return "".join(map(str, _template().generate(facts)))
 
 
 @cache
