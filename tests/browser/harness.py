@@ -9,14 +9,17 @@ Every server has its own port, token and folders, so several can run at once.
 
 import json
 import os
+import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import nbformat
 from playwright.sync_api import expect, sync_playwright
@@ -117,6 +120,10 @@ class Notebook(Tab):
     def output(self, index):
         """All the outputs of a cell. Locators below it reach into shadow roots."""
         return self.cell(index).locator(".jp-OutputArea").first
+
+    def set_source(self, index, source):
+        call = f"notebook.model.cells.get({index}).sharedModel.setSource(arg)"
+        self._on_notebook(call, source)
 
     def run_all(self):
         self.command("notebook:run-all-cells")
@@ -230,7 +237,7 @@ def jupyterlab(browser):
             path = settings / f"{plugin}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values))
-        folder, log = home / "notebooks", home / "server.log"
+        folder = home / "notebooks"
         folder.mkdir()
         command = [
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
@@ -239,21 +246,56 @@ def jupyterlab(browser):
             "--LabApp.expose_app_in_browser=True",
             "--JupyterNotebookApp.expose_app_in_browser=True",
         ]
-        with (
-            log.open("w") as sink,
-            subprocess.Popen(command, cwd=folder, env=environment, stdout=sink, stderr=sink) as lab,
-        ):
+        with _server(command, folder, environment, "is running at") as (process, _):
+            runtime = Path(environment["JUPYTER_RUNTIME_DIR"])
+            info = json.loads((runtime / f"jpserver-{process.pid}.json").read_text())
+            yield Lab(browser, info["url"], info["token"], folder)
+
+
+@contextmanager
+def marimo(browser, source):
+    """Runs a marimo notebook on loopback, with a token, and yields the `Tab` that shows it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        home, token = Path(scratch), secrets.token_hex(16)
+        (home / "app.py").write_text(source)
+        own = dict.fromkeys(["XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME"], scratch)
+        environment = isolated_environment(home) | own | {"MARIMO_SKIP_UPDATE_CHECK": "1"}
+        command = [
+            *(sys.executable, "-u", "-m", "marimo", "run", "app.py", "--headless"),
+            *("--host=127.0.0.1", f"--port={20000 + secrets.randbelow(10000)}"),
+            *("--token", f"--token-password={token}"),
+        ]
+        with _server(command, home, environment, "access_token=") as (_, log):
+            url = re.search(r"http://\S+access_token=\w+", log)[0]
+            with closing(Tab(browser)) as tab:
+                # It prints its address just before it listens.
+                _wait_until(lambda: _is_listening(urlsplit(url).port), lambda: log)
+                tab.page.goto(url)
+                yield tab
+
+
+@contextmanager
+def _server(command, folder, environment, ready):
+    """Yields the process and its log so far, once that contains `ready`."""
+    with tempfile.NamedTemporaryFile() as sink:
+        log = Path(sink.name).read_text
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=sink, stderr=sink)
+        with process:
             try:
-                info = _wait_for_server(lab, Path(environment["JUPYTER_RUNTIME_DIR"]), log)
-                yield Lab(browser, info["url"], info["token"], folder)
+                _wait_until(lambda: ready in log() or process.poll() is not None, log)
+                assert process.poll() is None, log()
+                yield process, log()
             finally:
-                lab.terminate()
+                process.terminate()
 
 
-def _wait_for_server(process, runtime, log):
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _wait_until(condition, explain):
     deadline = time.monotonic() + TIMEOUT_S
-    while "is running at" not in log.read_text():
-        assert process.poll() is None, log.read_text()
-        assert time.monotonic() < deadline, log.read_text()
+    while not condition():
+        assert time.monotonic() < deadline, explain()
         time.sleep(0.1)
-    return json.loads((runtime / f"jpserver-{process.pid}.json").read_text())

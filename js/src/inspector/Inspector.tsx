@@ -36,7 +36,11 @@ export function Inspector({ app }: { app: App }) {
           <Copy text={expressionFor(app, details)} />
           <NonFinite app={app} details={details} />
           {app.plugins.map(({ Lead }, at) => Lead && <Lead key={at} details={details} />)}
-          <Value app={app} details={details} />
+          {details.failure ? (
+            <pre class="error">{details.failure}</pre>
+          ) : (
+            <Value app={app} details={details} />
+          )}
           <Record app={app} details={details} />
           {app.plugins.map(({ Section }, at) => Section && <Section key={at} details={details} />)}
         </>

@@ -11,8 +11,11 @@ interface Props {
   details: Details;
 }
 
-export const tensorText = (record: OpRecord | ParamRecord) =>
-  [shape(record.shape), record.dtype, record.device].filter(Boolean).join(" · ");
+/** Shape, dtype and device. The device is left out when it is the CPU. */
+export const tensorText = (record: Pick<OpRecord, "shape" | "dtype" | "device">) =>
+  [shape(record.shape), record.dtype, record.device !== "cpu" && record.device]
+    .filter(Boolean)
+    .join(" · ");
 
 const shard = (placements?: string) => placements && `${placements}; this is the local shard`;
 
@@ -37,19 +40,21 @@ function OpLinks({ app, details, ops }: Props & { ops: number[] }) {
 function ParamLink({ app, param }: { app: App; param: ParamRecord }) {
   return (
     <>
-      <Link app={app} to={param.address} /> <span class="muted">{shape(param.shape)}</span>
+      <Link app={app} to={param.address} /> <span class="muted">{tensorText(param)}</span>
     </>
   );
 }
 
 function Argument({ app, details, arg }: Props & { arg: Arg }) {
   const param = details.params?.[arg.param ?? -1];
+  const [shape, dtype, device] = (!param && details.operands?.[arg.op ?? -1]) || [];
   const writes = arg.writes?.map(({ op }) => op) ?? [];
   return (
     <>
       {param && <ParamLink app={app} param={param} />}
       {param && arg.op != null && " as written by "}
       {arg.op != null && <OpLinks app={app} details={details} ops={[arg.op]} />}
+      {dtype && <span class="muted"> {tensorText({ shape, dtype, device })}</span>}
       {arg.text != null && <code>{arg.text}</code>}
       {writes.length > 0 && (
         <div>
@@ -126,7 +131,10 @@ export function Record({ app, details }: Props) {
       ["Layout", op.layout],
       ["Size", op.shape && bytes(op.nbytes ?? 0)],
       ["FLOPs", !op.kind && (op.flops == null ? "no formula" : count(op.flops))],
-      ["Non-finite", (op.check ?? "unchecked") === "unchecked" && "not checked"],
+      [
+        "Non-finite",
+        !details.failure && (op.check ?? "unchecked") === "unchecked" && "not checked",
+      ],
     ];
   } else if (call) {
     listed = Object.values(details.params ?? {}).map((param) => [

@@ -4,6 +4,7 @@ import type { Details, Place } from "../generated/graph/schema";
 import type { CallRecord, Document, ModuleRecord, OpRecord } from "../generated/records/schema";
 
 const MAX_LISTED = 64;
+const MAX_MESSAGE = 2000;
 
 export class Records {
   private readonly callCounts = new Map<number, number>();
@@ -62,6 +63,17 @@ export class Records {
       related = this.where((other) => other.parents?.includes(index));
       mentioned = args.flatMap((arg) => [arg.op, ...(arg.writes ?? []).map(({ op }) => op)]);
       mentioned.push(...(op.nonfinite?.origins ?? []).slice(0, MAX_LISTED));
+      details.operands = table(
+        args.map((arg) => arg.op),
+        (operand): [number[] | null, string, string] => {
+          const { shape = null, dtype = "", device = "cpu" } = at(ops, operand);
+          return [shape, dtype, device];
+        },
+      );
+      const { failure } = this.document;
+      if (failure?.op === index) {
+        details.failure = `${failure.type}: ${failure.message.slice(0, MAX_MESSAGE)}`;
+      }
       read = (op.args ?? []).map((arg) => arg.param);
     } else if (kind === "call") {
       details.call = at(calls, index);

@@ -9,6 +9,7 @@ import numpy as np
 from torchlens_nb.graph import places, search
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.scopes import scope_of
+from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
@@ -58,11 +59,17 @@ def handle(recording: Recording, message: dict[str, Any]) -> tuple[object, Seque
         case FindRequest(key):
             if isinstance(key, str):
                 return places.find(recording, key), []
-            return places.op_place(recording, key), []
+            return places.op_place(recording, _known(recording, "op", key)), []
         case DetailsRequest(kind, index):
-            return places.details_of(recording, kind, index), []
+            return places.details_of(recording, kind, _known(recording, kind, index)), []
         case SearchRequest(query, position):
             return search.search(recording, query, position), []
         case ConeRequest(start, stop, upstream):
             inside = search.cone(recording, start, stop, upstream)
             return None, [np.packbits(inside, bitorder="little").tobytes()]
+
+
+def _known(recording: Recording, kind: str, index: int) -> int:
+    if index >= len(getattr(recording.document, f"{kind}s")):
+        raise KeyLookupError(f"there is no {kind} {index}")
+    return index

@@ -7,7 +7,10 @@ edges are marked `far`. The browser shows them as stubs, and in full for the sel
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.outline import field_of
 from torchlens_nb.graph.schema import MAX_TEXT, OUTSIDE, Edge, Node
 from torchlens_nb.records.recording import Recording
@@ -75,22 +78,15 @@ def _crossings(
     recording: Recording, nodes: Sequence[Node]
 ) -> dict[tuple[int, int], dict[int, int]]:
     """For each pair of nodes, the ops whose values pass between them, each with one reader."""
-    ops, children, fault = recording.document.ops, recording.children, fault_of(recording)
-    owners = [position for position, node in enumerate(nodes) for _ in range(node.start, node.stop)]
-    start, stop = (nodes[0].start, nodes[-1].stop) if nodes else (0, 0)
+    columns, fault = columns_of(recording), fault_of(recording)
+    owners = np.full(len(recording.document.ops), OUTSIDE)
+    for position, node in enumerate(nodes):
+        owners[node.start : node.stop] = position
+    ends = np.stack([owners[columns.parent], owners[columns.child], columns.parent, columns.child])
     crossings: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
-
-    def cross(source: int, target: int, op: int, reader: int) -> None:
+    for source, target, op, reader in ends.T[ends[0] != ends[1]].tolist():
         if reader == fault or op not in crossings[source, target]:
             crossings[source, target][op] = reader
-
-    for index, owner in enumerate(owners, start):
-        for parent in ops[index].parents:
-            if parent < nodes[owner].start:
-                cross(owners[parent - start] if parent >= start else OUTSIDE, owner, parent, index)
-        for child in children[index]:
-            if child >= stop:
-                cross(owner, OUTSIDE, index, child)
     return crossings
 
 

@@ -5,9 +5,13 @@ whatever is still too wide is cut into groups of neighbours.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
@@ -22,7 +26,7 @@ MAX_PERIOD = 8
 CROWD, BETWEEN_BLOCKS = 4, 3
 
 
-class Part(NamedTuple):
+class Part(Struct, gc=False):
     """A child in a scope. Folds and groups hold their `parts`; a module's are worked out later."""
 
     kind: Literal["op", "module", "fold", "group"]
@@ -48,8 +52,8 @@ def field_of(op: OpRecord) -> str:
     return field[0] if field else f"{op.kind}s"
 
 
-def _inner_calls(recording: Recording) -> list[list[int]]:
-    inner: list[list[int]] = [[] for _ in recording.document.calls]
+def _inner_calls(recording: Recording) -> dict[int, list[int]]:
+    inner: dict[int, list[int]] = defaultdict(list)
     for index, call in enumerate(recording.document.calls):
         if call.parent is not None and call.stop > call.start:
             inner[call.parent].append(index)
@@ -61,10 +65,10 @@ def _children(recording: Recording, call: int) -> Iterator[Part]:
     position = calls[call].start
     for index in recording.memo(_inner_calls)[call]:
         start, stop = calls[index].start, calls[index].stop
-        yield from (Part("op", op, op + 1) for op in range(position, start))
+        yield from [Part("op", op, op + 1) for op in range(position, start)]
         yield Part("module" if stop - start > 1 else "op", start, stop, index)
         position = stop
-    yield from (Part("op", op, op + 1) for op in range(position, calls[call].stop))
+    yield from [Part("op", op, op + 1) for op in range(position, calls[call].stop)]
 
 
 def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
@@ -80,7 +84,7 @@ def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
         fold = Part("fold", run[0].start, run[-1].stop, None, _narrow(run), repeats)
         if repeats > 1:
             first, last = (recording.call_key(run[i].call or 0) for i in (0, -period))
-            fold = fold._replace(name=_name_of_run(first, last))
+            fold.name = _name_of_run(first, last)
         folded.append(fold if repeats > 1 else run[0])
         at += len(run)
     return folded
@@ -127,7 +131,7 @@ def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Pa
     for crowd, members in groupby(parts, crowd_of):
         run = list(members)
         if crowd and len(run) >= (BETWEEN_BLOCKS if crowd[0] == "op" else CROWD):
-            gathered.append(_group(run)._replace(name=crowd[1]))
+            gathered.append(replace(_group(run), name=crowd[1]))
         else:
             gathered += run
     return gathered

@@ -1,6 +1,6 @@
 """Turns keys into places, and places into the records that the inspector shows.
 
-js/src/sources/embedded.ts does the same for files, and a browser test holds the two together.
+js/src/sources/records.ts does the same for files, and a browser test holds the two together.
 """
 
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from torchlens_nb.records.recording import Recording
 
 # A `cat` of thousands of tensors must still fit a message, and a screen.
 MAX_LISTED = 64
+MAX_MESSAGE = 2000
 
 
 def op_place(recording: Recording, index: int) -> Place:
@@ -59,6 +60,10 @@ def details_of(recording: Recording, kind: str, index: int) -> Details:
         mentioned += [arg.op for arg in args] + [write.op for arg in args for write in arg.writes]
         mentioned += op.nonfinite.origins[:MAX_LISTED] if op.nonfinite else ()
         params += [arg.param for arg in args]
+        operands = [document.ops[arg.op] for arg in args if arg.op is not None]
+        details.operands = {it.index: (it.shape, it.dtype, it.device) for it in operands}
+        if (failure := document.failure) and failure.op == index:
+            details.failure = f"{failure.type}: {failure.message[:MAX_MESSAGE]}"
     elif kind == "call":
         call = document.calls[index]
         module = document.modules[call.module]

@@ -10,7 +10,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchlens_nb.records.schema import CallRecord, Document, ModuleRecord, OpRecord, ParamRecord
+from torchlens_nb.records.schema import (
+    CallRecord,
+    Document,
+    ModuleRecord,
+    OpRecord,
+    ParamRecord,
+    Shape,
+)
 
 ROOT = "0"
 # The end of an edge that lies beyond the scope.
@@ -41,7 +48,7 @@ class Node(Struct, omit_defaults=True):
     # It only rearranges or hands on its operand.
     plumbing: bool = False
     params: int = 0
-    # New memory only, as on the card: a view adds nothing.
+    # As on the card: an input, an output or a view adds nothing.
     nbytes: int = 0
     # None is unknown. `uncounted` ops have no formula and are missing from `flops`.
     flops: int | None = None
@@ -111,6 +118,10 @@ class Details(Struct, omit_defaults=True):
     # How many arguments, parameters and related ops were cut from the lists.
     omitted: int = 0
     labels: dict[int, str] = {}
+    # The shape, dtype and device of each op that is an argument.
+    operands: dict[int, tuple[Shape | None, str, str]] = {}
+    # What the failed call raised.
+    failure: str = ""
     params: dict[int, ParamRecord] = {}
 
 

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from math import prod
+
+import numpy as np
 
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.edges import edges_between, fault_of
 from torchlens_nb.graph.outline import Part, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, Scope
@@ -28,7 +30,8 @@ def scope_of(recording: Recording, scope_id: str) -> Scope:
             outlines[call] = outline(recording, call)
         parts = outlines[call]
         for step in path:
-            parts = parts[step].parts
+            if not (parts := parts[step].parts):
+                raise IndexError(scope_id)
     except (ValueError, IndexError):
         raise KeyLookupError(f"there is no scope {scope_id[:MAX_TEXT]!r}") from None
     nodes = [_node(recording, call, part, f"{scope_id}/{at}") for at, part in enumerate(parts)]
@@ -110,19 +113,18 @@ def _is_plumbing(op: OpRecord) -> bool:
 
 def _measured(recording: Recording, node: Node) -> Node:
     """Fills in what the overlays show, summed over the node's ops."""
-    document, verdict = recording.document, verdict_of(recording)
-    ops = document.ops[node.start : node.stop]
-    used = {arg.param for op in ops for arg in op.args}
-    params = [document.params[index] for index in used if index is not None]
-    node.params = sum(prod(param.shape) for param in params if param.kind == "parameter")
-    made = [op for op in ops if op.kind not in ("input", "output")]
-    node.nbytes = sum([op.nbytes for op in made if op.aliases is None or op.mutates is not None])
-    flops = [op.flops for op in made if op.kind != "failed"]
-    node.uncounted = flops.count(None)
-    known = sum(filter(None, flops))
+    columns, verdict = columns_of(recording), verdict_of(recording)
+    own = slice(node.start, node.stop)
+    first, last = columns.user.searchsorted([node.start, node.stop])
+    used = np.bincount(columns.param[first:last], minlength=len(columns.sizes)) > 0
+    node.params = int(columns.sizes[used].sum())
+    node.nbytes = int(columns.nbytes[own].sum())
+    node.uncounted = int((columns.flops[own] < 0).sum())
+    known = int(columns.flops[own].clip(min=0).sum())
     node.flops = None if node.uncounted and not known else known
-    node.absmax = max([op.absmax for op in ops if op.absmax is not None], default=None)
-    checks = {op.check for op in ops}
+    largest = float(columns.absmax[own].max(initial=-1))
+    node.absmax = None if largest < 0 else largest
+    checks = set(columns.checks[own])
     span = range(node.start, node.stop)
     fault = fault_of(recording)
     if (fault is not None and fault in span) or not verdict.harmful.isdisjoint(span):

@@ -16,6 +16,8 @@ export interface Details {
   related?: number[];
   omitted?: number;
   labels?: Record<string, string>;
+  operands?: Record<string, [number[] | null, string, string]>;
+  failure?: string;
   params?: Record<string, ParamRecord>;
 }
 
