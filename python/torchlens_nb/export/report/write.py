@@ -9,7 +9,7 @@ from collections.abc import Container
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import jinja2
 import msgspec
@@ -35,7 +35,7 @@ from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Source
+from torchlens_nb.records.schema import Document, Source
 from torchlens_nb.records.selectors import Selector
 from torchlens_nb.records.version import __version__
 
@@ -58,7 +58,7 @@ def write_report(
     if options.deterministic:
         public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
-    facts, gradients = proof.proof_facts(recording), gradient_verdict(public)
+    facts = proof.proof_facts(recording)
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
 
     figures, array_facts = figures_of(public, arrays, options)
@@ -72,17 +72,8 @@ def write_report(
         notices.append("The notes on this graph are left out of the report.")
     values = "array values EMBEDDED" if figures else "no array values embedded"
 
-    manifest: dict[str, Any] = {
-        "schema": REPORT_SCHEMA,
-        "document_schema": document.schema,
-        "model": document.name,
-        "created": None if options.deterministic else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
-        "versions": {
-            "torchlens_nb": __version__,
-            "torch": str(torch.__version__),
-            "captured_with_torchlens_nb": document.conditions.package_version,
-            "captured_with_torch": document.conditions.torch_version,
-        },
+    manifest = {
+        **_identity(document, options.deterministic),
         "counts": {
             "ops": len(document.ops),
             "modules": modules_ran,
@@ -98,15 +89,7 @@ def write_report(
         "op_rows": {"shown": len(ops), "omitted": len(document.ops) - len(ops)},
         "module_rows": {"shown": len(modules), "omitted": modules_ran - len(modules)},
         "budgets": options,
-        "honesty": {
-            "status": verdict.status,
-            "verdict": verdict.headline,
-            "gradients": gradients and gradients.headline,
-            **{re.sub(r"\W", "_", fact.name): fact.text for fact in facts},
-            "rank": document.conditions.rank,
-            "ranks": ranks and ranks.headline,
-            "notices": notices,
-        },
+        "honesty": _honesty(public, facts, notices, ranks),
     }
     body = _render(
         recording=public,
@@ -138,6 +121,36 @@ def write_svg(recording: Recording, path: PathLike, graph: str, options: HtmlRep
     public = for_sharing(recording, options.share_safe)
     picture = draw_graph(public, graph == "flat", options.depth, options.max_graph_nodes)
     return write_text(path, f"{picture.svg}\n", public.document.conditions.rank)
+
+
+def _identity(document: Document, deterministic: bool) -> dict[str, object]:
+    return {
+        "schema": REPORT_SCHEMA,
+        "document_schema": document.schema,
+        "model": document.name,
+        "created": None if deterministic else f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "versions": {
+            "torchlens_nb": __version__,
+            "torch": str(torch.__version__),
+            "captured_with_torchlens_nb": document.conditions.package_version,
+            "captured_with_torch": document.conditions.torch_version,
+        },
+    }
+
+
+def _honesty(
+    recording: Recording, facts: list[proof.Fact], notices: list[str], ranks: Ranks | None
+) -> dict[str, object]:
+    verdict, gradients = verdict_of(recording), gradient_verdict(recording)
+    return {
+        "status": verdict.status,
+        "verdict": verdict.headline,
+        "gradients": gradients and gradients.headline,
+        **{re.sub(r"\W", "_", fact.name): fact.text for fact in facts},
+        "rank": recording.document.conditions.rank,
+        "ranks": ranks and ranks.headline,
+        "notices": notices,
+    }
 
 
 def _graph(
