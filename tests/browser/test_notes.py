@@ -257,7 +257,11 @@ def test_notes_in_the_widget_reach_python_its_other_widgets_and_exports(lab):
     ).run_all()
     writer, other = Reader(notebook.output(0)), Reader(notebook.output(1))
     writer.expect_selected("relu_1_2")
-    writer.discuss("From the notebook")
+    writer.section("Discussions")
+    writer.click("Discuss relu_1_2")
+    # Typed key by key, since Jupyter has shortcuts for these letters and for Ctrl+Enter.
+    writer.root.get_by_label("Message").press_sequentially("From the notebook")
+    notebook.page.keyboard.press("Control+Enter")
     other.section("Discussions")
     expect(other.item("From the notebook")).to_be_visible()
     other.click("Delete")

@@ -1,7 +1,5 @@
 """The viewer page: it judges files as Python does, and a bad one disturbs nothing."""
 
-import base64
-
 import pytest
 from playwright.sync_api import expect
 
@@ -10,9 +8,9 @@ from tests.browser.harness import FileTab
 from tests.export.snapshot_cases import KEPT, SOUND, UNSOUND, write_case
 from torchlens_nb.export.viewer import write_viewer
 
-DROP = """([name, encoded]) => {
+DROP = """([name, text]) => {
     const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([Uint8Array.from(atob(encoded), (c) => c.charCodeAt(0))], name));
+    dataTransfer.items.add(new File([text], name));
     window.dispatchEvent(new DragEvent("drop", { dataTransfer, cancelable: true }));
 }"""
 
@@ -60,8 +58,8 @@ def test_unsound_files_are_refused_with_the_cause_and_change_nothing(tab, tmp_pa
 def test_a_dropped_file_opens_and_its_names_stay_text(tab, tmp_path):
     log = tl.load(KEPT)
     log.recording.document.name = "<img src=x onerror=alert(1)>"
-    data = tl.export.snapshot(log, tmp_path / "a.json").read_bytes()
-    tab.page.evaluate(DROP, ["<i>.json", base64.b64encode(data).decode()])
+    text = tl.export.snapshot(log, tmp_path / "a.json").read_text("utf-8")
+    tab.page.evaluate(DROP, ["<i>.json", text])
     expect(tab.page.locator("h1")).to_contain_text("<img src=x onerror=alert(1)> <i>.json")
     expect(tab.page.locator("header")).to_contain_text("one execution path")
     expect(tab.page.get_by_role("alert")).to_have_count(0)

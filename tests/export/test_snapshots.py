@@ -65,7 +65,7 @@ def test_it_keeps_the_architecture_and_says_what_it_lacks(path):
     assert (loaded.num_params, loaded.outcome, loaded.health.ok) == (50, "complete", None)
     assert "one execution path" in loaded.notices[0]
     assert "one execution path" in loaded._repr_html_()
-    with pytest.raises(tl.TorchLensError, match="holds no values"):
+    with pytest.raises(tl.TorchLensError, match="not in this file"):
         _ = loaded["relu_1_2"].out
 
 
@@ -97,6 +97,15 @@ def test_no_value_source_text_path_or_credential_is_written(path):
     assert [arg.text for arg in op.args[1:]] == [REDACTED, "'fast'", REDACTED]
     assert op.source.file == "test_snapshots.py"
     assert loaded.outcome == "failed"
+
+
+@pytest.mark.parametrize("save", ["all", "none"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_number_read_out_of_a_tensor_is_redacted(path, save, dtype):
+    x = torch.tensor([1.0, -0.123456789], dtype=dtype)
+    log = tl.trace(lambda x: x / x.min().item(), x, save=save)
+    division = tl.load(tl.export.snapshot(log, path)).recording.document.ops[2]
+    assert division.args[1].text == REDACTED
 
 
 def test_a_nan_and_gradients_leave_no_trace(path):

@@ -98,7 +98,10 @@ function Outcome({ comparison, index }: { comparison: Comparison; index: number 
     <>
       <p>
         Relative error <b>{size(relative)}</b>, largest <b>{size(largest)}</b>;{" "}
-        {cells ? `cells beyond the tolerance: ${cells.toLocaleString("en")}` : "within tolerance"}.
+        {cells
+          ? `${cells.toLocaleString("en")} cell${cells > 1 ? "s" : ""} beyond tolerance`
+          : "within tolerance"}
+        .
       </p>
       {heatmap && <img class="compare-heatmap" src={heatmap.image} alt="After minus before" />}
       {!comparison.app.live && (

@@ -59,12 +59,8 @@ export const feature: Feature = (app) => {
         </div>
       );
     },
-    Section: ({ details }) => (
-      <>
-        <Verdict comparison={comparison} details={details} />
-        <Pair comparison={comparison} details={details} />
-      </>
-    ),
+    Lead: ({ details }) => <Verdict comparison={comparison} details={details} />,
+    Section: ({ details }) => <Pair comparison={comparison} details={details} />,
     ValueControls: ({ details }) =>
       comparable(valueIndex(details)) !== undefined ? (
         <fieldset class="compare-switch" aria-label="Value shown">

@@ -39,24 +39,24 @@ export function Threads({ store }: { store: Store }) {
   );
 }
 
-/** In the inspector: the discussions of the selection, and a way to begin one. */
+/** In the inspector: the discussions of the selection. */
 export function ThreadsHere({ store }: { store: Store }) {
   const key = store.app.selection.value?.key;
   const here = store.notes.value.threads.filter(
     ({ anchor }) => !isLost(anchor) && (anchor.key === key || anchor.source === key),
   );
+  if (!here.length) return null;
   return (
     <div class="notes-here">
       {here.map((thread) => (
         <Item key={thread.id} store={store} thread={thread} />
       ))}
-      <Discuss store={store} />
     </div>
   );
 }
 
 /** Begins a draft on the selection; a draft that already has text keeps its own target. */
-function Discuss({ store }: { store: Store }) {
+export function Discuss({ store }: { store: Store }) {
   const { selection, edge, report } = store.app;
   const place = selection.value;
   if (!place?.key || place.kind === "group") {

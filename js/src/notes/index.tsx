@@ -7,7 +7,7 @@ import { isLost } from "./model";
 import css from "./notes.css";
 import { Link } from "./parts";
 import { type Section, type Store, storeOf } from "./store";
-import { Threads, ThreadsHere } from "./Threads";
+import { Discuss, Threads, ThreadsHere } from "./Threads";
 import { Player, Views } from "./Views";
 
 const SECTIONS: [Section, string][] = [
@@ -32,7 +32,12 @@ export const feature: Feature = (app) => {
     panels: [{ name: "Notes", View: () => <Panel store={store} /> }],
     Toolbar: () => <Start store={store} />,
     Banner: () => <Player store={store} />,
-    Section: () => <ThreadsHere store={store} />,
+    Lead: () => <ThreadsHere store={store} />,
+    Section: () => (
+      <p>
+        <Discuss store={store} />
+      </p>
+    ),
     badge: badges(store),
   };
 };

@@ -71,7 +71,7 @@ def _row(change: Change) -> list[Text]:
 def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
     differing = [index for index in diff.errors if _has_own_error(diff, index)]
     count = len(differing) if limit is None else limit
-    rows = []
+    rows: list[list[Text]] = []
     for index in heapq.nlargest(count, differing, lambda index: diff.errors[index].relative):
         op, error = diff.after.document.ops[index], diff.errors[index]
         rows.append(
@@ -88,7 +88,7 @@ def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
 
 
 def _has_own_error(diff: Diff, index: int) -> bool:
-    """A view or an idle dropout only hands on the error of its operand, and would crowd the list."""
+    """A view or an idle dropout only hands on its operand's error, and would crowd the list."""
     error, parents = diff.errors[index], diff.after.document.ops[index].parents
     handed = diff.errors.get(parents[0]) if len(parents) == 1 else None
     if handed and (handed.max_abs, handed.cells) == (error.max_abs, error.cells):

@@ -43,7 +43,7 @@ class CompareExplorer(Explorer):
 
     def close(self) -> None:
         for name in ("_diff", "_view", "_differences"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         super().close()
 
     @traitlets.observe("side")

@@ -29,7 +29,7 @@ def architecture_of(recording: Recording) -> Recording:
     # Large models repeat the same few arguments and lines.
     @cache
     def hide(text: str, name: str = "") -> str:
-        return REDACTED if text in read_out or looks_private(text, name) else text
+        return REDACTED if text.removeprefix("-") in read_out or looks_private(text, name) else text
 
     @cache
     def place(source: Source) -> Source:
@@ -80,9 +80,8 @@ def _numbers_read_out(recording: Recording) -> set[str]:
     """Scalars that no op read, so Python did: they come back as arguments, as in `x / m.item()`."""
     found = set()
     for op in recording.document.ops:
-        if op.check == "finite" and op.shape is not None and prod(op.shape) == 1:
-            slot = recording.slot("op", op.index)
-            if op.kind != "output" and not recording.children[op.index] and not slot.missing:
-                found.add(repr(slot.get().item()))
+        is_scalar = op.shape is not None and prod(op.shape) == 1
+        if is_scalar and op.absmax and op.kind != "output" and not recording.children[op.index]:
+            found.add(repr(op.absmax))
     # A round number such as 1.0 is more likely a setting than a coincidence.
     return {text for text in found if len(text) > len("0.25")}

@@ -112,6 +112,7 @@ def test_a_longer_loop_adds_its_last_passes():
     fc = nn.Linear(4, 4)
     result = compare(Net(run, fc=fc, steps=2), Net(run, fc=fc, steps=3))
     assert [c.after for c in result.changes] == [["linear_1_1:3"], ["tanh_1_2:3"]]
+    assert str(result.changes[0]) == "added fc: Linear, one call of it"
     assert result.first_divergence == "output_1"
 
 
@@ -243,6 +244,28 @@ def test_casts_that_follow_the_precision_are_not_changes(autocast):
         after = tl.trace(model, X) if autocast else tl.trace(model.bfloat16(), X.bfloat16())
     assert not tl.compare(before, after).changes
     assert not tl.compare(after, before).changes
+
+
+def test_the_cast_of_a_weight_that_only_one_precision_needs_is_no_change():
+    model = Net(lambda net, x: x.float() * net.w.float(), w=nn.Parameter(torch.ones(4)))
+    result = tl.compare(tl.trace(model, X), tl.trace(copy.deepcopy(model).bfloat16(), X))
+    assert not result.changes
+
+
+def test_the_mode_is_one_condition_and_is_named_as_the_cause():
+    model = nn.Sequential(nn.Dropout(), nn.Dropout())
+    result = tl.compare(tl.trace(model.eval(), X), tl.trace(model.train(), X))
+    assert not result.changes
+    assert [c.detail for c in result.conditions] == ["eval → train"]
+    assert "Its module went from eval to train mode" in str(result)
+
+
+def test_it_says_when_the_place_of_a_removed_layer_is_a_guess(tmp_path):
+    layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    logs = tl.trace(layers, X), tl.trace(layers[:2], X)
+    assert "is a guess" not in str(tl.compare(*logs))
+    assert "is a guess" in str(tl.compare(tl.export.snapshot(logs[0], tmp_path / "a"), logs[1]))
+    assert "is a guess" in str(compare(layers, nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))))
 
 
 def test_a_cast_that_the_code_changed_is_a_change():

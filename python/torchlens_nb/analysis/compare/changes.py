@@ -16,11 +16,12 @@ from msgspec import Struct
 from torchlens_nb.analysis.compare.match import Matching
 from torchlens_nb.analysis.compare.side import Side, stem
 from torchlens_nb.records.redaction import REDACTED
-from torchlens_nb.records.schema import Arg, OpRecord
+from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
 
 Section = Literal["computation", "wiring", "observation", "condition", "unmatched"]
 
 _DEVICE = re.compile(r"(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b[^a-zA-Z]*(index=\d+\))?")
+_CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
 # How many paired ancestors are remembered for an op that has no partner.
 _MAX_ANCESTORS = 32
 
@@ -49,6 +50,9 @@ class Changes:
         self.params: dict[tuple[int, int], tuple[int, int]] = {}
         self.redacted = 0
         self.renumbered: dict[str, str] = {}
+        # An added or removed module that may as well be another of its row.
+        self.guessed = ""
+        self.call_partners = {a: b for b, a in matching.calls.items()}, matching.calls
         self.ancestors = (
             _paired_ancestors(self.before, {a: a for a in matching.ops.values()}),
             _paired_ancestors(self.after, matching.ops),
@@ -93,7 +97,7 @@ class Changes:
                 self._new_class(new.address, f"{old.type} → {new.type}", *spans)
             root_modes = self.before.module(0).training, self.after.module(0).training
             if old.training != new.training and (old.training, new.training) != root_modes:
-                modes = f"{_mode(old.training)} → {_mode(new.training)}"
+                modes = f"{mode_of(old)} → {mode_of(new)}"
                 self.add("condition", "mode", new.address, modes)
         for name, wrapper in zip(("before", "after"), self.matching.wrappers, strict=True):
             if wrapper:
@@ -147,9 +151,34 @@ class Changes:
                 if doubt:
                     kind = "in before" if side is before else "in after"
                     self.add("unmatched", kind, subject, f"{detail}; {doubt}", *labels)
+                elif self._casts_weights(side, run):
+                    self.add("observation", "dtype", subject, "casts a parameter", *labels)
                 else:
                     kind = "removed" if side is before else "added"
+                    if run[0] < 0:
+                        detail += self._place_in_row(side, other, ~run[0])
                     self.add("computation", kind, subject, detail, *labels)
+
+    def _casts_weights(self, side: Side, run: list[int]) -> bool:
+        """Casting a parameter to the dtype it has is no op, so only one precision has such ops."""
+        return self.dtype_texts[0] != self.dtype_texts[1] and all(
+            item >= 0 and side.ops[item].func in _CASTS and not side.ops[item].parents
+            for item in run
+        )
+
+    def _place_in_row(self, side: Side, other: Side, call: int) -> str:
+        """What to add about a call with no partner, once its paired neighbours are considered."""
+        partners = self.call_partners[side is self.after]
+        if side.first_calls[side.calls[call].module] in partners:
+            return ", one call of it"
+        previous = side.previous_calls.get(call, -1)
+        if previous in partners and side.structure(previous) == side.structure(call):
+            weighed = side.recording.has_values and other.recording.has_values
+            if not weighed or side.content(previous, True) != other.content(
+                partners[previous], True
+            ):
+                self.guessed = side.module(call).address
+        return ""
 
     def _computation(self, old: OpRecord, new: OpRecord) -> None:
         def report(section: Section, kind: str, detail: str) -> None:
@@ -170,6 +199,10 @@ class Changes:
             return
         old_args, new_args = ({arg.name: arg for arg in op.args} for op in (old, new))
         arguments, operands = [], []
+        switched = self.before.module(old.call).training != self.after.module(new.call).training
+        # The mode is reported once, as a condition, and not at every dropout that obeys it.
+        if obeys := switched and "training" in old_args and "training" in new_args:
+            del old_args["training"], new_args["training"]
         for name in {**old_args, **new_args}:
             a, b = old_args.get(name), new_args.get(name)
             if a and b and a.is_tensor and b.is_tensor:
@@ -184,8 +217,9 @@ class Changes:
         if operands:
             report("wiring", "rewired", "; ".join(operands))
         # A cast returns its operand or a copy, depending only on the dtypes.
-        recast = old.mutates == new.mutates and _casts(self.before, old) != _casts(self.after, new)
-        if _memory(old) != _memory(new) and old.intervention == new.intervention and not recast:
+        recast = _casts(self.before, old) != _casts(self.after, new)
+        explained = (obeys or recast) and old.mutates == new.mutates
+        if _memory(old) != _memory(new) and old.intervention == new.intervention and not explained:
             report("wiring", "memory", f"{_memory(old)} → {_memory(new)}")
 
     def _follows_conditions(self, old: Arg, new: Arg) -> bool:
@@ -325,7 +359,7 @@ def _circumstances(side: Side) -> dict[str, object]:
     document = side.recording.document
     conditions = document.conditions
     return {
-        "mode": _mode(conditions.training),
+        "mode": "train" if conditions.training else "eval",
         "grad mode": conditions.grad_mode,
         "autocast": ", ".join(conditions.autocast) or "off",
         "devices": ", ".join(conditions.devices),
@@ -339,16 +373,16 @@ def _circumstances(side: Side) -> dict[str, object]:
 
 def _dtype_texts(side: Side) -> set[str | None]:
     """The floats of weights, inputs and autocast, and their masks, as arguments are written."""
-    records = (*side.params, *(op for op in side.ops if op.kind == "input"))
-    names = {record.dtype for record in records}
+    names = {param.dtype for param in side.params}
+    names.update(op.dtype for op in side.ops if op.kind == "input")
     names.update(state.partition(":")[2] for state in side.recording.document.conditions.autocast)
     dtypes = (getattr(torch, name, None) for name in names)
     floats = [d for d in dtypes if d in (torch.half, torch.bfloat16, torch.float, torch.double)]
     return {text for dtype in floats for text in (str(dtype), repr(torch.finfo(dtype).min))}
 
 
-def _mode(training: bool) -> str:
-    return "train" if training else "eval"
+def mode_of(module: ModuleRecord) -> str:
+    return "train" if module.training else "eval"
 
 
 def _show(value: object) -> str:

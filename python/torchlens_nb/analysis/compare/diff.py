@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from torchlens_nb.analysis.compare.changes import Change, Changes, Section
+from torchlens_nb.analysis.compare.changes import Change, Changes, Section, mode_of
 from torchlens_nb.analysis.compare.match import match
 from torchlens_nb.analysis.compare.side import Side, param_slot
 from torchlens_nb.analysis.compare.values import (
@@ -103,6 +103,11 @@ def diff(
         moves = [f"{old} → {new}" for old, new in changes.renumbered.items()]
         more = f" and {len(moves) - 3:,} more" if len(moves) > 3 else ""
         found.notices.append(f"Paired across shifted positions: {', '.join(moves[:3])}{more}.")
+    if changes.guessed:
+        found.notices.append(
+            f"No weights tell {changes.guessed} from the module before it, "
+            "so its place in that row of like modules is a guess."
+        )
     found.notices.append(ONE_PATH)
     with torch.no_grad():
         _compare_ops(found, changes, rtol, atol)
@@ -208,7 +213,7 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
         facts.append(f"runtime differences: {', '.join(observed)}")
     worst = max(found.errors, key=lambda index: found.errors[index].relative, default=None)
     onset = next((index for index, error in found.errors.items() if error.max_abs), None)
-    outputs = [found.errors.get(op.index) for op in ops if op.kind == "output"]
+    outputs = [found.errors.get(b) for b in found.pairs if ops[b].kind == "output"]
     outputs_agree = bool(outputs) and all(error and not error.differing for error in outputs)
     at_output = max(filter(None, outputs), key=lambda error: error.relative, default=None)
     agree = "identical values" if onset is None else "same values within tolerance"
@@ -217,7 +222,9 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
         found.headline = f"Values first diverge at {describe_place(found.after, ops[first])}"
         if outputs_agree and at_output:
             found.headline += f"; the outputs differ by {100 * at_output.relative:.2g}%"
-        found.findings["error"] = str(found.errors.get(first, _SHAPES_DIFFER))
+        old = found.before.document.ops[found.pairs[first]]
+        shapes = f"the shape went from {list(old.shape or ())} to {list(ops[first].shape or ())}"
+        found.findings["error"] = str(found.errors.get(first, shapes))
         found.findings["cause"] = _cause(found, changes, edited, ops[first])
     elif facts and outputs_agree:
         found.status, found.headline = "close", _sentence("; ".join((agree, *facts)))
@@ -248,6 +255,9 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
     for change in found.section("computation", "wiring"):
         if op.label in change.after and change.kind not in ("renamed", "moved", "memory"):
             return f"It changed here ({change.kind}): {change.detail}."
+    modes = [mode_of(found.before.module_of(old)), mode_of(found.after.module_of(op))]
+    if modes[0] != modes[1] and any(arg.name == "training" for arg in op.args):
+        return f"Its module went from {modes[0]} to {modes[1]} mode."
     for arg in op.args:
         if arg.param is not None and arg.param in edited:
             address = found.after.document.params[arg.param].address

@@ -7,6 +7,7 @@ since both shift when code is inserted above them.
 import re
 from collections.abc import Hashable
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 
@@ -74,15 +75,26 @@ class Side:
         }
 
     @cached_property
+    def first_calls(self) -> dict[int, int]:
+        """For each module that ran, its first call."""
+        return {call.module: index for index, call in reversed([*enumerate(self.calls)])}
+
+    @cached_property
+    def previous_calls(self) -> dict[int, int]:
+        """For each call, the one that its caller made just before."""
+        rows = ([~item for item in items if item < 0] for items in self.items)
+        return {call: previous for row in rows for previous, call in pairwise(row)}
+
+    @cached_property
     def lineage(self) -> list[int]:
         """For each op, a hash of everything that was computed on the way to it."""
         names = [stem(p.address) if p.kind != "constant" else "" for p in self.params]
         hashes: list[int] = []
         for op in self.ops:
             operands = [
-                hashes[arg.op] if arg.op is not None else names[arg.param]
+                names[arg.param or 0] if arg.op is None else hashes[arg.op]
                 for arg in op.args
-                if arg.param is not None or arg.op is not None
+                if arg.is_tensor
             ]
             hashes.append(hash((op.func, op.result, op.name, literals(op), *operands)))
         return hashes
