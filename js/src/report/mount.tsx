@@ -56,7 +56,7 @@ function Thumbnails({ details }: { details: Details }) {
               alt={alt}
               width={width}
               height={height}
-              style="image-rendering: pixelated"
+              style="image-rendering: pixelated; outline: 2px solid #dde1e8"
             />
             {[...figure.querySelectorAll("figcaption p")].map((line) => (
               <div class="muted" key={line}>
