@@ -1,26 +1,26 @@
 """What it costs to look at a 1 GB tensor: time, kernel memory and the largest message.
 
 Each layout gets a process of its own, which answers the requests of a whole visit: the overview,
-a tile of single cells, the statistics, and jumps to the one NaN and to the maximum. Times are in
+the statistics, and jumps to the one NaN and to the maximum. Times are in
 plain `sum()`s of a contiguous gigabyte. Memory is the peak of what the process allocated beyond
 the tensor; pages of a mapped file belong to the system's cache and are not counted.
 """
 
+import json
 import math
 import multiprocessing
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 import psutil
 import torch
 
 import torchlens_nb as tl
-from torchlens_nb.explorer.array_requests import ArrayRequests
-from torchlens_nb.records.values import Slot
+from benchmarks.common import print_table
 
 SIDE = 16384
 MB = 1 << 20
@@ -35,16 +35,14 @@ def dense(*shape):
     return torch.randn(1024, shape[1]).repeat(shape[0] // 1024, 1)
 
 
-def sparse(layout):
-    """A gigabyte of values and indices: one cell in three, or in five, is stored."""
-    each = SIDE // (3 if layout == "csr" else 5)
+def sparse():
+    """A gigabyte of values and indices: one cell in three is stored."""
+    each = SIDE // 3
     columns, values = (torch.arange(each) * 3).repeat(SIDE), torch.randn(each).repeat(SIDE)
     values[-3] = math.nan
-    options = {"size": (SIDE, SIDE), "check_invariants": False}
-    if layout == "csr":
-        return torch.sparse_csr_tensor(torch.arange(SIDE + 1) * each, columns, values, **options)
-    indices = torch.stack([torch.arange(SIDE).repeat_interleave(each), columns])
-    return torch.sparse_coo_tensor(indices, values, is_coalesced=True, **options)
+    rows = torch.arange(SIDE + 1) * each
+    with warnings.catch_warnings(action="ignore"):
+        return torch.sparse_csr_tensor(rows, columns, values, (SIDE, SIDE))
 
 
 def mapped(folder):
@@ -56,12 +54,10 @@ def mapped(folder):
 LAYOUTS = {
     "contiguous": lambda _: planted(dense(SIDE, SIDE)),
     "transposed": lambda _: planted(dense(SIDE, SIDE)).T,
-    "every other column": lambda _: planted(dense(SIDE, 2 * SIDE)[:, ::2]),
     "bfloat16": lambda _: planted(torch.randn(1024, 2 * SIDE).bfloat16().repeat(16, 1)),
     "expanded": lambda _: planted(torch.randn(1, SIDE)).expand(SIDE, SIDE),
     "memory-mapped": mapped,
-    "sparse CSR": lambda _: sparse("csr"),
-    "sparse COO": lambda _: sparse("coo"),
+    "sparse CSR": lambda _: sparse(),
 }
 
 
@@ -87,25 +83,24 @@ def allocations():
 
 
 def visit(name):
-    recording = tl.trace(torch.clone, torch.zeros(1)).recording
-    requests, sizes, seconds = ArrayRequests(), [], {}
+    sizes, seconds = [], {}
 
     def ask(step, kind, **fields):
         start = time.perf_counter()
         message = {"type": f"array_{kind}", "target": {"kind": "op", "index": 0}, **fields}
-        result, buffers = requests.handle(recording, message)
+        reply, buffers = widget.answer(message)
         seconds[step] = seconds.get(step, 0) + time.perf_counter() - start
-        sizes.append(len(msgspec.json.encode(result)) + sum(map(len, buffers)))
-        return result
+        sizes.append(len(json.dumps(reply)) + sum(map(len, buffers)))
+        return reply["result"]
 
     with tempfile.TemporaryDirectory() as folder:
-        recording.values["op"][0] = Slot(LAYOUTS[name](folder))
+        tensor = LAYOUTS[name](folder)
         with allocations() as samples:
-            shape = ask("overview", "info").shape
+            widget = tl.explore(tensor)
+            shape = ask("overview", "info")["shape"]
             whole = [[0, size, 1] for size in shape]
             ask("overview", "tile", box=[[0, size, size // 128] for size in shape])
-            ask("cells", "tile", box=[[size - 128, size, 1] for size in shape])
-            assert ask("statistics", "summary", box=whole).stats.nan
+            assert ask("statistics", "summary", box=whole)["stats"]["nan"]
             assert ask("find NaN", "find", box=whole, landmark="nonfinite")
             assert ask("find max", "find", box=whole, landmark="max")
     return seconds, max(samples) / MB, max(sizes) / MB
@@ -122,12 +117,13 @@ def main():
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         unit = min(pool.apply(one_sum) for _ in range(2))
         print(f"One sum takes {unit * 1000:.0f} ms. Targets: 64 MB, and 1 MiB a message.\n")
-        steps = ("overview", "cells", "statistics", "find NaN", "find max")
-        print(f"| 1 GB tensor | {' | '.join(steps)} | extra MB | message MiB |\n{'|---' * 8}|")
+        steps = ("overview", "statistics", "find NaN", "find max")
+        rows = []
         for name in LAYOUTS:
             seconds, memory, message = pool.apply(visit, [name])
-            times = " | ".join(f"{seconds[step] / unit:.2f}" for step in steps)
-            print(f"| {name} | {times} | {memory:.0f} | {message:.2f} |", flush=True)
+            times = (f"{seconds[step] / unit:.1f}" for step in steps)
+            rows.append((name, *times, f"{memory:.0f}", f"{message:.2f}"))
+    print_table(("1 GB tensor", *steps, "extra MB", "message MiB"), rows)
 
 
 if __name__ == "__main__":

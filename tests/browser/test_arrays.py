@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 SOURCE = """
-import math, torch, torchlens_nb as tl
+import math, os, time, torch, torchlens_nb as tl
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 torch.manual_seed(0)
@@ -19,6 +19,13 @@ q = torch.randn(1, 2, 17, 8)
 log = tl.trace(lambda q: attend(q, q, q).square().sum(), q, backward=True)
 fused = log["scaled_dot_product_attention_1"]
 tokens = [f"<b>{at}" for at in range(17)]
+
+def hold_up(widget, release):
+    def answer(request, plain=widget.answer):
+        while not os.path.exists(release):
+            time.sleep(0.02)
+        return plain(request)
+    widget.answer = answer
 """
 MAGENTA = [230, 0, 160]
 
@@ -181,3 +188,14 @@ def test_a_sliding_index_asks_only_for_where_it_ends(notebook):
     )
     assert viewer.hover(40, 40) == ("[199, 0, 0]", str(2**60 + 199))
     assert 0 < notebook.evaluate("len(sent)") < 10
+
+
+def test_a_slice_that_has_not_come_says_so_and_then_arrives(notebook):
+    viewer = Viewer(notebook, "cube").drawn()
+    release = notebook.path.with_suffix(".release")
+    notebook.evaluate(f"hold_up(w, {str(release)!r})")
+    viewer.root.get_by_label("Index on axis 0").fill("2")
+    expect(viewer.root.get_by_text("Waiting for the kernel")).to_have_css("opacity", "1")
+    release.touch()
+    assert viewer.hover(40, 40)[0] == "[2, 0, 0]"
+    expect(viewer.root.get_by_text("Waiting for the kernel")).to_have_count(0)

@@ -86,8 +86,8 @@ def test_the_explorer_in_a_notebook(notebook):
     root = notebook.output(2)
     check_plot_overlay_and_focus(root)
     root.get_by_role("button", name="Gradient", exact=True).click()
-    expect(root.locator(".inspector")).to_contain_text("['sin_1_1'].grad")
-    expect(root.locator(".inspector")).to_contain_text(re.compile(r"max\s*3\b"))
+    expect(root.locator(".array-slice")).to_contain_text(re.compile(r"sin_1_1.\]\.grad"))
+    expect(root.locator(".array-stats")).to_contain_text("max 3")
     root.get_by_role("button", name="Contributions").click()
     expect(root.locator(".gradient-shares")).to_contain_text("mul_1_2")
 

@@ -243,3 +243,12 @@ def test_a_missing_gradient_says_how_to_get_it():
         _ = log["detach_1"].grad
     with pytest.raises(tl.TorchLensError, match="no gradient"):
         tl.trace(lambda x: x.detach().sum(), x, backward=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_a_watched_tensor_does_not_warn(tmp_path):
+    model = nn.Linear(2, 2)
+    with tl.record(model):
+        y = model(torch.ones(2))
+        torch.save(y, tmp_path / "y.pt")
+    assert torch.load(tmp_path / "y.pt").equal(y)

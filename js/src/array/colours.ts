@@ -66,8 +66,13 @@ export class Scale {
     }
   }
 
+  /** Whether one ramp describes every small multiple. */
   get shared(): boolean {
-    return !this.panels.size;
+    return [...this.panels.values()].every(({ limit }) => limit === this.limit);
+  }
+
+  get caption(): string {
+    return (this.range.min < 0 ? "±" : "≤") + short(this.limit, 2);
   }
 
   of(facet: number): Scale {

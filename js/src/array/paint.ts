@@ -232,7 +232,7 @@ function paintTitles(context: Context, { geometry, label, scale }: Scene): void 
     const [across, down] = geometry.panel(facet);
     const letters = Math.max(2, Math.floor(x.pitch / LETTER));
     const name = label("grid", facet);
-    const ranged = `${name} ±${short(scale.of(facet).limit, 2)}`;
+    const ranged = `${name} ${scale.of(facet).caption}`;
     const text = !scale.shared && ranged.length <= letters ? ranged : fitted(name, letters);
     context.fillText(text, x.pixel(across, 0), y.pixel(down, 0) - TITLE / 2 + 1);
   }

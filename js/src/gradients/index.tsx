@@ -10,7 +10,7 @@ import type { Source } from "../sources/source";
 import { DepthPlot } from "./DepthPlot";
 import { GradientSection } from "./GradientSection";
 import css from "./gradients.css";
-import { feeders, largestNorm, loadRows, size } from "./rows";
+import { feeders, loadRows, overlayNorm, size } from "./rows";
 
 export const feature: Feature = (app) => {
   // The rows are fetched when first needed, and again if the explorer moves to another run.
@@ -55,10 +55,10 @@ export const feature: Feature = (app) => {
 
   const overlay = {
     name: "Gradient norm",
-    note: "A box shows the largest norm inside it.",
+    note: "A box shows the largest norm inside it. Not finite counts as unknown.",
     load,
     value: ({ start, stop }: { start: number; stop: number }) =>
-      largestNorm(rows() ?? [], start, stop),
+      overlayNorm(rows() ?? [], start, stop),
     format: size,
   };
 

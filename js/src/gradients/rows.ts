@@ -44,6 +44,12 @@ export function largestNorm(rows: Row[], start: number, stop: number): number | 
   return largest;
 }
 
+/** A norm covers the finite cells only, so a gradient of nothing but NaN would pass for zero. */
+export function overlayNorm(rows: Row[], start: number, stop: number): number | null {
+  const spoiled = rows.slice(start, stop).some(({ grad }) => grad?.nonfinite);
+  return spoiled ? null : largestNorm(rows, start, stop);
+}
+
 /** Consecutive ops that share a column of the plot. */
 export interface Column {
   start: number;

@@ -109,17 +109,17 @@ def scan(cells: Cells, box: Box, convert: Convert = magnitude) -> Stats:
             continue
         values = convert(batch).reshape(-1)
         stats.count += len(values) * repeats
-        low, high = (bound.item() for bound in values.aminmax())
-        if not (math.isfinite(low) and math.isfinite(high)) or low == cells.lowest:
+        low, high = _bounds(values)
+        if not _all_ordinary(low, high, cells.lowest):
             stats.nan += int(values.isnan().sum()) * repeats
             stats.posinf += int(values.isposinf().sum()) * repeats
             stats.neginf += int(values.isneginf().sum()) * repeats
             if cells.lowest is not None:
                 stats.masked += int((values == cells.lowest).sum()) * repeats
-            values = ordinary(values, cells.lowest)
+            values = _ordinary(values, cells.lowest)
             if not len(values):
                 continue
-            low, high = (bound.item() for bound in values.aminmax())
+            low, high = _bounds(values)
         stats.zeros += (len(values) - int(values.bool().count_nonzero())) * repeats
         stats.min = low if stats.min is None else min(stats.min, low)
         stats.max = high if stats.max is None else max(stats.max, high)
@@ -137,7 +137,17 @@ def scan(cells: Cells, box: Box, convert: Convert = magnitude) -> Stats:
     return stats
 
 
-def ordinary(values: Tensor, lowest: float | None) -> Tensor:
+def _bounds(values: Tensor) -> tuple[float, float]:
+    low, high = values.aminmax()
+    return low.item(), high.item()
+
+
+def _all_ordinary(low: float, high: float, lowest: float | None) -> bool:
+    return math.isfinite(low) and math.isfinite(high) and low != lowest
+
+
+def _ordinary(values: Tensor, lowest: float | None) -> Tensor:
+    """Ten times the cost of `_bounds`, so it is kept for the chunks that need it."""
     return values[(values > (-math.inf if lowest is None else lowest)) & (values < math.inf)]
 
 
@@ -163,8 +173,8 @@ def histogram(cells: Cells, box: Box, convert: Convert, stats: Stats, bins: int)
     counts, logs, sampled = [0] * bins, 0.0, 0
     for batch, repeats in cells.batches(box):
         values = convert(batch).reshape(-1)
-        if stats.ordinary < stats.count:
-            values = ordinary(values, cells.lowest)
+        if len(values) and not _all_ordinary(*_bounds(values), cells.lowest):
+            values = _ordinary(values, cells.lowest)
         values = _floating(values) / unit
         sample = values[:: len(values) // 4096 | 1]
         logs += sample[sample != 0].abs().log().sum().item() * repeats

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchlens_nb.capture.tensors import value_of
 from torchlens_nb.records.errors import UsageError
@@ -180,7 +180,8 @@ class GradientCapture:
 
         if key in self._hooks:
             self._hooks[key].remove()  # An intervention has replaced the op's result.
-        self._hooks[key] = tensor.register_hook(receive)
+        # Unmarked, the hook would make `torch.save` of the tensor warn.
+        self._hooks[key] = tensor.register_hook(unserializable_hook(receive))
 
     def _receive(self, key: Key, record: OpRecord | ParamRecord, grad: torch.Tensor) -> None:
         """Keeps one gradient. Those of several backward passes add up, as `.grad` does."""
