@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.common import print_table
 from tests.browser.harness import chromium, jupyterlab
 
-ROUNDS = 5
+ROUNDS = 3
 SETUP = """
 import dataclasses, gc, time, torch, torchlens_nb as tl
 from benchmarks.common import Blocks, gpt2
@@ -97,15 +97,20 @@ def main():
             rows.append((f"Sent to open {name}", f"{size / 1000:.0f} KB", "500 KB"))
 
         page.evaluate(CLICK, [".fold > .toggle", "[data-label='transformer.h.0']"])
-        modules, tiles = [], []
+        modules, tiles = [], {"an op": [], "a module": []}
         for block in range(ROUNDS):
             box = f"[data-label='transformer.h.{block}']"
             mlp = f"[data-label='transformer.h.{block}.mlp']"
             modules.append(page.evaluate(CLICK, [f"{box} > .toggle", mlp]))
-            page.evaluate(CLICK, [".surface", ".help"])
-            tiles.append(page.evaluate(CLICK, [mlp, "canvas[aria-busy=false]"]))
+            op = f"[data-label='transformer.h.{block}.ln_2'] > .node"
+            for name, target in zip(tiles, (op, mlp), strict=True):
+                page.evaluate(CLICK, [".surface", ".help"])
+                tiles[name].append(page.evaluate(CLICK, [target, "canvas[aria-busy=false]"]))
         rows.append(("Opening a module", f"{median(modules):.0f} ms", "200 ms"))
-        rows.append(("From a click to its heatmap", f"{median(tiles):.0f} ms", "200 ms"))
+        for name, samples in tiles.items():
+            rows.append(
+                (f"From a click on {name} to its heatmap", f"{median(samples):.0f} ms", "200 ms")
+            )
 
         page.evaluate(CLICK, ["[aria-label='Expand all']", ".notice"])
         nodes = page.locator(".node").count()

@@ -83,6 +83,21 @@ def test_a_block_that_differs_stays_out_of_the_fold():
     assert titles(scope_of(log.recording, ROOT))[3:5] == ["h.0-3", "h.4"]
 
 
+@pytest.mark.parametrize(("steps", "folded"), [(7, False), (8, True)])
+def test_a_long_recurrence_folds_and_its_inputs_make_no_hairball(steps, folded):
+    def run(cell, xs, state):
+        for x in xs.unbind():
+            state = cell(x, state)
+        return state
+
+    log = tl.trace(run, nn.GRUCell(2, 2), torch.ones(steps, 1, 2), torch.ones(1, 2))
+    root = scope_of(log.recording, ROOT)
+    assert ("GRUCell:1-8" in titles(root)) == folded
+    if folded:
+        edges = scope_of(log.recording, node_of(log, "GRUCell:1-8").scope).edges
+        assert sum(edge.far for edge in edges) == steps - 1
+
+
 def test_a_shared_module_is_named_without_the_address_of_its_first_owner():
     model = Stack(2)
     model.h[1].norm = model.h[0].norm
@@ -141,6 +156,13 @@ def test_unknown_is_not_zero_and_only_views_are_plumbing():
     assert (view.flops, view.nbytes, view.plumbing) == (0, 0, True)
     assert (unknown.flops, unknown.nbytes, unknown.plumbing) == (None, 24, False)
     assert not write.plumbing
+
+
+def test_the_empty_start_of_a_cache_is_plumbing():
+    log = tl.trace(lambda x: torch.cat([torch.tensor([]), torch.ones(1), x]), torch.ones(2))
+    assert [node.title for node in scope_of(log.recording, ROOT).nodes if node.plumbing] == [
+        "tensor_1_1"
+    ]
 
 
 def test_it_opens_on_the_first_bad_op_with_the_edge_into_it_marked():

@@ -14,6 +14,9 @@ export function Inspector({ app }: { app: App }) {
   const atFault = node?.health === "bad" && place?.key === overview?.selected?.key;
   // The last record stays, faded, until the next arrives; that keeps the array viewer's axes.
   const stale = details && details.place.key !== place?.key;
+  // An op's value is asked for along with its record, which saves a round trip.
+  const valued: Details | undefined =
+    place?.kind === "op" && (stale || !details) && !error ? { place } : details;
   const record = details?.op ?? details?.param;
   const title = details?.place.key ?? (node?.scope ? node.title : place?.key);
   const kind = details?.op ? details.op.name : (details?.param?.kind ?? details?.module?.type);
@@ -31,16 +34,22 @@ export function Inspector({ app }: { app: App }) {
         </span>
       </header>
       {error && <p class="error">{error}</p>}
-      {details ? (
+      {details && (
         <>
           <Copy text={expressionFor(app, details)} />
           <NonFinite app={app} details={details} />
           {app.plugins.map(({ Lead }, at) => Lead && <Lead key={at} details={details} />)}
-          {details.failure ? (
-            <pre class="error">{details.failure}</pre>
-          ) : (
-            <Value app={app} details={details} />
-          )}
+          {details.failure && <pre class="error">{details.failure}</pre>}
+          {app.options.values &&
+            app.plugins.map(
+              ({ ValueControls }, at) =>
+                ValueControls && <ValueControls key={at} details={details} />,
+            )}
+        </>
+      )}
+      {valued && !valued.failure && <Value app={app} details={valued} />}
+      {details ? (
+        <>
           <Record app={app} details={details} />
           {app.plugins.map(({ Section }, at) => Section && <Section key={at} details={details} />)}
         </>
@@ -76,9 +85,6 @@ function Value({ app, details }: { app: App; details: Details }) {
   const shown = app.plugins.reduce((shown, plugin) => plugin.value?.(shown) ?? shown, own);
   return (
     <div class="value">
-      {app.plugins.map(
-        ({ ValueControls }, at) => ValueControls && <ValueControls key={at} details={details} />,
-      )}
       <ArrayViewer {...shown} dark={app.dark.value} />
     </div>
   );

@@ -62,6 +62,14 @@ test("a lost kernel fails what waits and what comes later", async () => {
   expect(sent).toHaveLength(1);
 });
 
+test("a kernel that was shut down is gone at the first request", async () => {
+  const { view, sent } = comm();
+  const source = view();
+  Object.freeze(sent);
+  await expect(source.request(SCOPE)).rejects.toThrow("gone");
+  expect(source.status.value).toBe("gone");
+});
+
 test("a view that ends stops listening", () => {
   const { view, lifetime, listening } = comm();
   view();

@@ -42,10 +42,15 @@ export class KernelSource implements Source {
       if (this.status.peek() === "gone") throw new Error(GONE);
       // Every view of a widget hears every reply, so ids must differ between views.
       const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
-      this.model.send({ id, request });
       this.waiting.set(id, { resolve: resolve as Waiting["resolve"], reject });
       signal?.addEventListener("abort", () => reject(signal.reason));
       this.watch();
+      try {
+        this.model.send({ id, request });
+      } catch {
+        // This is the only sign of a kernel that was shut down rather than restarted.
+        this.lose();
+      }
     });
   }
 

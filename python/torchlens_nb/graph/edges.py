@@ -103,7 +103,10 @@ def _mark_far(ops: list[OpRecord], edges: list[Edge], count: int) -> None:
 
     long = {(edge.source, edge.target, edge.ops[0]) for edge in edges if crossed(edge)}
     fan_out = Counter(op for _, _, op in long)
-    fan_in = Counter(target for _, target in {ends[:2] for ends in long})
+    pairs = {ends[:2] for ends in long}
+    fan_in = Counter(target for _, target in pairs)
+    # As when a sequence is unbound and each step of a recurrence takes one piece.
+    dealt = Counter(source for source, _ in pairs if source != OUTSIDE)
     fed = {target for source, target, op in long if source == OUTSIDE and fan_out[op] == 1}
     drawn: set[int] = set()
     budget = MAX_CROSSED_ROWS
@@ -112,6 +115,7 @@ def _mark_far(ops: list[OpRecord], edges: list[Edge], count: int) -> None:
         origin = edge.source if edge.source != OUTSIDE else count + edge.ops[0]
         # Attention and a four-way `cat` have three long operands, and are no hubs.
         hub = fan_out[edge.ops[0]] >= HUB or fan_in[edge.target] >= HUB + (edge.target != OUTSIDE)
+        hub = hub or dealt[edge.source] > HUB
         # A cache on its way out would run beside all the rest of the block.
         kept = edge.target == OUTSIDE and ops[edge.consumer].kind == "output"
         aside = (hub or (kept and crossed(edge) >= HUB)) and origin in drawn

@@ -20,7 +20,8 @@ MAX_WIDTH = 60
 # A scope that is too wide becomes at most this many groups.
 FAN_OUT = 12
 GROUP_SIZE = 30
-MIN_REPEATS = 3
+# Modules of one op need more, or a small MLP would be folded out of sight.
+MIN_REPEATS = {"module": 3, "op": 8}
 MAX_PERIOD = 8
 # This many inputs or outputs of one name, or loose ops beside a fold, become a group.
 CROWD, BETWEEN_BLOCKS = 4, 3
@@ -73,13 +74,13 @@ def _children(recording: Recording, call: int) -> Iterator[Part]:
 
 def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
     """Folds each run in which a module, with any ops that follow it, comes again and again."""
-    if sum(part.kind == "module" for part in parts) < MIN_REPEATS:
+    if sum(part.call is not None for part in parts) < MIN_REPEATS["module"]:
         return parts
     signatures = [_signature(recording, part) for part in parts]
     folded: list[Part] = []
     at = 0
     while at < len(parts):
-        period, repeats = _repetition(signatures, at) if parts[at].kind == "module" else (1, 1)
+        period, repeats = (1, 1) if parts[at].call is None else _repetition(parts, signatures, at)
         run = parts[at : at + period * repeats]
         fold = Part("fold", run[0].start, run[-1].stop, None, _narrow(run), repeats)
         if repeats > 1:
@@ -99,12 +100,12 @@ def _signature(recording: Recording, part: Part) -> Hashable:
     return module.type, re.sub(r"\d+", "", module.address), funcs
 
 
-def _repetition(signatures: list[Hashable], at: int) -> tuple[int, int]:
+def _repetition(parts: list[Part], signatures: list[Hashable], at: int) -> tuple[int, int]:
     for period in range(1, MAX_PERIOD + 1):
         end = at + period
         while end < len(signatures) and signatures[end] == signatures[end - period]:
             end += 1
-        if (repeats := (end - at) // period) >= MIN_REPEATS:
+        if (repeats := (end - at) // period) >= MIN_REPEATS[parts[at].kind]:
             return period, repeats
     return 1, 1
 

@@ -45,7 +45,7 @@ class Node(Struct, omit_defaults=True):
     call: int | None = None
     module: str = ""
     repeats: int = 0
-    # It only rearranges or hands on its operand.
+    # It only rearranges or hands on its operand, or makes an empty tensor.
     plumbing: bool = False
     params: int = 0
     # As on the card: an input, an output or a view adds nothing.

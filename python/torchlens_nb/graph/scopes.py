@@ -106,8 +106,11 @@ def _contents(recording: Recording, group: Part) -> str:
 
 
 def _is_plumbing(op: OpRecord) -> bool:
-    if op.kind != "op" or op.mutates is not None or op.intervention or len(op.parents) != 1:
+    if op.kind != "op" or op.mutates is not None or op.intervention or len(op.parents) > 1:
         return False
+    if not op.parents:
+        # The empty tensor that a cache starts from.
+        return 0 in (op.shape or ())
     return op.aliases is not None or op.returns_operand or op.func in REARRANGING
 
 
