@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Check
 
 Column = NDArray[Any]
 
@@ -20,7 +21,7 @@ class Columns(NamedTuple):
     nbytes: Column
     flops: Column
     absmax: Column
-    checks: list[str]
+    checks: list[Check]
     # For each edge, in the order of the ops that read.
     parent: Column
     child: Column
@@ -36,7 +37,8 @@ def columns_of(recording: Recording) -> Columns:
 
 def _read(recording: Recording) -> Columns:
     ops, params = recording.document.ops, recording.document.params
-    nbytes, flops, absmax, checks, parents, uses = [], [], [], [], [], []
+    nbytes, flops, absmax, checks, parents = [], [], [], [], []
+    uses: list[int] = []
     for op in ops:
         ran = op.kind in ("op", "opaque")
         nbytes.append(op.nbytes if ran and (op.aliases is None or op.mutates is not None) else 0)
