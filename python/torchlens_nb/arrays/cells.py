@@ -89,8 +89,9 @@ class Cells(ABC):
         """The least and most of each group, on the CPU. NaN wins both. If empty, least > most."""
         low, high = self.empty_pools(box, convert)
         for piece in split(box, self.order):
+            numbers = convert(block := self.read(piece))
             # A copy closes any gaps between cells, which would slow down both reductions.
-            least = most = convert(self.read(piece)).clone()
+            least = most = numbers.clone() if numbers is block else numbers
             # Shrinking the outer axes first keeps the inner loop long and vectorised.
             for axis in reversed(self.order):
                 least = _shrink(least, axis, box[axis].step, torch.amin)
@@ -109,9 +110,12 @@ class Cells(ABC):
         return like.new_full(shape, top), like.new_full(shape, bottom)
 
 
-def split(box: Box, order: Sequence[int]) -> Iterator[Box]:
-    """Cuts a box into chunks that, along each axis, hold whole groups or lie within one."""
-    room = CHUNK
+def split(box: Box, order: Sequence[int], cost: int = 1) -> Iterator[Box]:
+    """Cuts a box into chunks that, along each axis, hold whole groups or lie within one.
+
+    Work that needs `cost` times the usual memory for a cell gets chunks that much smaller.
+    """
+    room = CHUNK // cost
     cuts: list[list[range]] = [[] for _ in box]
     for axis in order:
         start, stop, step = box[axis].start, box[axis].stop, box[axis].step

@@ -114,7 +114,8 @@ class Sparse(Cells):
 def _chunks(values: Tensor, entries: range) -> Iterator[tuple[Box, list[Tensor]]]:
     """Pieces of these entries of `values`, each with its positions along every axis."""
     rank = values.dim()
-    for piece in split((entries, *whole(values.shape[1:])), range(rank)[::-1]):
+    # Each value brings several int64 coordinates with it.
+    for piece in split((entries, *whole(values.shape[1:])), range(rank)[::-1], cost=4):
         positions = (torch.arange(span.start, span.stop, device=values.device) for span in piece)
         yield piece, [at.view(-1, *[1] * (rank - 1 - axis)) for axis, at in enumerate(positions)]
 
