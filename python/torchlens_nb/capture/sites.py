@@ -4,6 +4,7 @@ An op's place is its module and the chain of call sites from that module's `forw
 Ops with the same place are passes of one layer.
 """
 
+import inspect
 import linecache
 import os
 import sys
@@ -22,13 +23,13 @@ from torchlens_nb.records.torch_private import is_compiler_entry
 TORCH_FOLDER = Path(torch.__file__).parent
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS)
-_FUNCTION_APPLY = torch.autograd.Function.apply.__code__
 _MAX_LINE = 200
 
 
 class _CallSite(Struct, gc=False):
     number: int
     source: Source | None
+    autograd_function: str
     # Held so that its id, which the cache is keyed by, is not reused.
     code: CodeType
 
@@ -56,13 +57,11 @@ class Locator:
         source = None
         function = ""
         while frame is not None:
-            code = frame.f_code
-            site = sites.get((id(code), frame.f_lasti)) or self._learn(frame)
+            site = sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)
             place.append(site.number)
             if source is None:
                 source = site.source
-            if code is _FUNCTION_APPLY:
-                function = frame.f_locals["cls"].__name__
+            function = site.autograd_function or function
             if frame is boundary:
                 break
             frame = frame.f_back
@@ -77,7 +76,7 @@ class Locator:
         position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
         number = self._numbers.setdefault((id(code), position), len(self._numbers))
         self.saw_compiled |= is_compiler_entry(code)
-        site = _CallSite(number, _source(code, frame.f_lineno), code)
+        site = _CallSite(number, _source(code, frame.f_lineno), _autograd_function(code), code)
         self._sites[id(code), frame.f_lasti] = site
         if site.source is None:
             self._library_code.add(id(code))
@@ -89,6 +88,18 @@ def _source(code: CodeType, line: int) -> Source | None:
         return None
     text = linecache.getline(code.co_filename, line).strip()[:_MAX_LINE]
     return Source(_cell_name(code.co_filename) or code.co_filename, line, code.co_name, text)
+
+
+def _autograd_function(code: CodeType) -> str:
+    """The name of the custom autograd function that has this code as its `forward`."""
+    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
+        return ""
+    kinds = torch.autograd.Function.__subclasses__()
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
+            return kind.__name__
+        kinds += kind.__subclasses__()
+    return ""
 
 
 def _cell_name(file: str) -> str | None:

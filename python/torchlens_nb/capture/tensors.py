@@ -94,4 +94,5 @@ def cells_of(value: torch.Tensor) -> torch.Tensor:
         value = value.values()
     if value.is_floating_point() and value.element_size() == 1:
         return value.float()
-    return value.to(torch.complex64) if value.dtype is torch.complex32 else value
+    narrow = value.is_complex() and value.element_size() == 4
+    return value.to(torch.complex64) if narrow else value
