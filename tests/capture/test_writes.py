@@ -186,3 +186,12 @@ def test_a_block_labels_its_own_lines_apart_and_names_its_inputs():
     assert labels(log) == ["input_1", "linear_1_1", "mul_1_2", "mul_2_3", "output_1"]
     assert log.recording.document.ops[0].name == "input"
     assert log.output is y
+
+
+def test_a_parameter_whose_memory_was_freed_is_not_read():
+    model = nn.Linear(3, 3)
+    log = tl.trace(model, torch.ones(3))
+    model.weight.untyped_storage().resize_(0)
+    assert log.verify().skip_reasons == {"without saved values": 1}
+    with pytest.raises(tl.ValueUnavailableError, match="overwritten"):
+        log["weight"].stats()

@@ -124,6 +124,18 @@ def check_a_nan_from_the_other_rank(rank):
         assert rank == 1 or log["sqrt_1"].out.isfinite().all()
 
 
+def check_weights_that_fsdp_has_freed_are_never_read(rank):
+    model = mlp()
+    model[2].weight.data[1, 3] = torch.nan
+    model[2].forward = lambda x: x @ model[2].weight[1:].T
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with tl.record(model) as log:
+        model(X).sum().backward()
+    assert "2.weight[1, 3] is nan" in str(log.health)
+    assert not log["T_1"].has_saved_activation
+    log.save("freed-{rank}.tl")
+
+
 CHECKS = {name: check for name, check in list(globals().items()) if name.startswith("check_")}
 
 if __name__ == "__main__":

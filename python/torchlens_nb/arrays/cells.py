@@ -38,7 +38,8 @@ def phase(block: Tensor) -> Tensor:
 
 
 def _widen(block: Tensor) -> Tensor:
-    return block.to(torch.complex64) if block.dtype == torch.complex32 else block
+    narrow = block.is_complex() and block.element_size() == 4
+    return block.to(torch.complex64) if narrow else block
 
 
 def whole(shape: Sequence[int]) -> Box:

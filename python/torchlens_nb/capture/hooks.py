@@ -197,7 +197,7 @@ class ModuleHooks:
         recorder.mark_output(op.index, call.module)
         rules = [rule for rule in recorder.rules_for(op) if rule.selector.wants_outputs]
         if not rules:
-            if recorder.saver.selector is not None:
+            if recorder.saver.selector is not None and binding.memory not in recorder.lent.values():
                 recorder.saver.save(op, value_of(tensor), binding.memory)
             return tensor
         arguments = recorder.flow.encode((tensor,), {})

@@ -32,6 +32,7 @@ from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.records.selectors import Site, site_of
 from torchlens_nb.records.torch_private import is_pending_collective, local_part, spare_saved_result
+from torchlens_nb.records.values import Slot
 
 
 class OpenCall(Struct):
@@ -81,8 +82,8 @@ class Recorder:
         self.first_python_read: Location | None = None
         # Whether a module worked for this run on another thread.
         self.ran_elsewhere = False
-        # The sharded parameters that ops have read whole.
-        self.lent: set[int] = set()
+        # The sharded parameters that ops have read whole, with the memory that FSDP will free.
+        self.lent: dict[int, int | None] = {}
         self.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._output_of: dict[int, frozenset[str]] = {}
 
@@ -174,7 +175,10 @@ class Recorder:
         if op.mutates is not None:
             self.flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
-        self.saver.save(op, value, memory)
+        if self.lent and op.aliases is not None and memory in self.lent.values():
+            self.saver.slots[op.index] = Slot(reason="gathered")
+        else:
+            self.saver.save(op, value, memory)
         step = Step(op, binding, arguments, invocation, value)
         if self.in_flight.blocks or not settled:
             self.in_flight.check(step, settled)
@@ -309,7 +313,7 @@ class Recorder:
         self.flow.bindings[id(tensor)] = binding
         # FSDP lends a module its whole weight for one call; only the shard is there to keep.
         if inventory.params[index].placements and type(tensor) is nn.Parameter:
-            self.lent.add(index)
+            self.lent[index] = memory
         else:
             self.saver.save_param(index, tensor, memory)
         if self.gradients:

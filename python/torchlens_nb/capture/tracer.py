@@ -242,6 +242,8 @@ class Tracer(TorchFunctionMode):
     def _backward(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
         recorder = self._recorder
+        # Hooks of the backward pass may free what a waiting check has yet to read.
+        recorder.watch.flush()
         # The backward pass adds to each `.grad` where no mode sees it.
         for key in self._gradient_ids:
             binding = recorder.flow.bindings.get(key)

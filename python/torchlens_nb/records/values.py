@@ -85,7 +85,13 @@ class Slot:
         """Why there is no value, or None when there is one. Reads nothing from disk."""
         if self.tensor is None:
             return None if self.loader else self.reason
-        return "overwritten" if self.changed and not self.live else None
+        return "overwritten" if self._freed() or (self.changed and not self.live) else None
+
+    def _freed(self) -> bool:
+        """Offloading empties a parameter's storage, and to read it then would crash the process."""
+        if self.memory is None or self.tensor is None or not self.tensor.numel():
+            return False
+        return not self.tensor.untyped_storage().nbytes()
 
     def get(self, what: str = "this record") -> torch.Tensor:
         """The detached value. One on disk is memory-mapped, so only the cells used are read."""
