@@ -33,7 +33,10 @@ def main() -> None:
         # TorchLens comes last, because it patches torch for the rest of the process.
         for tool in (lambda model, x: draw_graph(model, x, device="cpu"), torchlens.trace):
             for name, (model, x) in built.items():
-                rows[name].append(f"{against_plain(model, x, tool, 3)[1]:.1f}x")
+                try:
+                    rows[name].append(f"{against_plain(model, x, tool, 3)[1]:.1f}x")
+                except Exception as error:
+                    rows[name].append(f"raised {type(error).__name__}")
     header = ["workload", "plain pass", "torchlens_nb", "target", "torchview", "TorchLens"]
     common.print_table(header, list(rows.values()))
 

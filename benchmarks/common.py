@@ -23,7 +23,11 @@ class Blocks(nn.Module):
 
 
 def blocks(count: int = 500) -> tuple[nn.Module, torch.Tensor]:
-    return Blocks(count).eval(), torch.randn(4, 16)
+    model = Blocks(count).eval()
+    for weight in model.parameters():
+        # Or else the sum of many thousands of blocks overflows.
+        weight.data *= min(1, 500 / count)
+    return model, torch.randn(4, 16)
 
 
 def gpt2() -> tuple[nn.Module, torch.Tensor]:

@@ -1,3 +1,5 @@
+import gc
+
 import torch
 from torch import nn
 
@@ -33,6 +35,7 @@ def ancestors(log, label):
 
 
 def assert_nothing_installed():
+    assert gc.get_threshold()[2] < 1000
     assert not torch.nn.modules.module._global_forward_hooks
     assert not torch.nn.modules.module._global_forward_pre_hooks
     assert torch._C._len_torch_function_stack() == 0

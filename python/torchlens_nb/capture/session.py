@@ -1,5 +1,6 @@
 """One capture from start to end: it installs the observers, removes them and builds the records."""
 
+import gc
 import os
 import re
 import sys
@@ -97,6 +98,9 @@ class Session:
         with ExitStack() as stack:
             _capturing.recorder = self._recorder
             stack.callback(setattr, _capturing, "recorder", None)
+            # Full collections would walk the growing trace again and again, and free none of it.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
             if compiler_is_loaded():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
