@@ -40,11 +40,14 @@ class Part(Struct, gc=False):
 
 
 def outline(recording: Recording, call: int) -> list[Part]:
-    parts = _fold(recording, list(_children(recording, call)))
-    if len(parts) > MAX_WIDTH and any(part.kind == "module" for part in parts):
-        # In a loop such as `generate`, the steps only repeat once the ops between them are one.
-        parts = _fold(recording, _gather(recording, parts, loose_ops=True))
-    return _narrow(_gather(recording, parts, any(part.kind == "fold" for part in parts)))
+    parts, folded = list(_children(recording, call)), False
+    if len(recording.memo(_inner_calls)[call]) >= MIN_REPEATS["module"]:
+        parts = _fold(recording, parts)
+        if len(parts) > MAX_WIDTH and any(part.kind == "module" for part in parts):
+            # In a loop such as `generate`, steps only repeat once the ops between them are one.
+            parts = _fold(recording, _gather(recording, parts, loose_ops=True))
+        folded = any(part.kind == "fold" for part in parts)
+    return _narrow(_gather(recording, parts, loose_ops=folded))
 
 
 def field_of(op: OpRecord) -> str:
@@ -74,8 +77,6 @@ def _children(recording: Recording, call: int) -> Iterator[Part]:
 
 def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
     """Folds each run in which a module, with any ops that follow it, comes again and again."""
-    if sum(part.call is not None for part in parts) < MIN_REPEATS["module"]:
-        return parts
     signatures = [_signature(recording, part) for part in parts]
     folded: list[Part] = []
     at = 0
