@@ -195,7 +195,7 @@ def code_cell(source, *, html=None, raises=False):
 
 
 class Lab:
-    """A running server. Its kernels work in `folder` and can import `tests.models`."""
+    """A running server. Its kernels work in `folder` and can import `tests` and `benchmarks`."""
 
     def __init__(self, browser, url, token, folder):
         self.browser, self.url, self.token, self.folder = browser, url, token, folder

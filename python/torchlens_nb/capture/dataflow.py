@@ -137,7 +137,12 @@ class Dataflow:
     def _add(self, found: Arguments, name: str, value: Any) -> Any:
         """Record one argument, and return what stands for it in the template."""
         kind = type(value)
-        if kind in _SCALARS:
+        # Strides, paddings and shapes are common enough to skip the searches below.
+        if kind in _SCALARS or (
+            kind is tuple
+            and len(value) <= _BRIEF.maxtuple
+            and _SCALARS.issuperset(map(type, value))
+        ):
             found.records.append(Arg(name, None, None, repr(value)))
             return value
         if isinstance(value, torch.Tensor):

@@ -44,7 +44,8 @@ def when(selector: Selector, action: Action) -> Intervention:
         raise UsageError(f"tl.when takes a selector such as tl.module('fc'), not {selector!r}")
     if not callable(action):
         raise UsageError(f"tl.when takes a function of the tensor, not {action!r}")
-    if action in (zero_ablate, scale, replace_with):
+    factories: tuple[object, ...] = (zero_ablate, scale, replace_with)
+    if action in factories:
         raise UsageError(f"tl.when takes the result of tl.{action.__name__}(...); call it")
     if selector.shuns_outputs:
         raise UsageError(

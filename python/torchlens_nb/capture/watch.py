@@ -25,15 +25,17 @@ SMALL_BYTES = 4096
 _COMMON = frozenset({"float32", "float16", "bfloat16", "float64"})
 
 
+def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    # `aminmax` would first copy a tensor that is not contiguous.
+    return value.aminmax() if value.is_contiguous() else (value.amin(), value.amax())
+
+
 def _extremes(value: torch.Tensor) -> torch.Tensor | None:
     """None for a value with no cells."""
     value = cells_of(value)
     if value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
-    if not value.numel():
-        return None
-    # `aminmax` would first copy a tensor that is not contiguous.
-    return torch.stack(value.aminmax() if value.is_contiguous() else (value.amin(), value.amax()))
+    return torch.stack(_least_and_greatest(value)) if value.numel() else None
 
 
 class Watch:
@@ -55,11 +57,15 @@ class Watch:
         op = step.op
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
+        common = op.dtype in _COMMON and step.binding.memory is not None
+        if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
+            self._check_now(step)
+            return
         # The window holds the operands too.
         held = op.nbytes
         for parent in op.parents:
             held += self._ops[parent].nbytes
-        if 0 < op.nbytes <= SMALL_BYTES and op.dtype in _COMMON and step.binding.memory is not None:
+        if common and 0 < op.nbytes <= SMALL_BYTES:
             step.extremes = step.value
         elif op.check != "not_float":
             try:
@@ -77,6 +83,20 @@ class Watch:
             or (held > 4 * SMALL_BYTES and op.device in FREE_TO_READ)
         ):
             self.flush()
+
+    def _check_now(self, step: Step) -> None:
+        if self._window:
+            self.flush()
+        least, greatest = _least_and_greatest(step.value)
+        self._settle(step.op, max(abs(least.item()), abs(greatest.item())))
+        if self.any_nonfinite:
+            self._follow(step)
+
+    def _settle(self, op: OpRecord, magnitude: float) -> None:
+        if math.isfinite(magnitude):
+            op.check, op.absmax = "finite", magnitude
+        else:
+            op.check, self.any_nonfinite = "nonfinite", True
 
     def _inherit(self, op: OpRecord) -> bool:
         """A view of a finite value needs no check of its own."""
@@ -118,11 +138,7 @@ class Watch:
             magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
             for group, _ in parts:
                 for step, magnitude in zip(group, magnitudes, strict=False):
-                    op = step.op
-                    if math.isfinite(magnitude):
-                        op.check, op.absmax = "finite", magnitude
-                    else:
-                        op.check, self.any_nonfinite = "nonfinite", True
+                    self._settle(step.op, magnitude)
         if self.any_nonfinite:
             for step in window:
                 self._follow(step)
