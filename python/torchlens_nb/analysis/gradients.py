@@ -21,8 +21,6 @@ class GradientVerdict:
     first_bad: int | None
     headline: str
     details: tuple[str, ...]
-    # The trainable parameters that no gradient reached.
-    no_gradient: tuple[int, ...]
 
 
 def gradient_verdict(recording: Recording) -> GradientVerdict | None:
@@ -46,12 +44,8 @@ def spoiled_leaves(recording: Recording) -> list[Quantity]:
 
 def _assess(recording: Recording) -> GradientVerdict:
     document = recording.document
-    trainable = {
-        index: param
-        for index, param in enumerate(document.params)
-        if param.kind == "parameter" and param.requires_grad
-    }
-    missing = tuple(index for index, param in trainable.items() if param.grad is None)
+    trainable = [p for p in document.params if p.kind == "parameter" and p.requires_grad]
+    missing = [param.address for param in trainable if param.grad is None]
     origins = [op for op in reversed(document.ops) if op.grad and op.grad.began_here]
     spoiled = [
         record.name or record.label if isinstance(record, OpRecord) else record.address
@@ -78,17 +72,17 @@ def _assess(recording: Recording) -> GradientVerdict:
     elif not any(op.grad and op.device != "meta" for op in document.ops):
         headline = "Gradients were not checked: no recorded op has gradient values"
     elif document.failure:
-        return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", (), ())
+        return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", ())
     else:
         quiet = [op.label for op in document.ops if op.grad and op.grad.nonfinite]
         headline = f"Gradients are finite{' where it matters' if quiet else ''}"
         details += _listed("Non-finite but dropped before any parameter or input", quiet)
     details += _listed("Non-finite gradient in", spoiled)
-    details += _listed("No gradient reached", [trainable[index].address for index in missing])
-    zero = [p.address for p in trainable.values() if p.grad and not (p.grad.norm != 0 or spoiled)]
+    details += _listed("No gradient reached", missing)
+    zero = [p.address for p in trainable if p.grad and not (p.grad.norm != 0 or spoiled)]
     details += _listed("The gradient is all zero for", zero)
     first_bad = origins[0].index if origins else None
-    return GradientVerdict(not spoiled, first_bad, headline, tuple(details), missing)
+    return GradientVerdict(not spoiled, first_bad, headline, tuple(details))
 
 
 def _listed(lead: str, names: list[str]) -> list[str]:

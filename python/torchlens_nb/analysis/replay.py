@@ -1,10 +1,8 @@
 """Makes one op's call again from the values that the trace has kept."""
 
-from typing import Any
-
 import torch
 
-from torchlens_nb.capture.invoke import bind, invoke, overlay
+from torchlens_nb.capture.invoke import invoke, overlay
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
@@ -39,10 +37,6 @@ def _invocation(recording: Recording, op: OpRecord) -> Invocation:
             "this process can"
         )
     return recording.invocations[op.index]
-
-
-def bound_arguments(recording: Recording, op: OpRecord) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return bind(_invocation(recording, op), lambda at: operand_value(recording, op.args[at]))
 
 
 def replay_call(

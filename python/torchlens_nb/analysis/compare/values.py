@@ -44,10 +44,6 @@ class Error(Struct, frozen=True, gc=False):
     rtol: float
     atol: float
 
-    @property
-    def within_tolerance(self) -> bool:
-        return not self.differing
-
     def __str__(self) -> str:
         cells = f"{self.differing:,} of {self.cells:,} cells beyond" if self.differing else "within"
         return (
