@@ -279,3 +279,20 @@ assert not any("unavailable" in card for card in cards)
 print(sorted({"IPython", "anywidget", "treescope", "jinja2", "pygraphviz"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("make", "mode"),
+    [
+        (nn.ReLU, "eval mode"),
+        (lambda: lambda x: nn.MSELoss()(x, x), "eval mode"),
+        (nn.Dropout, "train mode"),
+        (lambda: nn.BatchNorm1d(4), "train mode"),
+    ],
+)
+def test_a_module_made_in_forward_sets_the_mode_only_if_it_has_a_use_for_one(make, mode):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return make()(super().forward(x))
+
+    assert mode in row(tl.trace(Head(4, 4).eval(), torch.ones(2, 4)), "RUN")

@@ -43,6 +43,8 @@ class Inventory:
         self._shards: list[torch.Tensor] = []
         self.module_index: dict[int, int] = {}
         self.param_index: dict[int, int] = {}
+        # Adopted modules that hold nothing, such as an `nn.ReLU()` that `forward` makes.
+        self.throwaways: set[int] = set()
         self._module_addresses: set[str] = set()
         self._param_addresses: dict[str, int] = {}
         if root is None:
@@ -56,6 +58,8 @@ class Inventory:
         if id(module) not in self.module_index:
             name = _join(self.modules[parent].address, type_name(module))
             self._add_tree(module, _unique(name, self._module_addresses), ())
+            if not children_of(module) and not self.modules[-1].params:
+                self.throwaways.add(len(self.modules) - 1)
         return self.module_index[id(module)]
 
     def _add_tree(self, module: nn.Module, address: str, above: tuple[int, ...]) -> None:

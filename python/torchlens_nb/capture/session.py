@@ -251,6 +251,17 @@ class Session:
         message = str(error).encode(errors="backslashreplace").decode()
         return schema.Failure(type(error).__name__, message, op.index)
 
+    def _is_training(self, call: schema.CallRecord) -> bool:
+        """`eval()` never reaches a throwaway module, so its mode counts only if it is used."""
+        inventory = self._recorder.inventory
+        if not inventory.modules[call.module].training:
+            return False
+        return call.module not in inventory.throwaways or any(
+            arg.name == "training"
+            for op in self._recorder.ops[call.start : call.stop]
+            for arg in op.args
+        )
+
     def _document(
         self, failure: schema.Failure | None, backward: schema.Backward | None
     ) -> schema.Document:
@@ -269,7 +280,7 @@ class Session:
         conditions = schema.Conditions(
             str(torch.__version__),
             __version__,
-            any(inventory.modules[call.module].training for call in recorder.calls),
+            any(map(self._is_training, recorder.calls)),
             self._grad_mode,
             tuple(self._tracer.autocasts),
             tuple(sorted({op.device for op in ops if op.kind != "failed"})),
