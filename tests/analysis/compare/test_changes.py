@@ -284,3 +284,12 @@ def test_inputs_are_matched_by_name():
         return a - b
 
     assert tl.compare(tl.trace(run, a=X, b=X * 2), tl.trace(run, b=X * 2, a=X)).equal
+
+
+def test_a_non_finite_value_on_one_side_is_named_as_the_cause():
+    full, half = (tl.trace(lambda x: (x * 20).exp(), x) for x in (X.round(), X.round().half()))
+    limit = "The largest float16 is 65,504."
+    assert f"Infinity begins here in after only. {limit}" in str(tl.compare(full, half))
+    assert f"Infinity begins here in before only. {limit}" in str(tl.compare(half, full))
+    above, below = (tl.trace(torch.sqrt, torch.tensor([1.0, tiny])) for tiny in (1e-12, -1e-12))
+    assert tl.compare(above, below).diff.findings["cause"] == "NaN begins here in after only."

@@ -272,6 +272,11 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
                 return f"In {name} it reads {place}, which has no partner in the other run."
     if any(parent in found.skipped for parent in op.parents):
         return "Its operands were not compared, so the difference may have begun earlier."
+    for name, record, partner in (("after", op, old), ("before", old, op)):
+        if (bad := record.nonfinite) and record.index in bad.origins and not partner.nonfinite:
+            narrowed = not bad.nan and record.dtype == "float16" != partner.dtype
+            limit = " The largest float16 is 65,504." if narrowed else ""
+            return f"{'NaN' if bad.nan else 'Infinity'} begins here in {name} only.{limit}"
     if inherited := max((found.errors[parent].relative for parent in op.parents), default=0):
         return f"Error built up: its operands are off by up to {inherited:.3g}, within tolerance."
     if old.dtype != op.dtype:
