@@ -66,3 +66,15 @@ def test_the_widget_switches_sides_and_draws_the_difference(lab):
     expect(view.locator(".inspector h2")).to_have_text("relu_1_2")
     assert notebook.evaluate("explorer.selected") == "relu_1_2"
     assert notebook.errors == []
+
+
+def test_copied_expressions_evaluate_to_what_is_shown(lab):
+    named = "%load_ext torchlens_nb\nruns = comparison; del comparison\ntl.explore(runs)"
+    notebook = lab.open(SETUP, named).run_all()
+    view = notebook.output(1)
+    expect(view.locator(".array-slice")).to_contain_text("runs.difference(3)")
+    expect(view.locator(".inspector")).to_contain_text("runs.after['relu_1_3']")
+    view.get_by_role("button", name="Before", exact=True).click()
+    expect(view.locator(".inspector")).to_contain_text("runs.before['relu_1_2']")
+    assert notebook.evaluate("runs.before['relu_1_2'].out.equal(model[:2](x))")
+    assert notebook.evaluate("runs.after['relu_1_3'].out.equal(longer[:3](x))")

@@ -59,6 +59,8 @@ export class App {
   readonly panel = signal("Inspector");
   readonly message = signal("");
   readonly dark = signal(false);
+  /** The attribute of the root variable that holds the trace on show, such as `.after`. */
+  readonly member = signal("");
   readonly camera = new Camera();
   readonly drawing = computed(() => {
     const root = this.overview.value?.root;
@@ -258,7 +260,7 @@ export class App {
   expression(key: string, table = ""): string {
     const root = this.synced<string>("root").value ?? this.options.root;
     const quoted = `'${JSON.stringify(key).slice(1, -1).replaceAll("'", "\\'")}'`;
-    return root ? `${root}${table}[${quoted}]` : key;
+    return root ? `${root}${this.member.value}${table}[${quoted}]` : key;
   }
 
   /** An effect that ends with this view. */

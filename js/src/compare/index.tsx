@@ -17,6 +17,9 @@ export const feature: Feature = (app) => {
   if (given === true) comparison.fetch().catch(app.report);
   else view.value = given;
   app.overlay.value = "Changes";
+  app.effect(() => {
+    app.member.value = `.${side.value}`;
+  });
 
   /** The op of `after` whose difference can be drawn for this op of the run on show. */
   const comparable = (index: number) => {
@@ -85,7 +88,7 @@ export const feature: Feature = (app) => {
       return {
         source,
         target: { kind: "op", index },
-        expression: `comparison.difference(${index})`,
+        expression: `${app.synced<string>("root").value ?? "comparison"}.difference(${index})`,
       };
     },
     badge: (node) =>

@@ -42,7 +42,7 @@ def explore(
     if isinstance(target, torch.Tensor | np.ndarray | np.generic):
         return Explorer(_recording_of(target), tensor=root_name(target) or "tensor", **options)
     if isinstance(target, Comparison):
-        return CompareExplorer(target.diff, **options)
+        return CompareExplorer(target.diff, root=root_name(target), **options)
     if isinstance(target, Handle):
         trace, options["selected"] = target.trace, _key_of(target)
     elif isinstance(target, Trace):

@@ -15,6 +15,7 @@ from torchlens_nb.arrays.cells import whole
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.compare import RECORDS_SHOWN, comparison_sheet
 from torchlens_nb.handles.base import Shown
+from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class Comparison(Shown):
 
     def __init__(self, diff: Diff) -> None:
         self.diff = diff
+        self.before, self.after = Trace(diff.before), Trace(diff.after)
         self.status = diff.status
         self.changes: list[Change] = diff.section("computation", "wiring")
         self.computation = diff.section("computation")
