@@ -104,7 +104,7 @@ class Cells(ABC):
         return low, high
 
     def empty_pools(self, box: Box, convert: Convert) -> tuple[Tensor, Tensor]:
-        like = convert(torch.zeros(0, dtype=self.dtype, device="cpu"))
+        like = convert(torch.empty(0, dtype=self.dtype, device="cpu"))
         top = math.inf if like.is_floating_point() else torch.iinfo(like.dtype).max
         bottom = -top if like.is_floating_point() else -top - 1
         shape = [len(span) for span in box]
