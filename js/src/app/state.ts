@@ -18,8 +18,6 @@ const MAX_EXPANDED = 400;
 
 export interface Options {
   height?: number | string;
-  /** The variable that copied expressions start with. */
-  root?: string;
   /** The first values of `App.synced`. */
   state?: Record<string, unknown>;
   features?: Feature[];
@@ -258,7 +256,7 @@ export class App {
 
   /** Python that evaluates to the record with this key; the bare key when the trace has no name. */
   expression(key: string, table = ""): string {
-    const root = this.synced<string>("root").value ?? this.options.root;
+    const root = this.synced<string>("root").value;
     const quoted = `'${JSON.stringify(key).slice(1, -1).replaceAll("'", "\\'")}'`;
     return root ? `${root}${this.member.value}${table}[${quoted}]` : key;
   }

@@ -75,7 +75,7 @@ function Value({ app, details }: { app: App; details: Details }) {
   // A module's value is its first output, as for `log[address]`.
   const index = call ? call.outputs?.[0] : place.index;
   if (index === undefined) return null;
-  const named = !!app.synced<string>("root").value || !!app.options.root;
+  const named = !!app.synced<string>("root").value;
   const record = named ? expressionFor(app, details) : `log[${JSON.stringify(place.key)}]`;
   const own: ShownValue = {
     source: app.source.value,
