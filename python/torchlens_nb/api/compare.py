@@ -6,7 +6,6 @@ from torchlens_nb.analysis.compare.diff import diff
 from torchlens_nb.handles.comparison import Comparison
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
-from torchlens_nb.records.recording import Recording
 
 Run = Trace | str | PathLike[str]
 
@@ -19,10 +18,11 @@ def compare(
     A cell differs when `|after - before| > atol + rtol * |before|`. By default `rtol` follows the
     coarsest float on the way to each op, and `atol` is `rtol` times the value's root mean square.
     """
-    return Comparison(diff(_recording(before), _recording(after), rtol=rtol, atol=atol))
+    before, after = _trace(before), _trace(after)
+    return Comparison(diff(before.recording, after.recording, rtol=rtol, atol=atol), before, after)
 
 
-def _recording(run: Run) -> Recording:
+def _trace(run: Run) -> Trace:
     if isinstance(run, str | PathLike):
         from torchlens_nb.api.load import load
 
@@ -32,4 +32,4 @@ def _recording(run: Run) -> Recording:
             "tl.compare takes traces, or paths of saved traces or snapshots, "
             f"not a {type(run).__name__}; record a model with tl.trace first"
         )
-    return run.recording
+    return run

@@ -24,9 +24,9 @@ T = TypeVar("T")
 class Comparison(Shown):
     """The differences between two runs. `changes` is `computation` and `wiring` together."""
 
-    def __init__(self, diff: Diff) -> None:
+    def __init__(self, diff: Diff, before: Trace, after: Trace) -> None:
         self.diff = diff
-        self.before, self.after = Trace(diff.before), Trace(diff.after)
+        self.before, self.after = before, after
         self.status = diff.status
         self.changes: list[Change] = diff.section("computation", "wiring")
         self.computation = diff.section("computation")

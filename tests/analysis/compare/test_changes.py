@@ -293,3 +293,12 @@ def test_a_non_finite_value_on_one_side_is_named_as_the_cause():
     assert f"Infinity begins here in before only. {limit}" in str(tl.compare(half, full))
     above, below = (tl.trace(torch.sqrt, torch.tensor([1.0, tiny])) for tiny in (1e-12, -1e-12))
     assert tl.compare(above, below).diff.findings["cause"] == "NaN begins here in after only."
+
+
+def test_a_comparison_holds_the_traces_that_it_was_given(tmp_path):
+    before, after = tl.trace(torch.tanh, -X), tl.trace(torch.tanh, X)
+    comparison = tl.compare(before, after)
+    assert comparison.before.output.equal((-X).tanh())
+    assert comparison.after is after
+    after.save(tmp_path / "after.lens")
+    assert tl.compare(before, tmp_path / "after.lens").after["tanh_1"].out.equal(X.tanh())
