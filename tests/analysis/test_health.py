@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.capture.helpers import Net
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.capture import watch
+from torchlens_nb.capture.check import finite
 
 NAN, INF = math.nan, math.inf
 X = torch.tensor([[-1.0, 0.0, 2.0], [3.0, 4.0, -5.0], [1.0, 1.0, 1.0]])
@@ -87,9 +87,9 @@ FAULTY = {
 @pytest.fixture(params=["batched", "at once", "as on an accelerator"])
 def reading(request, monkeypatch):
     if request.param != "batched":
-        monkeypatch.setattr(watch, "SMALL_BYTES", 0)
+        monkeypatch.setattr(finite, "SMALL_BYTES", 0)
     if request.param == "as on an accelerator":
-        monkeypatch.setattr(watch, "FREE_TO_READ", frozenset())
+        monkeypatch.setattr(finite, "FREE_TO_READ", frozenset())
 
 
 @pytest.mark.parametrize("save", ["all", "none"])
@@ -161,7 +161,7 @@ def test_a_block_is_judged_by_what_its_models_return_and_by_what_it_leaves():
 
 
 def test_an_accelerator_is_read_once_a_window(monkeypatch):
-    monkeypatch.setattr(watch, "FREE_TO_READ", frozenset())
+    monkeypatch.setattr(finite, "FREE_TO_READ", frozenset())
     reads = []
 
     class Reads(torch.overrides.TorchFunctionMode):
@@ -170,7 +170,7 @@ def test_an_accelerator_is_read_once_a_window(monkeypatch):
             return func(*args, **(kwargs or {}))
 
     def run(x):
-        for _ in range(watch.WINDOW_OPS):
+        for _ in range(finite.WINDOW_OPS):
             x = x.sin().relu_()
         return x
 

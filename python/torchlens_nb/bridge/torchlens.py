@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
-from torchlens_nb.capture.dataflow import Binding, Dataflow, Step
+from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
 from torchlens_nb.capture.flops import MOVES_DATA
 from torchlens_nb.capture.functions import Function, describe
 from torchlens_nb.capture.tensors import bytes_of, name_of
-from torchlens_nb.capture.watch import Watch
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records import schema
 from torchlens_nb.records.errors import UsageError
@@ -72,7 +72,7 @@ class _Converter:
         self.op_tensors: dict[str, torch.Tensor] = {}
         self.param_tensors: dict[str, torch.Tensor] = {}
         self.flow = Dataflow(lambda tensor: Binding(weakref.ref(tensor), None, None, None, 0))
-        self.watch = Watch(self.ops, {}, lambda step: None)
+        self.watch = FiniteCheck(self.ops, {}, lambda step: None)
 
     def convert(self) -> Recording:
         crash = self.error and read_crash(self.error)
@@ -188,7 +188,7 @@ class _Converter:
             saved = all(parent in self.op_slots for parent in arguments.parents)
             repeatable = exact and saved and op.func and not function.random
             call = Invocation(op.func, arguments.args, arguments.kwargs) if repeatable else None
-            self.watch.check(Step(record, self.flow.lookup(tensor), arguments, call, value))
+            self.watch.check(OpResult(record, self.flow.lookup(tensor), arguments, call, value))
         else:
             self.watch.flush()
             # Nothing shows that bad cells which enter an unsaved op were discarded.

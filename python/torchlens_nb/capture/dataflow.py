@@ -66,7 +66,7 @@ class Arguments(Struct, gc=False):
         return any(map(math.isinf, found))
 
 
-class Step(Struct, gc=False):
+class OpResult(Struct, gc=False):
     """One result of one call, as the check needs it."""
 
     op: OpRecord

@@ -6,42 +6,42 @@ the model has used it.
 
 import torch
 
-from torchlens_nb.capture.dataflow import Step
-from torchlens_nb.capture.watch import Watch
+from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.records.torch_private import wait_for_functional_collective
 
 
 class InFlight:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: FiniteCheck) -> None:
         self._watch = watch
         # By block of memory: the collective's result, and then the views of it.
-        self.blocks: dict[int | None, list[Step]] = {}
+        self.blocks: dict[int | None, list[OpResult]] = {}
         # The handles of the calls that were made with `async_op=True`, by op.
         self.handles: dict[int, torch.distributed.Work] = {}
 
-    def check(self, step: Step, arrived: bool) -> None:
-        op, memory = step.op, step.binding.memory
+    def check(self, result: OpResult, arrived: bool) -> None:
+        op, memory = result.op, result.binding.memory
         only_views = op.aliases is not None and op.func != "wait_tensor" and memory in self.blocks
         if not only_views:
-            for _, _, operand in step.arguments.operands:
+            for _, _, operand in result.arguments.operands:
                 self._settle(operand.memory)
         if only_views or not arrived:
-            self.blocks.setdefault(memory, []).append(step)
+            self.blocks.setdefault(memory, []).append(result)
         else:
-            self._watch.check(step)
+            self._watch.check(result)
 
     def finish(self, may_wait: bool) -> list[int]:
         """Check what has arrived by the end, and return the ops whose values have not."""
-        for memory, (step, *_) in list(self.blocks.items()):
-            handle = self.handles.get(step.op.index)
+        for memory, (result, *_) in list(self.blocks.items()):
+            handle = self.handles.get(result.op.index)
             if handle is None and may_wait:
                 # Its first use would wait just so.
-                wait_for_functional_collective(step.value)
+                wait_for_functional_collective(result.value)
                 self._settle(memory)
             elif handle is not None and handle.is_completed():
                 self._settle(memory)
-        return [step.op.index for block in self.blocks.values() for step in block]
+        return [result.op.index for block in self.blocks.values() for result in block]
 
     def _settle(self, memory: int | None) -> None:
-        for step in self.blocks.pop(memory, ()):
-            self._watch.check(step)
+        for result in self.blocks.pop(memory, ()):
+            self._watch.check(result)

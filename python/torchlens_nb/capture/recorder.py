@@ -8,7 +8,8 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, Step
+from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, OpResult
 from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA, count_flops
 from torchlens_nb.capture.gradients import GradientCapture
 from torchlens_nb.capture.in_flight import InFlight
@@ -26,7 +27,6 @@ from torchlens_nb.capture.tensors import (
     placements_of,
     value_of,
 )
-from torchlens_nb.capture.watch import Watch
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
@@ -65,7 +65,7 @@ class Recorder:
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
         self.saver = Saver(save, options, self.flow, self.site)
-        self.watch = Watch(self.ops, self.flow.writers, self.saver.keep_around_fault)
+        self.watch = FiniteCheck(self.ops, self.flow.writers, self.saver.keep_around_fault)
         self.in_flight = InFlight(self.watch)
         self.locator = Locator()
         self.labeller = Labeller(self.ops)
@@ -179,11 +179,11 @@ class Recorder:
             self.saver.slots[op.index] = Slot(reason="gathered")
         else:
             self.saver.save(op, value, memory)
-        step = Step(op, binding, arguments, invocation, value)
+        result = OpResult(op, binding, arguments, invocation, value)
         if self.in_flight.blocks or not settled:
-            self.in_flight.check(step, settled)
+            self.in_flight.check(result, settled)
         else:
-            self.watch.check(step)
+            self.watch.check(result)
         if op.kind != "output":
             if not ordinary and (local := local_part(tensor)) is not tensor:
                 self.flow.share(local, binding)

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from torchlens_nb.capture.dataflow import Binding, Dataflow, Step
+from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.keeper import Keeper
 from torchlens_nb.capture.tensors import ORDINARY, memory_of, value_of
@@ -81,13 +81,13 @@ class Saver:
         if binding.op is not None and self._lacks_room(binding.op):
             self._before_write = (binding.op, value_of(tensor).clone())
 
-    def keep_around_fault(self, step: Step) -> None:
+    def keep_around_fault(self, result: OpResult) -> None:
         """Keep an origin, its operands and its consumers even when the budget is spent."""
-        op, value = step.op, step.value
+        op, value = result.op, result.value
         if op.nonfinite and op.index in op.nonfinite.origins:
             self._faults.add(op.index)
             self._rescue(op.index, value)
-            for _, tensor, binding in step.arguments.operands:
+            for _, tensor, binding in result.arguments.operands:
                 if binding.op is not None and self._flow.is_current(tensor, binding):
                     self._rescue(binding.op, value_of(tensor))
             if self._before_write and self._before_write[0] in op.parents:

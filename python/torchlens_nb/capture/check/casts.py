@@ -8,9 +8,9 @@ from collections.abc import Container
 
 import torch
 
-from torchlens_nb.capture.dataflow import Step
+from torchlens_nb.capture.check.origins import reads_only_shape
+from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.capture.invoke import invoke
-from torchlens_nb.capture.taint import reads_only_shape
 from torchlens_nb.capture.tensors import value_of
 from torchlens_nb.records.schema import OpRecord
 
@@ -27,32 +27,32 @@ class Casts:
         self._used: set[int] = set()
         self._casts: list[int] = []
 
-    def begin(self, step: Step) -> None:
+    def begin(self, result: OpResult) -> None:
         """Look at an op that was just found harmed."""
-        op = step.op
+        op = result.op
         if op.func in _CASTS and "int" in op.dtype and op.layout == "strided":
             self._casts.append(op.index)
             self.holders[op.index] = (
                 {op.index},
-                ~value_of(step.arguments.operands[0][1]).isfinite(),
+                ~value_of(result.arguments.operands[0][1]).isfinite(),
             )
 
-    def follow(self, step: Step) -> None:
+    def follow(self, result: OpResult) -> None:
         """Look at an op that reads a holder."""
-        if reads_only_shape(step.op):
+        if reads_only_shape(result.op):
             return
-        held = [parent for parent in step.op.parents if parent in self.holders]
+        held = [parent for parent in result.op.parents if parent in self.holders]
         self._read.update(held)
         casts = {cast for parent in held for cast in self.holders[parent][0]}
-        cells = self._reach(step)
+        cells = self._reach(result)
         if cells is None:
             self._used |= casts
         elif bool(cells.any()):
-            self.holders[step.op.index] = (casts, cells)
+            self.holders[result.op.index] = (casts, cells)
 
-    def _reach(self, step: Step) -> torch.Tensor | None:
+    def _reach(self, result: OpResult) -> torch.Tensor | None:
         """The cells of the result that stem from them, or None when the op makes use of them."""
-        op, operands = step.op, step.arguments.operands
+        op, operands = result.op, result.arguments.operands
         if "int" not in op.dtype or op.shape is None or any(arg.writes for arg in op.args):
             return None
         nothing = torch.zeros(op.shape, dtype=torch.bool, device=op.device)
@@ -63,12 +63,12 @@ class Casts:
         }
         if op.func in _CELL_BY_CELL and all(c.shape == op.shape for c in cells.values()):
             return torch.stack(list(cells.values())).any(0)
-        if op.func == "where" and step.invocation and len(operands) == 3:
+        if op.func == "where" and result.invocation and len(operands) == 3:
             given = {
                 position: tensor if tensor.dtype is torch.bool else cells.get(position, nothing)
                 for position, tensor, _ in operands
             }
-            return invoke(step.invocation, given.__getitem__)[0]
+            return invoke(result.invocation, given.__getitem__)[0]
         return None
 
     def acquit(self, escaped: Container[int], open_ended: bool) -> None:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from torchlens_nb.capture.casts import Casts
-from torchlens_nb.capture.dataflow import Binding, Step
-from torchlens_nb.capture.taint import Tainter
+from torchlens_nb.capture.check.casts import Casts
+from torchlens_nb.capture.check.origins import OriginFinder
+from torchlens_nb.capture.dataflow import Binding, OpResult
 from torchlens_nb.capture.tensors import cells_of
 from torchlens_nb.records.schema import OpRecord
 
@@ -38,44 +38,44 @@ def _extremes(value: torch.Tensor) -> torch.Tensor | None:
     return torch.stack(_least_and_greatest(value)) if value.numel() else None
 
 
-class Watch:
+class FiniteCheck:
     def __init__(
         self,
         ops: list[OpRecord],
         writers: dict[int, Binding],
-        on_nonfinite: Callable[[Step], None],
+        on_nonfinite: Callable[[OpResult], None],
     ) -> None:
         self.casts = Casts(ops)
         self._ops = ops
-        self._tainter = Tainter(ops, writers)
+        self._tainter = OriginFinder(ops, writers)
         self._on_nonfinite = on_nonfinite
         self.any_nonfinite = False
-        self._window: list[Step] = []
+        self._window: list[OpResult] = []
         self._window_bytes = 0
 
-    def check(self, step: Step) -> None:
-        op = step.op
+    def check(self, result: OpResult) -> None:
+        op = result.op
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
-        common = op.dtype in _COMMON and step.binding.memory is not None
+        common = op.dtype in _COMMON and result.binding.memory is not None
         if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
-            self._check_now(step)
+            self._check_now(result)
             return
         # The window holds the operands too.
         held = op.nbytes
         for parent in op.parents:
             held += self._ops[parent].nbytes
         if common and 0 < op.nbytes <= SMALL_BYTES:
-            step.extremes = step.value
+            result.extremes = result.value
         elif op.check != "not_float":
             try:
-                step.extremes = _extremes(step.value)
+                result.extremes = _extremes(result.value)
             except (RuntimeError, TypeError):
                 # Packed dtypes and some subclasses have no reductions. They stay unchecked.
                 return
-            if step.extremes is None:
+            if result.extremes is None:
                 op.check = "finite"
-        self._window.append(step)
+        self._window.append(result)
         self._window_bytes += held
         if (
             len(self._window) >= WINDOW_OPS
@@ -84,13 +84,13 @@ class Watch:
         ):
             self.flush()
 
-    def _check_now(self, step: Step) -> None:
+    def _check_now(self, result: OpResult) -> None:
         if self._window:
             self.flush()
-        least, greatest = _least_and_greatest(step.value)
-        self._settle(step.op, max(abs(least.item()), abs(greatest.item())))
+        least, greatest = _least_and_greatest(result.value)
+        self._settle(result.op, max(abs(least.item()), abs(greatest.item())))
         if self.any_nonfinite:
-            self._follow(step)
+            self._follow(result)
 
     def _settle(self, op: OpRecord, magnitude: float) -> None:
         if math.isfinite(magnitude):
@@ -115,21 +115,21 @@ class Watch:
         """Something is about to write to this memory."""
         if self._window and self._window[-1].op.device in FREE_TO_READ:
             self.flush()
-        for step in self._window:
-            if step.binding.memory == memory:
-                small = step.extremes is step.value
-                step.value = step.value.clone()
-                step.extremes = step.value if small else step.extremes
+        for result in self._window:
+            if result.binding.memory == memory:
+                small = result.extremes is result.value
+                result.value = result.value.clone()
+                result.extremes = result.value if small else result.extremes
 
     def flush(self) -> None:
         window, self._window, self._window_bytes = self._window, [], 0
-        groups: dict[Hashable, list[Step]] = defaultdict(list)
-        for step in window:
-            if step.extremes is not None:
-                op = step.op
-                shape = op.shape if step.extremes is step.value else None
-                groups[op.device, op.dtype, shape].append(step)
-        reduced: dict[torch.device, list[tuple[list[Step], torch.Tensor]]] = defaultdict(list)
+        groups: dict[Hashable, list[OpResult]] = defaultdict(list)
+        for result in window:
+            if result.extremes is not None:
+                op = result.op
+                shape = op.shape if result.extremes is result.value else None
+                groups[op.device, op.dtype, shape].append(result)
+        reduced: dict[torch.device, list[tuple[list[OpResult], torch.Tensor]]] = defaultdict(list)
         for group in groups.values():
             rows = torch.stack([w.extremes for w in group if w.extremes is not None])
             reduced[rows.device].append((group, rows.reshape(len(group), -1).abs_().amax(1)))
@@ -137,22 +137,22 @@ class Watch:
             # The one read from this device. `cat` widens mixed dtypes without loss.
             magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
             for group, _ in parts:
-                for step, magnitude in zip(group, magnitudes, strict=False):
-                    self._settle(step.op, magnitude)
+                for result, magnitude in zip(group, magnitudes, strict=False):
+                    self._settle(result.op, magnitude)
         if self.any_nonfinite:
-            for step in window:
-                self._follow(step)
+            for result in window:
+                self._follow(result)
 
-    def _follow(self, step: Step) -> None:
-        op = step.op
+    def _follow(self, result: OpResult) -> None:
+        op = result.op
         if not self.casts.holders.keys().isdisjoint(op.parents):
-            self.casts.follow(step)
+            self.casts.follow(result)
         if op.check == "nonfinite":
-            self._tainter.follow(step, cells_of(step.value))
+            self._tainter.follow(result, cells_of(result.value))
         elif any(self._ops[parent].nonfinite for parent in op.parents):
-            self._tainter.follow(step, None)
+            self._tainter.follow(result, None)
             if op.harmed_by:
-                self.casts.begin(step)
+                self.casts.begin(result)
         else:
             return
-        self._on_nonfinite(step)
+        self._on_nonfinite(result)

@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from torchlens_nb.capture.dataflow import Binding, Step, Taint
+from torchlens_nb.capture.dataflow import Binding, OpResult, Taint
 from torchlens_nb.capture.invoke import invoke, overlay
 from torchlens_nb.capture.tensors import cells_of, is_dense, value_of
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord, Shape
@@ -51,10 +51,10 @@ def first_cell(bad: torch.Tensor) -> Shape:
     return tuple(index[::-1])
 
 
-def _rows_read(step: Step, bad: torch.Tensor) -> torch.Tensor:
+def _rows_read(result: OpResult, bad: torch.Tensor) -> torch.Tensor:
     """A table may have bad rows that a lookup never touched, and those are no cause."""
-    if step.op.func in ("embedding", "embedding_bag"):
-        for _, rows, _ in step.arguments.operands:
+    if result.op.func in ("embedding", "embedding_bag"):
+        for _, rows, _ in result.arguments.operands:
             if not rows.is_floating_point():
                 read = torch.zeros_like(bad[:, :1])
                 read[value_of(rows).flatten().clamp(0, len(bad) - 1).long()] = True
@@ -66,35 +66,35 @@ def _looks_like_mask(cells: torch.Tensor) -> bool:
     return bool(((cells == 0) | (cells == -math.inf)).all())
 
 
-class Tainter:
+class OriginFinder:
     def __init__(self, ops: list[OpRecord], writers: dict[int, Binding]) -> None:
         self._ops = ops
         self._writers = writers
 
-    def follow(self, step: Step, cells: torch.Tensor | None) -> None:
+    def follow(self, result: OpResult, cells: torch.Tensor | None) -> None:
         """Fill in the op's record. `cells` is its value when that is not finite, else None."""
-        op = step.op
-        incoming = self._incoming(step)
-        cause = None if cells is None else self._add_params(step, incoming)
+        op = result.op
+        incoming = self._incoming(result)
+        cause = None if cells is None else self._add_params(result, incoming)
         origins = sorted({origin for taint in incoming.values() for origin in taint})
         if cells is None:
             real = [origin for origin in origins if origin != MASK]
-            op.harmed_by = tuple(o for o in real if self._decides(step, incoming, o))
+            op.harmed_by = tuple(o for o in real if self._decides(result, incoming, o))
             return
         bad = ~cells.isfinite()
-        taint = self._carry(step, incoming, origins, bad)
+        taint = self._carry(result, incoming, origins, bad)
         masked = taint.pop(MASK, None)
         born = bad
         for reached in taint.values():
             born = born & ~reached
         if op.index not in taint or not bool((taint[op.index] & bad).any()):
             cause = None
-        intended = self._intended(step, cells, masked)
+        intended = self._intended(result, cells, masked)
         for origin, new in ((MASK, born & intended), (op.index, born & ~intended)):
             if bool(new.any()):
                 taint[origin] = new | taint[origin] if origin in taint else new
         # A value that is bad throughout needs no map.
-        step.binding.taint = {
+        result.binding.taint = {
             origin: found.new_ones(()).expand(found.shape) if bool(found.all()) else found
             for origin, found in taint.items()
         }
@@ -111,15 +111,15 @@ class Tainter:
             cause,
         )
 
-    def _incoming(self, step: Step) -> dict[int, Taint]:
+    def _incoming(self, result: OpResult) -> dict[int, Taint]:
         """The taint of each operand, by its position."""
         incoming = {}
-        for position, _, binding in step.arguments.operands:
+        for position, _, binding in result.arguments.operands:
             taint = dict((binding.twin or binding).taint or {})
-            for write in () if binding.untracked else step.op.args[position].writes:
+            for write in () if binding.untracked else result.op.args[position].writes:
                 written = self._writers[write.op].taint or {}
                 for origin in {*taint, *written}:
-                    clean = torch.zeros((), dtype=torch.bool, device=step.op.device)
+                    clean = torch.zeros((), dtype=torch.bool, device=result.op.device)
                     taint[origin] = overlay(
                         taint.get(origin, clean.expand(write.reader.shape)),
                         write,
@@ -129,20 +129,20 @@ class Tainter:
                 incoming[position] = taint
         return incoming
 
-    def _add_params(self, step: Step, incoming: dict[int, Taint]) -> Cause | None:
+    def _add_params(self, result: OpResult, incoming: dict[int, Taint]) -> Cause | None:
         """A parameter is no op, so its bad cells count as beginning at the op that reads it."""
         cause = None
-        for position, tensor, binding in step.arguments.operands:
-            if binding.op is not None or binding.param is None or position == step.op.mutates:
+        for position, tensor, binding in result.arguments.operands:
+            if binding.op is not None or binding.param is None or position == result.op.mutates:
                 continue
             cells = cells_of(value_of(tensor))
             bad = ~cells.isfinite()
             if not bool(bad.any()):
                 continue
             is_mask = not isinstance(tensor, torch.nn.Parameter) and _looks_like_mask(cells)
-            incoming[position] = {MASK if is_mask else step.op.index: bad}
+            incoming[position] = {MASK if is_mask else result.op.index: bad}
             if cause is None and not is_mask:
-                index = first_cell(_rows_read(step, bad))
+                index = first_cell(_rows_read(result, bad))
                 value: Literal["nan", "inf", "-inf"] = "nan"
                 if not cells[index].isnan():
                     value = "-inf" if cells[index] == -math.inf else "inf"
@@ -150,31 +150,37 @@ class Tainter:
         return cause
 
     def _carry(
-        self, step: Step, incoming: dict[int, Taint], origins: Sequence[int], bad: torch.Tensor
+        self,
+        result: OpResult,
+        incoming: dict[int, Taint],
+        origins: Sequence[int],
+        bad: torch.Tensor,
     ) -> Taint:
         """The bad cells of the result that each origin reaches."""
         taint = {}
         saturated = all(bool(cells.all()) for t in incoming.values() for cells in t.values())
         obvious = len(origins) == 1 and (
-            step.op.aliases is not None or (saturated and bool(bad.all()))
+            result.op.aliases is not None or (saturated and bool(bad.all()))
         )
         for origin in origins:
             reach = None
             if not obvious and len(origins) <= _MAX_PROBES:
-                reach = self._probe(step, incoming, origin)
+                reach = self._probe(result, incoming, origin)
             if reach is None or reach.shape != bad.shape:
                 taint[origin] = bad
             elif bool((reach & bad).any()):
                 taint[origin] = reach & bad
-            elif origin not in (MASK, step.op.index) and self._decides(step, incoming, origin):
-                step.op.harmed_by += (origin,)
+            elif origin not in (MASK, result.op.index) and self._decides(result, incoming, origin):
+                result.op.harmed_by += (origin,)
         return taint
 
-    def _probe(self, step: Step, incoming: dict[int, Taint], origin: int) -> torch.Tensor | None:
+    def _probe(
+        self, result: OpResult, incoming: dict[int, Taint], origin: int
+    ) -> torch.Tensor | None:
         operands = {}
-        for position, tensor, _ in step.arguments.operands:
+        for position, tensor, _ in result.arguments.operands:
             value = value_of(tensor)
-            if step.invocation is None or not is_dense(value):
+            if result.invocation is None or not is_dense(value):
                 return None
             if value.is_floating_point() or value.is_complex():
                 value = torch.full_like(value, _HARMLESS)
@@ -182,17 +188,17 @@ class Tainter:
                 if cells is not None and cells.shape == value.shape:
                     value.masked_fill_(cells, math.nan)
             operands[position] = value
-        if step.invocation is None:
+        if result.invocation is None:
             return None
         try:
-            return invoke(step.invocation, operands.__getitem__)[step.op.result].isnan()
+            return invoke(result.invocation, operands.__getitem__)[result.op.result].isnan()
         except Exception:
             # Some functions refuse the stand-in values, as a Cholesky factorisation does.
             return None
 
-    def _decides(self, step: Step, incoming: dict[int, Taint], origin: int) -> bool:
+    def _decides(self, result: OpResult, incoming: dict[int, Taint], origin: int) -> bool:
         """Whether cells of this origin shaped a result that does not show them."""
-        op = step.op
+        op = result.op
         if op.func in _TESTS or reads_only_shape(op):
             return False
         if op.intervention or op.aliases is not None:
@@ -211,18 +217,18 @@ class Tainter:
             return False
         if op.check == "not_float":
             return bool(held)
-        reach = self._probe(step, incoming, origin)
+        reach = self._probe(result, incoming, origin)
         return reach is None or bool(reach.any())
 
     def _intended(
-        self, step: Step, cells: torch.Tensor, masked: torch.Tensor | None
+        self, result: OpResult, cells: torch.Tensor, masked: torch.Tensor | None
     ) -> torch.Tensor:
         """The cells that hold an infinity on purpose."""
-        op = step.op
+        op = result.op
         nothing = cells.new_zeros((), dtype=torch.bool)
-        if step.arguments.has_infinite_literal():
+        if result.arguments.has_infinite_literal():
             return cells.isinf()
-        if op.kind == "input" or step.arguments.has_array:
+        if op.kind == "input" or result.arguments.has_array:
             return cells.isinf() if _looks_like_mask(cells) else nothing
         if masked is None or op.func in _SUMMING or op.func.endswith("loss"):
             return nothing
