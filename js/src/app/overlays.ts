@@ -2,37 +2,22 @@
 
 import type { Node } from "../generated/graph/schema";
 import type { Overlay } from "./feature";
-import { bytes, count, magnitude } from "./format";
+import { count } from "./format";
+import { amountOf, FORMATS, metricsOf } from "./metrics";
 import type { App } from "./state";
 
 const HEALTH = { bad: "harmful", quiet: "harmless", finite: "finite", unchecked: null };
 
-const BUILT_IN: Overlay[] = [
-  { name: "Parameters", value: (node) => node.params ?? 0, format: count },
-  {
-    name: "Output bytes",
-    value: (node) => node.nbytes ?? 0,
-    format: bytes,
-    note: "summed over a box; a view adds nothing",
-  },
-  {
-    name: "FLOPs",
-    value: (node) => node.flops ?? null,
-    format: count,
-    note: "a multiply-add is 2",
-  },
-  {
-    name: "Activation size",
-    value: (node) => node.absmax ?? null,
-    format: magnitude,
-    note: "largest finite magnitude",
-  },
-  {
-    name: "Non-finite",
-    category: (node) => HEALTH[node.health ?? "finite"],
-    categories: { harmful: "var(--tl-bad)", harmless: "var(--tl-warn)", finite: "var(--tl-good)" },
-  },
-];
+const PARAMETERS: Overlay = {
+  name: "Parameters",
+  value: (node) => node.params ?? 0,
+  format: count,
+};
+const NON_FINITE: Overlay = {
+  name: "Non-finite",
+  category: (node) => HEALTH[node.health ?? "finite"],
+  categories: { harmful: "var(--tl-bad)", harmless: "var(--tl-warn)", finite: "var(--tl-good)" },
+};
 
 const ZERO = "var(--tl-bg)";
 const tint = (colour: string, share: number) =>
@@ -51,7 +36,14 @@ export const listed = <T>(items?: T[] | (() => T[])) =>
   typeof items === "function" ? items() : (items ?? []);
 
 export function overlaysOf(app: App): Overlay[] {
-  return [...BUILT_IN, ...app.plugins.flatMap(({ overlays }) => listed(overlays))];
+  const metrics = metricsOf(app.overview.value).map((metric) => ({
+    name: metric.title,
+    note: metric.note,
+    value: (node: Node) => amountOf(metric, node),
+    format: FORMATS[metric.unit],
+  }));
+  const added = app.plugins.flatMap(({ overlays }) => listed(overlays));
+  return [PARAMETERS, ...metrics, NON_FINITE, ...added];
 }
 
 /** The scale spans the `nodes` that are drawn closed, so that it always uses its whole range. */

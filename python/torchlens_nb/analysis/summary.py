@@ -5,11 +5,13 @@ A tied weight counts once in every row that holds it, however many addresses it 
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 
+from torchlens_nb.records.metrics import FLOPS, OUTPUT_BYTES, SECONDS, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Shape
+from torchlens_nb.records.schema import OpRecord, Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +36,18 @@ class SummaryRow:
     ops_without_formula: int
     # False when nothing ran inside it and no op elsewhere read its parameters.
     used: bool
+    # Every metric that the capture measured, by name. None is unknown.
+    metrics: Mapping[str, float | None] = field(default_factory=dict, hash=False)
 
     @property
     def repeats(self) -> int:
         return len(self.members)
+
+    @property
+    def flops_per_second(self) -> float | None:
+        """What the forward pass achieved; None unless it was timed."""
+        seconds = self.metrics.get(SECONDS.name)
+        return self.flops / seconds if seconds else None
 
 
 @dataclass(frozen=True)
@@ -57,9 +67,10 @@ class SummaryTable:
 class _Node:
     children: list[int] = field(default_factory=list)
     params: set[int] = field(default_factory=set)
-    ops: int = 0
-    flops: int = 0
-    output_bytes: int = 0
+    ops: list[OpRecord] = field(default_factory=list)
+    # These include the modules below it.
+    op_count: int = 0
+    totals: dict[str, float | None] = field(default_factory=dict)
     ops_without_formula: int = 0
     # Equal for modules that are alike all the way down.
     pattern: int = 0
@@ -81,6 +92,21 @@ def ops_inside(recording: Recording, module: int) -> list[int]:
     for call in sorted(spans, key=lambda call: call.start):
         inside += range(max(call.start, inside[-1] + 1 if inside else 0), call.stop)
     return inside
+
+
+def total_inside(recording: Recording, module: int, metric: Metric) -> float | None:
+    """A metric over all that ran in a module; None when the capture did not measure it."""
+    document = recording.document
+    if not metric.applies_to(document):
+        return None
+    below = set(_subtree(recording, module))
+    calls: set[int] = set()
+    for index, call in enumerate(document.calls):
+        if call.module in below or call.parent in calls:
+            calls.add(index)
+    ops = [document.ops[index] for index in ops_inside(recording, module)]
+    total = metric.total(ops, (document.calls[index] for index in sorted(calls)))
+    return 0 if total is None and metric.adds_up_by == "sum" else total
 
 
 def params_inside(recording: Recording, module: int) -> list[int]:
@@ -115,12 +141,8 @@ def _summarise(recording: Recording) -> SummaryTable:
         if op.kind in ("input", "output"):
             continue
         node = nodes[document.calls[op.call].module]
-        node.ops += 1
-        if op.aliases is None or op.mutates is not None:
-            node.output_bytes += op.nbytes
-        if op.flops is not None:
-            node.flops += op.flops
-        elif op.kind != "failed":
+        node.ops.append(op)
+        if FLOPS.of(op) is None:
             node.ops_without_formula += 1
             without_formula[op.func] += 1
     sizes = [prod(p.shape) if p.kind == "parameter" else 0 for p in document.params]
@@ -149,28 +171,34 @@ def _add_up(recording: Recording, nodes: list[_Node], sizes: list[int]) -> None:
         nodes[positions.get(above, 0)].children.append(index)
     nodes[0].params.update(range(len(sizes)))
     patterns: dict[object, int] = {}
+    metrics = metrics_of(recording.document)
     for index in sorted(range(len(nodes)), key=lambda index: -len(modules[index].address)):
         node = nodes[index]
         node.params.update(modules[index].params)
-        for child in map(nodes.__getitem__, node.children):
+        node.op_count = len(node.ops)
+        children = [nodes[child] for child in node.children]
+        for child in children:
             node.params |= child.params
-            node.ops += child.ops
-            node.flops += child.flops
-            node.output_bytes += child.output_bytes
+            node.op_count += child.op_count
             node.ops_without_formula += child.ops_without_formula
+        calls = [recording.document.calls[call] for call in recording.calls_of[index]]
+        for metric in metrics:
+            below = [child.totals[metric.name] for child in children]
+            node.totals[metric.name] = metric.combine([metric.total(node.ops, calls), *below])
         pattern = (
             modules[index].type,
             len(recording.calls_of[index]),
             _shape_of(recording, index),
-            node.flops,
+            node.totals[FLOPS.name] or 0,
             tuple(sizes[param] for param in modules[index].params),
-            tuple(nodes[child].pattern for child in node.children),
+            tuple(child.pattern for child in children),
         )
         node.pattern = patterns.setdefault(pattern, len(patterns))
 
 
 def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[SummaryRow, ...]:
     modules = recording.document.modules
+    metrics = metrics_of(recording.document)
     rows: list[SummaryRow] = []
     pending = [([0], 0, "")]
     while pending:
@@ -178,6 +206,7 @@ def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[S
         first = modules[run[0]]
         members = [nodes[index] for index in run]
         held = set[int]().union(*(node.params for node in members))
+        totals = {m.name: m.combine([node.totals[m.name] for node in members]) for m in metrics}
         rows.append(
             SummaryRow(
                 address=first.address,
@@ -187,13 +216,14 @@ def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[S
                 members=tuple(modules[index].address for index in run),
                 calls=len(recording.calls_of[run[0]]),
                 shape=_shape_of(recording, run[0]),
-                ops=sum(node.ops for node in members),
+                ops=sum(node.op_count for node in members),
                 params=sum(sizes[param] for param in held),
-                flops=sum(node.flops for node in members),
-                output_bytes=sum(node.output_bytes for node in members),
+                flops=int(totals[FLOPS.name] or 0),
+                output_bytes=int(totals[OUTPUT_BYTES.name] or 0),
                 ops_without_formula=sum(node.ops_without_formula for node in members),
-                used=bool(members[0].ops or recording.calls_of[run[0]])
+                used=bool(members[0].op_count or recording.calls_of[run[0]])
                 or any(recording.users_of[param] for param in held),
+                metrics=totals,
             )
         )
         runs: list[list[int]] = []

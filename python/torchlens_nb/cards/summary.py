@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from torchlens_nb.analysis.summary import SummaryRow, SummaryTable
 from torchlens_nb.cards.blocks import Line, Sheet, Span, Table, Text, clip, joined
-from torchlens_nb.cards.numbers import byte_size, counted, flop_count, shown
+from torchlens_nb.cards.numbers import amount, byte_size, counted, flop_count, shown
+from torchlens_nb.records.metrics import FLOPS, METRICS, SECONDS, Metric
 
-COLUMNS = ("module", "type", "output", "parameters", "FLOPs", "output bytes")
+FIRST_COLUMNS = ("module", "type", "output", "parameters")
 NUMBERS_FROM = 3
 MAX_ROWS = 150
 MAX_INDENT = 12
@@ -27,7 +28,7 @@ def summary_sheet(name: str, table: SummaryTable, max_rows: int = MAX_ROWS) -> S
 
 
 def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
-    """Opens the modules with the most FLOPs first, each with all its children or not at all."""
+    """Opens the busiest modules first, each with all its children or not at all."""
     rows = table.rows
     children: list[list[int]] = [[] for _ in rows]
     latest: dict[int, int] = {}
@@ -36,7 +37,7 @@ def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
         if row.depth:
             children[latest[row.depth - 1]].append(index)
     chosen = [0]
-    closed = [(0, 0, 0, 0)]
+    closed = [(0.0, 0, 0, 0)]
     while closed:
         *_, index = heapq.heappop(closed)
         # An only child says little more than its parent, so it is opened along with it.
@@ -49,12 +50,13 @@ def choose_rows(table: SummaryTable, budget: int) -> list[SummaryRow]:
             chosen += [*wrappers, *inside][:room]
             for child in inside[:room]:
                 row = rows[child]
-                heapq.heappush(closed, (-row.flops, -row.ops, -row.params, child))
+                work = row.metrics.get(SECONDS.name) or row.flops
+                heapq.heappush(closed, (-work, -row.ops, -row.params, child))
     return [rows[index] for index in sorted(chosen)]
 
 
 def row_cells(row: SummaryRow) -> list[str]:
-    """The texts under `COLUMNS`, without the indent for `row.depth`."""
+    """The texts under `columns_of(row)`, without the indent for `row.depth`."""
     name = clip(row.name, 36) or "(model)"
     if row.repeats > 1:
         name += f"–{clip(row.members[-1].rpartition('.')[2], 16)} ×{row.repeats:,}"
@@ -63,15 +65,40 @@ def row_cells(row: SummaryRow) -> list[str]:
         kind += f", {row.calls:,} calls"
     elif not (row.calls or row.ops):
         kind += ", only its weights used" if row.used else ", not called"
-    flops = flop_count(row.flops).removesuffix("FLOPs").strip() if row.flops else "–"
     return [
         name,
         kind,
         "" if row.shape is None else clip(str(list(row.shape)), 40),
         f"{row.params:,}" if row.params else "–",
-        flops + "*" * bool(row.ops_without_formula and not (row.flops and row.depth)),
-        byte_size(row.output_bytes) if row.output_bytes else "–",
+        *(_metric_cell(row, metric) for metric in _summed(row)),
+        *([_rate_cell(row)] if SECONDS.name in row.metrics else []),
     ]
+
+
+def columns_of(row: SummaryRow) -> list[str]:
+    rate = ["FLOP/s"] if SECONDS.name in row.metrics else []
+    return [*FIRST_COLUMNS, *(metric.heading for metric in _summed(row)), *rate]
+
+
+def _summed(row: SummaryRow) -> list[Metric]:
+    return [m for m in METRICS if m.adds_up_by == "sum" and m.name in row.metrics]
+
+
+def _metric_cell(row: SummaryRow, metric: Metric) -> str:
+    value = row.metrics[metric.name]
+    text = amount(metric, value) if value else "–"
+    if metric is not FLOPS:
+        return text
+    is_short = row.ops_without_formula and not (row.flops and row.depth)
+    return _without_unit(text) + "*" * bool(is_short)
+
+
+def _rate_cell(row: SummaryRow) -> str:
+    return _without_unit(flop_count(row.flops_per_second)) if row.flops_per_second else "–"
+
+
+def _without_unit(flops: str) -> str:
+    return flops.removesuffix("FLOPs").strip()
 
 
 def rows_table(rows: Sequence[SummaryRow]) -> Table:
@@ -80,7 +107,7 @@ def rows_table(rows: Sequence[SummaryRow]) -> Table:
         name, *rest = row_cells(row)
         # Spaces that do not collapse keep the tree's shape where styles are removed.
         body.append(["\xa0" * 3 * min(row.depth, MAX_INDENT) + name, *rest])
-    return Table(COLUMNS, body, NUMBERS_FROM)
+    return Table(columns_of(rows[0]), body, NUMBERS_FROM)
 
 
 def footnotes(table: SummaryTable, rows: Sequence[SummaryRow]) -> list[str]:

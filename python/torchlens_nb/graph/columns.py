@@ -3,24 +3,24 @@
 A box may hold 100,000 ops, and so may each box around it. This way the records are read once.
 """
 
+from collections.abc import Iterable
 from itertools import chain
-from math import prod
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlens_nb.records.metrics import Metric, metrics_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Check
+from torchlens_nb.records.schema import Check, Document
 
 Column = NDArray[Any]
 
 
 class Columns(NamedTuple):
-    # For each op. Unknown FLOPs and magnitudes are -1.
-    nbytes: Column
-    flops: Column
-    absmax: Column
+    # For each op, by the name of the metric. Unknown is NaN.
+    metrics: dict[str, Column]
     checks: list[Check]
     # For each edge, in the order of the ops that read.
     parent: Column
@@ -29,6 +29,27 @@ class Columns(NamedTuple):
     user: Column
     param: Column
     sizes: Column
+    # For each call, its first op; and what it spent between its ops, by the name of the metric.
+    starts: Column
+    between_ops: dict[str, Column]
+
+    def total(self, metric: Metric, start: int, stop: int, first_call: int) -> float | None:
+        """The metric over `ops[start:stop]` and the calls there, from `first_call` on.
+
+        A box can begin at the same op as the calls around it, whose own costs are not the box's.
+        """
+        amounts = self.metrics[metric.name][start:stop]
+        if metric.between_ops:
+            first, last = self.starts.searchsorted([start, stop])
+            calls = self.between_ops[metric.name][max(first, first_call) : last]
+            amounts = np.concatenate([amounts, calls])
+        known = amounts[~np.isnan(amounts)]
+        if not len(known):
+            return None
+        total = float(known.sum() if metric.adds_up_by == "sum" else known.max())
+        if not isfinite(total):
+            return None
+        return int(total) if metric.unit in ("bytes", "flops") else total
 
 
 def columns_of(recording: Recording) -> Columns:
@@ -36,14 +57,11 @@ def columns_of(recording: Recording) -> Columns:
 
 
 def _read(recording: Recording) -> Columns:
-    ops, params = recording.document.ops, recording.document.params
-    nbytes, flops, absmax, checks, parents = [], [], [], [], []
+    document = recording.document
+    ops, params, metrics = document.ops, document.params, metrics_of(document)
+    checks, parents = [], []
     uses: list[int] = []
     for op in ops:
-        ran = op.kind in ("op", "opaque")
-        nbytes.append(op.nbytes if ran and (op.aliases is None or op.mutates is not None) else 0)
-        flops.append((-1 if op.flops is None else op.flops) if ran else 0)
-        absmax.append(-1 if op.absmax is None else op.absmax)
         checks.append(op.check)
         parents.append(op.parents)
         for arg in op.args:
@@ -51,14 +69,28 @@ def _read(recording: Recording) -> Columns:
                 uses += op.index, arg.param
     user, param = np.array(uses, np.int64).reshape(-1, 2).T
     return Columns(
-        # Floats, because the sums of a large model on the meta device can overflow 64 bits.
-        np.array(nbytes, float),
-        np.array(flops, float),
-        np.array(absmax, float),
+        {metric.name: _column(map(metric.of, ops)) for metric in metrics},
         checks,
         np.fromiter(chain.from_iterable(parents), np.int64),
         np.repeat(np.arange(len(ops)), np.fromiter(map(len, parents), np.int64)),
         user.copy(),
         param,
         np.array([prod(it.shape) if it.kind == "parameter" else 0 for it in params], np.int64),
+        np.array([call.start for call in document.calls], np.int64),
+        {metric.name: _between_ops(document, metric) for metric in metrics if metric.between_ops},
     )
+
+
+def _column(amounts: Iterable[float | None]) -> Column:
+    # Floats, because the sums of a large model on the meta device can overflow 64 bits.
+    return np.array(list(amounts), float)
+
+
+def _between_ops(document: Document, metric: Metric) -> Column:
+    """A call that ran no op has no box, so its cost goes to the call around it."""
+    amounts = np.nan_to_num(_column(map(metric.of_call, document.calls)))
+    for index, call in reversed(list(enumerate(document.calls))):
+        if call.start == call.stop and call.parent is not None:
+            amounts[call.parent] += amounts[index]
+            amounts[index] = 0
+    return amounts
