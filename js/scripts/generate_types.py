@@ -2,7 +2,8 @@
 
 A module opts in with the line `# Generates TypeScript types.`, and `a/b.py` then becomes
 `js/src/generated/a/b.ts`, with its public Structs and type aliases. A Struct that these refer to
-is written too, under its own module. With --check nothing is written and stale files are an error.
+is written too, under its own module. The entries of a module's `TYPESCRIPT_CONSTANTS` become
+constants. With --check nothing is written and stale files are an error.
 """
 
 import argparse
@@ -59,6 +60,9 @@ class Translator:
 
     def add_module(self, module: str, source: str) -> None:
         namespace = vars(importlib.import_module(module))
+        for name, value in namespace.get("TYPESCRIPT_CONSTANTS", {}).items():
+            declaration = f"export const {name} = {json.dumps(value, indent=2)} as const;"
+            self.files[module].declarations[name] = declaration
         for node in ast.parse(source).body:
             match node:
                 case ast.ClassDef(name=name) if name[0] != "_":

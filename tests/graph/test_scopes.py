@@ -147,14 +147,14 @@ def test_totals_are_those_of_the_card():
     log = stack()
     root = root_node(log.recording)
     assert (root.params, root.flops) == (log.num_params, log.flops)
-    assert root.nbytes == summary_of(log.recording).rows[0].output_bytes
+    assert root.output_bytes == summary_of(log.recording).rows[0].output_bytes
 
 
 def test_unknown_is_not_zero_and_only_views_are_plumbing():
     log = tl.trace(lambda x: x.t().erfinv().mul_(2), torch.zeros(2, 3))
     view, unknown, write = scope_of(log.recording, ROOT).nodes[1:4]
-    assert (view.flops, view.nbytes, view.plumbing) == (0, 0, True)
-    assert (unknown.flops, unknown.nbytes, unknown.plumbing) == (None, 24, False)
+    assert (view.flops, view.output_bytes, view.plumbing) == (0, 0, True)
+    assert (unknown.flops, unknown.output_bytes, unknown.plumbing) == (None, 24, False)
     assert not write.plumbing
 
 

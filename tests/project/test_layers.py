@@ -73,7 +73,8 @@ def test_every_imported_package_is_a_declared_dependency():
     declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
     used = {name.split(".")[0].lower() for tree in sources().values() for name in imports(tree)}
     # Jinja2 documents markupsafe as the way to mark text safe.
-    assert used - sys.stdlib_module_names - {"torchlens_nb", "markupsafe"} <= declared
+    # Only `to_pandas()` imports pandas, and it says so when pandas is missing.
+    assert used - sys.stdlib_module_names - {"torchlens_nb", "markupsafe", "pandas"} <= declared
 
 
 @pytest.mark.parametrize(

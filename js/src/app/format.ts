@@ -12,6 +12,10 @@ export const bytes = (value: number) => scaled(value, [" B", " kB", " MB", " GB"
 export const shape = (sizes?: number[] | null) => (sizes ? sizes.join("×") || "scalar" : "");
 export const reason = (error: unknown) => (error instanceof Error ? error.message : String(error));
 
+export function duration(seconds: number): string {
+  return seconds ? scaled(seconds * 1e6, [" µs", " ms", " s"]) : "0 s";
+}
+
 export function magnitude(value: number): string {
   const plain = value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5);
   return plain ? String(Number(value.toPrecision(3))) : value.toExponential(1);

@@ -1,4 +1,4 @@
-/** Gradients in the explorer: an overlay, a plot and a focus. */
+/** Gradients in the explorer: a plot and a focus. */
 
 import { signal } from "@preact/signals";
 import { useEffect } from "preact/hooks";
@@ -10,7 +10,7 @@ import type { Source } from "../sources/source";
 import { DepthPlot } from "./DepthPlot";
 import { GradientSection } from "./GradientSection";
 import css from "./gradients.css";
-import { feeders, loadRows, overlayNorm, size } from "./rows";
+import { feeders, loadRows } from "./rows";
 
 export const feature: Feature = (app) => {
   // The rows are fetched when first needed, and again if the explorer moves to another run.
@@ -53,18 +53,8 @@ export const feature: Feature = (app) => {
     );
   }
 
-  const overlay = {
-    name: "Gradient norm",
-    note: "A box shows the largest norm inside it. Not finite counts as unknown.",
-    load,
-    value: ({ start, stop }: { start: number; stop: number }) =>
-      overlayNorm(rows() ?? [], start, stop),
-    format: size,
-  };
-
   return {
     css,
-    overlays: () => (active() ? [overlay] : []),
     panels: () => (active() ? [{ name: "Gradients", View: Plot }] : []),
     Section: ({ details }) =>
       active() && (details.op || details.param) ? (

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import type { Row } from "../generated/explorer/gradient_requests";
 import type { Source } from "../sources/source";
-import { blocksOf, columnsOf, feeders, largestNorm, loadRows, overlayNorm } from "./rows";
+import { blocksOf, columnsOf, feeders, largestNorm, loadRows } from "./rows";
 
 const row = (parents: number[], norm?: number, rest: Partial<Row> = {}): Row => ({
   label: "op",
@@ -58,9 +58,4 @@ test("a block is the outermost numbered module", () => {
     { address: "t.h.1", start: 3, stop: 4 },
     { address: "0", start: 5, stop: 6 },
   ]);
-});
-
-test("the overlay does not show a NaN gradient as a small one", () => {
-  const rows = [row([], 2), row([], 0, { grad: { norm: 0, nonfinite: 4 } })];
-  expect([overlayNorm(rows, 0, 1), overlayNorm(rows, 0, 2)]).toEqual([2, null]);
 });

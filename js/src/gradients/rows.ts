@@ -1,4 +1,4 @@
-/** One small row for each op, and what the overlay, the plot and the focus work out from them. */
+/** One small row for each op, and what the plot and the focus work out from them. */
 
 import type { Row } from "../generated/explorer/gradient_requests";
 import type { Document } from "../generated/records/schema";
@@ -42,12 +42,6 @@ export function largestNorm(rows: Row[], start: number, stop: number): number | 
     if (norm != null && (largest === null || norm > largest)) largest = norm;
   }
   return largest;
-}
-
-/** A norm covers the finite cells only, so a gradient of nothing but NaN would pass for zero. */
-export function overlayNorm(rows: Row[], start: number, stop: number): number | null {
-  const spoiled = rows.slice(start, stop).some(({ grad }) => grad?.nonfinite);
-  return spoiled ? null : largestNorm(rows, start, stop);
 }
 
 /** Consecutive ops that share a column of the plot. */

@@ -54,7 +54,7 @@ export function Inspector({ app }: { app: App }) {
           {app.plugins.map(({ Section }, at) => Section && <Section key={at} details={details} />)}
         </>
       ) : (
-        node?.scope && <Facts rows={totals(node)} />
+        node?.scope && <Facts rows={totals(app, node)} />
       )}
       {!place && <Help />}
     </div>

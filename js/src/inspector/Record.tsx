@@ -1,6 +1,7 @@
 /** The facts about an op, a module call or a parameter, with links to the records around it. */
 
 import { bytes, count, shape } from "../app/format";
+import { amountOf, FORMATS, metricsOf } from "../app/metrics";
 import type { App } from "../app/state";
 import type { Details, Node } from "../generated/graph/schema";
 import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
@@ -66,17 +67,27 @@ function Argument({ app, details, arg }: Props & { arg: Arg }) {
 }
 
 /** What a box adds up to. */
-export function totals(node: Node): Fact[] {
+export function totals(app: App, node: Node): Fact[] {
   const partial = !!node.uncounted && (
     <span class="muted"> + {count(node.uncounted)} ops with no formula</span>
   );
+  const summed = metricsOf(app.overview.value).filter(({ summed }) => summed);
   return [
     ["Ops", (node.stop - node.start).toLocaleString("en")],
     ["Parameters", (node.params ?? 0).toLocaleString("en")],
-    ["FLOPs", node.flops == null ? "unknown" : [count(node.flops), partial]],
-    ["Output bytes", bytes(node.nbytes ?? 0)],
+    ...summed.map((metric): Fact => {
+      const amount = amountOf(metric, node);
+      if (amount === null) return [metric.title, "unknown"];
+      return [metric.title, [FORMATS[metric.unit](amount), metric.key === "flops" && partial]];
+    }),
   ];
 }
+
+/** What a profile measured for one op. */
+const costs = (app: App, op: OpRecord): Fact[] =>
+  metricsOf(app.overview.value).flatMap((metric): Fact[] =>
+    metric.needs === "profile" ? [[metric.title, FORMATS[metric.unit](op[metric.key] ?? 0)]] : [],
+  );
 
 export function NonFinite({ app, details }: Props) {
   const found = details.op?.nonfinite;
@@ -131,6 +142,7 @@ export function Record({ app, details }: Props) {
       ["Layout", op.layout],
       ["Size", op.shape && bytes(op.nbytes ?? 0)],
       ["FLOPs", !op.kind && (op.flops == null ? "no formula" : count(op.flops))],
+      ...costs(app, op),
       [
         "Non-finite",
         !details.failure && (op.check ?? "unchecked") === "unchecked" && "not checked",
@@ -143,7 +155,7 @@ export function Record({ app, details }: Props) {
     ]);
     facts = [
       ["Returns", links],
-      ...(node ? totals(node) : []),
+      ...(node ? totals(app, node) : []),
       ["Mode", module?.training ? "training" : "eval"],
       ["Also named", module?.aliases?.join(", ")],
     ];

@@ -1,18 +1,19 @@
 """The cards of single records: an op, a layer, a parameter, a module. Each has ten rows at most."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import prod
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.analysis.summary import ops_inside, params_inside
+from torchlens_nb.analysis.summary import ops_inside, params_inside, total_inside
 from torchlens_nb.arrays.stats import cheap_stats
 from torchlens_nb.arrays.thumbnail import thumbnail
 from torchlens_nb.cards.blocks import Line, Picture, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.expressions import Keys, listed
-from torchlens_nb.cards.numbers import byte_size, counted, flop_count, shown, tensor_type
+from torchlens_nb.cards.numbers import amount, byte_size, counted, flop_count, shown, tensor_type
 from torchlens_nb.cards.proof import when_changed
+from torchlens_nb.records.metrics import FLOPS, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING, Slot
@@ -43,6 +44,7 @@ def op_sheet(keys: Keys, index: int) -> Sheet:
     rows = {
         **what,
         "tensor": joined(tensor),
+        "cost": _costs(recording, lambda metric: metric.of(op)),
         "stats": _stats(recording.slot("op", index)),
         "gradient": _gradient(recording, op.grad) if op.requires_grad or op.grad else "",
         **where,
@@ -144,11 +146,11 @@ def module_sheet(keys: Keys, index: int) -> Sheet:
     harmful = verdict_of(recording).harmful
     bad = [op for op in inside if op in harmful]
     ops = [document.ops[op] for op in inside]
-    uncounted = sum(op.flops is None and op.kind in ("op", "opaque") for op in ops)
+    uncounted = sum(FLOPS.of(op) is None for op in ops)
     work = [
         counted(len(calls), "call"),
         counted(len(ops), "op"),
-        flop_count(sum(op.flops or 0 for op in ops)),
+        flop_count(FLOPS.total(ops, calls) or 0),
         f"{counted(uncounted, 'op')} with no FLOP formula" if uncounted else "",
         "train mode" if module.training else "eval mode",
     ]
@@ -158,6 +160,7 @@ def module_sheet(keys: Keys, index: int) -> Sheet:
         "key": joined([keys.module(index) if index or keys.root else "(root)", keys.note]),
         "also at": clip(", ".join(module.aliases), 300),
         "work": joined(work),
+        "cost": _costs(recording, lambda metric: total_inside(recording, index, metric)),
         "outputs": keys.ops([output for call in calls for output in call.outputs]),
         "ops": keys.ops(inside, 8),
         "parameters": [f"{weights:,} in ", listed(params, keys.param, 6)] if params else "",
@@ -253,6 +256,11 @@ def _module(keys: Keys, op: OpRecord) -> Text:
     index = keys.recording.document.calls[op.call].module
     kind = clip(keys.recording.document.modules[index].type, 80)
     return joined([keys.module(index) if index else "(root)", kind])
+
+
+def _costs(recording: Recording, value_of: Callable[[Metric], float | None]) -> Text:
+    measured = [metric for metric in metrics_of(recording.document) if metric.needs == "profile"]
+    return joined(f"{m.heading} {amount(m, value_of(m) or 0)}" for m in measured)
 
 
 def _stats(slot: Slot) -> Text:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchlens_nb.records.metrics import Totals
 from torchlens_nb.records.schema import (
     CallRecord,
     Document,
@@ -29,7 +30,7 @@ NodeKind = Literal["op", "input", "output", "opaque", "failed", "module", "fold"
 NodeHealth = Literal["finite", "unchecked", "quiet", "bad"]
 
 
-class Node(Struct, omit_defaults=True):
+class Node(Totals):
     """An op, or a box around `ops[start:stop]`: a module call, repeated blocks or a group."""
 
     kind: NodeKind
@@ -48,12 +49,8 @@ class Node(Struct, omit_defaults=True):
     # It only rearranges or hands on its operand, or makes an empty tensor.
     plumbing: bool = False
     params: int = 0
-    # As on the card: an input, an output or a view adds nothing.
-    nbytes: int = 0
-    # None is unknown. `uncounted` ops have no formula and are missing from `flops`.
-    flops: int | None = None
+    # How many of its ops have no formula, and so are missing from `flops`.
     uncounted: int = 0
-    absmax: float | None = None
     health: NodeHealth = "finite"
 
 

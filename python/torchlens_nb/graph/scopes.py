@@ -12,6 +12,7 @@ from torchlens_nb.graph.edges import edges_between, fault_of
 from torchlens_nb.graph.outline import Part, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, Scope
 from torchlens_nb.records.errors import KeyLookupError
+from torchlens_nb.records.metrics import FLOPS, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 
@@ -42,7 +43,7 @@ def root_node(recording: Recording) -> Node:
     document = recording.document
     node = Node("module", "", document.name, document.modules[0].type, 0, len(document.ops), ROOT)
     node.call = 0
-    return _measured(recording, node)
+    return _measured(recording, node, first_call=0)
 
 
 def _outlines(_: Recording) -> dict[int, Sequence[Part]]:
@@ -82,7 +83,7 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
     else:
         node.title, node.subtitle = f"{part.stop - part.start:,} ops", _contents(recording, part)
     node.title, node.subtitle = node.title[:MAX_TEXT], node.subtitle[:MAX_TEXT]
-    return _measured(recording, node)
+    return _measured(recording, node, first_call=call + 1)
 
 
 def _titles(op: OpRecord) -> tuple[str, str]:
@@ -114,19 +115,19 @@ def _is_plumbing(op: OpRecord) -> bool:
     return op.aliases is not None or op.returns_operand or op.func in REARRANGING
 
 
-def _measured(recording: Recording, node: Node) -> Node:
+def _measured(recording: Recording, node: Node, first_call: int) -> Node:
     """Fills in what the overlays show, summed over the node's ops."""
     columns, verdict = columns_of(recording), verdict_of(recording)
     own = slice(node.start, node.stop)
     first, last = columns.user.searchsorted([node.start, node.stop])
     used = np.bincount(columns.param[first:last], minlength=len(columns.sizes)) > 0
     node.params = int(columns.sizes[used].sum())
-    node.nbytes = int(columns.nbytes[own].sum())
-    node.uncounted = int((columns.flops[own] < 0).sum())
-    known = int(columns.flops[own].clip(min=0).sum())
-    node.flops = None if node.uncounted and not known else known
-    largest = float(columns.absmax[own].max(initial=-1))
-    node.absmax = None if largest < 0 else largest
+    for metric in metrics_of(recording.document):
+        if (total := columns.total(metric, node.start, node.stop, first_call)) is not None:
+            setattr(node, metric.name, total)
+    node.uncounted = int(np.isnan(columns.metrics[FLOPS.name][own]).sum())
+    if node.uncounted and not node.flops:
+        node.flops = None
     checks = set(columns.checks[own])
     span = range(node.start, node.stop)
     fault = fault_of(recording)

@@ -1,8 +1,9 @@
 """What a trace says about itself as a whole: its health, its summary and its verification."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from torchlens_nb.analysis.frames import summary_frame
 from torchlens_nb.analysis.health import QuietReason, verdict_of
 from torchlens_nb.analysis.summary import SummaryRow, summary_of
 from torchlens_nb.analysis.verify import Proof
@@ -100,6 +101,10 @@ class Summary(Shown):
 
     def _sheet(self, root: str | None) -> Sheet:
         return summary_sheet(self.name, self.table)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame of the rows, with a column for each metric."""
+        return summary_frame(self.table)
 
     def __iter__(self) -> Iterator[SummaryRow]:
         return iter(self.rows)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from torchlens_nb.analysis import keys
+from torchlens_nb.analysis.frames import op_frame
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.verify import verify
 from torchlens_nb.cards.blocks import Sheet
@@ -147,6 +148,10 @@ class Trace(Shown):
         if self._summary is None:
             self._summary = Summary(self)
         return self._summary
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each op and a column for each metric."""
+        return op_frame(self.recording)
 
     def verify(self) -> Verification:
         """Replays each op from its saved operands and compares the results."""

@@ -128,7 +128,7 @@ class OpRecord(Struct, gc=False, omit_defaults=True):
     result: int = 0
     # The argument name of an input, the path of an output, or what an opaque op stands for.
     name: str = ""
-    # Largest finite magnitude, when the check found it.
+    # Largest finite magnitude, when the check found it. Cells that hold a mask value are left out.
     absmax: float | None = None
     nonfinite: NonFinite | None = None
     # Origins whose non-finite cells decide something here: an index, a Python number, a weight.
@@ -146,6 +146,10 @@ class OpRecord(Struct, gc=False, omit_defaults=True):
     placements: str = ""
     collective: bool = False
     grad: Gradient | None = None
+    # Measured by a profile. The costs of a call with several results are at the first.
+    seconds: float | None = None
+    backward_seconds: float | None = None
+    saved_for_backward_bytes: int | None = None
 
     @property
     def layer(self) -> str:
@@ -176,6 +180,10 @@ class CallRecord(Struct, gc=False, omit_defaults=True):
     stop: int
     # The ops that produced its tensor outputs; they lie before `start` when it only hands one on.
     outputs: tuple[int, ...] = ()
+    # Measured by a profile: what the module spent outside its ops and the calls inside it.
+    seconds: float | None = None
+    backward_seconds: float | None = None
+    saved_for_backward_bytes: int | None = None
 
 
 class ParamRecord(Struct, gc=False, omit_defaults=True):

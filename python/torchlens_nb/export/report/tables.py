@@ -6,8 +6,9 @@ from itertools import chain
 from typing import NamedTuple
 
 from torchlens_nb.analysis.health import Verdict, verdict_of
-from torchlens_nb.cards.numbers import tensor_type
+from torchlens_nb.cards.numbers import amount, tensor_type
 from torchlens_nb.graph.edges import fault_of
+from torchlens_nb.records.metrics import MAGNITUDE, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, Source
 
@@ -21,7 +22,8 @@ class OpRow(NamedTuple):
     source: str
     state: str
     tone: str
-    absmax: str
+    # Under the headings of `op_metrics`.
+    amounts: list[str]
     gradient: str
 
 
@@ -39,7 +41,15 @@ def op_rows(recording: Recording, budget: int, wanted: Iterable[int]) -> dict[in
     ops, verdict = recording.document.ops, verdict_of(recording)
     fault = [index for index in (fault_of(recording), verdict.first_bad) if index is not None]
     ranked = dict.fromkeys(chain(fault, wanted, verdict.frontier, range(min(len(ops), budget))))
-    return {index: _op_row(recording, ops[index], verdict) for index in sorted([*ranked][:budget])}
+    shown, metrics = sorted([*ranked][:budget]), op_metrics(recording)
+    return {index: _op_row(recording, ops[index], verdict, metrics) for index in shown}
+
+
+def op_metrics(recording: Recording) -> list[Metric]:
+    """The metrics that have a column in the op table: magnitude and costs, where they are known."""
+    ops = recording.document.ops
+    wanted = [m for m in metrics_of(recording.document) if m is MAGNITUDE or m.needs == "profile"]
+    return [metric for metric in wanted if any(metric.of(op) is not None for op in ops)]
 
 
 def module_rows(recording: Recording, budget: int) -> tuple[list[ModuleRow], int]:
@@ -64,7 +74,7 @@ def _brief(source: Source) -> str:
     return source.brief
 
 
-def _op_row(recording: Recording, op: OpRecord, verdict: Verdict) -> OpRow:
+def _op_row(recording: Recording, op: OpRecord, verdict: Verdict, metrics: list[Metric]) -> OpRow:
     state, tone = _CHECKS.get(op.check, "non-finite"), "warn" * (op.check == "unchecked")
     if found := op.nonfinite:
         counts = {"NaN": found.nan, "+inf": found.posinf, "-inf": found.neginf}
@@ -90,6 +100,6 @@ def _op_row(recording: Recording, op: OpRecord, verdict: Verdict) -> OpRow:
         _brief(op.source) if op.source and op.kind not in ("input", "output") else op.name,
         state,
         tone,
-        "" if op.absmax is None else f"{abs(op.absmax):.3g}",
+        ["" if (value := m.of(op)) is None else amount(m, value) for m in metrics],
         gradient,
     )

@@ -28,7 +28,7 @@ from torchlens_nb.export.page import json_script, render_page, template
 from torchlens_nb.export.privacy import for_sharing, without_process
 from torchlens_nb.export.report.arrays import end_statistics, figures_of
 from torchlens_nb.export.report.ranks import Ranks
-from torchlens_nb.export.report.tables import module_rows, op_rows
+from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
 from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
@@ -103,6 +103,7 @@ def write_report(
         fault=picture.fault,
         modules=modules,
         ops=ops,
+        op_metrics=op_metrics(public),
         figures=figures,
         ends=ends,
         all_ends=all_ends,
