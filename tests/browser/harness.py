@@ -25,6 +25,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[2]
+SOURCE = ROOT / "python"
 # Generous, because a kernel's first `import torch` is slow on a busy machine.
 TIMEOUT_S = 120
 VIEWPORT = {"width": 1400, "height": 1000}
@@ -223,7 +224,8 @@ class Lab:
 def isolated_environment(home):
     """An environment in which Jupyter and IPython neither read nor write the user's own files."""
     folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    return os.environ | {name: str(home / name) for name in folders} | {"PYTHONPATH": str(ROOT)}
+    own = {name: str(home / name) for name in folders}
+    return os.environ | own | {"PYTHONPATH": os.pathsep.join([str(SOURCE), str(ROOT)])}
 
 
 @contextmanager

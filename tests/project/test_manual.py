@@ -11,11 +11,11 @@ import pytest
 from nbclient import NotebookClient
 
 import torchlens_nb as tl
-from tests.browser.harness import TIMEOUT_S, isolated_environment
+from tests.browser.harness import SOURCE, TIMEOUT_S, isolated_environment
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jupyter-config/*.md")])
-OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(SOURCE)}
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 

@@ -1,12 +1,9 @@
-"""Tab completion for `%torchlens`."""
+"""Tab completion for `%torchlens`, through the hook that every IPython from 7 on has."""
 
-from IPython.core.completer import (
-    CompletionContext,
-    SimpleCompletion,
-    SimpleMatcherResult,
-    context_matcher,
-)
-from IPython.core.getipython import get_ipython
+from types import SimpleNamespace
+from typing import Any
+
+from IPython.core.error import TryNext
 
 from torchlens_nb.extension.names import variables
 from torchlens_nb.handles.trace import Trace
@@ -16,20 +13,18 @@ SWITCHES = ("on", "off", "status")
 REPORT_FLAGS = ("--arrays", "--graph", "--output", "--share-safe")
 
 
-@context_matcher(identifier="torchlens_nb")  # type: ignore[untyped-decorator]
-def complete(context: CompletionContext) -> SimpleMatcherResult:
-    words = context.text_until_cursor.removesuffix(context.token).split()
+def complete(shell: Any, event: SimpleNamespace) -> list[str]:
+    typed = event.symbol
     options: list[str] = []
-    match words:
+    match event.text_until_cursor.removesuffix(typed).split():
         case ["%torchlens"]:
             options += COMMANDS
         case ["%torchlens", "treescope"]:
             options += SWITCHES
-        case ["%torchlens", "report", *_] if context.token.startswith("-"):
+        case ["%torchlens", "report", *_] if typed.startswith("-"):
             options += REPORT_FLAGS
-        case ["%torchlens", "explore" | "report"] if shell := get_ipython():
+        case ["%torchlens", "explore" | "report"]:
             options += [name for name, value in variables(shell.user_ns) if type(value) is Trace]
-    found = [
-        SimpleCompletion(word, type="keyword") for word in options if word.startswith(context.token)
-    ]
-    return {"completions": found, "suppress": bool(found)}
+    if found := [word for word in options if word.startswith(typed)]:
+        return found
+    raise TryNext
