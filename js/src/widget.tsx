@@ -5,7 +5,10 @@ import { effect, type Signal } from "@preact/signals";
 import { mount } from "./app/mount";
 import { KernelSource } from "./sources/kernel";
 
-function render({ model, el, signal: lifetime }: RenderProps): void {
+function render({ model, el }: RenderProps): () => void {
+  // anywidget 0.9 passes no signal of its own, but every version calls what `render` returns.
+  const ending = new AbortController();
+  const lifetime = ending.signal;
   const source = new KernelSource(model, lifetime);
 
   function sync(name: string, value: Signal<unknown>): void {
@@ -27,6 +30,7 @@ function render({ model, el, signal: lifetime }: RenderProps): void {
 
   const app = mount(el, source, { values: true, kernel: { status: source.status, sync } });
   lifetime.addEventListener("abort", () => app.dispose());
+  return () => ending.abort();
 }
 
 export default { render };

@@ -60,7 +60,7 @@ def footprint(shell):
         {event: len(callbacks) for event, callbacks in shell.events.callbacks.items()},
         [type(configurable).__name__ for configurable in shell.configurables],
         list(formatter.type_printers),
-        list(shell.Completer.custom_matchers),
+        list(shell.strdispatchers["complete_command"].strs),
         base.root_resolver is None,
         base.explorer_settings(),
     )

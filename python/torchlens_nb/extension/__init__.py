@@ -30,8 +30,8 @@ def load_ipython_extension(shell: Any) -> None:
     for kind in ("line", "cell"):
         undo.callback(shell.magics_manager.magics[kind].pop, "torchlens", None)
 
-    shell.Completer.custom_matchers.append(complete)
-    undo.callback(shell.Completer.custom_matchers.remove, complete)
+    shell.set_hook("complete_command", complete, str_key="%torchlens")
+    undo.callback(shell.strdispatchers["complete_command"].strs.pop, "%torchlens", None)
 
     shell.events.register("post_run_cell", magics.after_cell)
     undo.callback(shell.events.unregister, "post_run_cell", magics.after_cell)
