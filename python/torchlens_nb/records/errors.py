@@ -31,6 +31,10 @@ class SpillError(TorchLensError, OSError):
     """Values could not be written to the spill directory."""
 
 
+class TorchVersionError(TorchLensError, ImportError):
+    """The installed torch is too old, or has changed too much, to work with."""
+
+
 class TorchLensWarning(UserWarning):
     """A warning with a stable `code`, which its message starts with."""
 

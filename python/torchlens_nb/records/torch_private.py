@@ -1,30 +1,58 @@
 """Every use of torch's private API, so that a new torch release can break only this module."""
 
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-# Not None inside vmap, grad and the other function transforms.
-current_transform: Callable[[], object] = torch._C._functorch.peek_interpreter_stack
-# The same for all views of one block of memory, also when it is empty or on `meta`.
-storage_key: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
-count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-pop_dispatch_mode: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
-push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
+from torchlens_nb.records.errors import TorchVersionError
+
+OLDEST_TORCH = (2, 6)
+COMPILER = "torch._dynamo"
+
+if torch.__version__ < OLDEST_TORCH:
+    raise TorchVersionError(
+        f"torchlens-nb needs torch 2.6 or later, and this is torch {torch.__version__}"
+    )
+try:
+    from torch.nn.modules.module import _global_forward_hooks_with_kwargs
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_map_only
+
+    any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+    # Not None inside vmap, grad and the other function transforms.
+    current_transform: Callable[[], object] = torch._C._functorch.peek_interpreter_stack
+    # The same for all views of one block of memory, also when it is empty or on `meta`.
+    storage_key: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+    count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+    pop_dispatch_mode: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
+    push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
+    _count_function_modes = torch._C._len_torch_function_stack
+    _pop_function_mode = torch._C._pop_torch_function_stack
+    _push_function_mode = torch._C._push_on_torch_function_stack
+    _current_backward_pass = torch._C._current_graph_task_id
+    _DisableAutocast = torch._C._DisableAutocast
+    _DisableSubclassFunctions = torch._C.DisableTorchFunctionSubclass
+    _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+except (ImportError, AttributeError) as error:
+    raise TorchVersionError(
+        f"torch {torch.__version__} lacks something that torchlens-nb needs ({error}); "
+        "upgrade torchlens-nb, or use an earlier torch"
+    ) from error
 
 
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode whose first use does not spend a second importing the compiler."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -35,19 +63,68 @@ class DispatchMode(TorchDispatchMode):
         return True
 
 
+@contextmanager
+def dispatch_mode_installed(mode: DispatchMode) -> Iterator[None]:
+    """`with mode` also sets flags of the whole process, which overlapping threads leave set."""
+    push_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        modes = [pop_dispatch_mode(None) for _ in range(count_dispatch_modes())]
+        for other in reversed(modes):
+            if other is not mode:
+                push_dispatch_mode(other)
+
+
+@contextmanager
+def function_mode_installed(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """`with mode` removes whichever mode is on top, which the block may have changed."""
+    _push_function_mode(mode)
+    try:
+        yield
+    finally:
+        for other in reversed([_pop_function_mode() for _ in range(_count_function_modes())]):
+            if other is not mode:
+                _push_function_mode(other)
+
+
+@contextmanager
+def forward_hook_installed(hook: Callable[..., Any]) -> Iterator[None]:
+    """A global hook that gets keywords and also runs on errors. torch's handle leaks an entry."""
+    register = nn.modules.module.register_module_forward_hook
+    with register(hook, with_kwargs=True, always_call=True) as handle:
+        try:
+            yield
+        finally:
+            _global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+@cache
+def without_override_check(func: FunctionType) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body even under a function mode."""
+    scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
+    copy = FunctionType(func.__code__, scope, func.__name__, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
+
+
+def is_in_backward_pass() -> bool:
+    return _current_backward_pass() != -1
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """How often the tensor has been written. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
 
 
 def without_subclass_functions() -> AbstractContextManager[None]:
-    guard: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    guard: AbstractContextManager[None] = _DisableSubclassFunctions()
     return guard
 
 
 def without_autocast() -> AbstractContextManager[None]:
     """For every kind of device at once."""
-    guard: AbstractContextManager[None] = torch._C._DisableAutocast()
+    guard: AbstractContextManager[None] = _DisableAutocast()
     return guard
 
 
@@ -108,11 +185,28 @@ def operator_schema(func: object) -> tuple[str, str, tuple[tuple[int, str], ...]
 
 
 def compiler_is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
+    return COMPILER in sys.modules
+
+
+def force_eager() -> AbstractContextManager[None]:
+    """The compiler may have been loaded only just now, and be no attribute of torch yet."""
+    stance: AbstractContextManager[None] = sys.modules[COMPILER].set_stance("force_eager")
+    return stance
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return "_compiled_call_impl" in module.__dict__
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate has a hook on the module, which may load its weights for each call."""
+    return "_hf_hook" in module.__dict__
 
 
 def is_compiler_entry(code: CodeType) -> bool:
-    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+    # Before torch 2.8 this wrapper is told from others only by where it is defined.
+    named = code.co_name == "compile_wrapper" or "_TorchDynamoContext.__call__" in code.co_qualname
+    return named and code.co_filename.endswith("eval_frame.py")
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
@@ -125,7 +219,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first is second or torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
+    return first is second or _is_alias_of(first, second)
 
 
 def spare_saved_result(tensor: torch.Tensor) -> None:
