@@ -40,6 +40,9 @@ class Comparison(Shown):
         """None when nothing was found to differ but the evidence is partial."""
         return None if self.status == "inconclusive" else self.status == "equal"
 
+    def __bool__(self) -> bool:
+        return self.equal is True
+
     @property
     def first_divergence(self) -> str | None:
         """The first op whose value is beyond the tolerance or has another shape."""

@@ -8,6 +8,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
+_MAX_DISTANCES = 1 << 20
+# Distances below this are rounding, as between a vector and itself.
+_SAME = 1e-6
+
 Pair = tuple[int, int]
 Gap = tuple[list[int], list[int]]
 
@@ -39,6 +45,19 @@ def equally_often(before: Iterable[Hashable], after: Iterable[Hashable]) -> list
             places.setdefault(key, ([], []))[side].append(position)
     even = (zip(old, new, strict=True) for old, new in places.values() if len(old) == len(new))
     return sorted(pair for pairs in even for pair in pairs)
+
+
+def nearest(before: list[list[float]], after: list[list[float]]) -> list[Pair]:
+    """The positions of vectors that are several times nearer to each other than to any other."""
+    lengths = {len(vector) for vector in (*before, *after)}
+    if len(lengths) != 1 or not 1 < len(before) * len(after) <= _MAX_DISTANCES:
+        return []
+    old, new = (torch.tensor(v, dtype=torch.float64, device="cpu") for v in (before, after))
+    distances = torch.cdist(old, new)
+    near = distances <= 3 * distances.amin(1, keepdim=True) + _SAME
+    near_too = distances <= 3 * distances.amin(0, keepdim=True) + _SAME
+    alone = near & near_too & (near.sum(1, keepdim=True) == 1) & (near_too.sum(0) == 1)
+    return [(i, j) for i, j in alone.nonzero().tolist()]
 
 
 def _narrow(before: list[int], after: list[int], stage: Stage, pairs: list[Pair]) -> Iterator[Gap]:

@@ -5,7 +5,7 @@ has a new operand, but that is not a second change. Like differences are gathere
 """
 
 import re
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Literal
@@ -14,7 +14,7 @@ import torch
 from msgspec import Struct
 
 from torchlens_nb.analysis.compare.match import Matching
-from torchlens_nb.analysis.compare.side import Side, stem
+from torchlens_nb.analysis.compare.side import Side, is_quantized, literal, stem
 from torchlens_nb.records.redaction import REDACTED
 from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
 
@@ -50,8 +50,8 @@ class Changes:
         self.params: dict[tuple[int, int], tuple[int, int]] = {}
         self.redacted = 0
         self.renumbered: dict[str, str] = {}
-        # An added or removed module that may as well be another of its row.
-        self.guessed = ""
+        # Ops of `after` that belong to a record about their whole module.
+        self.explained: set[int] = set()
         self.call_partners = {a: b for b, a in matching.calls.items()}, matching.calls
         self.ancestors = (
             _paired_ancestors(self.before, {a: a for a in matching.ops.values()}),
@@ -65,7 +65,8 @@ class Changes:
         for gap in matching.gaps:
             self._gap(*gap)
         for b, a in sorted(matching.ops.items()):
-            self._computation(self.before.ops[a], self.after.ops[b])
+            if b not in self.explained:
+                self._computation(self.before.ops[a], self.after.ops[b])
             self._observations(self.before.ops[a], self.after.ops[b])
         self._parameters()
         self._conditions()
@@ -93,7 +94,14 @@ class Changes:
                 self.add("computation", "renamed", new.address, detail, *spans)
             elif self.before.name(a) != self.after.name(b):
                 self.renumbered[old.address] = new.address
-            if old.type != new.type:
+            if b in self.matching.adapters:
+                self._adapter(a, b)
+            elif b in self.matching.quantized:
+                now = any(is_quantized(self.after.ops[index]) for index in spans[1])
+                detail = f"{old.type} is quantized only in {'after' if now else 'before'}"
+                self._whole("quantized", new.address, detail, *spans)
+                self.explained.update(spans[1])
+            elif old.type != new.type:
                 self._new_class(new.address, f"{old.type} → {new.type}", *spans)
             root_modes = self.before.module(0).training, self.after.module(0).training
             if old.training != new.training and (old.training, new.training) != root_modes:
@@ -103,12 +111,29 @@ class Changes:
             if wrapper:
                 self.add("computation", "wrapped", wrapper, f"{name} holds the model at {wrapper}")
 
+    def _adapter(self, a: int, b: int) -> None:
+        side, inner = self.matching.adapters[b]
+        call, added = (b, True) if side is self.after else (a, False)
+        ops = [index for index in side.span(~call) if index in self.unreported[added]]
+        parts = dict.fromkeys(side.name(child) for child in side.children(call) if child != inner)
+        funcs = (side.ops[index].func for index in ops[:8])
+        detail = f"an adapter around {side.name(inner)}: {', '.join(parts or funcs)}"
+        if added:
+            self._whole("added", side.module(call).address, detail, (), ops)
+        else:
+            self._whole("removed", side.module(call).address, detail, ops, ())
+
+    def _whole(
+        self, kind: str, address: str, detail: str, old: Sequence[int], new: Sequence[int]
+    ) -> None:
+        """One record for a module, so that its ops need none of their own."""
+        self.add("computation", kind, address, detail, old, new)
+        self.unreported[0].difference_update(old)
+        self.unreported[1].difference_update(new)
+
     def _new_class(self, address: str, detail: str, old: range, new: range) -> None:
         if not any(index in self.matching.ops for index in new):
-            # Nothing inside survived, so the ops need no records of their own.
-            self.add("computation", "replaced", address, detail, old, new)
-            self.unreported[0].difference_update(old)
-            self.unreported[1].difference_update(new)
+            self._whole("replaced", address, detail, old, new)
         elif len(old) != 1 or self.before.ops[old[0]].func == self.after.ops[new[0]].func:
             self.add("computation", "class", address, detail, old, new)
 
@@ -155,8 +180,9 @@ class Changes:
                     self.add("observation", "dtype", subject, "casts a parameter", *labels)
                 else:
                     kind = "removed" if side is before else "added"
-                    if run[0] < 0:
-                        detail += self._place_in_row(side, other, ~run[0])
+                    partners = self.call_partners[side is after]
+                    if run[0] < 0 and side.first_calls[side.calls[~run[0]].module] in partners:
+                        detail += ", one call of it"
                     self.add("computation", kind, subject, detail, *labels)
 
     def _casts_weights(self, side: Side, run: list[int]) -> bool:
@@ -165,20 +191,6 @@ class Changes:
             item >= 0 and side.ops[item].func in _CASTS and not side.ops[item].parents
             for item in run
         )
-
-    def _place_in_row(self, side: Side, other: Side, call: int) -> str:
-        """What to add about a call with no partner, once its paired neighbours are considered."""
-        partners = self.call_partners[side is self.after]
-        if side.first_calls[side.calls[call].module] in partners:
-            return ", one call of it"
-        previous = side.previous_calls.get(call, -1)
-        if previous in partners and side.structure(previous) == side.structure(call):
-            weighed = side.recording.has_values and other.recording.has_values
-            if not weighed or side.content(previous, True) != other.content(
-                partners[previous], True
-            ):
-                self.guessed = side.module(call).address
-        return ""
 
     def _computation(self, old: OpRecord, new: OpRecord) -> None:
         def report(section: Section, kind: str, detail: str) -> None:
@@ -210,7 +222,7 @@ class Changes:
                     operands.append(f"operand {name}: {self._arrow(a, b)}")
             elif a and b and REDACTED in (a.text, b.text):
                 self.redacted += 1
-            elif not (a and b and (a.text == b.text or self._follows_conditions(a, b))):
+            elif not (a and b and (literal(a) == literal(b) or self._follows_conditions(a, b))):
                 arguments.append(f"argument {name}: {self._arrow(a, b)}")
         if arguments:
             report("computation", "arguments", "; ".join(arguments))

@@ -90,7 +90,9 @@ def diff(
         if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
             raise UsageError(f"{name} must be a finite number, zero or more, not {value!r}")
     changes = Changes(match(Side(before), Side(after)))
-    found = Diff(before, after, dict(sorted(changes.matching.ops.items())))
+    found = Diff(
+        before, after, dict(sorted((changes.matching.results | changes.matching.ops).items()))
+    )
     for b, a in changes.matching.calls.items():
         found.keys[after.call_key(b)] = before.call_key(a)
     for a, b in changes.params:
@@ -103,11 +105,8 @@ def diff(
         moves = [f"{old} → {new}" for old, new in changes.renumbered.items()]
         more = f" and {len(moves) - 3:,} more" if len(moves) > 3 else ""
         found.notices.append(f"Paired across shifted positions: {', '.join(moves[:3])}{more}.")
-    if changes.guessed:
-        found.notices.append(
-            f"No weights tell {changes.guessed} from the module before it, "
-            "so its place in that row of like modules is a guess."
-        )
+    if any(changes.matching.guessed):
+        found.notices.append("No weights tell like modules apart, so their pairing is a guess.")
     found.notices.append(ONE_PATH)
     with torch.no_grad():
         _compare_ops(found, changes, rtol, atol)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from torchlens_nb.analysis.compare.align import Gap, Pair, Stage, align, equally_often
-from torchlens_nb.analysis.compare.side import Side, literals, stem
+from torchlens_nb.analysis.compare.align import Gap, Pair, Stage, align, equally_often, nearest
+from torchlens_nb.analysis.compare.side import Side, is_quantized, literals, stem
 from torchlens_nb.records.schema import OpRecord
 
 # Of the keys in `_Matcher.key`: how many there are, and how many are strict.
@@ -31,6 +31,25 @@ class Matching:
     moved: set[int] = field(default_factory=set)
     # The address of a wrapper, such as DistributedDataParallel's "module", on either side.
     wrappers: tuple[str, str] = ("", "")
+    # Calls of `after` that are a layer in one run and hold that layer in the other, as LoRA's do.
+    # With each, the side that has the adapter and the call of the layer inside it.
+    adapters: dict[int, tuple[Side, int]] = field(default_factory=dict)
+    # Calls of `after` that are quantized in one run only, and call no other module in that run.
+    quantized: set[int] = field(default_factory=set)
+    # Ops of `after` that have no partner, but are the result of a call that has: with the op that
+    # is the result of that call in `before`.
+    results: dict[int, int] = field(default_factory=dict)
+    # Calls of `before`, and of `after`, in a row of like modules that is longer in one run, where
+    # no weights tell which is which. They are paired in order, and so is everything in them.
+    guessed: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
+
+    def guessed_ops(self) -> tuple[set[int], set[int]]:
+        """The ops of `before`, and of `after`, whose partner or lack of one is only a guess."""
+        old, new = (
+            {index for call in calls for index in side.span(~call)}
+            for side, calls in zip((self.before, self.after), self.guessed, strict=True)
+        )
+        return old, new
 
 
 def match(before: Side, after: Side) -> Matching:
@@ -45,21 +64,51 @@ class _Matcher:
         self.use_weights = all(side.recording.values.get("param") for side in (before, after))
 
     def run(self) -> Matching:
-        (old, old_wrapper), (new, new_wrapper) = (
-            _root_items(self.before, self.after),
-            _root_items(self.after, self.before),
-        )
-        self.found.wrappers = old_wrapper, new_wrapper
-        todo = [(old, new)]
+        before, after = self.before, self.after
+        wrappers = _wrapper(before, after), _wrapper(after, before)
+        before.wrapper, after.wrapper = self.found.wrappers = wrappers
+        todo = [(_root_items(before), _root_items(after))]
         while todo:
             for a, b in self.pair_items(*todo.pop()):
                 if a >= 0:
                     self.found.ops[b] = a
                 else:
                     self.found.calls[~b] = ~a
-                    todo.append((self.before.items[~a], self.after.items[~b]))
+                    todo.append(self.open_calls(~a, ~b))
         self.follow_dataflow()
+        self.pair_results()
         return self.found
+
+    def open_calls(self, a: int, b: int) -> Gap:
+        """The items to pair inside two paired calls, looking through an adapter."""
+        before, after = self.before, self.after
+        if (inner := _adapted(after, b, before, a)) is not None:
+            self.found.adapters[b] = after, inner
+            return before.items[a], after.items[inner]
+        if (inner := _adapted(before, a, after, b)) is not None:
+            self.found.adapters[b] = before, inner
+            return before.items[inner], after.items[b]
+        if _quantized(after, b, before, a) or _quantized(before, a, after, b):
+            self.found.quantized.add(b)
+            old, new = _main_op(before, a), _main_op(after, b)
+            if old is not None and new is not None:
+                self.found.ops[new] = old
+            return [], []
+        return before.items[a], after.items[b]
+
+    def pair_results(self) -> None:
+        found = self.found
+        for b, a in found.calls.items():
+            old, new = self.before.calls[a].outputs, self.after.calls[b].outputs
+            span = self.after.span(~b)
+            if (
+                b
+                and len(old) == len(new)
+                and (b in found.adapters or not any(index in found.ops for index in span))
+            ):
+                for was, now in zip(old, new, strict=True):
+                    if (index := _computed_by(self.after, now, span)) in span:
+                        found.results[index] = was
 
     def pair_items(self, old: list[int], new: list[int]) -> list[Pair]:
         alike = [*map(self.before.sort_of, old)] == [*map(self.after.sort_of, new)]
@@ -81,10 +130,10 @@ class _Matcher:
             stages.append(Stage(self.before.sort_of, self.after.sort_of, strict=False))
         # Weights go first: in a loop over like layers, the ops between them say nothing of which
         # layer is which, yet would outvote them.
-        weights = Stage(
-            partial(self.weights, self.before), partial(self.weights, self.after), False
-        )
-        pairs, gaps = align(old, new, [weights] * (self.use_weights and not steady) + stages)
+        twins = self.twins(old, new) if self.use_weights and not steady else {}
+        weights = Stage(lambda a: a, twins.get, strict=False)
+        pairs, gaps = align(old, new, [weights] * bool(twins) + stages)
+        items = old, new
         # What ran in another order is left in two different gaps.
         for stage in stages[: _STRICT_LEVELS if gaps else 0]:
             old, new = [a for gap in gaps for a in gap[0]], [b for gap in gaps for b in gap[1]]
@@ -96,10 +145,56 @@ class _Matcher:
                 for left, right in gaps
             ]
         self.found.gaps += [gap for gap in gaps if any(gap)]
+        if not steady:
+            self.mark_guesses(items, pairs, twins)
         return pairs
 
-    def weights(self, side: Side, item: int) -> Hashable:
-        return self.key(side, {}, 0, item) if item < 0 else object()
+    def mark_guesses(self, items: Gap, pairs: list[Pair], twins: dict[int, int]) -> None:
+        """Like calls are in doubt when one of them is left over between the same two sure calls."""
+        sides = self.before, self.after
+        calls = [[~item for item in row if item < 0] for row in items]
+        partners = {~a: ~b for a, b in pairs if a < 0}, {~b: ~a for a, b in pairs if a < 0}
+        rows = [
+            {call: (stem(side.name(call)), side.structure(call)) for call in own}
+            for side, own in zip(sides, calls, strict=True)
+        ]
+        uneven = {rows[s][call] for s in (0, 1) for call in calls[s] if call not in partners[s]}
+        sure = {a for a in partners[0] if rows[0][a] not in uneven}
+        sure |= {~a for a, b in pairs if twins.get(b) == a}
+        groups: dict[Hashable, list[tuple[int, int]]] = {}
+        for s in (0, 1):
+            last_sure = None
+            for call in calls[s]:
+                if (in_before := partners[1].get(call) if s else call) in sure:
+                    last_sure = in_before
+                else:
+                    groups.setdefault((last_sure, rows[s][call]), []).append((s, call))
+        for group in groups.values():
+            paired = [call in partners[s] for s, call in group]
+            # One module that is called more often in one run is no row of modules.
+            addresses = {sides[s].name(call) for s, call in group}
+            if any(paired) and not all(paired) and len(addresses) > 1:
+                for s, call in group:
+                    self.found.guessed[s].add(call)
+
+    def twins(self, old: list[int], new: list[int]) -> dict[int, int]:
+        """For calls of `after`, the one call of `before` that has their weights, or nearly."""
+        sides = self.before, self.after
+        rows: dict[Hashable, Gap] = {}
+        for s, items in enumerate((old, new)):
+            for item in items:
+                if item < 0 and sides[s].params_of(~item):
+                    row = stem(sides[s].name(~item)), sides[s].structure(~item)
+                    rows.setdefault(row, ([], []))[s].append(item)
+        found: dict[int, int] = {}
+        for was, now in rows.values():
+            keys = [[sides[s].content(~item, True) for item in (was, now)[s]] for s in (0, 1)]
+            found.update((now[j], was[i]) for i, j in equally_often(*keys))
+            taken = {*found.values()}
+            was, now = [a for a in was if a not in taken], [b for b in now if b not in found]
+            cells = [[sides[s].weight_cells(~item) for item in (was, now)[s]] for s in (0, 1)]
+            found.update((now[j], was[i]) for i, j in nearest(*cells))
+        return found
 
     def key(
         self, side: Side, turns: dict[int, tuple[str, str, int]], level: int, item: int
@@ -189,13 +284,59 @@ def _turns(side: Side, items: list[int]) -> dict[int, tuple[str, str, int]]:
     return turns
 
 
-def _root_items(side: Side, other: Side) -> tuple[list[int], str]:
-    """The items of the root, looking through a wrapper around the other side's model."""
-    items = side.items[0]
-    children = [item for item in items if item < 0]
-    if len(children) != 1 or not (
-        side.sort_of(children[0]) == other.module(0).type != side.module(0).type
-    ):
-        return items, ""
-    at, inner = items.index(children[0]), ~children[0]
-    return [*items[:at], *side.items[inner], *items[at + 1 :]], side.module(inner).address
+def _wrapper(side: Side, other: Side) -> str:
+    """The address at which this side holds the other's model. PEFT never calls that module."""
+    kind = other.module(0).type
+    if side.module(0).type == kind:
+        return ""
+    called = side.children(0)
+    if len(called) == 1 and side.module(called[0]).type == kind:
+        return side.module(called[0]).address
+    modules = side.recording.document.modules
+    addresses = {module.address for module in modules}
+    wanted = [other.module(call).address for call in other.children(0)]
+    for module in modules if wanted else ():
+        if module.type == kind and all(f"{module.address}.{name}" in addresses for name in wanted):
+            return module.address
+    return ""
+
+
+def _root_items(side: Side, call: int = 0) -> list[int]:
+    """The items of the root, with those of each call on the way to a wrapped model in its place."""
+    items = []
+    for item in side.items[call]:
+        on_the_way = item < 0 and f"{side.wrapper}.".startswith(f"{side.module(~item).address}.")
+        items += _root_items(side, ~item) if on_the_way and side.wrapper else [item]
+    return items
+
+
+def _adapted(side: Side, call: int, other: Side, layer: int) -> int | None:
+    """The child of `call` that is the other run's `layer`, when `call` does more around it."""
+    children = side.children(call)
+    if not children or other.children(layer) or not other.params_of(layer):
+        return None
+    like = [child for child in children if side.structure(child) == other.structure(layer)]
+    same = [child for child in like if side.content(child, True) == other.content(layer, True)]
+    return (same or like)[0] if like and len(side.items[call]) > 1 else None
+
+
+def _quantized(side: Side, call: int, other: Side, partner: int) -> bool:
+    """Whether `call` is a quantized layer and its partner a float one."""
+    if side.children(call) or not any(is_quantized(side.ops[i]) for i in side.span(~call)):
+        return False
+    changed = other.params_of(partner) or side.module(call).type != other.module(partner).type
+    return bool(changed) and not any(is_quantized(other.ops[i]) for i in other.span(~partner))
+
+
+def _main_op(side: Side, call: int) -> int | None:
+    """The op of a call that computes its first output."""
+    span = side.span(~call)
+    found = [_computed_by(side, index, span) for index in side.calls[call].outputs[:1]]
+    return found[0] if found and found[0] in span else None
+
+
+def _computed_by(side: Side, index: int, span: range) -> int:
+    """The op within `span` whose result this one only hands on, or else this one."""
+    while (op := side.ops[index]).returns_operand and op.parents and op.parents[0] in span:
+        index = op.parents[0]
+    return index

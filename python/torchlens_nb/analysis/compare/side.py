@@ -6,17 +6,20 @@ since both shift when code is inserted above them.
 
 import re
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
 
 import torch
 
+from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import ModuleRecord, OpRecord
+from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
 from torchlens_nb.records.torch_private import local_part
 from torchlens_nb.records.values import Slot
 
 _POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
+_OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CELLS_SAMPLED = 64
 
 
 def stem(address: str) -> str:
@@ -24,8 +27,19 @@ def stem(address: str) -> str:
     return _POSITION.sub("#", address)
 
 
+def literal(arg: Arg) -> str | None:
+    """An argument's text without the address of an object, which differs from run to run."""
+    return _OBJECT_ADDRESS.sub("", arg.text) if arg.text and "0x" in arg.text else arg.text
+
+
 def literals(op: OpRecord) -> tuple[tuple[str, str | None], ...]:
-    return tuple((arg.name, arg.text) for arg in op.args)
+    return tuple((arg.name, literal(arg)) for arg in op.args)
+
+
+def is_quantized(op: OpRecord) -> bool:
+    """Dynamic quantization takes and gives floats, so it shows only in the kernel's name."""
+    name = op.func
+    return op.dtype.startswith(("qint", "quint")) or "_dynamic" in name or "quantize" in name
 
 
 def param_slot(recording: Recording, index: int) -> Slot:
@@ -47,6 +61,9 @@ class Side:
         for items in self.items:
             items.sort(key=lambda item: (self.span(item).start, item >= 0, abs(item)))
         self.has_text = any(op.source and op.source.text for op in self.ops)
+        # Where a wrapper holds the model that the other run has bare. Names are given without it.
+        self.wrapper = ""
+        self._samples: dict[int, list[float]] = {}
 
     def span(self, item: int) -> range:
         """The ops of an item."""
@@ -60,7 +77,15 @@ class Side:
     def name(self, call: int) -> str:
         """The address of a call's module, as seen from its caller."""
         caller = self.module(self.calls[call].parent or 0)
-        return self.module(call).address.removeprefix(f"{caller.address}.")
+        return self.unwrapped(self.module(call).address).removeprefix(
+            f"{self.unwrapped(caller.address)}."
+        )
+
+    def unwrapped(self, address: str) -> str:
+        return "" if address == self.wrapper else address.removeprefix(f"{self.wrapper}.")
+
+    def children(self, call: int) -> list[int]:
+        return [~item for item in self.items[call] if item < 0]
 
     def sort_of(self, item: int) -> str:
         """The function of an op, or the class of a module."""
@@ -68,10 +93,10 @@ class Side:
 
     def param_names(self, op: OpRecord, param: int) -> set[str]:
         """What the op's module calls a parameter; a tied one has several names."""
-        record, inside = self.params[param], f"{self.module(op.call).address}."
+        record, inside = self.params[param], f"{self.unwrapped(self.module(op.call).address)}."
         return {
             name.removeprefix(inside) if name.startswith(inside) or inside == "." else stem(name)
-            for name in (record.address, *record.aliases)
+            for name in map(self.unwrapped, (record.address, *record.aliases))
         }
 
     @cached_property
@@ -80,15 +105,11 @@ class Side:
         return {call.module: index for index, call in reversed([*enumerate(self.calls)])}
 
     @cached_property
-    def previous_calls(self) -> dict[int, int]:
-        """For each call, the one that its caller made just before."""
-        rows = ([~item for item in items if item < 0] for items in self.items)
-        return {call: previous for row in rows for previous, call in pairwise(row)}
-
-    @cached_property
     def lineage(self) -> list[int]:
         """For each op, a hash of everything that was computed on the way to it."""
-        names = [stem(p.address) if p.kind != "constant" else "" for p in self.params]
+        names = [
+            stem(self.unwrapped(p.address)) if p.kind != "constant" else "" for p in self.params
+        ]
         hashes: list[int] = []
         for op in self.ops:
             operands = [
@@ -99,25 +120,31 @@ class Side:
             hashes.append(hash((op.func, op.result, op.name, literals(op), *operands)))
         return hashes
 
+    def params_of(self, call: int) -> list[int]:
+        """The parameters that a call reads, in order."""
+        ops = (self.ops[index] for index in self.span(~call))
+        return [arg.param for op in ops for arg in op.args if arg.param is not None]
+
     def structure(self, call: int) -> Hashable:
         """The class of a module, its functions in order, and the shapes of their parameters."""
-        ops = [self.ops[index] for index in self.span(~call)]
-        shapes = [self.params[a.param].shape for op in ops for a in op.args if a.param is not None]
-        return hash((self.module(call).type, *(op.func for op in ops), *shapes))
+        funcs = (self.ops[index].func for index in self.span(~call))
+        shapes = (self.params[param].shape for param in self.params_of(call))
+        return hash((self.module(call).type, *funcs, *shapes))
 
     def content(self, call: int, weights: bool) -> Hashable:
-        """What tells modules of one structure apart: arguments, and a few cells of a weight."""
-        ops = [self.ops[index] for index in self.span(~call)]
-        used = (arg.param for op in ops for arg in op.args if arg.param is not None)
-        first = next(used, None) if weights else None
-        return hash((*map(literals, ops), None if first is None else self._sample(first)))
+        """What tells modules of one structure apart: arguments, and a few cells of each weight."""
+        samples = (repr(self._sample(param)) for param in self.params_of(call) if weights)
+        return hash((*(literals(self.ops[index]) for index in self.span(~call)), *samples))
 
-    def _sample(self, param: int) -> Hashable:
-        slot = param_slot(self.recording, param)
-        if slot.missing:
-            return None
-        try:
-            # Rounded, so that a model and its bfloat16 copy agree.
-            return tuple(local_part(slot.get()).reshape(-1)[:16].to(torch.bfloat16).tolist())
-        except RuntimeError:
-            return None  # Meta, sparse and quantised tensors have no plain cells.
+    def weight_cells(self, call: int) -> list[float]:
+        return [cell for param in self.params_of(call) for cell in self._sample(param)]
+
+    def _sample(self, param: int) -> list[float]:
+        if param not in self._samples:
+            self._samples[param] = []
+            # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
+            with suppress(RuntimeError, ValueUnavailableError):
+                cells = local_part(param_slot(self.recording, param).get()).reshape(-1)
+                # Rounded, so that a model and its bfloat16 copy agree.
+                self._samples[param] = cells[:_CELLS_SAMPLED].to(torch.bfloat16).tolist()
+        return self._samples[param]
