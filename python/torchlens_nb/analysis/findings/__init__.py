@@ -1,0 +1,1 @@
+"""What looks wrong in a run whose numbers are finite. `survey.py` is the way in."""

@@ -1,0 +1,61 @@
+"""Findings as the blocks of a card. A trace's card and a run's card both use them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torchlens_nb.cards.blocks import Block, Line, Rows, Sheet, Span, Text, clip, joined
+from torchlens_nb.cards.expressions import Keys
+from torchlens_nb.cards.numbers import counted, shown
+from torchlens_nb.records.findings import FindingRecord
+
+FINDINGS_SHOWN = 6
+
+
+def findings_headline(findings: Sequence[FindingRecord]) -> str:
+    """As `2 findings: dead_units, not_updated`."""
+    codes = ", ".join(dict.fromkeys(finding.code for finding in findings))
+    return f"{counted(len(findings), 'finding')}: {codes}" if findings else "No findings"
+
+
+def finding_blocks(
+    findings: Sequence[FindingRecord], keys: Keys | None = None, limit: int = FINDINGS_SHOWN
+) -> list[Block]:
+    """A few lines for each finding. `keys` are those of the trace that it is about, if any."""
+    blocks: list[Block] = []
+    for finding in findings[:limit]:
+        blocks.append(Line([Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)]))
+        rows: list[tuple[str, Text]] = [("where", clip(finding.place, 300))]
+        if keys and finding.op is not None:
+            source = keys.recording.document.ops[finding.op].source
+            rows.append(("line", Span(source.text, "mono") if source and source.text else ""))
+            if keys.root is not None or finding.also:
+                rows.append(("ops", keys.ops((finding.op, *finding.also), 4)))
+        rows += [("evidence", clip(finding.evidence, 500)), ("try", clip(finding.advice, 300))]
+        blocks.append(Rows([(name, text) for name, text in rows if text]))
+    if len(findings) > limit:
+        blocks.append(Line(Span(f"{shown(limit, len(findings))}; .findings has them all", "muted")))
+    return blocks
+
+
+def caveat_rows(
+    silenced: Sequence[FindingRecord], not_checked: Sequence[str]
+) -> list[tuple[str, Text]]:
+    """What the list of findings leaves out."""
+    rows: list[tuple[str, Text]] = [
+        ("NOT CHECKED", Span(clip(line, 400), "muted")) for line in not_checked
+    ]
+    if counts := Counter(finding.code for finding in silenced):
+        rows.append(("SILENCED", joined((f"{code} ({n:,})" for code, n in counts.items()), ", ")))
+    return rows
+
+
+def findings_sheet(
+    findings: Sequence[FindingRecord],
+    silenced: Sequence[FindingRecord],
+    not_checked: Sequence[str],
+    keys: Keys | None,
+) -> Sheet:
+    blocks = finding_blocks(findings, keys, limit=50)
+    if caveats := caveat_rows(silenced, not_checked):
+        blocks.append(Rows(caveats))
+    return Sheet(findings_headline(findings), blocks, "warn" if findings else "plain")
