@@ -30,6 +30,23 @@ def _contracting(operand: int) -> Formula:
     return lambda shapes, result, _: 2 * math.prod(result) * shapes[operand][-1]
 
 
+def _grouped(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    """Each row meets the matrix of its own group alone. Rows past the last offset count too."""
+    left, right = shapes[:2]
+    # With two plain matrices the groups split the summed axis, and each has a result of its own.
+    cells = result[-2:] if len(left) == len(right) == 2 else result
+    return 2 * math.prod(cells) * left[-1]
+
+
+def _summed_batches(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    return 2 * math.prod(shapes[1]) * result[-1]
+
+
+def _tensordot(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    # The summed axes are in both operands, and every other axis is in one and in the result.
+    return 2 * math.isqrt(math.prod((*shapes[0], *shapes[1], *result)))
+
+
 def _convolution(transposed: bool) -> Formula:
     def formula(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
         data, weight = shapes[:2]
@@ -69,13 +86,29 @@ def _recurrent(last: int) -> Formula:
     return formula
 
 
+_PRODUCTS = (
+    "linear matmul linalg_matmul mm bmm mv dot vdot inner int_mm scaled_mm scaled_mm_v2 "
+    "weight_int8pack_mm weight_int4pack_mm weight_int4pack_mm_for_cpu linear_relu linear_dynamic "
+    "linear_relu_dynamic linear_dynamic_fp16 linear_relu_dynamic_fp16"
+).split()
+# The fallback is the operator that transformers uses where torch has no kernel.
+_GROUPED_PRODUCTS = (
+    "grouped_mm",
+    "grouped_mm_fallback",
+    "scaled_grouped_mm",
+    "scaled_grouped_mm_v2",
+)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 FORMULAS: dict[str, Formula] = {
-    **dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv", "dot"), _contracting(0)),
+    **dict.fromkeys(_PRODUCTS, _contracting(0)),
+    **dict.fromkeys(_GROUPED_PRODUCTS, _grouped),
+    "addbmm": _summed_batches,
+    "tensordot": _tensordot,
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _contracting(1)),
     **{f"conv{rank}d": _convolution(False) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
     "scaled_dot_product_attention": _attention,
+    "flex_attention": _attention,
     "einsum": _einsum,
     "bilinear": lambda shapes, result, _: 2 * math.prod(result) * math.prod(shapes[2][1:]),
     **dict.fromkeys(_RECURRENT, _recurrent(last=0)),
@@ -99,7 +132,8 @@ def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
         )
     shapes: list[Shape] = []
     for _, tensor, binding in operands:
-        if binding.memory is None:
+        # The shape of a sparse or ragged operand does not tell how much work it takes.
+        if binding.memory is None and not tensor.is_quantized:
             return None
         shapes.append((tensor if type(tensor) in ORDINARY else value_of(tensor)).shape)
     try:

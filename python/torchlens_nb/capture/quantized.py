@@ -1,0 +1,29 @@
+"""The weights of torch's quantized layers, which are packed for a kernel and not registered."""
+
+import torch
+from torch import nn
+from torch.ao.nn import quantized
+
+_PACKED = (
+    quantized.Linear,
+    quantized.Embedding,
+    *(quantized.Conv1d, quantized.Conv2d, quantized.Conv3d),
+    *(quantized.ConvTranspose1d, quantized.ConvTranspose2d, quantized.ConvTranspose3d),
+)
+_RECURRENT = (
+    *(quantized.dynamic.LSTM, quantized.dynamic.GRU),
+    *(quantized.dynamic.RNNCell, quantized.dynamic.LSTMCell, quantized.dynamic.GRUCell),
+)
+
+
+def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Unpacked copies, under the names that the layer's parameters had before quantization."""
+    if isinstance(module, _RECURRENT):
+        found = module.get_weight() | module.get_bias()
+    elif isinstance(module, _PACKED):
+        found = {
+            name: read() for name in ("weight", "bias") if (read := getattr(module, name, None))
+        }
+    else:
+        found = {"weight": module.weight} if isinstance(module, quantized.PReLU) else {}
+    return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}
