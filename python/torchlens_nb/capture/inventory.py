@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 import torch
 from torch import nn
 
+from torchlens_nb.capture.quantized import packed_weights
 from torchlens_nb.capture.tensors import (
     ORDINARY,
     describe_value,
@@ -41,6 +42,8 @@ class Inventory:
         self.objects: list[nn.Module | None] = []
         self.tensors: list[torch.Tensor] = []
         self._shards: list[torch.Tensor] = []
+        # By module, so that a quantized layer with two addresses has its weights once.
+        self._unpacked: dict[int, dict[str, torch.Tensor]] = {}
         self.module_index: dict[int, int] = {}
         self.param_index: dict[int, int] = {}
         # Adopted modules that hold nothing, such as an `nn.ReLU()` that `forward` makes.
@@ -79,7 +82,9 @@ class Inventory:
     def _add_own_tensors(self, index: int, module: nn.Module, address: str) -> None:
         prefix = _join(address, "")
         owned: dict[int, None] = {}
-        for name, tensor in own_parameters(module).items():
+        if index not in self._unpacked:
+            self._unpacked[index] = packed_weights(module)
+        for name, tensor in (*own_parameters(module).items(), *self._unpacked[index].items()):
             if tensor is not None:
                 owned[self._add(tensor, prefix + name, "parameter")] = None
         for name, tensor in own_buffers(module).items():
