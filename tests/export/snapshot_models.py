@@ -37,7 +37,9 @@ def trace_net(**edition):
 
 def thread_on(kind, key, source=""):
     message = Message("Ada", f"About {key}", "2026-01-02T03:04:05Z")
-    return Thread(f"{kind}-{source}-{key}", Anchor(kind, key, source), False, (message,))
+    return Thread(
+        f"{kind}-{source}-{key}".replace("/", ""), Anchor(kind, key, source), False, (message,)
+    )
 
 
 def view_of(name, key="relu_1_2"):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import msgspec
 import pytest
 import torch
@@ -5,9 +7,11 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.export.runs import RETURN, Report
+from tests.export.snapshot_models import thread_on
+from torchlens_nb.export.allowed_fields import SHARE_SAFE, SNAPSHOT, only_allowed
 from torchlens_nb.export.privacy import without_homes
 from torchlens_nb.records.notes import Camera, Notes, View
-from torchlens_nb.records.schema import Document, Notice
+from torchlens_nb.records.schema import Notice, OpRecord
 
 # As each is written somewhere in a plain report.
 MARKERS = {
@@ -87,25 +91,59 @@ def test_sharing_leaves_the_trace_whole(leaky, tmp_path):
     assert msgspec.json.encode(leaky.recording.document) == before
 
 
-def test_every_text_of_the_schema_has_been_judged():
-    """A new text field fails here until it is stripped by share_safe or known to hold no data."""
-    stripped = {"Arg.text", "Source.text", "Failure.message"}
-    names = """
-        Arg.name Conditions.autocast Conditions.devices Conditions.package_version
-        Conditions.torch_version Document.name Document.schema Failure.type ModuleRecord.address
-        ModuleRecord.aliases ModuleRecord.type Notice.code Notice.text OpRecord.autograd_function
-        OpRecord.device OpRecord.dtype OpRecord.func OpRecord.intervention OpRecord.label
-        OpRecord.layout OpRecord.name OpRecord.placements ParamRecord.address ParamRecord.aliases
-        ParamRecord.device ParamRecord.dtype ParamRecord.placements Saving.policy Source.file
-        Source.function
-    """
-    texts = {
-        f"{struct}.{field}"
-        for struct, schema in msgspec.json.schema(Document)["$defs"].items()
-        for field, kind in schema["properties"].items()
-        if "'string'" in str(kind) and "'enum'" not in str(kind)
-    }
-    assert texts == stripped | set(names.split())
+@pytest.mark.parametrize("fields", [SNAPSHOT, SHARE_SAFE])
+def test_a_field_is_left_out_until_it_is_allowed(leaky, fields):
+    document = leaky.recording.document
+    assert any(op.source for op in only_allowed(document, fields, str).ops)
+    fewer = {**fields, OpRecord: tuple(set(fields[OpRecord]) - {"source"})}
+    assert not any(op.source for op in only_allowed(document, fewer, str).ops)
+    for kind, names in fields.items():
+        assert set(names) <= set(kind.__struct_fields__)
+
+
+def keyed_model(keys):
+    heads = nn.ModuleDict({key: nn.Linear(2, 2) for key in keys})
+    heads.forward = lambda x: sum(head(head(x)) for head in heads.values())
+    return heads
+
+
+def test_share_safe_keeps_file_names_and_no_folder(tmp_path):
+    code = compile("lambda x: model(x.log())", "/srv/My Secrets/net.py", "eval")
+    model = keyed_model(["/mnt/secrets/a/best", r"D:\secrets\best", "train/loss"])
+    run = eval(code, {"model": model})
+    with tl.record(model, save=tl.module("/mnt/secrets/absent")) as log:
+        run(-torch.ones(2))
+    html = Report(log, tmp_path, share_safe=True).html
+    assert "net.py:1" in html
+    assert "best (2).weight" in html
+    assert "train/loss.weight" in html
+    assert "secrets" not in html.lower()
+    assert str(Path(__file__).parent) not in html
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["/home/first/best", "/home/second/best"],
+        ["/home/first", "~", "/Users/second"],
+        ["/data/first/best", "/data/second/best", "best"],
+        ["first\udce9", "first\udcea"],
+    ],
+    ids=ascii,
+)
+def test_addresses_that_redaction_makes_alike_stay_apart(keys, nested, tmp_path):
+    model = nn.Sequential(keyed_model(keys)) if nested else keyed_model(keys)
+    log = tl.trace(model, torch.ones(2))
+    last = "0." * nested + keys[-1]
+    threads = thread_on("call", f"{last}:2"), thread_on("param", f"{last}.bias")
+    log.recording.notes = Notes(threads=threads)
+    for path in (log.save(tmp_path / "run.tl"), tl.export.snapshot(log, tmp_path / "a.json")):
+        loaded = tl.load(path)
+        assert len(set(loaded.params)) == 2 * len(keys)
+        address = loaded.recording.document.modules[-1].address
+        assert [it.key for it in loaded.notes.anchors()] == [f"{address}:2", f"{address}.bias"]
+        assert b"/home/" not in path.read_bytes()
 
 
 @pytest.mark.parametrize(

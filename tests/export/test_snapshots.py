@@ -108,6 +108,34 @@ def test_a_number_read_out_of_a_tensor_is_redacted(path, save, dtype):
     assert division.args[1].text == REDACTED
 
 
+READS = {
+    "tolist": lambda x: x / x.tolist()[0],
+    "computed with": lambda x: x / (x[0].item() / 10),
+    "in a tuple": lambda x: torch.stack([x, x]).roll((int(x.tolist()[0]), 1), (0, 1)),
+    "by keyword": lambda x: x.clamp(max=float(x[0])),
+    "also an operand": lambda x: x / (top := x.max()) + top.item(),
+    "through NumPy": lambda x: x - float(x.numpy()[0]),
+    "as a key of the output": lambda x: {f"top {x[0].item()}": x.neg()},
+}
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["this release", "an older trace"])
+@pytest.mark.parametrize("route", READS)
+def test_a_number_that_was_read_is_hidden_by_any_route(route, listed, path):
+    log = tl.trace(READS[route], torch.tensor([73519.25, 1.0]), save="none")
+    assert "7351" in str(log.recording.document.ops[1:])
+    if not listed:
+        log.recording.document.quoting_ops = None
+    assert "7351" not in tl.export.snapshot(log, path).read_text()
+
+
+def test_settings_stay_after_a_read(path):
+    norm = nn.LayerNorm(12)
+    log = tl.trace(lambda x: norm(x / x.sum().item()) * 0.375, torch.rand(12) + 1)
+    ops = tl.load(tl.export.snapshot(log, path)).recording.document.ops
+    assert {"(12,)", "1e-05", "0.375", REDACTED} <= {arg.text for op in ops for arg in op.args}
+
+
 def test_a_nan_and_gradients_leave_no_trace(path):
     log = tl.trace(nn.Linear(2, 1), torch.tensor([[1.0, torch.nan]]), backward=True)
     document = json.loads(tl.export.snapshot(log, path).read_text())["document"]

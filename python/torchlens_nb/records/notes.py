@@ -5,10 +5,11 @@ Notes lie beside the document and point into it through anchors; they never chan
 
 # Generates TypeScript types.
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Coordinate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 Zoom = Annotated[float, Meta(ge=1e-6, le=1e3)]
@@ -103,3 +104,15 @@ class Notes(Struct, frozen=True):
             yield from view.open
         for thread in self.threads:
             yield thread.anchor
+
+    def with_anchors(self, change: Callable[[Anchor], Anchor]) -> "Notes":
+        def changed(view: View) -> View:
+            selection = view.selection and change(view.selection)
+            return replace(view, selection=selection, open=tuple(map(change, view.open)))
+
+        return replace(
+            self,
+            views=tuple(map(changed, self.views)),
+            steps=tuple(map(changed, self.steps)),
+            threads=tuple(replace(it, anchor=change(it.anchor)) for it in self.threads),
+        )

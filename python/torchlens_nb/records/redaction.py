@@ -1,8 +1,17 @@
-"""The marker that a snapshot leaves where an argument looked like a path or a credential."""
+"""Hides the arguments that are data, or that look like a path or a credential."""
 
 import re
+from functools import cache
+
+from msgspec.structs import replace
+
+from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Arg, Document, OpRecord
 
 REDACTED = "<redacted>"
+# Their argument is the very data of a tensor, such as token ids.
+_FROM_DATA = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
 
 _PRIVATE = re.compile(
     r"""
@@ -28,3 +37,32 @@ def looks_private(text: str, name: str = "") -> bool:
     """Whether a value, written as Python writes it, looks like a path or a credential."""
     quoted = "'" in text or '"' in text
     return bool(_PRIVATE.search(text) or (quoted and _PRIVATE_NAME.search(name)))
+
+
+def redacted(recording: Recording) -> Document:
+    """The document with `REDACTED` for each literal that a snapshot must not hold."""
+    document, quoting = recording.document, quoting_ops(recording)
+
+    # Large models repeat the same few arguments.
+    @cache
+    def hide(text: str, name: str = "", numbers: bool = False) -> str:
+        return REDACTED if (numbers and NUMBER.search(text)) or looks_private(text, name) else text
+
+    def argument(op: OpRecord, arg: Arg) -> Arg:
+        text = arg.text and hide(arg.text, arg.name, op.index in quoting)
+        if text and op.func in _FROM_DATA and text[0] in "[(":
+            text = REDACTED
+        return replace(arg, name=hide(arg.name), text=text)
+
+    ops = [
+        replace(
+            op,
+            args=tuple(argument(op, arg) for arg in op.args),
+            name=hide(op.name, "", op.index in quoting),
+            intervention=hide(op.intervention),
+        )
+        for op in document.ops
+    ]
+    # The message may quote data, and paths too.
+    failure = document.failure and replace(document.failure, message=REDACTED)
+    return replace(document, name=hide(document.name), ops=ops, failure=failure)

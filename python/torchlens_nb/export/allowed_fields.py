@@ -1,0 +1,86 @@
+"""The fields of the document that a snapshot and a share_safe report may hold.
+
+A field that is not named here goes back to its default, so a new one stays out of both files until
+someone decides that it gives nothing away.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from torchlens_nb.records import metrics, schema
+
+T = TypeVar("T", bound=Struct)
+Fields = Mapping[type[Struct], tuple[str, ...]]
+
+# What the model computes. `Arg.text` and `Failure.message` may quote values, so each kind of file
+# rewrites them before it applies its list.
+_ARCHITECTURE: dict[type[Struct], str] = {
+    schema.Document: """
+        schema name outcome ops modules calls params notices conditions saving failure open_ended
+    """,
+    schema.OpRecord: """
+        index label func call args parents shape dtype device source check kind layout result name
+        mutates aliases returns_operand requires_grad autograd_function intervention placements
+        collective
+    """,
+    schema.Arg: "name op param text writes",
+    schema.Write: "op target reader",
+    schema.Geometry: "shape stride offset",
+    schema.Source: "file line function",
+    schema.ModuleRecord: "address type params training aliases",
+    schema.CallRecord: "module parent number start stop outputs",
+    schema.ParamRecord: "address kind shape dtype device nbytes requires_grad aliases placements",
+    schema.Notice: "code text",
+    schema.Failure: "type message op",
+    schema.Conditions: """
+        torch_version package_version training grad_mode autocast devices rank world_size
+    """,
+    schema.Saving: "policy",
+}
+_METRICS: dict[type[Struct], str] = {
+    schema.OpRecord: " ".join(metrics.SHAREABLE_OP_FIELDS),
+    schema.CallRecord: " ".join(metrics.SHAREABLE_CALL_FIELDS),
+}
+# Where a run went wrong, as counts and positions.
+_HEALTH: dict[type[Struct], str] = {
+    schema.Document: "backward",
+    schema.OpRecord: "nonfinite harmed_by grad",
+    schema.ParamRecord: "grad",
+    schema.NonFinite: "nan posinf neginf first origins mask cause",
+    schema.Cause: "param index value",
+    schema.Gradient: "nonfinite began_here",
+    schema.Backward: "seeds",
+    schema.Saving: "saved saved_bytes spilled over_budget around_fault budget",
+}
+
+
+def _joined(*tables: dict[type[Struct], str]) -> Fields:
+    return {
+        kind: tuple(name for table in tables for name in table.get(kind, "").split())
+        for kind in set().union(*tables)
+    }
+
+
+SNAPSHOT = _joined(_ARCHITECTURE, _METRICS)
+SHARE_SAFE = _joined(_ARCHITECTURE, _METRICS, _HEALTH)
+
+
+def only_allowed(record: T, fields: Fields, rewrite: Callable[[str], str]) -> T:
+    """A copy with the allowed fields alone, at every depth, and each string rewritten."""
+
+    def copy(value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return rewrite(value)
+        if kind is tuple or kind is list:
+            return kind(map(copy, value))
+        if kind is dict:
+            return {copy(key): copy(item) for key, item in value.items()}
+        if isinstance(value, Struct):
+            return kind(**{name: copy(getattr(value, name)) for name in fields[kind]})
+        return value
+
+    allowed: T = copy(record)
+    return allowed

@@ -1,0 +1,89 @@
+"""Finds the ops whose literal arguments may hold a number that Python read out of a tensor.
+
+Such a number comes back as in `x / x.max().item()`, perhaps after Python has computed with it.
+So after the first read a number is trusted only when something else accounts for it.
+"""
+
+import re
+from collections.abc import Container, Sequence
+from math import prod
+
+import numpy as np
+
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import OpRecord
+
+# Without its sign. The digits of a name, as in float32, are not a number.
+NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?:\.\d*)?(?:e[-+]?\d+)?")
+_MAX_REMEMBERED = 4096
+
+
+class PythonReads:
+    """What Python has read out of tensors during one capture."""
+
+    def __init__(self) -> None:
+        # How many ops had run before the first read.
+        self.first: int | None = None
+        self._numbers: set[float] = set()
+        self._too_many = False
+
+    def note(self, returned: object, ops_so_far: int) -> None:
+        """Takes the result of `item`, `tolist`, `int`, `numpy` and their like."""
+        # A truth value picks a branch, which the graph shows anyway.
+        if type(returned) not in (int, float, complex, list, np.ndarray):
+            return
+        if self.first is None:
+            self.first = ops_so_far
+        if not self._too_many:
+            cells = np.asarray(returned)
+            self._too_many = max(cells.size, len(self._numbers)) > _MAX_REMEMBERED
+            self._numbers.update(np.abs(cells.flat[:_MAX_REMEMBERED]).tolist())
+
+    def __contains__(self, number: object) -> bool:
+        return self._too_many or number in self._numbers
+
+    def quoting(self, ops: Sequence[OpRecord]) -> tuple[int, ...]:
+        return () if self.first is None else _quoting(ops, self.first, self)
+
+
+def quoting_ops(recording: Recording) -> frozenset[int]:
+    """The ops that capture found or, for a trace that does not list them, those that might be."""
+    document = recording.document
+    if document.quoting_ops is not None:
+        return frozenset(document.quoting_ops)
+    # No op read these scalars, so Python did.
+    scalars = [
+        op
+        for op in document.ops
+        if op.shape is not None and prod(op.shape) == 1
+        if op.kind != "output" and not recording.children[op.index]
+    ]
+    if any(notice.code == "python_values" for notice in document.notices):
+        first = 0
+    else:
+        first = scalars[0].index + 1 if scalars else len(document.ops)
+    return frozenset(_quoting(document.ops, first, {op.absmax for op in scalars}))
+
+
+def numbers_in(text: str) -> set[float]:
+    return set(map(float, NUMBER.findall(text)))
+
+
+def _quoting(ops: Sequence[OpRecord], first: int, read: Container[object]) -> tuple[int, ...]:
+    if first >= len(ops):
+        return ()
+    earlier = numbers_in(" ".join({arg.text or "" for op in ops[:first] for arg in op.args}))
+    found = []
+    for op in ops[first:]:
+        numbers = numbers_in(" ".join([op.name, *(arg.text or "" for arg in op.args)])) - {0, 1}
+        if numbers and op.source:
+            numbers -= numbers_in(op.source.text)
+        sizes = op.shape or ()
+        if any(n in read or not (n in earlier or n in sizes or _is_round(n)) for n in numbers):
+            found.append(op.index)
+    return tuple(found)
+
+
+def _is_round(number: float) -> bool:
+    """Settings such as a stride of 2, a rate of 0.1 or an epsilon of 1e-05 have one digit."""
+    return float(f"{number:.0e}") == number
