@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
-from torchlens_nb.export.privacy import without_homes
+from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.errors import FileFormatError, warn
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
@@ -74,8 +74,10 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
         packer = Packer(file)
         entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]
         size = file.tell() - HEADER_BYTES
-        document, notes = without_homes(recording.document), without_homes(recording.notes)
-        index = msgspec.json.encode(Index(document, notes, entries, refs, recording.has_values))
+        public = for_sharing(recording)
+        index = msgspec.json.encode(
+            Index(public.document, public.notes, entries, refs, recording.has_values)
+        )
         file.write(index)
         file.seek(0)
         file.write(_header(size, index))

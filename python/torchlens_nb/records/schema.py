@@ -267,3 +267,6 @@ class Document(Struct, omit_defaults=True):
     backward: Backward | None = None
     # A `record` block has no return value, so any value it leaves unused may be a result.
     open_ended: bool = False
+    # The ops whose literal arguments may hold a number that Python read out of a tensor. None
+    # when the capture did not look for them.
+    quoting_ops: tuple[int, ...] | None = None

@@ -25,7 +25,7 @@ from torchlens_nb.cards.blocks import clip
 from torchlens_nb.export.files import PathLike, write_text
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.page import json_script, render_page, template
-from torchlens_nb.export.privacy import for_sharing, without_process
+from torchlens_nb.export.privacy import for_sharing, text_for_sharing, without_process
 from torchlens_nb.export.report.arrays import end_statistics, figures_of
 from torchlens_nb.export.report.ranks import Ranks
 from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
@@ -58,7 +58,10 @@ def write_report(
     if options.deterministic:
         public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
-    facts = proof.proof_facts(recording)
+    facts = [
+        fact._replace(text=text_for_sharing(fact.text, options.share_safe))
+        for fact in proof.proof_facts(recording)
+    ]
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
 
     figures, array_facts = figures_of(public, arrays, options)
