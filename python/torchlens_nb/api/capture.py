@@ -11,11 +11,13 @@ import torch
 from torch import nn
 
 from torchlens_nb.analysis.adjoints import complete
+from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.interventions import Intervention
-from torchlens_nb.capture.saving import SavePolicy
+from torchlens_nb.capture.notices import ALSO_WARNED
 from torchlens_nb.capture.session import Session
+from torchlens_nb.capture.values.keeping import SavePolicy
 from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.records.errors import TorchLensError, UsageError, warn
 from torchlens_nb.records.options import CaptureOptions
 
 Interventions = Intervention | Iterable[Intervention] | None
@@ -119,11 +121,15 @@ def _finish(
     session: Session, log: Trace, error: BaseException | None, options: CaptureOptions
 ) -> bool:
     """Fill the trace, and say whether the error is dealt with."""
-    recording, final = session.finish(error)
+    with interrupts.deferred():
+        recording, final = session.finish(error)
+        log.recording, log.output = recording, session.output
     if recording.document.backward:
         complete(recording, session.keep_gradient)
-    log.recording, log.output = recording, session.output
     if final is None:
+        for notice in recording.document.notices:
+            if notice.code in ALSO_WARNED:
+                warn(notice.code, notice.text)
         return False
     vars(final)["partial_log"] = log
     if final is not error:

@@ -72,7 +72,7 @@ class _Converter:
         self.op_tensors: dict[str, torch.Tensor] = {}
         self.param_tensors: dict[str, torch.Tensor] = {}
         self.flow = Dataflow(lambda tensor: Binding(weakref.ref(tensor), None, None, None, 0))
-        self.watch = FiniteCheck(self.ops, {}, lambda step: None)
+        self.finite = FiniteCheck(self.ops, self.flow, lambda result: None)
 
     def convert(self) -> Recording:
         crash = self.error and read_crash(self.error)
@@ -82,7 +82,7 @@ class _Converter:
             self._add_param(param)
         for op in self.their_ops:
             self._add_op(op)
-        self.watch.flush()
+        self.finite.flush()
         failure = self._add_failure(crash) if crash else None
         self.tree.finish()
         return Recording(self._document(failure), {"op": self.op_slots, "param": self.param_slots})
@@ -188,9 +188,9 @@ class _Converter:
             saved = all(parent in self.op_slots for parent in arguments.parents)
             repeatable = exact and saved and op.func and not function.random
             call = Invocation(op.func, arguments.args, arguments.kwargs) if repeatable else None
-            self.watch.check(OpResult(record, self.flow.lookup(tensor), arguments, call, value))
+            self.finite.check(OpResult(record, self.flow.lookup(tensor), arguments, call, value))
         else:
-            self.watch.flush()
+            self.finite.flush()
             # Nothing shows that bad cells which enter an unsaved op were discarded.
             held = [found for parent in record.parents if (found := self.ops[parent].nonfinite)]
             record.harmed_by = tuple({origin for found in held for origin in found.origins})

@@ -75,6 +75,8 @@ class OpResult(Struct, gc=False):
     # None when the call cannot be made again.
     invocation: Invocation | None
     value: torch.Tensor
+    # False while a collective may still be filling it; None for a wrapper around such a result.
+    arrived: bool | None = True
     # What has the value's least and greatest cell: the value itself if small, else those two.
     extremes: torch.Tensor | None = None
 
@@ -86,6 +88,10 @@ class Dataflow:
         # For each block of memory, the op that filled it and the latest view of that.
         self.filled: dict[int | None, Binding] = {}
         self.viewed: dict[int | None, Binding] = {}
+        # The weights that FSDP gathers or accelerate loads for one call, with their memory.
+        self.temporary_weights: dict[int, int | None] = {}
+        # The handles of the collectives that were started with `async_op=True`, by op.
+        self.handles: dict[int, torch.distributed.Work] = {}
         self._introduce = introduce
         self._writes: dict[int, dict[Geometry, tuple[int, torch.dtype]]] = {}
 

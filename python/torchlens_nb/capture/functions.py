@@ -1,7 +1,7 @@
 """What capture needs to know of a torch function before calling it: its name and what it writes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -72,7 +72,7 @@ _SIDE_WRITES: dict[Callable[..., Any], tuple[tuple[Place, ...], str]] = {
 _FIRST: tuple[Place, ...] = ((0, "input"), (0, "tensor"))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Function:
     name: str
     role: Role = Role.OP
@@ -85,6 +85,14 @@ class Function:
     collective: bool = False
     # It runs other functions where they cannot be seen, as `torch.cond` does.
     opaque: bool = False
+    # It can copy between devices without waiting, when given `non_blocking`.
+    copies: bool = field(init=False)
+    # Whether anything must be noted before a call, even one without keywords.
+    needs_preparing: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.copies = self.name in ("to", "copy", "type", "to_copy", "foreach_copy")
+        self.needs_preparing = bool(self.writes or self.side_writes or self.random or self.opaque)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call fills with its results."""

@@ -7,66 +7,68 @@ later, of an op that hands back its operand, and of the ops in a reentrant check
 """
 
 import math
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from torchlens_nb.capture.dataflow import OpResult
+from torchlens_nb.capture.observer import Call, Listener
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.tensors import value_of
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.capture.tracked_inputs import InputTracking
+from torchlens_nb.records.errors import TorchLensError, UsageError
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.torch_private import base_of, version_of
 from torchlens_nb.records.values import Slot, ValueKind
 
-T = TypeVar("T")
 Keep = Callable[[ValueKind, int, torch.Tensor], Slot | None]
 Key = tuple[ValueKind, int]
 # A norm and a count of non-finite cells; they stay on an accelerator until the capture ends.
 Size = tuple[float, float] | torch.Tensor
 
 
-class _Track(torch.autograd.Function):
-    """The same memory, tracked by autograd. It is no leaf, so the model may still write to it."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None]:
-        return None, None
-
-
-def differentiable(tensor: torch.Tensor) -> torch.Tensor:
-    """What to hand the model in place of an input, so that a plain float input gets a gradient."""
-    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-    if tensor.requires_grad or not (plain and tensor.is_floating_point()):
-        return tensor
-    source = tensor.clone() if tensor.is_inference() else tensor
-    anchor = torch.zeros((), requires_grad=True)
-    tracked: torch.Tensor = _Track.apply(anchor, source)  # type: ignore[no-untyped-call]
-    return tracked
-
-
-class GradientCapture:
-    def __init__(self, keep: Keep) -> None:
+class GradientListener(Listener, OpListener):
+    def __init__(self, recorder: Recorder, keep: Keep) -> None:
+        self._recorder = recorder
         self._keep = keep
-        self._hooks: dict[Key | Node, RemovableHandle] = {}
+        self._thread = threading.get_ident()
+        self._hooks: dict[Key | tuple[Node, str], RemovableHandle] = {}
         self._seen: dict[Key, tuple[OpRecord | ParamRecord, Slot | None, Size]] = {}
         self._seeds: list[int] | None = None
         # Where `run` stops: inputs, parameters and leaves that the model made itself.
         self._ends: list[GradientEdge] = []
+        # The node of each hooked op, by the op's position.
+        self._nodes: dict[int, Node | None] = {}
         # Results inside a custom function, with the node they had then, by the tensor's id.
         self._pending: dict[int, tuple[OpRecord, weakref.ref[torch.Tensor], Node | None]] = {}
         self._input_views: list[tuple[Key, torch.Tensor, int | None]] = []
+        # The trainable parameters that no recorded op has read.
+        self._unread: set[int] = set()
+        self._made_elsewhere: list[OpRecord | ParamRecord] = []
         self._active = False
+        # How many nodes are running that a plain backward pass would never reach.
+        self._inside_added = 0
         # Whether code other than torch's gets hold of the gradients, and so may write to them.
         self._shared = False
 
-    def watch(self, op: OpRecord, tensor: torch.Tensor) -> None:
+    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+        op = result.op
+        if (op.requires_grad or op.autograd_function) and op.kind != "output":
+            self._follow(op, tensor)
+
+    def requires_grad_set(self, op: OpRecord, tensor: torch.Tensor) -> None:
+        if not op.requires_grad:
+            op.requires_grad = True
+            self._follow(op, tensor)
+
+    def _follow(self, op: OpRecord, tensor: torch.Tensor) -> None:
         if op.autograd_function and not torch.is_grad_enabled():
             self._pending[id(tensor)] = (op, weakref.ref(tensor), tensor.grad_fn)
             self._shared = True
@@ -76,14 +78,19 @@ class GradientCapture:
         elif tensor.requires_grad:
             self._hook_op(op, tensor)
 
-    def watch_param(self, index: int, record: ParamRecord, tensor: torch.Tensor) -> None:
+    def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
+        self._unread.discard(index)
         if tensor.requires_grad:
             self._add_end(tensor)
-            self._hook(("param_grad", index), record, tensor)
+            self._hook(("param_grad", index), self._recorder.inventory.params[index], tensor)
 
-    def poll(self) -> None:
-        """Hooks what custom functions have returned: it gets its node only once they are over."""
-        for key, (op, reference, node) in list(self._pending.items()) if self._pending else ():
+    def call_starting(self, call: Call) -> None:
+        if self._pending:
+            self._hook_pending()
+
+    def _hook_pending(self) -> None:
+        """Hook what custom functions have returned: it gets its node only once they are over."""
+        for key, (op, reference, node) in list(self._pending.items()):
             tensor = reference()
             if tensor is None:
                 del self._pending[key]
@@ -92,27 +99,107 @@ class GradientCapture:
                 op.requires_grad = True
                 self._hook(("op_grad", op.index), op, tensor)
 
-    def run(self, loss: torch.Tensor, seed: int) -> None:
-        """Differentiates `loss` and leaves every `.grad` as it is."""
+    def backward_starting(self, seeds: list[int]) -> None:
+        self._shared = True
+        self._prepare(seeds)
+        self._active = True
+
+    def backward_ended(self) -> None:
+        self._active = False
+
+    def _prepare(self, seeds: list[int]) -> None:
+        self._hook_pending()
+        self._seeds = [*(self._seeds or ()), *seeds]
+        # Code on another thread may have used a parameter, which then does get a gradient.
+        inventory = self._recorder.inventory
+        for index, tensor in enumerate(inventory.tensors):
+            unhooked = ("param_grad", index) not in self._hooks
+            if unhooked and type(tensor) is torch.nn.Parameter and tensor.requires_grad:
+                self.param_found(index, tensor, None)
+                self._unread.add(index)
+
+    def run(self, loss: torch.Tensor, seed: int, tracking: InputTracking) -> None:
+        """Differentiate `loss`, and leave every `.grad` as it is."""
         if not loss.requires_grad:
             raise UsageError(
                 "backward= needs a scalar that depends on a parameter or a float input, but this "
                 "one has no gradient; look for integer inputs, detach, no_grad or frozen "
                 "parameters"
             )
-        if self._shared:
-            # A custom function may call backward itself, which `autograd.grad` does not allow.
-            for node in _accumulators([get_gradient_edge(loss), *self._ends]):
-                self._hooks[node] = node.register_prehook(lambda grads: (None,))
-            self._during(lambda: loss.backward(retain_graph=True), [seed])
-        else:
-            ends = self._ends or [get_gradient_edge(loss)]
-            self._during(lambda: torch.autograd.grad(loss, ends, allow_unused=True), [seed])
+        self._prepare([seed])
+        roots = [get_gradient_edge(loss).node, *(end.node for end in self._ends)]
+        added = tracking.added_nodes(roots)
+        plain_ends = [end for end in self._ends if end.node not in added]
+        may_try_again = bool(added and plain_ends) and roots[0] not in added
+        self._active = True
+        try:
+            if not tracking.given_up:
+                try:
+                    self._differentiate(loss, roots, added, keep_graph=may_try_again)
+                    return
+                except RuntimeError as error:
+                    if not may_try_again or not _succeeds(lambda: self._redo(loss, plain_ends)):
+                        raise
+                    tracking.given_up = f"autograd raised {type(error).__name__} on the way there"
+            elif may_try_again:
+                self._differentiate(loss, roots, added, ends=plain_ends)
+            else:
+                raise UsageError(
+                    "backward= has nothing to differentiate: the loss depends on no trainable "
+                    f"parameter, and as for the inputs, {tracking.given_up}"
+                )
+            self._leave_out_inputs(added, tracking.given_up)
+        finally:
+            self._active = False
 
-    def observe(self, call: Callable[[], T], seeds: list[int]) -> T:
-        """Makes the user's own call to `backward` or `autograd.grad`."""
-        self._shared = True
-        return self._during(call, seeds)
+    def _differentiate(
+        self,
+        loss: torch.Tensor,
+        roots: list[Node],
+        added: set[Node],
+        ends: list[GradientEdge] | None = None,
+        keep_graph: bool = False,
+    ) -> None:
+        if not self._shared:
+            ends = ends or self._ends or [get_gradient_edge(loss)]
+            torch.autograd.grad(loss, ends, allow_unused=True, retain_graph=keep_graph)
+            return
+        # A custom function may call backward itself, which `autograd.grad` does not allow.
+        for node in accumulators_behind(roots):
+            self._hooks[node, "before"] = node.register_prehook(lambda grads: (None,))
+        # A reentrant checkpoint gives its weights gradients only if an input of it requires one.
+        for node in added:
+            if isinstance(node, BackwardCFunction):
+                self._hooks[node, "before"] = node.register_prehook(partial(self._count_added, 1))
+                self._hooks[node, "after"] = node.register_hook(partial(self._count_added, -1))
+        loss.backward(retain_graph=True)
+
+    def _count_added(self, change: int, *gradients: object) -> None:
+        self._inside_added += change
+
+    def _redo(self, loss: torch.Tensor, ends: list[GradientEdge]) -> None:
+        self._forget(list(self._seen))
+        self._inside_added = 0
+        torch.autograd.grad(loss, ends, allow_unused=True)
+
+    def _leave_out_inputs(self, added: set[Node], reason: str) -> None:
+        """Without the whole way back to the inputs, what arrived on that way may be only a part."""
+        tracked = [index for index, node in self._nodes.items() if node in added]
+        self._forget([("op_grad", index) for index in tracked])
+        for index in tracked:
+            self._recorder.ops[index].requires_grad = False
+        self._recorder.notice(
+            "inputs_untracked",
+            f"The inputs have no gradients, because {reason}. Those of the parameters are as in "
+            "a plain backward pass.",
+        )
+
+    def _forget(self, keys: list[Key]) -> None:
+        for key in keys:
+            _, slot, _ = self._seen.pop(key, (None, None, None))
+            if slot:
+                slot.drop("no_flow")
+                slot.loader = None
 
     def finish(self) -> Backward | None:
         for hook in self._hooks.values():
@@ -128,18 +215,28 @@ class GradientCapture:
         )
         for record, _, size in self._seen.values():
             record.grad = as_gradient(next(fetched) if isinstance(size, torch.Tensor) else size)
-        for held in (self._hooks, self._seen, self._ends, self._pending, self._input_views):
-            held.clear()
-        return None if self._seeds is None else Backward(tuple(dict.fromkeys(self._seeds)))
+        self._report_other_threads()
+        seeds = self._seeds
+        vars(self).clear()
+        # A hook that another thread has already begun to call finds nothing to do.
+        self._active, self._thread, self._made_elsewhere = False, 0, []
+        return None if seeds is None else Backward(tuple(dict.fromkeys(seeds)))
 
-    def _during(self, call: Callable[[], T], seeds: list[int]) -> T:
-        self.poll()
-        self._seeds = [*(self._seeds or ()), *seeds]
-        self._active = True
-        try:
-            return call()
-        finally:
-            self._active = False
+    def _report_other_threads(self) -> None:
+        for record in self._made_elsewhere:
+            record.grad = record.grad or Gradient()
+        if self._made_elsewhere:
+            self._recorder.notice(
+                "gradients_elsewhere",
+                "A backward pass ran on another thread, which is not recorded; the gradients that "
+                "it made are unknown.",
+            )
+        if any(("param_grad", index) in self._seen for index in self._unread):
+            self._recorder.notice(
+                "other_thread",
+                "Parameters that no recorded op read got gradients, so part of the model ran on "
+                "another thread or before the capture.",
+            )
 
     def _add_end(self, tensor: torch.Tensor) -> None:
         with torch.enable_grad():
@@ -147,6 +244,7 @@ class GradientCapture:
 
     def _hook_op(self, op: OpRecord, tensor: torch.Tensor) -> None:
         key: Key = ("op_grad", op.index)
+        self._nodes[op.index] = tensor.grad_fn
         base = base_of(tensor)
         if op.kind == "input" or tensor.is_leaf:
             self._add_end(tensor)
@@ -175,8 +273,23 @@ class GradientCapture:
         cut: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
         def receive(grad: torch.Tensor | None) -> None:
-            if self._active and grad is not None:
-                self._receive(key, record, cut(value_of(grad)) if cut else value_of(grad))
+            if grad is None:
+                return
+            if not self._active:
+                if threading.get_ident() != self._thread:
+                    self._made_elsewhere.append(record)
+            elif not (self._inside_added and key[0] == "param_grad"):
+                try:
+                    self._receive(key, record, cut(value_of(grad)) if cut else value_of(grad))
+                except TorchLensError:
+                    raise
+                except Exception as error:
+                    self._seen[key] = record, None, (math.nan, 0)
+                    self._recorder.notice(
+                        "check_failed",
+                        f"Reading a gradient failed with {type(error).__name__}, so it was not "
+                        "checked. The run went on.",
+                    )
 
         if key in self._hooks:
             self._hooks[key].remove()  # An intervention has replaced the op's result.
@@ -238,9 +351,17 @@ def _speaks_for_base(op: OpRecord, view: torch.Tensor, base: torch.Tensor) -> bo
     return not op.placements and (op.mutates is not None or made_it)
 
 
-def _accumulators(edges: list[GradientEdge]) -> list[Node]:
-    """The nodes behind these edges that would add to some tensor's `.grad`."""
-    seen = {edge.node for edge in edges}
+def _succeeds(attempt: Callable[[], None]) -> bool:
+    try:
+        attempt()
+    except RuntimeError:
+        return False
+    return True
+
+
+def accumulators_behind(roots: list[Node]) -> list[Node]:
+    """The nodes behind these that would add to some tensor's `.grad`."""
+    seen = set(roots)
     stack = list(seen)
     while stack:
         fresh = {node for node, _ in stack.pop().next_functions if node is not None} - seen

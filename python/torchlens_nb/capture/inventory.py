@@ -9,11 +9,19 @@ from torchlens_nb.capture.quantized import packed_weights
 from torchlens_nb.capture.tensors import (
     ORDINARY,
     describe_value,
+    name_of,
     placements_of,
     value_of,
 )
 from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
-from torchlens_nb.records.torch_private import children_of, local_part, own_buffers, own_parameters
+from torchlens_nb.records.torch_private import (
+    awaits_lazy_initialisation,
+    children_of,
+    is_offloaded,
+    local_part,
+    own_buffers,
+    own_parameters,
+)
 
 
 def _join(address: str, name: str) -> str:
@@ -48,6 +56,10 @@ class Inventory:
         self.param_index: dict[int, int] = {}
         # Adopted modules that hold nothing, such as an `nn.ReLU()` that `forward` makes.
         self.throwaways: set[int] = set()
+        # Addresses for tensors that are not records yet, by id.
+        self.names: dict[int, str] = {}
+        # A lazy module that is filling its parameters, which is no part of the computation.
+        self.initialising: nn.Module | None = None
         self._module_addresses: set[str] = set()
         self._param_addresses: dict[str, int] = {}
         if root is None:
@@ -126,13 +138,30 @@ class Inventory:
                         continue
                     address = _join(self.modules[index].address, name)
                     known = self._param_addresses.get(address)
-                    # FSDP puts the gathered weight in the place of its shard for each call.
+                    # FSDP puts the gathered weight in the place of its shard for each call, and
+                    # accelerate a loaded one in the place of one on `meta`.
                     if known is not None and self.params[known].placements:
+                        return known
+                    if known is not None and self.tensors[known].is_meta and is_offloaded(module):
+                        self.params[known].device = name_of(tensor.device)
                         return known
                     return self._own(index, self.add_constant(tensor, address))
         return None
 
-    def refresh(self, index: int) -> None:
+    def is_temporary(self, index: int, tensor: torch.Tensor) -> bool:
+        """Whether the tensor stands in for that parameter during one call, and is then freed."""
+        if self.params[index].placements:
+            return type(tensor) is nn.Parameter
+        return tensor is not self.tensors[index]
+
+    def still_initialising(self) -> bool:
+        module = self.initialising
+        if module is not None and not awaits_lazy_initialisation(module):
+            self._refresh(self.module_index[id(module)])
+            self.initialising = None
+        return self.initialising is not None
+
+    def _refresh(self, index: int) -> None:
         """Describe a lazy module again, now that it has its shapes and its final class."""
         record, module = self.modules[index], self.objects[index]
         assert module is not None

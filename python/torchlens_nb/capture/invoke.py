@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import UnionType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def _drawing_from(source: RandomSource, state: torch.Tensor) -> Iterator[None]:
         set_random_state(source, current)
 
 
-def substitute(value: Any, change: Callable[[Any], Any], kind: type) -> Any:
+def substitute(value: Any, change: Callable[[Any], Any], kind: type | UnionType) -> Any:
     """The arguments with `change` applied to every instance of `kind` in them."""
     if isinstance(value, kind):
         return change(value)

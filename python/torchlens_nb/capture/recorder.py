@@ -1,4 +1,8 @@
-"""Turns calls and their results into op records. The tracer and the module hooks feed it."""
+"""Makes the op records and their edges.
+
+The listeners in `calls.py`, `modules.py` and `kernels.py` tell it what ran. It hands each result on
+to its op listeners, which count, keep and check it and follow its gradient.
+"""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,17 +12,13 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.capture.check.finite import FiniteCheck
 from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, OpResult
-from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA, count_flops
-from torchlens_nb.capture.gradients import GradientCapture
-from torchlens_nb.capture.in_flight import InFlight
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.inventory import Inventory
-from torchlens_nb.capture.saving import SavePolicy, Saver
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.capture.selection import Selection
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
 from torchlens_nb.capture.tensors import (
-    FLOATING,
     ORDINARY,
     describe_value,
     geometry_of,
@@ -27,12 +27,9 @@ from torchlens_nb.capture.tensors import (
     placements_of,
     value_of,
 )
-from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
-from torchlens_nb.records.selectors import Site, site_of
-from torchlens_nb.records.torch_private import is_pending_collective, local_part, spare_saved_result
-from torchlens_nb.records.values import Slot
+from torchlens_nb.records.torch_private import is_pending_collective, local_part
 
 
 class OpenCall(Struct):
@@ -47,16 +44,8 @@ class OpenCall(Struct):
 
 
 class Recorder:
-    def __init__(
-        self,
-        inventory: Inventory,
-        save: SavePolicy,
-        rules: list[Intervention],
-        options: CaptureOptions,
-        open_ended: bool,
-    ) -> None:
+    def __init__(self, inventory: Inventory, rules: list[Intervention], open_ended: bool) -> None:
         self.inventory = inventory
-        self.rules = rules
         self.open_ended = open_ended
         self.ops: list[OpRecord] = []
         self.calls = [CallRecord(0, None, 1, 0, 0)]
@@ -64,28 +53,14 @@ class Recorder:
         self.invocations: dict[int, Invocation] = {}
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
-        self.saver = Saver(save, options, self.flow, self.site)
-        self.watch = FiniteCheck(self.ops, self.flow.writers, self.saver.keep_around_fault)
-        self.in_flight = InFlight(self.watch)
         self.locator = Locator()
-        self.labeller = Labeller(self.ops)
-        self.gradients: GradientCapture | None = None
-        # True while our own code, or the inside of one recorded call, is running.
-        self.busy = False
+        self.selection = Selection(inventory.modules, self.calls, rules)
+        self.listeners: list[OpListener] = []
         # The ops whose values left the graph for Python or for the model's state.
         self.escaped: set[int] = set()
-        self.applied: dict[Intervention, set[int]] = {rule: set() for rule in rules}
-        # Addresses for tensors that are not records yet, by id.
-        self.names: dict[int, str] = {}
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
-        self.first_python_read: Location | None = None
-        # Whether a module worked for this run on another thread.
-        self.ran_elsewhere = False
-        # The sharded parameters that ops have read whole, with the memory that FSDP will free.
-        self.lent: dict[int, int | None] = {}
-        self.distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._output_of: dict[int, frozenset[str]] = {}
+        self._labeller = Labeller(self.ops)
 
     def notice(self, code: str, text: str) -> None:
         self.notices[Notice(code, text)] = None
@@ -103,10 +78,10 @@ class Recorder:
     ) -> OpRecord:
         call = self.stack[-1]
         if kind == "input" or kind == "output":
-            label = self.labeller.next_end(kind)
+            label = self._labeller.next_end(kind)
         else:
             place = (call.module, location.place, func, result, arguments.param)
-            label = self.labeller.next_op(func, place)
+            label = self._labeller.next_op(func, place)
         op = OpRecord(
             len(self.ops),
             label,
@@ -121,76 +96,59 @@ class Recorder:
         self.ops.append(op)
         return op
 
-    def fill(
+    def add_result(
         self,
         op: OpRecord,
         tensor: torch.Tensor,
         arguments: Arguments,
         invocation: Invocation | None = None,
         written: Sequence[torch.Tensor] = (),
-        settled: bool = True,
+        arrived: bool | None = True,
         rules: Sequence[Intervention] | None = None,
     ) -> torch.Tensor:
         """Give the op its result, and return the tensor that the model is to go on with.
 
         `rules` are the interventions to apply; by default, those that match.
         """
+        flow = self.flow
         ordinary = type(tensor) in ORDINARY
         value = tensor.detach() if ordinary else value_of(tensor)
         memory = describe_value(op, value)
-        if op.dtype not in FLOATING:
-            op.check = "not_float"
         if memory is None:
             op.layout = name_of(value.layout)
         if not ordinary:
             op.placements = placements_of(tensor)
             if is_pending_collective(tensor):
-                # One that came from before the capture is not known to be on its way yet.
-                settled, invocation = memory in self.in_flight.blocks, None
-        if op.func in MOVES_DATA:
-            op.flops = 0
-        elif op.func in FORMULAS:
-            op.flops = count_flops(op, arguments)
-        if op.placements or (self.lent and any(arg.param in self.lent for arg in op.args)):
+                arrived, invocation = None, None
+            elif op.placements:
+                invocation = None
+        if flow.temporary_weights and any(a.param in flow.temporary_weights for a in op.args):
             invocation = None
         elif invocation is not None:
             self.invocations[op.index] = invocation
         in_place = bool(written) and any(tensor is target for target in written)
         if rules is None:
-            rules = self.rules and self.rules_for(op)
-        for rule in rules:
-            changed = rule.apply(tensor, op.label)
-            if in_place:
-                spare_saved_result(tensor)
-            tensor = tensor.copy_(changed) if in_place else changed
+            rules = self.selection.rules and self.selection.rules_for(op)
+        if rules:
+            tensor = self.selection.intervene(op, tensor, rules, in_place)
             value, invocation = value_of(tensor), None
             memory = memory_of(value)
-            self.applied[rule].add(op.index)
-            op.intervention = ", ".join(filter(None, (op.intervention, rule.name)))
 
         binding = Binding(weakref.ref(tensor), op.index, None, memory, op.index)
         for position, operand, before in arguments.operands:
             if operand is tensor or (before.memory == memory and memory is not None):
                 self._relate(op, binding, position, before, operand is tensor, in_place)
         if op.mutates is not None:
-            self.flow.note_write(value, binding)
+            flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
-        if self.lent and op.aliases is not None and memory in self.lent.values():
-            self.saver.slots[op.index] = Slot(reason="gathered")
-        else:
-            self.saver.save(op, value, memory)
-        result = OpResult(op, binding, arguments, invocation, value)
-        if self.in_flight.blocks or not settled:
-            self.in_flight.check(result, settled)
-        else:
-            self.watch.check(result)
+        result = OpResult(op, binding, arguments, invocation, value, arrived)
+        for listener in self.listeners:
+            listener.op_recorded(result, tensor)
         if op.kind != "output":
             if not ordinary and (local := local_part(tensor)) is not tensor:
-                self.flow.share(local, binding)
-            self.flow.bindings[id(tensor)] = binding
-            (self.flow.filled if op.aliases is None else self.flow.viewed)[memory] = binding
-            if self.gradients is not None and (op.requires_grad or op.autograd_function):
-                self.gradients.watch(op, tensor)
+                flow.share(local, binding)
+            flow.bindings[id(tensor)] = binding
+            (flow.filled if op.aliases is None else flow.viewed)[memory] = binding
         return tensor
 
     def _relate(
@@ -216,30 +174,6 @@ class Recorder:
                 op.returns_operand = True
                 self.stack[-1].rebound.append((before, binding))
 
-    def site(self, op: OpRecord) -> Site:
-        modules = self.inventory.modules
-        inside: set[str] = set()
-        call: int | None = op.call
-        while call is not None:
-            module = modules[self.calls[call].module]
-            inside.update((module.address, *module.aliases))
-            call = self.calls[call].parent
-        address = modules[self.calls[op.call].module].address
-        return site_of(op, address, frozenset(inside), self._output_of.get(op.index, frozenset()))
-
-    def mark_output(self, index: int, module: int) -> None:
-        record = self.inventory.modules[module]
-        names = frozenset((record.address, *record.aliases))
-        self._output_of[index] = names | self._output_of.get(index, names)
-
-    def rules_for(self, op: OpRecord) -> list[Intervention]:
-        site = self.site(op)
-        return [
-            rule
-            for rule in self.rules
-            if op.index not in self.applied[rule] and rule.selector.matches(site)
-        ]
-
     def add_input(
         self,
         name: str,
@@ -252,38 +186,31 @@ class Recorder:
         arguments = Arguments()
         op = self.new_op("input", arguments, location, kind="input")
         op.name = name
-        return self.fill(op, tensor, arguments, rules=rules)
+        return self.add_result(op, tensor, arguments, rules=rules)
 
-    def add_output(self, name: str, tensor: torch.Tensor, location: Location) -> None:
+    def add_alias(
+        self, tensor: torch.Tensor, location: Location, output_path: str | None = None
+    ) -> None:
+        """Give the tensor an op of its own, which holds the value that it has now."""
         arguments = self.flow.encode((tensor,), {})
-        op = self.new_op("output", arguments, location, kind="output")
-        op.name = name
-        self.fill(
-            op, tensor, arguments, Invocation(torch.ops.aten.alias, arguments.args, {}), rules=()
-        )
-        source = op.args[0]
-        parent = self.saver.slots.get(source.op) if source.op is not None else None
-        unchanged = not source.writes and not arguments.operands[0][2].untracked
-        if parent and unchanged and op.index in self.saver.slots and not parent.missing:
-            self.saver.slots[op.index].drop("unsaved")
-            self.saver.slots[op.index] = parent
+        if output_path is None:
+            op = self.new_op("alias", arguments, location)
+        else:
+            op = self.new_op("output", arguments, location, kind="output")
+            op.name = output_path
+        invocation = Invocation(torch.ops.aten.alias, arguments.args, {})
+        self.add_result(op, tensor, arguments, invocation, rules=())
 
     def before_write(self, tensor: torch.Tensor) -> Binding:
         binding = self.flow.lookup(tensor)
-        if isinstance(tensor, nn.Parameter):
-            # A waiting op may yet have to look at the parameter for the cause of its NaN.
-            self.watch.flush()
-        self.watch.protect(binding.memory)
-        self.saver.before_write(tensor, binding)
+        for listener in self.listeners:
+            listener.before_write(tensor, binding)
         return binding
 
     def expose(self, tensor: torch.Tensor) -> None:
-        """Code that we cannot see may write to this tensor's memory, or free it."""
         memory = memory_of(value_of(tensor))
-        if self.lent:
-            self.watch.flush()
-        self.watch.protect(memory)
-        self.saver.keeper.protect(memory)
+        for listener in self.listeners:
+            listener.memory_exposed(memory)
 
     def escape(self, tensor: torch.Tensor) -> list[int]:
         """Note that the tensor's value left the graph, and return the ops that made it."""
@@ -303,7 +230,7 @@ class Recorder:
         if index is None:
             if type(tensor) is not torch.Tensor and (binding := self._rewrapped(tensor)):
                 return binding
-            name = self.names.pop(id(tensor), "")
+            name = inventory.names.pop(id(tensor), "")
             if self.open_ended and not name and not isinstance(tensor, nn.Parameter):
                 self.add_input("tensor", tensor, NOWHERE, rules=())
                 return self.flow.bindings[id(tensor)]
@@ -311,13 +238,10 @@ class Recorder:
         memory = memory_of(tensor if type(tensor) in ORDINARY else value_of(tensor))
         binding = Binding(weakref.ref(tensor), None, index, memory, len(self.ops) - 1)
         self.flow.bindings[id(tensor)] = binding
-        # FSDP lends a module its whole weight for one call; only the shard is there to keep.
-        if inventory.params[index].placements and type(tensor) is nn.Parameter:
-            self.lent[index] = memory
-        else:
-            self.saver.save_param(index, tensor, memory)
-        if self.gradients:
-            self.gradients.watch_param(index, inventory.params[index], tensor)
+        if inventory.is_temporary(index, tensor):
+            self.flow.temporary_weights[index] = memory
+        for listener in self.listeners:
+            listener.param_found(index, tensor, memory)
         return binding
 
     def _rewrapped(self, tensor: torch.Tensor) -> Binding | None:

@@ -1,57 +1,58 @@
-"""One capture from start to end: it installs the observers, removes them and builds the records."""
+"""One capture from start to end: it chooses the listeners, runs them and builds the records."""
 
-import gc
-import os
-import re
-import sys
 import threading
-import warnings
+import traceback
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from torchlens_nb.capture import interventions
+from torchlens_nb.capture.calls import CallListener
+from torchlens_nb.capture.check.finite import FiniteCheck
 from torchlens_nb.capture.containers import find_inputs, find_tensors
-from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.capture.failures import FailureListener
+from torchlens_nb.capture.flop_counter import FlopCounter
 from torchlens_nb.capture.functions import UNINITIALISED
-from torchlens_nb.capture.gradients import GradientCapture, differentiable
-from torchlens_nb.capture.hooks import ModuleHooks
+from torchlens_nb.capture.gradients import GradientListener
+from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.interventions import Intervention, as_rules
 from torchlens_nb.capture.inventory import Inventory, type_name
 from torchlens_nb.capture.invoke import substitute
-from torchlens_nb.capture.notices import add_closing_notices
-from torchlens_nb.capture.recorder import OpenCall, Recorder
-from torchlens_nb.capture.saving import SavePolicy
-from torchlens_nb.capture.sites import NOWHERE, drop_own_frames, source_of_exception
+from torchlens_nb.capture.kernels import KernelListener
+from torchlens_nb.capture.modules import ModuleListener
+from torchlens_nb.capture.notices import MAKES_PARTIAL, add_run_notices, add_saving_notices
+from torchlens_nb.capture.observer import Listener, Observer
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.capture.recorder import Recorder
+from torchlens_nb.capture.sites import NOWHERE
 from torchlens_nb.capture.state import SavedState
-from torchlens_nb.capture.tracer import FailedCall, Tracer
-from torchlens_nb.capture.unseen import Unseen
-from torchlens_nb.records import schema
-from torchlens_nb.records.errors import SpillError, UsageError
+from torchlens_nb.capture.tracked_inputs import InputTracking
+from torchlens_nb.capture.values.keeping import SavePolicy, ValueKeeper
+from torchlens_nb.capture.wrappers import WrapperWork, is_distributed
+from torchlens_nb.records import schema, selectors
+from torchlens_nb.records.errors import SpillError, TorchLensError, UsageError
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.torch_private import compiler_is_loaded
+from torchlens_nb.records.torch_private import current_transform
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
 
 _capturing = threading.local()
+# These files call the user's own functions, whose errors are the user's to see.
+_CALLERS_OF_USER_CODE = (interventions.__file__, selectors.__file__)
 
 
-def _stop_in_child() -> None:
-    """A forked worker, as of a DataLoader, inherits the observers and would record for nobody."""
-    if recorder := getattr(_capturing, "recorder", None):
-        recorder.busy = True
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_stop_in_child)
+def is_capturing() -> bool:
+    """Whether a capture is running on this thread."""
+    return getattr(_capturing, "active", False)
 
 
 class Session:
+    """`add_listener` takes further listeners until the capture starts."""
+
     def __init__(
         self,
         models: Sequence[nn.Module],
@@ -63,54 +64,81 @@ class Session:
         open_ended: bool = False,
         gradients: bool = False,
     ) -> None:
+        if current_transform():
+            raise UsageError(
+                "a capture cannot start inside vmap, grad or another function transform, where "
+                "tensors have no values; trace the transformed function instead"
+            )
+        if is_capturing():
+            raise UsageError("a capture is already running on this thread; captures do not nest")
         root = models[0] if len(models) == 1 else None
         self._name = name if root is None else type_name(root)
         inventory = Inventory(root, self._name)
+        recorder = self.recorder = Recorder(inventory, as_rules(intervene), open_ended)
         self._state = SavedState() if options.restore_state else None
+        self._wrappers = WrapperWork(recorder)
         for model in models:
-            self._note_state(model)
+            self._note_model(model)
             inventory.adopt(model, 0)
-        recorder = self._recorder = Recorder(
-            inventory, save, as_rules(intervene), options, open_ended
+
+        values = self._values = ValueKeeper(recorder, save, options)
+        self._check = FiniteCheck(recorder.ops, recorder.flow, values.keep_around_fault)
+        self._kernels = KernelListener(recorder, self._wrappers)
+        self._calls = CallListener(recorder, self._kernels, self._wrappers)
+        self._failures = FailureListener(recorder)
+        self._modules = ModuleListener(
+            recorder, self._kernels, values, self._note_model, self._check.flush, gradients
         )
-        if gradients:
-            recorder.gradients = GradientCapture(recorder.saver.save_gradient)
-        self._unseen = Unseen(recorder)
-        self._tracer = Tracer(recorder, self._unseen)
-        self._hooks = ModuleHooks(recorder, self._tracer, self._unseen, self._note_state)
-        self._installed = ExitStack()
+        self._tracking = InputTracking()
+        self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
+        self._listeners: list[Listener] = [self._failures, self._modules, self._kernels]
+        recorder.listeners += [FlopCounter(), values, self._check]
+        if self._gradients:
+            self.add_listener(self._gradients)
+        self.add_listener(self._calls)
+        self._observer = Observer(
+            self._listeners, eager=True, many_objects=True, on_error=self._note_own_error
+        )
+
         self._grad_mode = _grad_mode()
         self._track_inputs = options.track_inputs
         # What the user can still reach when the run is over.
         self._held: list[Any] = []
-        self.keep_gradient = recorder.saver.save_gradient
+        self.keep_gradient = values.save_gradient
         self.output: Any = None
 
-    def _note_state(self, module: nn.Module) -> None:
+    def add_listener(self, listener: Listener | OpListener) -> None:
+        if isinstance(listener, Listener):
+            self._listeners.append(listener)
+        if isinstance(listener, OpListener):
+            self.recorder.listeners.append(listener)
+
+    def _note_model(self, module: nn.Module) -> None:
+        self._wrappers.note_model(module)
         if self._state:
             self._state.add(module)
 
+    def _note_own_error(self, error: Exception) -> None:
+        """A fault of ours must not end the user's run, or be blamed on it."""
+        __tracebackhide__ = True
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+        if isinstance(error, TorchLensError) or any(f in _CALLERS_OF_USER_CODE for f in files):
+            raise error
+        self.recorder.notice(
+            "recording_failed",
+            f"Recording a call failed with {type(error).__name__}. The run went on, but that call "
+            "may be missing or unchecked.",
+        )
+
     def start(self, frame: FrameType) -> None:
         """Observe what runs below `frame` on this thread."""
-        if getattr(_capturing, "recorder", None):
-            raise UsageError("a capture is already running on this thread; captures do not nest")
-        self._recorder.stack[0].frame = frame
-        with ExitStack() as stack:
-            _capturing.recorder = self._recorder
-            stack.callback(setattr, _capturing, "recorder", None)
-            # Full collections would walk the growing trace again and again, and free none of it.
-            stack.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
-            if compiler_is_loaded():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there")
-            stack.enter_context(register_module_forward_pre_hook(self._hooks.enter))
-            stack.enter_context(
-                register_module_forward_hook(self._hooks.exit, with_kwargs=True, always_call=True)
-            )
-            stack.enter_context(self._unseen)
-            stack.enter_context(self._tracer)
-            self._installed = stack.pop_all()
+        self.recorder.stack[0].frame = frame
+        self._observer.start()
+        _capturing.active = True
+
+    def _stop(self) -> None:
+        _capturing.active = False
+        self._observer.stop()
 
     def run(
         self,
@@ -122,103 +150,113 @@ class Session:
     ) -> None:
         """Record one call, and the backward pass from `loss_of(output)` if that is given."""
         __tracebackhide__ = True
-        recorder = self._recorder
+        recorder = self.recorder
+        with interrupts.deferred():
+            tracks = loss_of is not None and self._track_inputs
+            args, kwargs = self._add_inputs(func, args, kwargs, frame, tracks)
+        if self._tracking.anchor is not None:
+            self.add_listener(self._tracking)
+        try:
+            self.start(frame)
+            self.output = func(*args, **kwargs)
+            with self._observer.pause():
+                self._add_outputs()
+            loss = None if loss_of is None else loss_of(self.output)
+        finally:
+            self._stop()
+        if loss is not None and self._gradients:
+            self._kernels.close()
+            seed = recorder.escape(loss)
+            if not seed:
+                raise UsageError("backward= needs a scalar that the recorded run has computed")
+            self._gradients.run(loss, seed[0], self._tracking)
+
+    def _add_inputs(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        frame: FrameType,
+        tracks: bool,
+    ) -> Any:
+        """Record the inputs, and return the arguments that the model is to be called with."""
+        recorder = self.recorder
         location = recorder.locator.locate(frame, frame)
         self._held += (args, kwargs)
         named = func.forward if isinstance(func, nn.Module) else func
-        tracks = loss_of is not None and self._track_inputs
         replaced: dict[int, torch.Tensor] = {}
         for name, tensor in find_inputs(named, args, kwargs):
             if id(tensor) not in replaced:
                 replaceable = tracks and _is_replaceable(tensor, (args, kwargs))
-                given = differentiable(tensor) if replaceable else tensor
+                given = self._tracking.track(tensor) if replaceable else tensor
                 replaced[id(tensor)] = recorder.add_input(name, given, location)
-        if any(id(tensor) != key for key, tensor in replaced.items()):
-            args, kwargs = substitute((args, kwargs), lambda t: replaced[id(t)], torch.Tensor)
-        self.start(frame)
-        try:
-            self.output = func(*args, **kwargs)
-            recorder.busy = True
-            self._add_outputs()
-            recorder.busy = False
-            loss = None if loss_of is None else loss_of(self.output)
-        except RuntimeError as error:
-            if tracks and re.search("requires?[ _]grad", str(error)):
-                error.add_note(
-                    "backward= tracks float inputs; "
-                    "options=CaptureOptions(track_inputs=False) leaves them as they are"
-                )
-            raise
-        finally:
-            self._installed.close()
-        if loss is not None and recorder.gradients:
-            self._unseen.close()
-            seed = recorder.escape(loss)
-            if not seed:
-                raise UsageError("backward= needs a scalar that the recorded run has computed")
-            recorder.gradients.run(loss, seed[0])
+        if all(id(tensor) == key for key, tensor in replaced.items()):
+            return args, kwargs
+        return substitute((args, kwargs), lambda t: replaced[id(t)], torch.Tensor)
 
     def _add_outputs(self) -> None:
-        recorder = self._recorder
-        self._unseen.close()
+        recorder = self.recorder
+        self._kernels.close()
         found = find_tensors(self.output)
         made = [recorder.flow.lookup(tensor).op for _, tensor in found]
         recorder.calls[0].outputs = tuple(op for op in made if op is not None)
         for path, tensor in found:
-            recorder.add_output(path, tensor, NOWHERE)
+            recorder.add_alias(tensor, NOWHERE, path)
 
     def finish(self, error: BaseException | None) -> tuple[Recording, BaseException | None]:
-        """Stop observing and build the records. Finishing can fail too, on a full disk."""
-        self._installed.close()
-        recorder = self._recorder
-        recorder.busy = True
+        """Stop observing and build the records. Finishing can fail too, on a full disk.
+
+        Call it under `interrupts.deferred()`, so that hooks and state are always put back.
+        """
+        self._stop()
+        recorder, values = self.recorder, self._values
         if isinstance(error, SpillError):
-            recorder.saver.keeper.stop_spilling()
+            values.store.stop_spilling()
         try:
             self._release(succeeded=error is None)
         except SpillError as spill_error:
             error = error or spill_error
-            recorder.saver.keeper.stop_spilling()
+            values.store.stop_spilling()
             self._release(succeeded=False)
         finally:
-            backward = recorder.gradients.finish() if recorder.gradients else None
+            backward = self._gradients.finish() if self._gradients else None
             if self._state:
                 self._state.restore()
-        failure = None if error is None else self._add_failure(error)
-        recorder.saver.live_params(recorder.inventory)
+        failure = None if error is None else self._failures.add_failed_op(error)
+        if failure:
+            values.slots[failure.op] = Slot(reason="failed")
+        values.add_live_params()
         document = self._document(failure, backward)
-        recording = Recording(
-            document, recorder.saver.values, recorder.saver.initial_params, recorder.invocations
-        )
+        recording = Recording(document, values.values, values.initial_params, recorder.invocations)
         # The parts refer to each other, which would keep tensors alive until a collection.
-        for part in (recorder.flow, recorder, self._tracer, self._unseen):
+        flow = recorder.flow
+        for part in (flow, recorder, self._kernels, self._failures, self._modules, self._check):
             vars(part).clear()
+        del self._observer
         self._held.clear()
-        self._hooks.release()
         return recording, error
 
     def _release(self, succeeded: bool) -> None:
-        recorder = self._recorder
-        self._tracer.still_initialising()
-        self._unseen.close()
+        recorder = self.recorder
+        recorder.inventory.still_initialising()
+        self._kernels.close()
         if succeeded and recorder.open_ended:
             del recorder.stack[1:]
-            self.output = self._hooks.last_output
+            self.output = self._modules.last_output
             self._add_outputs()
-        for index in recorder.in_flight.finish(may_wait=succeeded):
-            recorder.saver.slots[index] = Slot(reason="in_flight")
-        recorder.watch.flush()
-        if recorder.watch.any_nonfinite:
+        for index in self._check.finish(may_wait=succeeded):
+            self._values.slots[index] = Slot(reason="in_flight")
+        if self._check.any_nonfinite:
             self._note_stored()
         reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
         if self._grad_mode == "grad" or recorder.open_ended:
             for module in recorder.inventory.objects:
                 reachable.update(map(id, getattr(module, "__dict__", {}).values()))
-        recorder.saver.release(recorder.inventory, reachable)
+        self._values.release(reachable)
 
     def _note_stored(self) -> None:
         """A value that a module keeps, as a running average or a side loss, was not discarded."""
-        recorder = self._recorder
+        recorder = self.recorder
         for module in recorder.inventory.objects:
             held = () if module is None else (*vars(module).values(), *module.buffers(False))
             for binding in filter(None, map(recorder.flow.known, held)):
@@ -227,62 +265,37 @@ class Session:
                 if not any(recorder.ops[at].func in UNINITIALISED for at in found.origins):
                     recorder.escaped.add(binding.op)
 
-    def _add_failure(self, error: BaseException) -> schema.Failure:
-        recorder = self._recorder
-        failed = self._tracer.failed
-        if failed is None or not failed.led_to(error):
-            failed = FailedCall(error, "call", Arguments(), NOWHERE, recorder.stack[-1].index)
-        for call in recorder.stack:
-            recorder.calls[call.index].stop = len(recorder.ops)
-        # Clean-up code may have run ops since; the failed op goes where it is still the last.
-        index: int | None = failed.call
-        while index and recorder.calls[index].stop != len(recorder.ops):
-            index = recorder.calls[index].parent
-        recorder.stack[:] = [OpenCall(index or 0, recorder.calls[index or 0].module, None)]
-        op = recorder.new_op(failed.func, failed.arguments, failed.location, kind="failed")
-        caller = recorder.locate(sys._getframe()).source
-        op.source = op.source or source_of_exception(error.__traceback__) or caller
-        drop_own_frames(error)
-        recorder.saver.slots[op.index] = Slot(reason="failed")
-        while index is not None:
-            recorder.calls[index].stop = len(recorder.ops)
-            index = recorder.calls[index].parent
-        # A file name that is not valid text arrives with lone surrogates, which JSON cannot hold.
-        message = str(error).encode(errors="backslashreplace").decode()
-        return schema.Failure(type(error).__name__, message, op.index)
-
     def _is_training(self, call: schema.CallRecord) -> bool:
-        """`eval()` never reaches a throwaway module, so its mode counts only if it is used."""
-        inventory = self._recorder.inventory
+        """`eval()` never reaches a module that `forward` makes, so its mode counts only if used."""
+        inventory = self.recorder.inventory
         if not inventory.modules[call.module].training:
             return False
         return call.module not in inventory.throwaways or any(
             arg.name == "training"
-            for op in self._recorder.ops[call.start : call.stop]
+            for op in self.recorder.ops[call.start : call.stop]
             for arg in op.args
         )
 
     def _document(
         self, failure: schema.Failure | None, backward: schema.Backward | None
     ) -> schema.Document:
-        recorder, inventory = self._recorder, self._recorder.inventory
+        recorder, inventory = self.recorder, self.recorder.inventory
         ops = recorder.ops
         recorder.calls[0].stop = len(ops)
-        recorder.watch.casts.acquit(recorder.escaped, recorder.open_ended or failure is not None)
-        for index in recorder.escaped:
-            if found := ops[index].nonfinite:
-                ops[index].harmed_by = tuple(sorted({*ops[index].harmed_by, *found.origins}))
-        saving = recorder.saver.account()
-        add_closing_notices(recorder, saving)
+        self._check.conclude(recorder.escaped, recorder.open_ended or failure is not None)
+        recorder.notices.update(dict.fromkeys(self._check.notices()))
+        saving = self._values.account()
+        add_run_notices(recorder, self._calls, self._modules.ran_elsewhere)
+        add_saving_notices(recorder, self._values, saving)
         notices = list(recorder.notices)
-        partial = any(notice.code in ("opaque", "other_thread") for notice in notices)
-        distributed = recorder.distributed
+        partial = any(notice.code in MAKES_PARTIAL for notice in notices)
+        distributed = is_distributed()
         conditions = schema.Conditions(
             str(torch.__version__),
             __version__,
             any(map(self._is_training, recorder.calls)),
             self._grad_mode,
-            tuple(self._tracer.autocasts),
+            tuple(self._calls.autocasts),
             tuple(sorted({op.device for op in ops if op.kind != "failed"})),
             torch.distributed.get_rank() if distributed else None,
             torch.distributed.get_world_size() if distributed else None,

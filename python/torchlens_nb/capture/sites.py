@@ -22,7 +22,14 @@ from torchlens_nb.records.torch_private import is_compiler_entry
 
 TORCH_FOLDER = Path(torch.__file__).parent
 _OURS = str(Path(__file__).parents[1]) + os.sep
-_LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS)
+_LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS, "<frozen ")
+ACCELERATE_HOOKS = os.path.join("accelerate", "hooks.py")
+_COMMAND = _OURS + "cli.py"
+# The parts of this package that read a finished trace, which a user may do during another capture.
+_READERS = tuple(
+    f"{_OURS}{folder}{os.sep}"
+    for folder in "analysis arrays bridge cards explorer export graph handles".split()
+)
 _MAX_LINE = 200
 
 
@@ -30,6 +37,7 @@ class _CallSite(Struct, gc=False):
     number: int
     source: Source | None
     autograd_function: str
+    reads_a_trace: bool
     # Held so that its id, which the cache is keyed by, is not reused.
     code: CodeType
 
@@ -38,6 +46,8 @@ class Location(Struct, gc=False):
     place: tuple[int, ...]
     source: Source | None
     autograd_function: str
+    # Whether the call is ours, made to show or analyse an earlier trace.
+    reads_a_trace: bool = False
 
 
 NOWHERE = Location((), None, "")
@@ -56,19 +66,24 @@ class Locator:
         place = []
         source = None
         function = ""
+        reads_a_trace = False
         while frame is not None:
             site = sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)
             place.append(site.number)
             if source is None:
                 source = site.source
-            function = site.autograd_function or function
+            if site.autograd_function or site.reads_a_trace:
+                function = site.autograd_function or function
+                reads_a_trace |= site.reads_a_trace
             if frame is boundary:
                 break
             frame = frame.f_back
         while source is None and frame is not None and (frame := frame.f_back) is not None:
             if id(frame.f_code) not in self._library_code:
                 source = (sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)).source
-        return Location(tuple(place), source, function)
+                if frame.f_code.co_filename == _COMMAND:
+                    break
+        return Location(tuple(place), source, function, reads_a_trace)
 
     def _learn(self, frame: FrameType) -> _CallSite:
         code = frame.f_code
@@ -76,15 +91,16 @@ class Locator:
         position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
         number = self._numbers.setdefault((id(code), position), len(self._numbers))
         self.saw_compiled |= is_compiler_entry(code)
-        site = _CallSite(number, _source(code, frame.f_lineno), _autograd_function(code), code)
+        source, is_reader = _source(code, frame.f_lineno), code.co_filename.startswith(_READERS)
+        site = _CallSite(number, source, _autograd_function(code), is_reader, code)
         self._sites[id(code), frame.f_lasti] = site
-        if site.source is None:
+        if source is None and code.co_filename != _COMMAND:
             self._library_code.add(id(code))
         return site
 
 
 def _source(code: CodeType, line: int) -> Source | None:
-    if code.co_filename.startswith(_LIBRARIES):
+    if code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(ACCELERATE_HOOKS):
         return None
     text = linecache.getline(code.co_filename, line).strip()[:_MAX_LINE]
     return Source(_cell_name(code.co_filename) or code.co_filename, line, code.co_name, text)
@@ -105,8 +121,17 @@ def _autograd_function(code: CodeType) -> str:
 def _cell_name(file: str) -> str | None:
     """As `In[6]`, in place of the temporary file name that IPython gives a cell."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    name = shell and shell.compile.format_code_name(file)
-    return name[1] if name else None
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        name = shell.compile.format_code_name(file)
+        return name[1] if name else None
+    # IPython 7 does not remember a cell's number, but the history has its text.
+    if os.path.exists(file) or not (text := "".join(linecache.getlines(file)).strip()):
+        return None
+    cells = shell.history_manager.input_hist_parsed
+    numbers = (number for number in reversed(range(len(cells))) if cells[number].strip() == text)
+    return next((f"In[{number}]" for number in numbers), None)
 
 
 def drop_own_frames(error: BaseException) -> None:

@@ -72,6 +72,12 @@ def describe_value(record: OpRecord | ParamRecord, value: torch.Tensor) -> int |
     return None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError that names its allocator."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+
+
 def placements_of(tensor: torch.Tensor) -> str:
     if type(tensor) in ORDINARY or local_part(tensor) is tensor:
         return ""

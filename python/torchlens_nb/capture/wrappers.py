@@ -1,60 +1,77 @@
-"""The work that FSDP and DDP do on a model's weights and buffers, around the model's own.
+"""The work that FSDP, DDP and accelerate's offloading do on a model's weights and buffers.
 
-None of it is recorded but the collectives. A trace that kept the gathered weights would hold the
-whole model on every rank.
+None of it is recorded but the collectives. A trace that kept the gathered or loaded weights would
+hold the whole model, which is what those wrappers are there to avoid.
 """
 
+import os
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
+import torch
 from torch import nn
 
-from torchlens_nb.capture.functions import Function
 from torchlens_nb.capture.invoke import results_of
+from torchlens_nb.capture.observer import Call
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.sites import TORCH_FOLDER
+from torchlens_nb.capture.sites import ACCELERATE_HOOKS, TORCH_FOLDER
 from torchlens_nb.capture.tensors import name_of
-from torchlens_nb.records.values import Slot
+from torchlens_nb.records.torch_private import is_offloaded
 
 _WRAPPER_CODE = tuple(
-    str(TORCH_FOLDER / part) for part in ("distributed/fsdp", "nn/parallel/distributed.py")
+    str(TORCH_FOLDER / part.replace("/", os.sep))
+    for part in ("distributed/fsdp", "nn/parallel/distributed.py")
 )
 
 
-def pass_over(
-    recorder: Recorder,
-    function: Function,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    frame: FrameType,
-) -> bool:
-    """Whether the call is such work. If so, what little there is to say of it is recorded."""
-    flow, call = recorder.flow, recorder.stack[-1]
-    if not _is_called_by_wrapper(frame, call.frame):
-        return False
-    operands = results_of((args, tuple(kwargs.values())), ())
-    if any((known := flow.known(tensor)) and known.param is None for tensor in operands):
-        return False
-    for tensor in function.written(args, kwargs):
-        if flow.known(tensor):
-            recorder.before_write(tensor).untracked = True
-    if function.collective and operands:
-        module = recorder.inventory.objects[call.module]
-        shards = () if module is None else tuple(_shards_gathered_by(module))
-        op = recorder.new_op(function.name, flow.encode(shards, {}), recorder.locate(frame))
-        received = operands[0]
-        op.shape, op.nbytes = tuple(received.shape), received.nbytes
-        op.dtype, op.device = name_of(received.dtype), name_of(received.device)
-        op.collective, op.flops = True, 0
-        recorder.saver.slots[op.index] = Slot(reason="gathered")
-    return True
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class WrapperWork:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Whether the run may have such wrappers. Looking for their work takes time at every call.
+        self.present = is_distributed()
+
+    def note_model(self, model: nn.Module) -> None:
+        self.present = self.present or any(map(is_offloaded, model.modules()))
+
+    def set_aside(self, call: Call) -> bool:
+        """Whether the call is such work. If so, what little there is to say of it is recorded."""
+        recorder, function = self._recorder, call.function
+        flow, module_call = recorder.flow, recorder.stack[-1]
+        if not _is_called_by_wrapper(call.frame, module_call.frame):
+            return False
+        operands = results_of((call.args, tuple(call.kwargs.values())), ())
+        if any((known := flow.known(tensor)) and known.param is None for tensor in operands):
+            return False
+        for tensor in function.written(call.args, call.kwargs):
+            if flow.known(tensor):
+                recorder.before_write(tensor).untracked = True
+        if function.collective and operands:
+            module = recorder.inventory.objects[module_call.module]
+            shards = () if module is None else tuple(_shards_gathered_by(module))
+            op = recorder.new_op(
+                function.name, flow.encode(shards, {}), recorder.locate(call.frame)
+            )
+            received = operands[0]
+            op.shape, op.nbytes = tuple(received.shape), received.nbytes
+            op.dtype, op.device = name_of(received.dtype), name_of(received.device)
+            op.collective, op.flops = True, 0
+            for listener in recorder.listeners:
+                listener.op_withheld(op)
+        return True
 
 
 def _is_called_by_wrapper(frame: FrameType | None, boundary: FrameType | None) -> bool:
     while frame is not None and frame is not boundary:
-        if frame.f_code.co_filename.startswith(_WRAPPER_CODE):
+        code = frame.f_code
+        if code.co_filename.startswith(_WRAPPER_CODE):
             return True
+        if code.co_name.endswith("_forward") and code.co_filename.endswith(ACCELERATE_HOOKS):
+            # The hook's third function, `new_forward`, calls the module's own code.
+            return code.co_name in ("pre_forward", "post_forward")
         frame = frame.f_back
     return False
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-import numpy as np
 import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
@@ -21,6 +20,7 @@ from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.errors import FileFormatError, warn
+from torchlens_nb.records.file_ranges import read_range
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document
@@ -31,8 +31,6 @@ FORMAT = "torchlens_nb.trace"
 VERSION = 1
 # The header is written last, into this much room, so that values can stream out one at a time.
 HEADER_BYTES = 512
-# A shorter value is copied, because every live mapping holds a file descriptor.
-MAP_FROM_BYTES = 1 << 22
 
 Table = ValueKind | Literal["initial_param"]
 
@@ -142,10 +140,7 @@ class _Values:
             raise FileFormatError(f"a value in {self.path} is damaged: {error}") from error
 
     def _read(self, offset: int, length: int) -> torch.Tensor:
-        mapped = torch.from_numpy(
-            np.memmap(self._file, np.uint8, "c", HEADER_BYTES + offset, length)
-        )
-        return mapped if length >= MAP_FROM_BYTES else mapped.clone()
+        return read_range(self._file, HEADER_BYTES + offset, length)
 
     def _state(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -194,10 +189,10 @@ def _open(path: Path) -> tuple[Index, _Values]:
         )
         index = file.get_tensor("index").tobytes()
         size = path.stat().st_size - HEADER_BYTES - len(index)
-        require(
-            file.offset_keys()[-1] == "index" and file.get_slice("values").get_shape() == [size],
-            "another program has rearranged it",
-        )
+        shape = file.get_slice("values").get_shape()
+    with path.open("rb") as raw:
+        raw.seek(-len(index), os.SEEK_END)
+        require(shape == [size] and raw.read() == index, "another program has rearranged it")
     require(metadata.get("crc") == f"{zlib.crc32(index)}", "it is damaged: its checksum is wrong")
     return msgspec.json.decode(index, type=Index), _Values(path, size)
 

@@ -1,5 +1,6 @@
 """The errors and warnings that several parts of the package raise."""
 
+import sys
 import warnings
 
 
@@ -44,4 +45,8 @@ class TorchLensWarning(UserWarning):
 def warn(code: str, message: str) -> None:
     warning = TorchLensWarning(f"{code}: {message}")
     warning.code = code
-    warnings.warn(warning, stacklevel=3)
+    # The warning points at the user's line, however deep inside this package it is raised.
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torchlens_nb."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

@@ -12,10 +12,15 @@ from collections.abc import Callable, Hashable
 import torch
 
 from torchlens_nb.capture.check.casts import Casts
+from torchlens_nb.capture.check.in_flight import InFlight
+from torchlens_nb.capture.check.masks import MASK_MAGNITUDES, magnitude_without_masks
 from torchlens_nb.capture.check.origins import OriginFinder
-from torchlens_nb.capture.dataflow import Binding, OpResult
-from torchlens_nb.capture.tensors import cells_of
-from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.capture.tensors import FLOATING, cells_of
+from torchlens_nb.records.errors import TorchLensError
+from torchlens_nb.records.schema import Notice, OpRecord
+from torchlens_nb.records.torch_private import without_autocast
 
 FREE_TO_READ = frozenset({"cpu"})
 WINDOW_OPS = 128
@@ -38,43 +43,100 @@ def _extremes(value: torch.Tensor) -> torch.Tensor | None:
     return torch.stack(_least_and_greatest(value)) if value.numel() else None
 
 
-class FiniteCheck:
+def _stream_of(value: torch.Tensor) -> torch.Stream | None:
+    return None if value.is_cpu else torch.accelerator.current_stream(value.device)
+
+
+class FiniteCheck(OpListener):
     def __init__(
-        self,
-        ops: list[OpRecord],
-        writers: dict[int, Binding],
-        on_nonfinite: Callable[[OpResult], None],
+        self, ops: list[OpRecord], flow: Dataflow, on_nonfinite: Callable[[OpResult], None]
     ) -> None:
-        self.casts = Casts(ops)
-        self._ops = ops
-        self._tainter = OriginFinder(ops, writers)
-        self._on_nonfinite = on_nonfinite
         self.any_nonfinite = False
+        self._ops = ops
+        self._flow = flow
+        self._casts = Casts(ops)
+        self._origins = OriginFinder(ops, flow.writers)
+        self._in_flight = InFlight(flow, self.check)
+        self._on_nonfinite = on_nonfinite
         self._window: list[OpResult] = []
         self._window_bytes = 0
+        # The accelerator streams on which the results in the window were made.
+        self._streams: set[torch.Stream] = set()
+        # The kinds of error that the check itself has met.
+        self._errors: dict[str, None] = {}
+
+    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+        if result.op.dtype not in FLOATING:
+            result.op.check = "not_float"
+        if self._in_flight.blocks or not result.arrived:
+            self._in_flight.check(result)
+        else:
+            self.check(result)
+
+    def before_write(self, tensor: torch.Tensor, binding: Binding) -> None:
+        if isinstance(tensor, torch.nn.Parameter):
+            # A waiting op may yet have to look at the parameter for the cause of its NaN.
+            self.flush()
+        self._protect(binding.memory)
+
+    def memory_exposed(self, memory: int | None) -> None:
+        if self._flow.temporary_weights:
+            self.flush()
+        self._protect(memory)
+
+    def backward_starting(self, seeds: list[int]) -> None:
+        # Hooks of the backward pass may free what a waiting check has yet to read.
+        self.flush()
+
+    def make_room(self) -> bool:
+        held = bool(self._window)
+        self.flush()
+        return held
+
+    def finish(self, may_wait: bool) -> list[int]:
+        """Check all that is waiting, and return the ops whose values have not arrived."""
+        missing = self._in_flight.finish(may_wait)
+        self.flush()
+        return missing
+
+    def conclude(self, escaped: set[int], open_ended: bool) -> None:
+        """Settle what did harm, now that it is known which values left the graph."""
+        self._casts.acquit(escaped, open_ended)
+        for index in escaped:
+            op = self._ops[index]
+            if op.nonfinite:
+                op.harmed_by = tuple(sorted({*op.harmed_by, *op.nonfinite.origins}))
+
+    def notices(self) -> list[Notice]:
+        text = "The check for NaN and infinity failed with {}, so some values are unchecked."
+        return [Notice("check_failed", text.format(error)) for error in self._errors]
 
     def check(self, result: OpResult) -> None:
         op = result.op
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
-        common = op.dtype in _COMMON and result.binding.memory is not None
-        if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
-            self._check_now(result)
+        try:
+            common = op.dtype in _COMMON and result.binding.memory is not None
+            if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
+                self._check_now(result)
+                return
+            if common and 0 < op.nbytes <= SMALL_BYTES:
+                result.extremes = result.value
+            elif op.check != "not_float":
+                with without_autocast():
+                    result.extremes = _extremes(result.value)
+                if result.extremes is None:
+                    op.check = "finite"
+        except Exception as error:
+            # Packed dtypes and some subclasses have no reductions, and memory may run out.
+            self._give_up([result], error)
             return
+        if op.device not in FREE_TO_READ and (stream := _stream_of(result.value)):
+            self._streams.add(stream)
         # The window holds the operands too.
         held = op.nbytes
         for parent in op.parents:
             held += self._ops[parent].nbytes
-        if common and 0 < op.nbytes <= SMALL_BYTES:
-            result.extremes = result.value
-        elif op.check != "not_float":
-            try:
-                result.extremes = _extremes(result.value)
-            except (RuntimeError, TypeError):
-                # Packed dtypes and some subclasses have no reductions. They stay unchecked.
-                return
-            if result.extremes is None:
-                op.check = "finite"
         self._window.append(result)
         self._window_bytes += held
         if (
@@ -84,19 +146,31 @@ class FiniteCheck:
         ):
             self.flush()
 
+    def _give_up(self, results: list[OpResult], error: Exception) -> None:
+        """A fault in the check must not end the user's run, and must not pass for good health."""
+        if isinstance(error, TorchLensError):
+            raise error
+        self._errors[type(error).__name__] = None
+        for result in results:
+            if result.op.check != "not_float" and result.op.nonfinite is None:
+                result.op.check = "unchecked"
+
     def _check_now(self, result: OpResult) -> None:
         if self._window:
             self.flush()
         least, greatest = _least_and_greatest(result.value)
-        self._settle(result.op, max(abs(least.item()), abs(greatest.item())))
+        self._settle(result, max(abs(least.item()), abs(greatest.item())))
         if self.any_nonfinite:
             self._follow(result)
 
-    def _settle(self, op: OpRecord, magnitude: float) -> None:
-        if math.isfinite(magnitude):
-            op.check, op.absmax = "finite", magnitude
-        else:
+    def _settle(self, result: OpResult, magnitude: float) -> None:
+        op = result.op
+        if not math.isfinite(magnitude):
             op.check, self.any_nonfinite = "nonfinite", True
+            return
+        if magnitude == MASK_MAGNITUDES.get(op.dtype) and result.binding.memory is not None:
+            magnitude = magnitude_without_masks(result.value)
+        op.check, op.absmax = "finite", magnitude
 
     def _inherit(self, op: OpRecord) -> bool:
         """A view of a finite value needs no check of its own."""
@@ -111,7 +185,7 @@ class FiniteCheck:
             op.absmax = parent.absmax
         return True
 
-    def protect(self, memory: int | None) -> None:
+    def _protect(self, memory: int | None) -> None:
         """Something is about to write to this memory."""
         if self._window and self._window[-1].op.device in FREE_TO_READ:
             self.flush()
@@ -123,6 +197,26 @@ class FiniteCheck:
 
     def flush(self) -> None:
         window, self._window, self._window_bytes = self._window, [], 0
+        if not window:
+            return
+        try:
+            with without_autocast():
+                self._wait_for_other_streams()
+                self._read(window)
+        except Exception as error:
+            self._give_up(window, error)
+        if self.any_nonfinite:
+            for result in window:
+                self._follow(result)
+
+    def _wait_for_other_streams(self) -> None:
+        """We read on the current stream, which does not wait for work on the others."""
+        while self._streams:
+            stream = self._streams.pop()
+            if stream != torch.accelerator.current_stream(stream.device):
+                stream.synchronize()
+
+    def _read(self, window: list[OpResult]) -> None:
         groups: dict[Hashable, list[OpResult]] = defaultdict(list)
         for result in window:
             if result.extremes is not None:
@@ -138,21 +232,25 @@ class FiniteCheck:
             magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
             for group, _ in parts:
                 for result, magnitude in zip(group, magnitudes, strict=False):
-                    self._settle(result.op, magnitude)
-        if self.any_nonfinite:
-            for result in window:
-                self._follow(result)
+                    self._settle(result, magnitude)
 
     def _follow(self, result: OpResult) -> None:
+        try:
+            with without_autocast():
+                self._find_origins(result)
+        except Exception as error:
+            self._give_up([result], error)
+
+    def _find_origins(self, result: OpResult) -> None:
         op = result.op
-        if not self.casts.holders.keys().isdisjoint(op.parents):
-            self.casts.follow(result)
+        if not self._casts.holders.keys().isdisjoint(op.parents):
+            self._casts.follow(result)
         if op.check == "nonfinite":
-            self._tainter.follow(result, cells_of(result.value))
+            self._origins.follow(result, cells_of(result.value))
         elif any(self._ops[parent].nonfinite for parent in op.parents):
-            self._tainter.follow(result, None)
+            self._origins.follow(result, None)
             if op.harmed_by:
-                self.casts.begin(result)
+                self._casts.begin(result)
         else:
             return
         self._on_nonfinite(result)

@@ -1,101 +1,92 @@
-"""The module hooks: they open and close module calls, and deal with what a module returns.
+"""Records module calls, and applies the selectors that ask for a module's output."""
 
-They are torch's global hooks, so they cost nothing to set up, leave the model untouched, and also
-see modules that are scripted, made on the fly or called from a plain function.
-"""
-
-import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchlens_nb.capture.containers import find_inputs, find_tensors
+from torchlens_nb.capture.kernels import KernelListener
+from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.recorder import OpenCall, Recorder
-from torchlens_nb.capture.sites import NOWHERE
-from torchlens_nb.capture.tensors import value_of
-from torchlens_nb.capture.tracer import FailedCall, Tracer
-from torchlens_nb.capture.unseen import Unseen
+from torchlens_nb.capture.values.keeping import ValueKeeper
 from torchlens_nb.records.errors import UsageError
-from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord
 from torchlens_nb.records.torch_private import (
     awaits_lazy_initialisation,
-    current_transform,
+    is_compiled_in_place,
     keywords_of_module_call,
     map_tensors,
 )
 
 _FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_NO_OUTPUT = object()
 
 
-class ModuleHooks:
+class ModuleListener(Listener):
+    """on_adopt: gets each module that runs but that no named model holds.
+    flush_checks: finishes the checks that are still waiting.
+    """
+
     def __init__(
         self,
         recorder: Recorder,
-        tracer: Tracer,
-        unseen: Unseen,
+        kernels: KernelListener,
+        values: ValueKeeper,
         on_adopt: Callable[[nn.Module], None],
+        flush_checks: Callable[[], None],
+        gradients: bool,
     ) -> None:
         # What the latest outermost call of a `record` block returned.
         self.last_output: Any = None
+        # Whether a module worked for this run on another thread.
+        self.ran_elsewhere = False
         self._recorder = recorder
-        self._tracer = tracer
-        self._unseen = unseen
+        self._kernels = kernels
+        self._values = values
         self._on_adopt = on_adopt
-        self._thread = threading.get_ident()
+        self._flush_checks = flush_checks
+        self._gradients = gradients
+        self._selects = bool(recorder.selection.rules) or values.selector is not None
         self._call_counts: dict[int, int] = defaultdict(int)
 
-    def release(self) -> None:
-        """Let go of the capture. Another thread may still be about to call the hooks."""
-        del self.last_output, self._on_adopt
-
-    def _note_other_thread(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def module_ran_elsewhere(self, module: nn.Module, args: Args) -> None:
         # That thread may get here after the capture has ended and let go of its parts.
         with suppress(AttributeError):
             recorder = self._recorder
             if id(module) in recorder.inventory.module_index or any(map(recorder.flow.known, args)):
-                recorder.ran_elsewhere = True
+                self.ran_elsewhere = True
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if threading.get_ident() != self._thread:
-            self._note_other_thread(module, args)
-            return
+    def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
         recorder, inventory = self._recorder, self._recorder.inventory
-        if recorder.busy or current_transform():
-            return
-        frame = sys._getframe(1)
         parent = recorder.stack[-1]
-        recorder.busy = True
-        try:
-            if self._unseen.region:
-                self._unseen.close()
-            index = inventory.module_index.get(id(module))
-            if index is None:
-                self._on_adopt(module)
-                index = inventory.adopt(module, parent.module)
-            if recorder.open_ended and len(recorder.stack) == 1:
-                keywords = keywords_of_module_call(frame)
-                for name, tensor in find_inputs(module.forward, args, keywords):
-                    if not self._unseen.claim(tensor):
-                        recorder.add_input(name, tensor, recorder.locate(frame), rules=())
-            if awaits_lazy_initialisation(module):
-                self._tracer.initialising = module
-            if isinstance(module, _FUSABLE):
-                self._notice_fused_path(module)
-        finally:
-            recorder.busy = False
+        if self._kernels.region:
+            self._kernels.close()
+        index = inventory.module_index.get(id(module))
+        if index is None:
+            self._on_adopt(module)
+            index = inventory.adopt(module, parent.module)
+        if recorder.open_ended and len(recorder.stack) == 1:
+            for name, tensor in find_inputs(module.forward, args, keywords_of_module_call(frame)):
+                if not self._kernels.claim(tensor):
+                    recorder.add_input(name, tensor, recorder.locate(frame), rules=())
+        if awaits_lazy_initialisation(module):
+            inventory.initialising = module
+        if is_compiled_in_place(module):
+            recorder.locator.saw_compiled = True
+        if isinstance(module, _FUSABLE):
+            self._notice_fused_path(module)
         if index == 0 and parent.index == 0:
             # The first call record already stands for the root, however often it runs.
             recorder.stack.append(OpenCall(0, 0, frame))
             return
         self._call_counts[index] += 1
         call = OpenCall(len(recorder.calls), index, frame, parent.autograd_function, [])
-        if recorder.gradients is not None and not torch.is_grad_enabled():
+        if self._gradients and not torch.is_grad_enabled():
             call.autograd_function = (
                 recorder.locate(frame).autograd_function or call.autograd_function
             )
@@ -113,51 +104,37 @@ class ModuleHooks:
                 "padded positions may hold values where a plain call gives zeros.",
             )
 
-    def exit(self, module: nn.Module, args: tuple[Any, ...], *rest: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return None
+    def module_raised(self, module: nn.Module, args: Args, error: BaseException | None) -> None:
+        self.module_returned(module, args, {}, _NO_OUTPUT)
+
+    def module_returned(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         recorder = self._recorder
         call = recorder.stack[-1]
-        ours = recorder.inventory.objects[call.module] is module
-        if not ours or recorder.busy or current_transform():
+        if recorder.inventory.objects[call.module] is not module:
             return None
-        recorder.busy = True
         try:
-            if self._tracer.initialising is not None:
-                self._tracer.still_initialising()
-            if self._unseen.region:
-                self._unseen.close()
-            # torch passes the keyword arguments only when the call has succeeded.
-            if len(rest) == 1:
-                self._note_failure(args, call)
-                return None
-            return self._finish(rest[1], call)
+            if recorder.inventory.initialising is not None:
+                recorder.inventory.still_initialising()
+            if self._kernels.region:
+                self._kernels.close()
+            return None if output is _NO_OUTPUT else self._record_output(output, call)
         finally:
             recorder.calls[call.index].stop = len(recorder.ops)
             recorder.stack.pop()
-            recorder.busy = False
 
-    def _note_failure(self, args: tuple[Any, ...], call: OpenCall) -> None:
-        """When no torch call raised, the innermost module's own call is the one that failed."""
-        error, failed = sys.exception(), self._tracer.failed
-        if error is not None and not (failed and failed.led_to(error)):
-            arguments = self._recorder.flow.encode(args, {})
-            self._tracer.failed = FailedCall(error, "forward", arguments, NOWHERE, call.index)
-
-    def _finish(self, output: Any, call: OpenCall) -> Any:
+    def _record_output(self, output: Any, call: OpenCall) -> Any:
         recorder, flow = self._recorder, self._recorder.flow
-        outermost = len(recorder.stack) == 2
         found = [("", output)] if isinstance(output, torch.Tensor) else find_tensors(output)
         replaced: dict[int, torch.Tensor] = {}
         outputs = []
         for _, tensor in found:
-            binding = flow.known(tensor) or self._unseen.claim(tensor)
+            binding = flow.known(tensor) or self._kernels.claim(tensor)
             if binding is None or id(tensor) in replaced:
                 continue
             if call.index and not flow.is_current(tensor, binding):
-                self._restate(tensor)
+                recorder.add_alias(tensor, recorder.locate(call.frame))
                 binding = flow.lookup(tensor)
-            if binding.op is not None and (recorder.rules or recorder.saver.selector is not None):
+            if self._selects and binding.op is not None:
                 result = self._select(tensor, call)
                 if result is not tensor:
                     replaced[id(tensor)] = result
@@ -175,30 +152,21 @@ class ModuleHooks:
                 )
         if call.rebound:
             self._undo_rebinding(call, outputs)
-        if outermost and recorder.open_ended:
+        if recorder.open_ended and len(recorder.stack) == 2:
             recorder.escaped.update(outputs)
             self.last_output = output
         return output if replaced else None
 
-    def _restate(self, tensor: torch.Tensor) -> None:
-        """Give the tensor an op of its own, which holds the value that it has now."""
-        recorder = self._recorder
-        arguments = recorder.flow.encode((tensor,), {})
-        op = recorder.new_op("alias", arguments, recorder.locate(recorder.stack[-1].frame))
-        invocation = Invocation(torch.ops.aten.alias, arguments.args, {})
-        recorder.fill(op, tensor, arguments, invocation, rules=())
-
     def _select(self, tensor: torch.Tensor, call: OpenCall) -> torch.Tensor:
         """Apply the selectors again, now that the tensor is known to be a module's output."""
-        recorder = self._recorder
+        recorder, selection = self._recorder, self._recorder.selection
         binding = recorder.flow.lookup(tensor)
         assert binding.op is not None
         op = recorder.ops[binding.op]
-        recorder.mark_output(op.index, call.module)
-        rules = [rule for rule in recorder.rules_for(op) if rule.selector.wants_outputs]
+        selection.mark_output(op.index, call.module)
+        rules = [rule for rule in selection.rules_for(op) if rule.selector.wants_outputs]
         if not rules:
-            if recorder.saver.selector is not None and binding.memory not in recorder.lent.values():
-                recorder.saver.save(op, value_of(tensor), binding.memory)
+            self._values.select_again(op, tensor, binding.memory)
             return tensor
         arguments = recorder.flow.encode((tensor,), {})
         later = recorder.ops[op.index + 1 :]
@@ -206,16 +174,16 @@ class ModuleHooks:
         if not made_here or any(op.index in other.parents for other in later):
             # Other ops have seen the old value, so the new one needs a record of its own.
             op = recorder.new_op("intervene", arguments, recorder.locate(call.frame))
-            recorder.mark_output(op.index, call.module)
-        else:
-            recorder.watch.flush()
-            op.nonfinite = op.absmax = op.aliases = None
-            op.returns_operand = False
+            selection.mark_output(op.index, call.module)
+            return recorder.add_result(op, tensor, arguments, rules=rules)
+        self._flush_checks()
+        op.nonfinite = op.absmax = op.aliases = None
+        op.returns_operand = False
         written = () if op.mutates is None else (tensor,)
-        return recorder.fill(op, tensor, arguments, written=written, rules=rules)
+        return recorder.add_result(op, tensor, arguments, written=written, rules=rules)
 
     def _undo_rebinding(self, call: OpenCall, outputs: list[int]) -> None:
-        """An op that handed back its operand speaks for it only until its module returns.
+        """An op that handed back its operand stands for it only until its module returns.
 
         Otherwise a residual would seem to come out of the `x.to(dtype)` inside a norm beside it.
         """

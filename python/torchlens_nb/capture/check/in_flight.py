@@ -4,23 +4,23 @@ Waiting for one earlier than the model does could deadlock the ranks, so its che
 the model has used it.
 """
 
-import torch
+from collections.abc import Callable
 
-from torchlens_nb.capture.check.finite import FiniteCheck
-from torchlens_nb.capture.dataflow import OpResult
+from torchlens_nb.capture.dataflow import Dataflow, OpResult
 from torchlens_nb.records.torch_private import wait_for_functional_collective
 
 
 class InFlight:
-    def __init__(self, watch: FiniteCheck) -> None:
-        self._watch = watch
+    def __init__(self, flow: Dataflow, check: Callable[[OpResult], None]) -> None:
+        self._flow = flow
+        self._check = check
         # By block of memory: the collective's result, and then the views of it.
         self.blocks: dict[int | None, list[OpResult]] = {}
-        # The handles of the calls that were made with `async_op=True`, by op.
-        self.handles: dict[int, torch.distributed.Work] = {}
 
-    def check(self, result: OpResult, arrived: bool) -> None:
+    def check(self, result: OpResult) -> None:
         op, memory = result.op, result.binding.memory
+        # A wrapper that came from before the capture is not known to be on its way yet.
+        arrived = memory in self.blocks if result.arrived is None else result.arrived
         only_views = op.aliases is not None and op.func != "wait_tensor" and memory in self.blocks
         if not only_views:
             for _, _, operand in result.arguments.operands:
@@ -28,14 +28,14 @@ class InFlight:
         if only_views or not arrived:
             self.blocks.setdefault(memory, []).append(result)
         else:
-            self._watch.check(result)
+            self._check(result)
 
     def finish(self, may_wait: bool) -> list[int]:
         """Check what has arrived by the end, and return the ops whose values have not."""
         for memory, (result, *_) in list(self.blocks.items()):
-            handle = self.handles.get(result.op.index)
+            handle = self._flow.handles.get(result.op.index)
             if handle is None and may_wait:
-                # Its first use would wait just so.
+                # This cannot deadlock, since the model's first use of the value would wait too.
                 wait_for_functional_collective(result.value)
                 self._settle(memory)
             elif handle is not None and handle.is_completed():
@@ -44,4 +44,4 @@ class InFlight:
 
     def _settle(self, memory: int | None) -> None:
         for result in self.blocks.pop(memory, ()):
-            self._watch.check(result)
+            self._check(result)

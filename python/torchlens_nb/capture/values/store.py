@@ -1,36 +1,25 @@
 """Keeps values within the save budget, and copies one only when it is about to be written."""
 
-from contextlib import suppress
-from pathlib import Path
+from typing import TypeVar, cast
 
-import psutil
 import torch
 
-from torchlens_nb.capture.spill import SpillFile
-from torchlens_nb.capture.tensors import bytes_of, is_dense
+from torchlens_nb.capture.tensors import bytes_of, is_dense, is_out_of_memory
+from torchlens_nb.capture.values.free_memory import free_memory
+from torchlens_nb.capture.values.spill import SpillFile
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
 
-
-def free_memory(device: torch.device) -> int:
-    if device.type in ("cuda", "xpu"):
-        runtime = torch.get_device_module(device)
-        cached = runtime.memory_reserved(device) - runtime.memory_allocated(device)
-        return int(runtime.mem_get_info(device)[0] + cached)
-    free = int(psutil.virtual_memory().available)
-    # A container or a cluster job is killed at its own limit, which is "max" when it has none.
-    with suppress(OSError, ValueError):
-        group = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-        limit = int(Path("/sys/fs/cgroup", group, "memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return max(free, 0)
+_Copyable = TypeVar("_Copyable", torch.Tensor, torch.UntypedStorage)
 
 
-class Keeper:
+class ValueStore:
     def __init__(self, options: CaptureOptions) -> None:
         self.budget = None if options.max_saved_bytes is None else int(options.max_saved_bytes)
         self.spent = 0
+        # Whether values were dropped because memory ran out, whatever the budget allowed.
+        self.ran_out = False
         self._per_device = self.budget
         self._left: dict[str, int] = {}
         self._spill = None if options.spill_dir is None else SpillFile(options.spill_dir)
@@ -53,11 +42,37 @@ class Keeper:
         return slot
 
     def keep_copy(self, value: torch.Tensor) -> Slot:
-        if self._pay(str(value.device), bytes_of(value)):
-            return Slot(value.clone())
+        if self._pay(str(value.device), bytes_of(value)) and (copy := self.copy(value)) is not None:
+            return Slot(copy)
         return self._past_budget(value, Slot(reason="over_budget"))
 
-    def borrow(self, memory: int | None, *slots: Slot) -> None:
+    def copy(self, value: _Copyable) -> _Copyable | None:
+        """None when the copy does not fit in memory, which must not end the user's run."""
+        try:
+            return cast(_Copyable, value.clone())
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.ran_out = True
+            return None
+
+    def give_up(self, slots: list[Slot]) -> None:
+        """Free these values for the model's own use, and keep no more in memory."""
+        self.ran_out, self.spent, self._per_device = True, 0, 0
+        self._left.clear()
+        for slot in slots:
+            if (value := slot.tensor) is not None:
+                changed = slot.changed
+                slot.drop("over_budget")
+                if not changed:
+                    self._past_budget(value, slot)
+        self._slots = {
+            memory: held
+            for memory, sharing in self._slots.items()
+            if (held := [slot for slot in sharing if slot.tensor is not None])
+        }
+
+    def add_users_memory(self, memory: int | None, *slots: Slot) -> None:
         """Values in memory that the user holds anyway cost nothing until they are written."""
         if memory is not None:
             self._slots.setdefault(memory, []).extend(slots)
@@ -74,21 +89,25 @@ class Keeper:
         held = [(slot, value.detach()) for slot, value in held if not slot.changed]
         if not held:
             return
-        storage = held[0][1].untyped_storage()
-        separately = sum(value.nbytes for _, value in held)
+        copies = self._copies([value for _, value in held])
+        for (slot, value), copy in zip(held, copies, strict=True):
+            if copy is not None:
+                slot.hold(copy)
+            elif from_write or slot.version is None or self._spill:
+                slot.drop("overwritten")
+                self._past_budget(value, slot)
+
+    def _copies(self, views: list[torch.Tensor]) -> list[torch.Tensor | None]:
+        """Copy views of one block of memory, each alone or all in one piece, whichever is less."""
+        storage = views[0].untyped_storage()
+        separately = sum(view.nbytes for view in views)
         if not self._pay(str(storage.device), min(separately, storage.nbytes())):
-            for slot, value in held:
-                if from_write or slot.version is None or self._spill:
-                    slot.drop("overwritten")
-                    self._past_budget(value, slot)
-        elif separately <= storage.nbytes() or any(v.is_conj() or v.is_neg() for _, v in held):
-            for slot, value in held:
-                slot.hold(value.clone())
-        else:
-            copy = storage.clone()
-            for slot, value in held:
-                view = value.new_empty(0)
-                slot.hold(view.set_(copy, value.storage_offset(), value.shape, value.stride()))
+            return [None] * len(views)
+        if separately <= storage.nbytes() or any(v.is_conj() or v.is_neg() for v in views):
+            return [self.copy(view) for view in views]
+        if (whole := self.copy(storage)) is None:
+            return [None] * len(views)
+        return [v.new_empty(0).set_(whole, v.storage_offset(), v.shape, v.stride()) for v in views]
 
     def _past_budget(self, value: torch.Tensor, slot: Slot) -> Slot:
         if not value.numel():

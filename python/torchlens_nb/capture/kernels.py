@@ -1,24 +1,22 @@
 """Code that calls kernels without passing through Python: TorchScript, C++ and `vmap`.
 
-The function mode lifts this dispatch mode for each call that it records, so whatever kernel
-arrives here was called out of its sight. A run of such kernels becomes one opaque op, whose edges
-are the tensors that they really read.
+A run of such kernels becomes one opaque op, whose edges are the tensors that they really read.
 """
 
 import sys
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from torchlens_nb.capture.dataflow import Arguments, Binding
-from torchlens_nb.capture.functions import describe
 from torchlens_nb.capture.invoke import results_of
+from torchlens_nb.capture.observer import Call, Listener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import Location
-from torchlens_nb.capture.wrappers import pass_over
-from torchlens_nb.records.torch_private import DispatchMode, shares_memory
+from torchlens_nb.capture.wrappers import WrapperWork
+from torchlens_nb.records.torch_private import shares_memory
 
 # torch calls these by itself to wrap a tensor, as for `nn.Parameter(x)` or a custom function.
 _WRAPPERS = frozenset({"detach", "alias", "lift_fresh", "view", "view_as"})
@@ -36,62 +34,60 @@ class _Region:
     results: int = 0
 
 
-class Unseen(DispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+class KernelListener(Listener):
+    def __init__(self, recorder: Recorder, wrappers: WrapperWork) -> None:
         self.region: _Region | None = None
         # What was handed to NumPy since a tensor last came back from there.
         self.in_numpy: list[torch.Tensor] = []
         self._recorder = recorder
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], _Region]] = {}
+        self._wrappers = wrappers
+        # What is to be made of the kernel that is running.
+        self._plan: Literal["ignore", "maybe_nothing", "in_region"] = "ignore"
         recorder.claim_unseen = self.claim
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        recorder = self._recorder
-        if recorder.busy:
-            return func(*args, **kwargs)
-        recorder.busy = True
-        try:
-            return self._observe(func, args, kwargs)
-        finally:
-            recorder.busy = False
-
-    def _observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recorder = self._recorder
-        function = describe(func)
-        operands = results_of((args, tuple(kwargs.values())), ())
-        if recorder.distributed and pass_over(recorder, function, args, kwargs, sys._getframe()):
-            return func(*args, **kwargs)
-        if function.name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
+    def kernel_starting(self, call: Call) -> None:
+        recorder, name, args = self._recorder, call.function.name, call.args
+        self._plan = "ignore"
+        if self._wrappers.present and self._wrappers.set_aside(call):
+            return
+        if self.region is None and recorder.locate(call.frame).reads_a_trace:
+            return
+        if name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
             # A batch from a DataLoader's worker: the tensor is new to this run.
             recorder.flow.bindings.pop(id(args[0]), None)
-            return func(*args, **kwargs)
-        if self.region is None and (not operands or function.name in _WRAPPERS):
-            returned = func(*args, **kwargs)
-            if not operands or self._wrap(function.name, operands[0], returned):
-                if function.random:
+        elif self.region is None and (not _operands(call) or name in _WRAPPERS):
+            self._plan = "maybe_nothing"
+        else:
+            self._note_operands(call)
+            self._plan = "in_region"
+
+    def kernel_returned(self, call: Call, returned: Any) -> None:
+        if self._plan == "maybe_nothing":
+            operands = _operands(call)
+            if not operands or self._wrap(call.function.name, operands[0], returned):
+                if call.function.random:
                     self._note_results(self._open(), returned)
-                return returned
+                return
+            self._note_operands(call)
+        if self._plan != "ignore" and (region := self.region) is not None:
+            last = region.last
+            self._note_results(region, returned)
+            if call.function.name == "detach":
+                # Autograd detaches each result that it saves for the backward pass.
+                region.last = last
+
+    def _note_operands(self, call: Call) -> None:
         region = self.region or self._open()
-        for tensor in operands:
+        for tensor in _operands(call):
             if self._region_of(tensor) is not region:
                 region.reads[id(tensor)] = tensor
-        for tensor in function.written(args, kwargs):
+        for tensor in call.function.written(call.args, call.kwargs):
             # It may be a view of something that the region has read.
             for read in region.reads.values():
                 if shares_memory(read, tensor):
-                    recorder.before_write(read)
+                    self._recorder.before_write(read)
                     region.written[id(read)] = read
-        returned = func(*args, **kwargs)
-        last = region.last
-        self._note_results(region, returned)
-        if function.name == "detach":
-            # Autograd detaches each result that it saves for the backward pass.
-            region.last = last
-        return returned
 
     def _wrap(self, name: str, source: torch.Tensor, returned: torch.Tensor) -> bool:
         """Whether the result is only the source under another name."""
@@ -174,5 +170,9 @@ class Unseen(DispatchMode):
         op.name = region.name
         region.results += 1
         # The tensor is already in the model's hands, so an intervention has to write into it.
-        written = (tensor,) if recorder.rules else tuple(region.written.values())
-        recorder.fill(op, tensor, region.arguments, None, written)
+        written = (tensor,) if recorder.selection.rules else tuple(region.written.values())
+        recorder.add_result(op, tensor, region.arguments, None, written)
+
+
+def _operands(call: Call) -> list[torch.Tensor]:
+    return results_of((call.args, tuple(call.kwargs.values())), ())

@@ -1,0 +1,1 @@
+"""Keeping the values of a run: which ones, within what budget, and where."""
