@@ -64,8 +64,9 @@ def test_inputs_can_be_left_untracked():
         return nn.functional.binary_cross_entropy_with_logits(logit, torch.ones(1), weight)
 
     arguments = torch.zeros(1, requires_grad=True), torch.full((1,), 4.0)
-    with pytest.raises(RuntimeError, match="track_inputs=False"):
-        tl.trace(f, *arguments, backward=True)
+    log = tl.trace(f, *arguments, backward=True)
+    assert (log["input_1"].grad, log["input_2"].has_grad) == (-2, False)
+    assert "inputs have no gradients" in log.notices[0]
     options = tl.options.CaptureOptions(track_inputs=False)
     assert tl.trace(f, *arguments, backward=True, options=options)["input_1"].grad == -2
 
