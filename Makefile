@@ -7,8 +7,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NODE_MODULES := js/node_modules/.package-lock.json
 # The bridge is also tested against the oldest treescope that we support.
 OLD_TREESCOPE := $(VENV)/treescope-0.1.10
+COMPAT := $(VENV)/compat
+WORKERS ?= auto
+# Each worker has one thread and takes a file at a time, so the file's fixtures start once.
+PYTEST := -m pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+pytest compat-oldest compat-colab: export OMP_NUM_THREADS := 1
+# Tests start dozens of interpreters, which would each compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint typecheck js-test pytest bench bundle format constraints chromium
+.PHONY: demo test compat compat-oldest compat-colab compat-firefox
+.PHONY: lint typecheck js-test pytest bench bundle format constraints chromium
 
 # The separate configuration folder keeps out personal settings, which may turn the token off.
 demo: $(VENV)/.demo
@@ -28,7 +36,21 @@ js-test: $(VENV)/.dev $(NODE_MODULES)
 	cd js && npm run check && npm test && npm run stale
 
 pytest: $(VENV)/.dev $(OLD_TREESCOPE) chromium
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+compat: compat-oldest compat-colab compat-firefox
+
+# What depends on the versions of torch, IPython and the rest, and any other file with the mark.
+COMPAT_TESTS = $(addprefix tests/,compat analysis api arrays capture cards explorer extension \
+	graph handles records bridge/test_treescope.py export/test_saved.py export/test_report.py) \
+	$(shell grep -rl --include='test_*.py' pytest.mark.compat tests)
+
+compat-oldest compat-colab: compat-%: $(COMPAT)/%/.installed chromium
+	COMPAT_ENVIRONMENT=$* $(COMPAT)/$*/bin/python $(PYTEST) $(or $(ARGS),$(COMPAT_TESTS))
+
+# Firefox needs GTK and ALSA from the system, which come with Debian's Chromium.
+compat-firefox: $(COMPAT)/firefox/.installed chromium
+	$(BIN)/python -m pytest tests/compat/in_firefox.py
 
 TOPICS ?= $(filter-out common __init__,$(basename $(notdir $(sort $(wildcard benchmarks/*.py)))))
 bench: $(VENV)/.dev chromium
@@ -53,7 +75,8 @@ constraints:
 chromium: $(VENV)/.dev
 	@if command -v chromium || command -v chromium-browser; then :; \
 	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
-		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq chromium; \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq \
+			chromium chromium-headless-shell; \
 	else $(BIN)/playwright install chromium; fi
 
 $(BIN)/python:
@@ -64,6 +87,25 @@ $(BIN)/python:
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) $$(grep '^torch==' constraints.txt)
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+CREATE = $(if $(shell command -v micromamba),,$(error make compat needs micromamba on PATH, to get \
+	other Pythons, torches and Firefox from conda-forge)) \
+	rm -rf $(@D) && micromamba create --yes --quiet --prefix $(abspath $(@D)) \
+	--override-channels --channel conda-forge
+PYTHON_oldest := 3.11
+PYTHON_colab := 3.13
+
+# The package goes in last and without pins, as a user adds it. A test checks that nothing moved.
+$(COMPAT)/%/.installed: tests/compat/%.txt tests/compat/tools.txt pyproject.toml | $(BIN)/python
+	$(CREATE) python=$(PYTHON_$*) pip \
+		$$(sed -n 's/^torch==/pytorch-cpu==/p; /^numpy==/p' $<)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --requirement tests/compat/tools.txt
+	$(@D)/bin/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+$(COMPAT)/firefox/.installed: | $(BIN)/python
+	$(CREATE) firefox=157 geckodriver
 	touch $@
 
 $(OLD_TREESCOPE): | $(VENV)/.dev

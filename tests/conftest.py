@@ -11,8 +11,9 @@ settings.load_profile("repeatable")
 
 def pytest_collection_modifyitems(items):
     # Once started, Playwright keeps an event loop running in this thread, which other tests may
-    # need for themselves.
-    items.sort(key=lambda item: "browser" in item.fixturenames)
+    # need for themselves. Workers take a file at a time, so whole files go last.
+    with_browser = {item.path for item in items if "browser" in item.fixturenames}
+    items.sort(key=lambda item: (item.path in with_browser, "browser" in item.fixturenames))
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +24,7 @@ def browser():
 
 @pytest.fixture(scope="session")
 def lab_server(browser):
-    """The one server of the run. Whoever opens a notebook through this fixture closes it."""
+    """The one server of this worker. Whoever opens a notebook through this fixture closes it."""
     with jupyterlab(browser) as lab:
         yield lab
 

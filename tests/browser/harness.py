@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -29,6 +29,13 @@ SOURCE = ROOT / "python"
 # Generous, because a kernel's first `import torch` is slow on a busy machine.
 TIMEOUT_S = 120
 VIEWPORT = {"width": 1400, "height": 1000}
+KERNEL_IS_IDLE = (
+    "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+)
+# The shell is the same engine without the browser's own windows, which take a second for each tab.
+PROGRAMS = ["chromium-headless-shell", "chromium", "chromium-browser"]
+# Without a GPU, Chromium would emulate one to draw each frame.
+FLAGS = ["--disable-quic", "--disable-gpu"]
 LAB_SETTINGS = {
     # The theme follows the colour scheme of each page, so tests do not share it.
     "apputils-extension/themes": {"adaptive-theme": True},
@@ -44,26 +51,30 @@ def chromium():
     """The Chromium on PATH, or else Playwright's own."""
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        path = shutil.which("chromium") or shutil.which("chromium-browser")
-        with playwright.chromium.launch(executable_path=path, args=["--disable-quic"]) as browser:
+        path = next(filter(None, map(shutil.which, PROGRAMS)), None)
+        with playwright.chromium.launch(executable_path=path, args=FLAGS) as browser:
             yield browser
 
 
 class Tab:
     """A page in a browser context of its own, with the URLs it requested and its errors."""
 
-    def __init__(self, browser, *, theme="light", javascript=True, **context_options):
+    def __init__(self, browser, *, theme="light", javascript=True, page=None, **context_options):
         options = {"viewport": VIEWPORT, "permissions": ["clipboard-read", "clipboard-write"]}
-        self.context = browser.new_context(
-            color_scheme=theme, java_script_enabled=javascript, **options | context_options
-        )
-        self.page = self.context.new_page()
+        options |= {"color_scheme": theme, "java_script_enabled": javascript, **context_options}
+        self.page = page or browser.new_context(**options).new_page()
+        self.context = self.page.context
         self.page.set_default_navigation_timeout(TIMEOUT_S * 1000)
         self.requests = []
         self.errors = []
-        self.page.on("request", lambda request: self.requests.append(request.url))
-        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
-        self.page.on("console", self._on_console)
+        self._listeners = ExitStack()
+        self._listen("request", lambda request: self.requests.append(request.url))
+        self._listen("pageerror", lambda error: self.errors.append(str(error)))
+        self._listen("console", self._on_console)
+
+    def _listen(self, event, listener):
+        self.page.on(event, listener)
+        self._listeners.callback(self.page.remove_listener, event, listener)
 
     def _on_console(self, message):
         if message.type == "error":
@@ -87,21 +98,28 @@ class FileTab(Tab):
 
 
 class Notebook(Tab):
-    """An open notebook. Cells are numbered from 0."""
+    """An open notebook, with a new kernel. Cells are numbered from 0.
 
-    def __init__(self, browser, url, path, **options):
-        super().__init__(browser, **options)
+    Loading JupyterLab costs more than most tests do. Given a list of `spare_pages`, the notebook
+    opens in one of them if it can, and leaves its own page there when it closes.
+    """
+
+    def __init__(self, browser, url, path, spare_pages=None, **options):
+        spare = spare_pages.pop() if spare_pages else None
+        super().__init__(browser, page=spare, **options)
         self.path = path
+        self._spare_pages = spare_pages
+        self._closed = False
         # The size in bytes of each message from the server.
         self.received = []
-        self.page.on("websocket", lambda socket: socket.on("framereceived", self._on_frame))
-        self.page.goto(url)
-        self.page.wait_for_function(
-            """() => window.jupyterapp?.shell.currentWidget?.sessionContext
-                ?.kernelDisplayStatus === 'idle'""",
-            timeout=TIMEOUT_S * 1000,
-            polling=100,
-        )
+        self._listen("websocket", lambda socket: socket.on("framereceived", self._on_frame))
+        if spare:
+            self.page.set_viewport_size(VIEWPORT)
+            self.set_theme("light")
+            self.command("docmanager:open", path=path.name)
+        else:
+            self.page.goto(url)
+        self.page.wait_for_function(KERNEL_IS_IDLE, timeout=TIMEOUT_S * 1000, polling=100)
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
@@ -128,7 +146,7 @@ class Notebook(Tab):
 
     def run_all(self):
         self.command("notebook:run-all-cells")
-        self._raise_errors(self._cells())
+        self.raise_errors(self._cells())
         return self
 
     def run(self, index, *, wait=True):
@@ -136,7 +154,7 @@ class Notebook(Tab):
         self._on_notebook("{ notebook.deselectAll(); notebook.activeCellIndex = arg }", index)
         if wait:
             self.command("notebook:run-cell")
-            self._raise_errors([self._cells()[index]])
+            self.raise_errors([self._cells()[index]])
         else:
             self.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
         return self.output(index)
@@ -166,9 +184,17 @@ class Notebook(Tab):
         return nbformat.read(self.path, as_version=4)
 
     def close(self):
-        if not self.page.is_closed():
-            self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        super().close()
+        if self._closed or self.page.is_closed():
+            return
+        self._closed = True
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        if self._spare_pages is None or self.page.locator(".jp-Dialog, :fullscreen").count():
+            super().close()
+            return
+        self.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+        self.page.mouse.move(0, 0)
+        self._listeners.close()
+        self._spare_pages.append(self.page)
 
     def _on_frame(self, payload):
         self.received.append(len(payload))
@@ -181,7 +207,7 @@ class Notebook(Tab):
         return self._on_notebook("notebook.model.toJSON().cells")
 
     @staticmethod
-    def _raise_errors(cells):
+    def raise_errors(cells):
         for cell in cells:
             if "raises-exception" not in cell["metadata"].get("tags", ()):
                 for output in cell.get("outputs", ()):
@@ -195,30 +221,40 @@ def code_cell(source, *, html=None, raises=False):
     return nbformat.v4.new_code_cell(source, outputs=outputs, metadata={"tags": tags})
 
 
+def notebook_of(cells):
+    return nbformat.v4.new_notebook(
+        cells=[code_cell(cell) if isinstance(cell, str) else cell for cell in cells],
+        metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+    )
+
+
 class Lab:
     """A running server. Its kernels work in `folder` and can import `tests` and `benchmarks`."""
 
     def __init__(self, browser, url, token, folder):
         self.browser, self.url, self.token, self.folder = browser, url, token, folder
         self.notebooks = []
+        self._spare_pages = []
 
-    def open(self, *cells, app="lab", **options):
+    def open(self, *cells, app="lab", fresh=False, **options):
         """Opens a new notebook in JupyterLab, or in Notebook 7 with `app="notebook"`.
 
         Cells are source strings or nbformat cells. The file is unsigned, so any outputs that they
-        bring are untrusted, as in a notebook from a colleague.
+        bring are untrusted, as in a notebook from a colleague. A test that changes the page for
+        good, or measures its loading, asks for a `fresh` one.
         """
-        notebook = nbformat.v4.new_notebook(
-            cells=[code_cell(cell) if isinstance(cell, str) else cell for cell in cells],
-            metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
-        )
+        url, path = self.write(*cells, app=app)
+        spare_pages = None if fresh or options or app != "lab" else self._spare_pages
+        self.notebooks.append(Notebook(self.browser, url, path, spare_pages, **options))
+        return self.notebooks[-1]
+
+    def write(self, *cells, app="lab"):
+        """Writes a new notebook, and gives its URL and its path."""
         name = secrets.token_hex(4)
         path = self.folder / f"{name}.ipynb"
-        nbformat.write(notebook, path)
+        nbformat.write(notebook_of(cells), path)
         route = {"lab": f"lab/workspaces/{name}/tree", "notebook": "notebooks"}[app]
-        url = f"{self.url}{route}/{path.name}?token={self.token}"
-        self.notebooks.append(Notebook(self.browser, url, path, **options))
-        return self.notebooks[-1]
+        return f"{self.url}{route}/{path.name}?token={self.token}", path
 
 
 def isolated_environment(home):
@@ -248,7 +284,7 @@ def jupyterlab(browser):
             "--LabApp.expose_app_in_browser=True",
             "--JupyterNotebookApp.expose_app_in_browser=True",
         ]
-        with _server(command, folder, environment, "is running at") as (process, _):
+        with server(command, folder, environment, "is running at") as (process, _):
             runtime = Path(environment["JUPYTER_RUNTIME_DIR"])
             info = json.loads((runtime / f"jpserver-{process.pid}.json").read_text())
             yield Lab(browser, info["url"], info["token"], folder)
@@ -267,7 +303,7 @@ def marimo(browser, source):
             *("--host=127.0.0.1", f"--port={20000 + secrets.randbelow(10000)}"),
             *("--token", f"--token-password={token}"),
         ]
-        with _server(command, home, environment, "access_token=") as (_, log):
+        with server(command, home, environment, "access_token=") as (_, log):
             url = re.search(r"http://\S+access_token=\w+", log)[0]
             with closing(Tab(browser)) as tab:
                 # It prints its address just before it listens.
@@ -277,7 +313,7 @@ def marimo(browser, source):
 
 
 @contextmanager
-def _server(command, folder, environment, ready):
+def server(command, folder, environment, ready):
     """Yields the process and its log so far, once that contains `ready`."""
     with tempfile.NamedTemporaryFile() as sink:
         log = Path(sink.name).read_text

@@ -4,12 +4,12 @@ import errno
 import resource
 import signal
 
+import psutil
 import pytest
 import torch
 
 import torchlens_nb as tl
 from tests.capture.helpers import assert_nothing_installed, codes
-from torchlens_nb.capture.keeper import free_memory
 from torchlens_nb.options import CaptureOptions
 
 X = torch.rand(64, 64) + 1
@@ -51,10 +51,11 @@ def test_a_value_that_the_budget_cannot_protect_is_marked():
     assert torch.equal(log["neg_1"].out, -(X + 1))
 
 
-def test_the_default_budget_follows_free_memory(monkeypatch):
-    assert 0 < free_memory(torch.device("cpu")) < 1 << 50
-    monkeypatch.setattr("torchlens_nb.capture.keeper.free_memory", lambda device: 8 * X.nbytes)
-    assert len(saved(tl.trace(chain, X))) == 4
+@pytest.mark.parametrize(("free", "kept"), [(8, 4), (20, 10)])
+def test_the_default_budget_is_half_of_the_free_memory(monkeypatch, free, kept):
+    memory = psutil.virtual_memory()._replace(available=free * X.nbytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert len(saved(tl.trace(chain, X))) == kept
 
 
 def test_spilled_values_read_back_and_go_with_the_trace(tmp_path):

@@ -1,9 +1,6 @@
 """The manual is true: its notebooks execute, its code blocks run and its links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
@@ -12,10 +9,10 @@ from nbclient import NotebookClient
 
 import torchlens_nb as tl
 from tests.browser.harness import SOURCE, TIMEOUT_S, isolated_environment
+from tests.scripts import run_script
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jupyter-config/*.md")])
-OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(SOURCE)}
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -43,10 +40,7 @@ def name_of(path):
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(python_of(page), encoding="utf-8")
-    options = {"cwd": tmp_path, "env": os.environ | OFFLINE, "capture_output": True, "text": True}
-    done = subprocess.run([sys.executable, script], **options)
-    assert done.returncode == 0, done.stderr
-    assert "card unavailable" not in done.stdout
+    assert "card unavailable" not in run_script(script, cwd=tmp_path, HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -64,7 +58,10 @@ def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path):
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
-    environment = isolated_environment(tmp_path) | OFFLINE
+    environment = isolated_environment(tmp_path) | {
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": str(SOURCE),
+    }
     NotebookClient(notebook, timeout=TIMEOUT_S).execute(cwd=str(tmp_path), env=environment)
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
     assert any(data.keys() > {"text/plain"} for data in shown)
