@@ -6,6 +6,7 @@ Each is forked from one process that has imported torch, and nothing of ours.
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,24 +16,28 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch"])
 
 
-def run_script(path, *arguments, cwd, **variables):
-    """What `python path *arguments` prints. It must succeed."""
+def run_script(path, cwd, fork=True, **variables):
+    """What `python path` prints. It must succeed."""
     with tempfile.NamedTemporaryFile() as sink:
-        argv = [str(part) for part in (path, *arguments)]
-        process = FORKS.Process(target=_main, args=(argv, cwd, variables, sink.name))
-        process.start()
-        process.join(TIMEOUT_S)
-        process.kill()
+        if fork:
+            process = FORKS.Process(target=_main, args=(str(path), cwd, variables, sink.name))
+            process.start()
+            process.join(TIMEOUT_S)
+            process.kill()
+            status = process.exitcode
+        else:
+            options = {"cwd": cwd, "env": os.environ | variables, "stdout": sink, "stderr": sink}
+            status = subprocess.call([sys.executable, path], timeout=TIMEOUT_S, **options)
         printed = Path(sink.name).read_text(encoding="utf-8")
-    assert process.exitcode == 0, printed
+    assert status == 0, printed
     return printed
 
 
-def _main(argv, cwd, variables, output):
+def _main(path, cwd, variables, output):
     with open(output, "wb") as sink:
         os.dup2(sink.fileno(), 1)
         os.dup2(sink.fileno(), 2)
     os.chdir(cwd)
     os.environ.update(variables)
-    sys.argv = argv
-    runpy.run_path(argv[0], run_name="__main__")
+    sys.argv = [path]
+    runpy.run_path(path, run_name="__main__")

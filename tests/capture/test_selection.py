@@ -93,7 +93,8 @@ def test_inputs_and_single_passes_can_be_sites():
 
 
 def test_an_intervention_that_matches_nothing_is_told(model):
-    log = tl.trace(model, X, intervene=tl.when(tl.module("blok"), tl.zero_ablate()))
+    with pytest.warns(tl.TorchLensWarning, match="nearest names are 'block'"):
+        log = tl.trace(model, X, intervene=tl.when(tl.module("blok"), tl.zero_ablate()))
     assert codes(log) == ["intervention_unmatched"]
 
 
@@ -117,7 +118,8 @@ def test_gradients_pass_through_an_intervention_on_an_in_place_op(model, selecto
 
 
 def test_a_save_selector_that_matches_nothing_is_told(model):
-    assert codes(tl.trace(model, X, save=tl.module("blok"))) == ["save_unmatched"]
+    with pytest.warns(tl.TorchLensWarning, match="nearest names are 'block'"):
+        assert codes(tl.trace(model, X, save=tl.module("blok"))) == ["save_unmatched"]
 
 
 def test_patching_with_an_op_of_another_trace(model):

@@ -40,7 +40,9 @@ def name_of(path):
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(python_of(page), encoding="utf-8")
-    assert "card unavailable" not in run_script(script, cwd=tmp_path, HF_HUB_OFFLINE="1")
+    # TorchLens refuses to run in a process that multiprocessing has started.
+    fork = "import torchlens" not in python_of(page).splitlines()
+    assert "card unavailable" not in run_script(script, tmp_path, fork, HF_HUB_OFFLINE="1")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
