@@ -19,7 +19,7 @@ _RECURRENT = (
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Unpacked copies, under the names that the layer's parameters had before quantization."""
     if isinstance(module, _RECURRENT):
-        found = module.get_weight() | module.get_bias()
+        found = module.get_weight() | module.get_bias()  # type: ignore[no-untyped-call]
     elif isinstance(module, _PACKED):
         found = {
             name: read() for name in ("weight", "bias") if (read := getattr(module, name, None))

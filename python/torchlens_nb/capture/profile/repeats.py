@@ -1,0 +1,153 @@
+"""Runs a call again and again, and each time leaves things as its first run left them."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchlens_nb.capture.containers import NOT_DATA
+from torchlens_nb.capture.interrupts import interrupts
+from torchlens_nb.capture.observer import Args, Kwargs, Listener
+from torchlens_nb.capture.state import SavedState
+from torchlens_nb.capture.tensors import memory_of
+
+
+def copy_around_tensors(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of the containers, such as a cache that a call adds to, with each tensor replaced.
+
+    Modules, parameters and whatever cannot be copied harmlessly are shared.
+    """
+    copies: dict[int, Any] = {}
+
+    def copied(item: Any) -> Any:
+        if id(item) in copies:
+            return copies[id(item)]
+        # A copy of an object with a finalizer would close what the original holds open.
+        if isinstance(item, (*NOT_DATA, nn.Parameter)) or hasattr(type(item), "__del__"):
+            return item
+        if isinstance(item, torch.Tensor):
+            return copies.setdefault(id(item), replace(item))
+        if type(item) is tuple:
+            return tuple(map(copied, item))
+        if isinstance(item, tuple):
+            return tuple.__new__(type(item), map(copied, item)) if hasattr(item, "_make") else item
+        if not (isinstance(item, list | dict) or hasattr(item, "__dict__")):
+            return item
+        try:
+            twin = copies[id(item)] = copy.copy(item)
+        except (TypeError, RuntimeError):
+            return item
+        if twin is not item:
+            if isinstance(item, list | dict):
+                for key, part in item.items() if isinstance(item, dict) else enumerate(item):
+                    twin[key] = copied(part)
+            for name, part in getattr(item, "__dict__", {}).items():
+                vars(twin)[name] = copied(part)
+        return twin
+
+    try:
+        return copied(value)
+    finally:
+        # The function refers to itself, so only a garbage collection would free its copies.
+        copies.clear()
+
+
+def _without_history(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, through which a backward pass reaches nothing of the user's."""
+    if type(tensor) is not torch.Tensor and not tensor.requires_grad:
+        return tensor
+    fresh = tensor.detach().requires_grad_(tensor.requires_grad)
+    # A model may write to an input that is no leaf.
+    return fresh if tensor.is_leaf else fresh.clone()
+
+
+class Repeater(Listener):
+    """Make it before the first run. As a listener, it learns which modules a repeat may change."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        root: nn.Module | None,
+        args: Args,
+        kwargs: Kwargs,
+        loss_of: Callable[[Any], torch.Tensor] | None,
+    ) -> None:
+        self.root = root
+        # True while it takes copies, which are no part of the run's memory.
+        self.is_busy = False
+        self._model, self._loss_of = model, loss_of
+        self._arguments = copy_around_tensors((args, kwargs), _without_history)
+        self._random_before = SavedState()
+        self._attributes: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
+
+    def first_run_ended(self, tensors: Sequence[torch.Tensor], reads_gradients: bool) -> None:
+        """tensors: all that the run found already there."""
+        self._after = SavedState()
+        self._gradients = [(t, t.grad) for t in tensors if t.requires_grad and t.is_leaf]
+        self._keeps_gradients = reads_gradients and self._loss_of is None
+        if self.root is not None:
+            self._note_modules(self.root)
+
+    @contextmanager
+    def prepared(self) -> Iterator[Callable[[], Any]]:
+        """Gives the function that makes one more run, and afterwards undoes that run."""
+        args, kwargs = copy_around_tensors(self._arguments, _without_history)
+
+        def run() -> Any:
+            output = self._model(*args, **kwargs)
+            if self._loss_of is not None:
+                self._loss_of(output).backward()
+            return output
+
+        try:
+            # The same random numbers lead the run down the same path.
+            self._random_before.restore()
+            for tensor, _ in () if self._keeps_gradients else self._gradients:
+                tensor.grad = None
+            yield run
+        finally:
+            with interrupts.deferred():
+                self._undo()
+
+    def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+        if id(module) not in self._attributes:
+            self.is_busy = True
+            try:
+                self._note_modules(module)
+            finally:
+                self.is_busy = False
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """A repeat is about to write to memory that outlives it, such as an optimizer's."""
+        key = memory_of(tensor)
+        if key is not None and key not in self._written and not tensor.is_meta:
+            storage = tensor.untyped_storage()
+            # The copy is on the CPU, where it takes no room from the run.
+            self._written[key] = storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        self._generators.append((generator, generator.get_state()))
+
+    def _note_modules(self, root: nn.Module) -> None:
+        self._after.add(root)
+        for module in root.modules():
+            self._attributes.setdefault(id(module), (module, dict(vars(module))))
+
+    def _undo(self) -> None:
+        for module, attributes in self._attributes.values():
+            vars(module).update(attributes)
+        for storage, before in self._written.values():
+            # FSDP frees the memory of a gathered weight.
+            if storage.nbytes() == before.nbytes():
+                storage.copy_(before)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+        for tensor, gradient in self._gradients:
+            tensor.grad = gradient
+        self._after.restore()
