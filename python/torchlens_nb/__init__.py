@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchlens_nb.api.explain import explain
     from torchlens_nb.api.explore import explore
     from torchlens_nb.api.load import load
+    from torchlens_nb.api.profile import profile
     from torchlens_nb.bridge.torchlens import from_torchlens
     from torchlens_nb.capture.interventions import replace_with, scale, when, zero_ablate
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
@@ -41,6 +42,7 @@ _HOMES = {
     "api.explain": "explain",
     "api.explore": "explore",
     "api.load": "load",
+    "api.profile": "profile",
     "bridge.torchlens": "from_torchlens",
     "capture.interventions": "replace_with scale when zero_ablate",
     "extension": "load_ipython_extension unload_ipython_extension",
@@ -56,12 +58,44 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
-    "FileFormatError", "Health", "KeyLookupError", "Layer", "Module", "Op", "Param", "Selector",
-    "SpillError", "Summary", "TorchLensError", "TorchLensWarning", "Trace", "UsageError",
-    "ValueUnavailableError", "Verification", "__version__", "compare", "explain", "explore",
-    "export", "from_torchlens", "func", "in_module", "label", "load", "load_ipython_extension",
-    "module", "options", "record", "replace_with", "scale", "trace", "unload_ipython_extension",
-    "when", "where", "zero_ablate",
+    "FileFormatError",
+    "Health",
+    "KeyLookupError",
+    "Layer",
+    "Module",
+    "Op",
+    "Param",
+    "Selector",
+    "SpillError",
+    "Summary",
+    "TorchLensError",
+    "TorchLensWarning",
+    "Trace",
+    "UsageError",
+    "ValueUnavailableError",
+    "Verification",
+    "__version__",
+    "compare",
+    "explain",
+    "explore",
+    "export",
+    "from_torchlens",
+    "func",
+    "in_module",
+    "label",
+    "load",
+    "load_ipython_extension",
+    "module",
+    "options",
+    "profile",
+    "record",
+    "replace_with",
+    "scale",
+    "trace",
+    "unload_ipython_extension",
+    "when",
+    "where",
+    "zero_ablate",
 ]  # fmt: skip
 
 

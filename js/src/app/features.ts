@@ -2,7 +2,8 @@
 
 import { feature as compare } from "../compare";
 import { feature as gradients } from "../gradients";
+import { feature as memory } from "../memory";
 import { feature as notes } from "../notes";
 import type { Feature } from "./feature";
 
-export const features: Feature[] = [compare, gradients, notes];
+export const features: Feature[] = [compare, gradients, memory, notes];

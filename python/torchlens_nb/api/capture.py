@@ -44,25 +44,17 @@ def trace(
     An exception from the model is raised as it is, with the trace so far as `partial_log`.
     """
     __tracebackhide__ = True
-    if not callable(model):
-        raise UsageError(f"tl.trace takes a module or a function, not a {type(model).__name__}")
-    if isinstance(model, type) and issubclass(model, nn.Module):
-        raise UsageError(f"tl.trace takes a model, not its class; pass {model.__name__}(...)")
-    if not isinstance(input_kwargs, Mapping | None):
-        raise UsageError(f"input_kwargs is a dict, not a {type(input_kwargs).__name__}")
-    if twice := sorted(kwargs.keys() & (input_kwargs or {}).keys()):
-        raise UsageError(f"given both as a keyword and in input_kwargs: {', '.join(twice)}")
+    keywords = checked_call("trace", model, kwargs, input_kwargs)
     options = _checked(options)
-    loss_of = _loss_function(backward)
+    loss_of = loss_function(backward)
     target = model.func if isinstance(model, functools.partial) else model
-    owner = getattr(target, "__self__", target)
-    models = [owner] if isinstance(owner, nn.Module) else []
+    models = [] if (root := root_module(model)) is None else [root]
     name = getattr(target, "__name__", type(target).__name__).strip("<>")
     log = Trace(None)
     with torch.enable_grad() if loss_of else nullcontext():
         session = Session(models, name, save, intervene, options, gradients=loss_of is not None)
         try:
-            session.run(model, args, {**kwargs, **(input_kwargs or {})}, sys._getframe(), loss_of)
+            session.run(model, args, keywords, sys._getframe(), loss_of)
         except BaseException as error:
             for setting in kwargs.keys() & vars(options).keys():
                 error.add_note(
@@ -138,6 +130,30 @@ def _finish(
     return options.on_error == "return" and is_the_models
 
 
+def checked_call(
+    function: str, model: object, kwargs: dict[str, Any], input_kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Check what `tl.<function>` was given to call, and return all the keywords for the model."""
+    if not callable(model):
+        raise UsageError(
+            f"tl.{function} takes a module or a function, not a {type(model).__name__}"
+        )
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise UsageError(f"tl.{function} takes a model, not its class; pass {model.__name__}(...)")
+    if not isinstance(input_kwargs, Mapping | None):
+        raise UsageError(f"input_kwargs is a dict, not a {type(input_kwargs).__name__}")
+    if twice := sorted(kwargs.keys() & (input_kwargs or {}).keys()):
+        raise UsageError(f"given both as a keyword and in input_kwargs: {', '.join(twice)}")
+    return {**kwargs, **(input_kwargs or {})}
+
+
+def root_module(model: object) -> nn.Module | None:
+    """The module that is called, also through a method of it or a partial."""
+    target = model.func if isinstance(model, functools.partial) else model
+    owner = getattr(target, "__self__", target)
+    return owner if isinstance(owner, nn.Module) else None
+
+
 def _checked(options: CaptureOptions | None) -> CaptureOptions:
     if not isinstance(options, CaptureOptions | None):
         raise UsageError(
@@ -147,7 +163,7 @@ def _checked(options: CaptureOptions | None) -> CaptureOptions:
     return options or CaptureOptions()
 
 
-def _loss_function(backward: object) -> Callable[[Any], torch.Tensor] | None:
+def loss_function(backward: object) -> Callable[[Any], torch.Tensor] | None:
     if backward is None or backward is False:
         return None
     if not (backward is True or callable(backward)):

@@ -11,7 +11,7 @@ import torch
 
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 # These lead to the whole program, not to data that was handed over.
-_NOT_DATA = (type, ModuleType, FunctionType, MethodType, torch.nn.Module)
+NOT_DATA = (type, ModuleType, FunctionType, MethodType, torch.nn.Module)
 
 
 def find_tensors(value: object, path: str = "") -> list[tuple[str, torch.Tensor]]:
@@ -24,7 +24,7 @@ def find_tensors(value: object, path: str = "") -> list[tuple[str, torch.Tensor]
         path, value = stack.pop()
         if isinstance(value, torch.Tensor):
             found.append((path, value))
-        elif id(value) not in visited and not isinstance(value, _NOT_DATA):
+        elif id(value) not in visited and not isinstance(value, NOT_DATA):
             visited[id(value)] = value
             stack += reversed([(path + step, item) for step, item in _members(value)])
     return found

@@ -10,6 +10,7 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.analysis.verify import Proof
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
+from torchlens_nb.cards.costs import with_costs
 from torchlens_nb.cards.expressions import Keys, fitting
 from torchlens_nb.cards.numbers import counted, flop_count, shown
 from torchlens_nb.cards.proof import (
@@ -32,7 +33,7 @@ MESSAGE_LENGTH = 600
 def trace_sheet(keys: Keys) -> Sheet:
     recording = keys.recording
     table = summary_of(recording)
-    verdict = _verdict(keys)
+    verdict = with_costs(keys, _verdict(keys))
     blocks = list(verdict.blocks)
     if len(table.rows) > 1:
         rows = choose_rows(table, MODULE_ROWS)

@@ -3,7 +3,7 @@
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.graph.places import op_place
-from torchlens_nb.graph.schema import ROOT, Node, Overview, Place, Scope
+from torchlens_nb.graph.schema import MAX_TEXT, ROOT, MemoryColumn, Node, Overview, Place, Scope
 from torchlens_nb.graph.scopes import root_node, scope_of
 from torchlens_nb.records.recording import Recording
 
@@ -33,7 +33,18 @@ def overview_of(recording: Recording, selected: Place | None = None) -> Overview
         root_node(recording),
         scopes,
         selected,
+        _memory_columns(recording),
     )
+
+
+def _memory_columns(recording: Recording) -> list[MemoryColumn]:
+    document, columns = recording.document, []
+    memory = document.profile and document.profile.memory
+    for level in memory.levels if memory else ():
+        op = document.ops[level.op]
+        label, module = op.label[:MAX_TEXT], recording.module_of(op).address[-MAX_TEXT:]
+        columns.append(MemoryColumn(level.op, label, module, level.nbytes, level.backward))
+    return columns
 
 
 def _opened(

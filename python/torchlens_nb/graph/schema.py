@@ -87,7 +87,17 @@ class Place(Struct):
     stop: int
 
 
-class Overview(Struct):
+class MemoryColumn(Struct, omit_defaults=True):
+    """A `MemoryLevel` of a profile, with the names of its op."""
+
+    op: int
+    label: str
+    module: str
+    nbytes: int
+    backward: bool = False
+
+
+class Overview(Struct, omit_defaults=True):
     """The first picture: the scopes that start open, outermost first."""
 
     name: str
@@ -98,6 +108,7 @@ class Overview(Struct):
     root: Node
     scopes: list[Scope]
     selected: Place | None
+    memory: list[MemoryColumn] = []
 
 
 class Details(Struct, omit_defaults=True):

@@ -3,12 +3,13 @@
 from math import prod
 from typing import TYPE_CHECKING
 
-from torchlens_nb.analysis.summary import ops_inside, params_inside
+from torchlens_nb.analysis.summary import ops_inside, params_inside, total_inside
 from torchlens_nb.cards.blocks import Sheet
 from torchlens_nb.cards.records import module_sheet
 from torchlens_nb.handles.base import Handle, keys_of
 from torchlens_nb.handles.op import Op
 from torchlens_nb.handles.param import Param
+from torchlens_nb.records.metrics import BACKWARD_SECONDS, SAVED_FOR_BACKWARD, SECONDS
 
 if TYPE_CHECKING:
     from torchlens_nb.handles.trace import Trace
@@ -57,6 +58,20 @@ class Module(Handle):
     @property
     def num_params(self) -> int:
         return sum(prod(param.shape) for param in self.params)
+
+    @property
+    def seconds(self) -> float | None:
+        """From `tl.profile`, like the next two: over all its calls and all that ran inside them."""
+        return total_inside(self.recording, self.index, SECONDS)
+
+    @property
+    def backward_seconds(self) -> float | None:
+        return total_inside(self.recording, self.index, BACKWARD_SECONDS)
+
+    @property
+    def saved_for_backward_bytes(self) -> int | None:
+        total = total_inside(self.recording, self.index, SAVED_FOR_BACKWARD)
+        return None if total is None else int(total)
 
     def _sheet(self, root: str | None) -> Sheet:
         return module_sheet(keys_of(self.trace, root), self.index)

@@ -93,6 +93,20 @@ class Op(Handle):
         return tuple(found for found in self._stored() if found.kind != "parameter")
 
     @property
+    def seconds(self) -> float | None:
+        """From `tl.profile`, like the next two. They are None in any other trace."""
+        return self.record.seconds
+
+    @property
+    def backward_seconds(self) -> float | None:
+        return self.record.backward_seconds
+
+    @property
+    def saved_for_backward_bytes(self) -> int | None:
+        """Memory that several ops save counts at the first."""
+        return self.record.saved_for_backward_bytes
+
+    @property
     def has_saved_activation(self) -> bool:
         return self.recording.slot("op", self.index).missing is None
 

@@ -18,6 +18,7 @@ from torchlens_nb.handles.findings import Health, Summary, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
+from torchlens_nb.handles.peak import Peak
 from torchlens_nb.handles.views import ByAddress, Listing
 from torchlens_nb.records.errors import KeyLookupError, UsageError
 from torchlens_nb.records.notes import Notes
@@ -128,6 +129,31 @@ class Trace(Shown):
     def flops(self) -> int:
         """A multiply-add counts 2. `summary()` lists the ops that have no formula."""
         return sum(op.flops or 0 for op in self.recording.document.ops)
+
+    @property
+    def seconds(self) -> float | None:
+        """From `tl.profile`, like the next four. They are None in any other trace."""
+        return Module(self, 0).seconds
+
+    @property
+    def backward_seconds(self) -> float | None:
+        return Module(self, 0).backward_seconds
+
+    @property
+    def saved_for_backward_bytes(self) -> int | None:
+        """What autograd holds after the forward pass, but for weights. Memory counts once."""
+        return Module(self, 0).saved_for_backward_bytes
+
+    @property
+    def peak(self) -> Peak | None:
+        """Where the run held the most memory, and what it held."""
+        profile = self.recording.document.profile
+        return Peak(self, profile.memory) if profile and profile.memory else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most that the run held at once, beyond what was there before it."""
+        return peak.nbytes if (peak := self.peak) else None
 
     @property
     def failed_op(self) -> Op | None:

@@ -17,6 +17,8 @@ Shape = tuple[int, ...]
 Outcome = Literal["complete", "partial", "failed"]
 OpKind = Literal["op", "input", "output", "opaque", "failed"]
 ParamKind = Literal["parameter", "buffer", "constant"]
+# Made by the forward pass, and maybe saved for backward; or made by the backward pass.
+HeldAs = Literal["forward", "saved", "backward", "gradient"]
 Check = Literal["finite", "nonfinite", "not_float", "unchecked"]
 
 
@@ -250,6 +252,46 @@ class Backward(Struct, omit_defaults=True):
     seeds: tuple[int, ...] = ()
 
 
+class MemoryLevel(Struct, frozen=True, gc=False, omit_defaults=True):
+    """The bytes held at an op, or in its backward pass, beyond what was there before the run."""
+
+    op: int
+    nbytes: int
+    backward: bool = False
+
+
+class Held(Struct, frozen=True, gc=False):
+    """The tensors that one op made and that were alive at the peak."""
+
+    op: int
+    held_as: HeldAs
+    nbytes: int
+    tensors: int
+
+
+class Memory(Struct):
+    """What a profiled run held. There is no peak when it allocated nothing."""
+
+    peak: MemoryLevel | None
+    held: tuple[Held, ...]
+    # In the order of the run. Of a long run, each is the highest of several.
+    levels: tuple[MemoryLevel, ...]
+    # All the parameters' gradients that it made, whether or not they were alive at the peak.
+    gradient_bytes: int
+
+
+class Profile(Struct, omit_defaults=True):
+    """What `tl.profile` measured of the run as a whole, on one device."""
+
+    device: str
+    # The seconds of each timed run.
+    forward_runs: tuple[float, ...] = ()
+    backward_runs: tuple[float, ...] = ()
+    # The median time of both passes with nothing observing them.
+    plain_seconds: float | None = None
+    memory: Memory | None = None
+
+
 class Document(Struct, omit_defaults=True):
     """One execution path of one model."""
 
@@ -267,6 +309,7 @@ class Document(Struct, omit_defaults=True):
     backward: Backward | None = None
     # A `record` block has no return value, so any value it leaves unused may be a result.
     open_ended: bool = False
+    profile: Profile | None = None
     # The ops whose literal arguments may hold a number that Python read out of a tensor. None
     # when the capture did not look for them.
     quoting_ops: tuple[int, ...] | None = None

@@ -36,6 +36,8 @@ try:
     _pop_function_mode = torch._C._pop_torch_function_stack
     _push_function_mode = torch._C._push_on_torch_function_stack
     _current_backward_pass = torch._C._current_graph_task_id
+    next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+    without_function_modes = torch._C.DisableTorchFunction
     _DisableAutocast = torch._C._DisableAutocast
     _DisableSubclassFunctions = torch._C.DisableTorchFunctionSubclass
     _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -110,6 +112,24 @@ def without_override_check(func: FunctionType) -> Callable[..., Any]:
 
 def is_in_backward_pass() -> bool:
     return _current_backward_pass() != -1
+
+
+def number_of_node(node: torch.autograd.graph.Node) -> int:
+    """Each thread numbers the autograd nodes that it makes, counting up."""
+    number: int = node._sequence_nr()
+    return number
+
+
+def fused_cpu_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    is_causal: bool,
+    mask: torch.Tensor | None,
+) -> torch.Tensor:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    result: torch.Tensor = kernel(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
+    return result
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

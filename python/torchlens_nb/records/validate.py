@@ -71,6 +71,9 @@ def check_document(document: Document, max_levels: int | None = None) -> None:
     check_refs(
         "the backward pass", "op", document.backward.seeds if document.backward else [], len(ops)
     )
+    if memory := document.profile and document.profile.memory:
+        parts = [part.op for part in (memory.peak, *memory.held, *memory.levels) if part]
+        check_refs("the profile", "op", parts, len(ops))
 
 
 def _check_op(document: Document, op: OpRecord) -> None:

@@ -22,6 +22,7 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
 from torchlens_nb.cards.blocks import clip
+from torchlens_nb.cards.costs import costs_card
 from torchlens_nb.export.files import PathLike, write_text
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.page import json_script, render_page, template
@@ -102,6 +103,7 @@ def write_report(
         notices=notices,
         ranks=ranks,
         table=table,
+        costs=Markup(costs_card(public) if document.profile else ""),
         svg=Markup(picture.svg if picture.facts.status != "omitted" else ""),
         fault=picture.fault,
         modules=modules,
