@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         SpillError,
         TorchLensError,
         TorchLensWarning,
+        TorchVersionError,
         UsageError,
         ValueUnavailableError,
     )
@@ -52,7 +53,7 @@ _HOMES = {
     "handles.param": "Param",
     "handles.trace": "Trace",
     "records.errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
-    "UsageError ValueUnavailableError",
+    "TorchVersionError UsageError ValueUnavailableError",
     "records.selectors": "Selector func in_module label module where",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
@@ -70,6 +71,7 @@ __all__ = [
     "Summary",
     "TorchLensError",
     "TorchLensWarning",
+    "TorchVersionError",
     "Trace",
     "UsageError",
     "ValueUnavailableError",

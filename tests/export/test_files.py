@@ -1,8 +1,13 @@
 import os
 import stat
+import subprocess
+from pathlib import Path
 
 import pytest
+import torch
 
+import torchlens_nb as tl
+from torchlens_nb.export import files
 from torchlens_nb.export.files import FileAccessError, atomic, write_text
 from torchlens_nb.records.errors import UsageError
 
@@ -45,3 +50,35 @@ def test_what_is_not_a_file_is_not_replaced(tmp_path):
         write_text(tmp_path, "")
     with pytest.raises(UsageError, match="not a NoneType"):
         write_text(None, "")
+
+
+def test_the_draft_of_a_killed_save_goes_with_the_next_save(tmp_path):
+    drafts = []
+    for _ in range(3):
+        with files.atomic(tmp_path / "first") as draft:
+            drafts.append(draft)
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    killed = drafts[0].with_name(drafts[0].name.replace(f"-{os.getpid()}-", f"-{ended.pid}-"))
+    running, old, foreign = drafts[1], drafts[2], tmp_path / ".download.part"
+    for path in (killed, running, old, foreign):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    files.write_text(tmp_path / "second", "")
+    assert set(tmp_path.glob(".*")) == {running, foreign}
+
+
+def test_a_file_that_windows_will_not_replace_stays_whole(tmp_path, monkeypatch):
+    path = tmp_path / "run.tl"
+    tl.trace(torch.neg, torch.ones(2)).save(path)
+    loaded = tl.load(path)
+
+    def refuse(source, target):
+        raise PermissionError(13, "Access is denied")
+
+    monkeypatch.setattr(Path, "replace", refuse)
+    with pytest.raises(tl.TorchLensError, match="loaded from it; save under another name"):
+        loaded.save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert loaded["neg_1"].out.tolist() == tl.load(path)["neg_1"].out.tolist() == [-1, -1]

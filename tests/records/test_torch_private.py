@@ -1,6 +1,7 @@
 """What we rely on in each piece of torch's private API. A new torch release fails here first."""
 
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,9 +18,68 @@ from torchlens_nb.records import torch_private as private
 
 def test_every_name_is_tested_here():
     source, tests = Path(private.__file__).read_text(), Path(__file__).read_text()
-    names = re.findall(r"^(?:def |class )?(\w+)[(:]", source, flags=re.M)
+    names = re.findall(r"^(?:def |class |    (?=\w+: Callable))?(\w+)[(:]", source, flags=re.M)
+    names = [name for name in names if name not in ("try", "except") and name[0] != "_"]
     assert len(names) > 20
     assert [name for name in names if f"private.{name}" not in tests] == []
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("torch.__version__ = type(torch.__version__)('2.5.1')", "this is torch 2.5.1"),
+        ("del torch._C._storage_id", f"torch {torch.__version__} lacks"),
+    ],
+)
+def test_a_torch_that_cannot_work_is_named(change, named):
+    script = f"import torch, torchlens_nb as tl; {change}; tl.trace"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert re.search(f"TorchVersionError: .*{re.escape(named)}", error.splitlines()[-1])
+
+
+def test_modes_and_hooks_are_removed_wherever_they_are():
+    first, second = torch.overrides.BaseTorchFunctionMode(), torch.device("meta")
+    with private.function_mode_installed(first):
+        second.__enter__()
+    assert torch.ones(1).is_meta
+    second.__exit__(None, None, None)
+    with private.dispatch_mode_installed(private.DispatchMode()):
+        assert private.count_dispatch_modes() == 1
+    seen = []
+    with private.forward_hook_installed(lambda module, args, kwargs, output: seen.append(kwargs)):
+        nn.Identity()(input=3)
+    assert seen == [{"input": 3}]
+    assert not nn.modules.module._has_any_global_hook()
+    assert torch._C._len_torch_function_stack() == private.count_dispatch_modes() == 0
+
+
+def test_a_python_function_of_torch_can_be_seen_into():
+    seen = []
+
+    class Opening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            if func is not nn.functional.multi_head_attention_forward:
+                return func(*args, **kwargs or {})
+            with self:
+                return private.without_override_check(func)(*args, **kwargs)
+
+    attention, x = nn.MultiheadAttention(2, 1), torch.ones(3, 2)
+    with Opening():
+        attention(x, x, x)
+    assert "softmax" in seen
+
+
+def test_a_backward_pass_is_noticed():
+    x, seen = torch.ones((), requires_grad=True), [private.is_in_backward_pass()]
+    x.register_hook(lambda grad: seen.append(private.is_in_backward_pass()))
+    x.exp().backward()
+    assert seen == [False, True]
+
+
+def test_offloading_is_noticed():
+    offloaded = pytest.importorskip("accelerate").cpu_offload(nn.Linear(1, 1))
+    assert (private.is_offloaded(offloaded), private.is_offloaded(nn.ReLU())) == (True, False)
 
 
 def test_autocast_and_transforms_are_noticed():
@@ -123,6 +183,12 @@ def test_the_compiler_is_recognised():
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     assert private.compiler_is_loaded()
     assert private.is_compiler_entry(compiled.__code__)
+    module = nn.ReLU()
+    assert not private.is_compiled_in_place(module)
+    module.compile(backend="eager")
+    assert private.is_compiled_in_place(module)
+    with private.force_eager():
+        assert torch.compile(lambda x: x + 2, backend=lambda graph, inputs: 1 / 0)(torch.ones(1))
     assert private.is_higher_order(torch.ops.higher_order.cond)
     assert not private.is_higher_order(torch.ops.aten.add)
 

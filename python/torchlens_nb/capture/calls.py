@@ -15,7 +15,7 @@ from torchlens_nb.capture.kernels import KernelListener
 from torchlens_nb.capture.observer import Args, Call, Kwargs, Listener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import TORCH_FOLDER, Location
-from torchlens_nb.capture.tensors import is_out_of_memory, name_of
+from torchlens_nb.capture.tensors import is_causal_bias, is_out_of_memory, name_of
 from torchlens_nb.capture.wrappers import WrapperWork
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import OpRecord
@@ -280,6 +280,7 @@ def _overrides(types: tuple[type, ...]) -> bool:
     return types != (torch.Tensor,) and any(
         "__torch_function__" in vars(base)
         for kind in types
+        if not is_causal_bias(kind)
         for base in kind.__mro__
         if base is not nn.Parameter and base not in torch.Tensor.__mro__
     )

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torchlens_nb.capture.tensors import is_causal_bias
+
 _SCALARS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 # These lead to the whole program, not to data that was handed over.
 NOT_DATA = (type, ModuleType, FunctionType, MethodType, torch.nn.Module)
@@ -23,7 +25,8 @@ def find_tensors(value: object, path: str = "") -> list[tuple[str, torch.Tensor]
     while stack:
         path, value = stack.pop()
         if isinstance(value, torch.Tensor):
-            found.append((path, value))
+            if not is_causal_bias(type(value)):
+                found.append((path, value))
         elif id(value) not in visited and not isinstance(value, NOT_DATA):
             visited[id(value)] = value
             stack += reversed([(path + step, item) for step, item in _members(value)])

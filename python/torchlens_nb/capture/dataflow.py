@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchlens_nb.capture.invoke import extent, substitute
-from torchlens_nb.capture.tensors import ORDINARY, geometry_of, value_of
+from torchlens_nb.capture.tensors import ORDINARY, geometry_of, is_causal_bias, value_of
 from torchlens_nb.records.recording import Invocation, Operand
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
 
@@ -150,6 +150,10 @@ class Dataflow:
             and _SCALARS.issuperset(map(type, value))
         ):
             found.records.append(Arg(name, None, None, repr(value)))
+            return value
+        if is_causal_bias(kind):
+            text = f"causal_{value.variant.name.lower()}({value.seq_len_q}, {value.seq_len_kv})"
+            found.records.append(Arg(name, None, None, text))
             return value
         if isinstance(value, torch.Tensor):
             return self._add_tensor(found, name, value)

@@ -7,6 +7,7 @@ mode and puts it back, that would break every later torch call in the process.
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -39,15 +40,11 @@ class Interrupts:
     def guard(self, work: Work) -> None:
         if not _on_main_thread():
             return
-        self._guarded.append(work)
         current = signal.getsignal(signal.SIGINT)
-        if callable(current) and len(self._guarded) == 1 and current != self._handle:
+        if callable(current) and current != self._handle and not self._guarded:
             self._previous = current
-            try:
-                signal.signal(signal.SIGINT, self._handle)
-            except BaseException:
-                self._guarded.clear()
-                raise
+            signal.signal(signal.SIGINT, self._handle)
+        self._guarded.append(work)
 
     def release(self, work: Work) -> None:
         self._guarded = [other for other in self._guarded if other is not work]
@@ -99,10 +96,14 @@ def _on_main_thread() -> bool:
 
 
 def _is_delicate(frame: FrameType | None) -> bool:
-    """Whether the frame is ours, or one in which torch switches modes."""
-    while frame is not None and frame.f_code.co_filename == contextlib.__file__:
+    """Whether the frame works for us, or for the code in which torch switches modes."""
+    while frame is not None and _is_standard_library(frame):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith((_OURS, _MODE_SWITCHING))
+
+
+def _is_standard_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
 
 
 interrupts = Interrupts()

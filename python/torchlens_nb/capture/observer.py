@@ -23,6 +23,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from torchlens_nb.capture import process
+from torchlens_nb.capture.constructors import CONSTRUCTOR_KERNELS, as_constructed
 from torchlens_nb.capture.functions import Function, Role, describe
 from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.records.torch_private import (
@@ -161,7 +162,8 @@ class Observer:
             undo.callback(part.disconnect)
         if modules.is_needed():
             undo.enter_context(process.no_warning_of_global_hooks)
-            undo.enter_context(register_module_forward_pre_hook(modules.before))
+            before: Callable[..., Any] = modules.before
+            undo.enter_context(register_module_forward_pre_hook(before))
             undo.enter_context(forward_hook_installed(modules.after))
         if kernels.is_needed():
             undo.enter_context(dispatch_mode_installed(kernels))
@@ -300,6 +302,8 @@ class _KernelMode(_Source, DispatchMode):
             call = Call(func, describe(func), args, kwargs, types, sys._getframe(1))
             self.tell("kernel_starting", call)
             returned = func(*args, **kwargs)
+            if call.function.name in CONSTRUCTOR_KERNELS:
+                returned = as_constructed(returned, call.frame)
             self.tell("kernel_returned", call, returned)
             return returned
         finally:

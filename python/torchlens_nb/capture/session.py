@@ -3,7 +3,7 @@
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -100,6 +100,8 @@ class Session:
             self._listeners, eager=True, many_objects=True, on_error=self._note_own_error
         )
 
+        # Until `finish`, hooks are on the model's weights even when the observer has stopped.
+        self._unfinished = SimpleNamespace(paused=False)
         self._grad_mode = _grad_mode()
         self._track_inputs = options.track_inputs
         # What the user can still reach when the run is over.
@@ -133,6 +135,7 @@ class Session:
     def start(self, frame: FrameType) -> None:
         """Observe what runs below `frame` on this thread."""
         self.recorder.stack[0].frame = frame
+        interrupts.guard(self._unfinished)
         self._observer.start()
         _capturing.active = True
 
@@ -209,6 +212,7 @@ class Session:
         Call it under `interrupts.deferred()`, so that hooks and state are always put back.
         """
         self._stop()
+        interrupts.release(self._unfinished)
         recorder, values = self.recorder, self._values
         if isinstance(error, SpillError):
             values.store.stop_spilling()

@@ -72,6 +72,11 @@ def describe_value(record: OpRecord | ParamRecord, value: torch.Tensor) -> int |
     return None
 
 
+def is_causal_bias(kind: type) -> bool:
+    """Such a tensor only names a mask, and its memory is uninitialised. Importing it is slow."""
+    return kind.__name__ == "CausalBias" and kind.__module__ == "torch.nn.attention.bias"
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """On the CPU, torch raises a plain RuntimeError that names its allocator."""
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -76,11 +76,13 @@ class InputTracking(Listener):
         if self.anchor is None or not _ABOUT_AUTOGRAD.search(str(error)):
             return None
         operands = results_of((call.args, tuple(call.kwargs.values())), ())
+        spoiled = {id(t): t for t in operands if self.given_up and not _has_usable_node(t)}
+        operands = [tensor for tensor in operands if id(tensor) not in spoiled]
         nodes = [tensor.grad_fn for tensor in operands if tensor.grad_fn is not None]
         if call.function.role is Role.REQUIRE_GRAD:
             self._asked_for.difference_update(nodes)
         added = self.added_nodes(nodes)
-        originals = {id(tensor): tensor for tensor in operands if tensor.grad_fn in added}
+        originals = {id(t): t for t in operands if t.grad_fn in added} | spoiled
         if not originals:
             return None
         if call.function.role is Role.REQUIRE_GRAD:
@@ -93,7 +95,16 @@ class InputTracking(Listener):
         given = (call.args, call.kwargs)
         args, kwargs = substitute(given, lambda t: detached.get(id(t), t), torch.Tensor)
         returned = call.func(*args, **kwargs)
-        self.given_up = f"autograd cannot follow them through {call.function.name}"
+        self.given_up = self.given_up or f"autograd cannot follow them through {call.function.name}"
         # An in-place call hands back the tensor that it was given.
         back = {id(alias): originals[key] for key, alias in detached.items()}
         return substitute(returned, lambda t: back.get(id(t), t), torch.Tensor)
+
+
+def _has_usable_node(tensor: torch.Tensor) -> bool:
+    """Autograd refuses one result of `split` or `chunk` once we have let it be overwritten."""
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return False
+    return True

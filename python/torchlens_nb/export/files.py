@@ -1,13 +1,18 @@
 """Where output goes. A reader sees the old file or the whole new one, never a part of it."""
 
 import os
+import platform
+import re
 import secrets
 import shutil
+import time
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 from torch import distributed
 from tqdm import tqdm
 
@@ -15,6 +20,10 @@ from torchlens_nb.records.errors import TorchLensError, UsageError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
+
+_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_DRAFT = re.compile(r"\.torchlens-nb-(?P<host>\w{8})-(?P<process>\d{1,9})-\w{8}\.part")
+_ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class FileAccessError(TorchLensError, OSError):
@@ -41,21 +50,39 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yields an empty file beside `path`, which takes its place if the block succeeds."""
     # Following links keeps a link such as latest.html a link.
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{secrets.token_hex(8)}.part"
+    draft = target.parent / f".torchlens-nb-{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.part"
     try:
         if target.exists() and not target.is_file():
             raise OSError("it is a directory" if target.is_dir() else "it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(target.parent)
         draft.touch(exist_ok=False)
         if target.exists():
             shutil.copymode(target, draft)
         yield draft
-        draft.replace(target)
+        try:
+            draft.replace(target)
+        except PermissionError as error:
+            raise OSError(
+                "it cannot be replaced and is unchanged. Windows refuses that while the file is "
+                "open, as it is for a trace that was loaded from it; save under another name"
+            ) from error
     except OSError as error:
         raise FileAccessError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed while it saves leaves its draft behind."""
+    for draft in folder.glob(".*.part"):
+        with suppress(OSError):
+            if found := _DRAFT.fullmatch(draft.name):
+                ended = found["host"] == _HOST and not psutil.pid_exists(int(found["process"]))
+                # Of a process on another machine, we know only when it last wrote.
+                if ended or time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    draft.unlink()
 
 
 def write_text(path: PathLike, text: str, rank: int | None = None) -> Path:

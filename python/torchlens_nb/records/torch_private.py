@@ -12,9 +12,10 @@ from torch import nn
 
 from torchlens_nb.records.errors import TorchVersionError
 
-OLDEST_TORCH = (2, 6)
+OLDEST_TORCH = "2.6.0.dev0"
 COMPILER = "torch._dynamo"
 
+# torch's version is a string that compares as a version.
 if torch.__version__ < OLDEST_TORCH:
     raise TorchVersionError(
         f"torchlens-nb needs torch 2.6 or later, and this is torch {torch.__version__}"

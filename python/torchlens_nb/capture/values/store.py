@@ -1,6 +1,6 @@
 """Keeps values within the save budget, and copies one only when it is about to be written."""
 
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 
@@ -49,7 +49,7 @@ class ValueStore:
     def copy(self, value: _Copyable) -> _Copyable | None:
         """None when the copy does not fit in memory, which must not end the user's run."""
         try:
-            return cast(_Copyable, value.clone())
+            return value.clone()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
