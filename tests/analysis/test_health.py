@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.capture.helpers import Net
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.capture.check import finite
+from torchlens_nb.capture.check import finite, origins, reach
 
 NAN, INF = math.nan, math.inf
 X = torch.tensor([[-1.0, 0.0, 2.0], [3.0, 4.0, -5.0], [1.0, 1.0, 1.0]])
@@ -17,6 +17,11 @@ FUTURE = torch.ones(3, 3, dtype=torch.bool).triu(1)
 
 def masked(x):
     return x.masked_fill(FUTURE, -INF)
+
+
+def attend(*operands):
+    """On short rows, the fused CPU kernel gives finite results for a NaN in the query or key."""
+    return F.scaled_dot_product_attention(*(each[None, None].contiguous() for each in operands))
 
 
 def garbage():
@@ -60,6 +65,11 @@ HEALTHY = {
     "cast and dropped": lambda x: torch.where(x > 0, x.log().long().clamp(max=2) + 1, x.long()),
     "never used": lambda x: [x.sqrt(), x + 1][1],
     "uninitialised, then filled": lambda x: filled(3, x),
+    "ignored by the loss": lambda x: F.cross_entropy(x.sqrt(), torch.tensor([-100, -100, 1])),
+    "skipped by a stride": lambda x: F.avg_pool1d(x.flip(1)[:1].sqrt(), 2, 3),
+    "garbage times beta zero": lambda x: torch.addmm(garbage(), x, x, beta=0),
+    "garbage drawn over": lambda x: garbage().normal_(),
+    "fmax": lambda x: x.sqrt().fmax(x),
     "large but finite": lambda x: (x.abs() * 12000).half(),
 }
 FAULTY = {
@@ -80,6 +90,17 @@ FAULTY = {
     "read into Python": (lambda x: x.sqrt().sum().item(), "sqrt_1"),
     "written into uninitialised memory": (lambda x: filled(3, x.sqrt()), "sqrt_1"),
     "uninitialised and used": (lambda x: filled(2, x) + 1, "empty_1"),
+    "query of fused attention": (lambda x: attend(x.sqrt(), x, x), "sqrt_1"),
+    "key of fused attention": (lambda x: attend(x, x.sqrt(), x), "sqrt_1"),
+    "the only key": (lambda x: attend(x, x[:1].sqrt(), x[:1]), "sqrt_1"),
+    "infinite key": (lambda x: attend(x, (x * 30).exp(), x), "exp_1"),
+    "lost in sign": (lambda x: x.sqrt().sign(), "sqrt_1"),
+    "lost in a step": (lambda x: x.sqrt().heaviside(x), "sqrt_1"),
+    "lost in quantization": (
+        lambda x: torch.fake_quantize_per_tensor_affine(x.sqrt(), 0.1, 0, -128, 127),
+        "sqrt_1",
+    ),
+    "among many origins": (lambda x: sum((x - i).sqrt() for i in range(20)), "sqrt_1"),
     "in place": (lambda x: (x + 0).sqrt_().add_(1), "sqrt_1"),
 }
 
@@ -135,7 +156,7 @@ def test_a_bad_weight_is_named_even_after_its_repair(wrap, reading):
 def test_the_bad_row_that_was_read_is_the_one_named():
     table = nn.Embedding(5, 2)
     table.weight.data[[1, 3], 1] = NAN
-    assert tl.trace(table, torch.tensor([0, 2])).health.ok
+    assert "parameter weight[1, 1] is nan" in str(tl.trace(table, torch.tensor([0, 2])).health)
     log = tl.trace(table, torch.tensor([0, 3]))
     assert str(log.health).splitlines()[0].endswith("parameter weight[3, 1] is nan")
 
@@ -208,3 +229,34 @@ def test_a_block_in_which_nothing_ran_has_no_verdict():
     with tl.record() as log:
         pass
     assert log.health.ok is None
+
+
+def test_the_op_that_hides_a_fault_is_named():
+    log = tl.trace(lambda x: x.sqrt().sign(), X)
+    assert log.output.isfinite().all()
+    assert "sign_1_2 (test_health.py" in str(log.health).splitlines()[-1]
+
+
+def test_many_origins_are_all_harmful_and_cost_a_bounded_record():
+    log = tl.trace(lambda x: sum(x.log() + x.sqrt() for _ in range(30)), X)
+    assert not log.health.quiet
+    ops = log.recording.document.ops
+    assert max(len(op.nonfinite.origins) for op in ops if op.nonfinite) == origins.MAX_ORIGINS + 1
+
+
+def test_a_model_that_is_all_nan_is_followed_without_replays(monkeypatch):
+    replays = []
+    monkeypatch.setattr(reach, "invoke", lambda *given: replays.append(given))
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(40)))
+    for weight in model.parameters():
+        weight.data.fill_(NAN)
+    log = tl.trace(model, X)
+    assert "parameter 0.weight[0, 0] is nan" in str(log.health)
+    assert "(shown 6 of 79)" in str(log.health)
+    assert len(replays) <= 1
+    assert {op.nonfinite.origins for op in log.recording.document.ops[1:]} == {(1,)}
+
+
+def test_health_is_not_claimed_for_what_was_not_checked():
+    log = tl.trace(lambda x: [x.to("meta") + 1, x + 1][1], X)
+    assert str(log.health).endswith("in what was checked, which leaves out 2 floating ops")

@@ -1,14 +1,14 @@
 """The last step of a capture with gradients: what the hooks could not see.
 
-It adds up the few adjoints that autograd never holds as one tensor, and finds the op whose
-derivative made a non-finite gradient. Both need replay, so both are done once, here, and written
-into the document, where files find them.
+It adds up the few adjoints that autograd never holds as one tensor, finds the op whose derivative
+made a non-finite gradient, and finds the write that made a backward pass fail. All need replay, so
+they are done once, here, and written into the document, where files find them.
 """
 
 from bisect import bisect_right
 from contextlib import suppress
 
-import torch
+from msgspec.structs import replace
 
 from torchlens_nb.analysis.contributions import (
     CHECKPOINT,
@@ -24,6 +24,9 @@ from torchlens_nb.analysis.contributions import (
     uses_of,
 )
 from torchlens_nb.analysis.gradients import spoiled_leaves
+from torchlens_nb.analysis.harm import UNSCALE
+from torchlens_nb.analysis.overwritten import find_overwrite
+from torchlens_nb.analysis.replay import remember_weights
 from torchlens_nb.capture.gradients import Keep, as_gradient, measure
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
@@ -40,14 +43,22 @@ _CANNOT_REPLAY = (ValueUnavailableError, RuntimeError)
 
 
 def complete(recording: Recording, keep: Keep) -> None:
-    if recording.document.backward is None:
+    document = recording.document
+    if document.backward is None:
         return
-    ops = recording.document.ops
+    remember_weights(recording)
+    if failure := document.failure:
+        document.failure = replace(failure, overwrite=find_overwrite(recording, failure))
+    ops = document.ops
     unseen = _written_views(recording) | _handed_on(recording) | _checkpointed(recording)
     for index in sorted(unseen, reverse=True):
         _add_up(recording, ops[index], keep)
     _check_checkpoints(recording, unseen)
     _blame(recording)
+    if any(op.nonfinite and op.func == UNSCALE for op in ops):
+        for op in ops:
+            if op.grad and op.grad.began_here:
+                op.grad.singular = _fails_at_any_scale(recording, op)
     for op in ops:
         if op.kind == "output":
             source = quantity_of(op.args[0])
@@ -148,7 +159,7 @@ def _check_checkpoints(recording: Recording, derived: set[int]) -> None:
     for index in sorted({parent for op in inside for parent in op.parents} - derived):
         with suppress(*_CANNOT_REPLAY):
             quantity = Quantity("op", index)
-            grad = quantity.adjoint(recording)
+            grad = quantity.adjoint(recording).to_dense()
             total = sum(part.value for part in contributions_to(recording, quantity))
             if (total - grad).norm() > 0.05 * grad.norm():
                 text = (
@@ -204,12 +215,31 @@ def _culprits(recording: Recording, quantity: Quantity) -> set[int]:
     return suspects
 
 
+def _fails_at_any_scale(recording: Recording, op: OpRecord) -> bool:
+    """Whether the op's derivative is not finite in itself, so that no loss scale would help."""
+    ops = recording.document.ops
+    if any(found.origins for parent in op.parents if (found := ops[parent].nonfinite)):
+        return True
+    if op.grad is None or op.grad.nonfinite:
+        return False
+    try:
+        flows = [
+            pull_back(recording, quantity_of(arg), Use(op.index, position), scale=0)
+            for position, arg in enumerate(op.args)
+            if arg.is_tensor and quantity_of(arg).record(recording).requires_grad
+        ]
+    except _CANNOT_REPLAY:
+        # Without values: a modest gradient does not overflow a dtype that has float32's range.
+        return (op.grad.norm or 0) < 1e19 and op.func in SINGULAR and op.dtype != "float16"
+    return any(flow is not None and not flow.isfinite().all() for flow in flows)
+
+
 def _spoils(recording: Recording, quantity: Quantity, use: Use) -> bool | None:
     try:
         flow = pull_back(recording, quantity, use)
     except _CANNOT_REPLAY:
         return None
-    return flow is not None and not torch.isfinite(flow.to_dense()).all()
+    return flow is not None and not flow.isfinite().all()
 
 
 def _is_finite(grad: Gradient | None) -> bool:

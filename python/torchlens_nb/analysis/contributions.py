@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from torchlens_nb.analysis.replay import operand_value, replay
+from torchlens_nb.analysis.replay import check_replayed, operand_value, replay
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, ParamRecord
@@ -79,10 +79,10 @@ def contributions_to(recording: Recording, quantity: Quantity) -> list[Contribut
     else:
         dtype = getattr(torch, record.dtype)
         rest = torch.zeros((), dtype=dtype).expand(record.shape or ())
-    zero = rest.new_zeros(()).expand(rest.shape)
+    zero = torch.zeros((), dtype=rest.dtype, device=rest.device).expand(rest.shape)
     flows = {use: pull_back(recording, quantity, use) for _, use, kind in parts if kind == "flow"}
     if any(kind in ("seed", "custom") for _, _, kind in parts):
-        rest = rest - sum(flow.to(rest.device) for flow in flows.values() if flow is not None)
+        rest = rest.to_dense() - sum(f.to(rest.device) for f in flows.values() if f is not None)
     found = []
     for label, use, kind in parts:
         value = flows.get(use)
@@ -136,24 +136,34 @@ def hands_on(recording: Recording, op: OpRecord) -> int | None:
     return op.mutates if hidden else None
 
 
-def pull_back(recording: Recording, quantity: Quantity, use: Use) -> torch.Tensor | None:
-    """The consumer's adjoint times its derivative; None if it has none for this operand."""
+def pull_back(
+    recording: Recording, quantity: Quantity, use: Use, scale: float = 1
+) -> torch.Tensor | None:
+    """`scale` times the consumer's adjoint times its derivative, as a dense tensor.
+
+    None if it has no derivative for this operand.
+    """
     consumer = recording.document.ops[use.consumer]
     if is_custom(consumer):
         raise ValueUnavailableError(f"the backward of {consumer.label} cannot be replayed")
     arg = consumer.args[use.operand]
-    grad: torch.Tensor | None = Quantity("op", use.consumer).adjoint(recording)
+    adjoint = Quantity("op", use.consumer).adjoint(recording)
+    adjoint = adjoint if scale == 1 else adjoint * scale
     if (same := hands_on(recording, consumer)) is not None:
-        grad = grad if same == use.operand else None
+        grad = adjoint if same == use.operand else None
     else:
         with torch.inference_mode(False), torch.enable_grad():
             operand = operand_value(recording, arg).detach().requires_grad_()
             result = replay(recording, consumer, {use.operand: operand})
             if not result.requires_grad:
                 return None
-            assert grad is not None
-            [grad] = torch.autograd.grad(result, operand, grad.to(result.device), allow_unused=True)
-    return _share(grad, arg, quantity) if grad is not None and arg.writes else grad
+            check_replayed(recording, consumer, result)
+            [grad] = torch.autograd.grad(
+                result, operand, adjoint.to(result.device), allow_unused=True
+            )
+    if grad is None:
+        return None
+    return _share(grad.to_dense(), arg, quantity) if arg.writes else grad.to_dense()
 
 
 def _share(grad: torch.Tensor, arg: Arg, quantity: Quantity) -> torch.Tensor:

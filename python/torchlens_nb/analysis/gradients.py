@@ -6,12 +6,11 @@ the way, as `relu` drops that of a `sqrt` after it, is only mentioned.
 
 from dataclasses import dataclass
 
-from torchlens_nb.analysis import health
 from torchlens_nb.analysis.contributions import Quantity
+from torchlens_nb.analysis.harm import SkippedStep, harm_of
+from torchlens_nb.analysis.wording import describe_place, evidence_lines, listed, source_lines
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
-
-NAMES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class GradientVerdict:
     first_bad: int | None
     headline: str
     details: tuple[str, ...]
+    # When that derivative used a value that was already not finite: the op where this began.
+    forward_origin: int | None = None
 
 
 def gradient_verdict(recording: Recording) -> GradientVerdict | None:
@@ -44,47 +45,86 @@ def spoiled_leaves(recording: Recording) -> list[Quantity]:
 
 def _assess(recording: Recording) -> GradientVerdict:
     document = recording.document
+    ops, harm = document.ops, harm_of(recording)
     trainable = [p for p in document.params if p.kind == "parameter" and p.requires_grad]
-    missing = [param.address for param in trainable if param.grad is None]
-    origins = [op for op in reversed(document.ops) if op.grad and op.grad.began_here]
+    missing = listed("No gradient reached", [p.address for p in trainable if p.grad is None])
+    origins = [op for op in reversed(ops) if op.grad and op.grad.began_here]
     spoiled = [
         record.name or record.label if isinstance(record, OpRecord) else record.address
         for record in (leaf.record(recording) for leaf in spoiled_leaves(recording))
     ]
+    if harm.skipped_step:
+        where = listed("The overflow began in the backward of", [op.label for op in origins[:1]])
+        return GradientVerdict(True, None, _describe_skip(harm.skipped_step), (*where, *missing))
     details = []
-    if origins:
-        first = origins[0]
-        headline = f"NaN or infinite gradient began at {health.describe_place(recording, first)}"
-        if first.autograd_function:
-            headline += f", in the backward of {first.autograd_function}"
-        if first.source and first.source.text:
-            details.append(first.source.text)
-        used = (document.ops[index] for index in (*first.parents, first.index))
-        if already := next((op for op in used if op.nonfinite), None):
-            details.append(f"{already.label} was already not finite in the forward pass")
-        elif first.grad and not first.grad.nonfinite:
-            details.append(
-                f"{first.label} received a finite gradient and its derivative spoiled it"
-            )
-        details += _listed("It also began at", [op.label for op in origins[1:]])
+    forward_origin = None
+    if spoiled and _follows_forward_fault(recording, origins):
+        headline = "The gradients are not finite either"
+    elif origins:
+        forward_origin = _forward_origin(ops, origins[0])
+        headline, *details = _describe_origin(recording, origins[0], forward_origin)
+        roots = (_forward_origin(ops, op) for op in origins)
+        distinct = {
+            op.index if r is None else r: None for op, r in zip(origins, roots, strict=True)
+        }
+        details += listed("It also began at", [ops[index].label for index in distinct][1:])
     elif spoiled:
         headline = "NaN or infinite gradient, from a step that was not recorded"
-    elif not any(op.grad and op.device != "meta" for op in document.ops):
-        headline = "Gradients were not checked: no recorded op has gradient values"
     elif document.failure:
         return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", ())
+    elif not any(op.grad and op.device != "meta" for op in ops):
+        headline = "Gradients were not checked: no recorded op has gradient values"
+    elif any(notice.code == "gradients_elsewhere" for notice in document.notices):
+        headline = "Gradients are not all known: a backward pass ran on another thread"
     else:
-        quiet = [op.label for op in document.ops if op.grad and op.grad.nonfinite]
+        quiet = [op.label for op in ops if op.grad and op.grad.nonfinite]
         headline = f"Gradients are finite{' where it matters' if quiet else ''}"
-        details += _listed("Non-finite but dropped before any parameter or input", quiet)
-    details += _listed("Non-finite gradient in", spoiled)
-    details += _listed("No gradient reached", missing)
+        details += listed("Non-finite but dropped before any parameter or input", quiet)
+    details += listed("Non-finite gradient in", spoiled) + missing
     zero = [p.address for p in trainable if p.grad and not (p.grad.norm != 0 or spoiled)]
-    details += _listed("The gradient is all zero for", zero)
+    details += listed("The gradient is all zero for", zero)
     first_bad = origins[0].index if origins else None
-    return GradientVerdict(not spoiled, first_bad, headline, tuple(details))
+    return GradientVerdict(not spoiled, first_bad, headline, tuple(details), forward_origin)
 
 
-def _listed(lead: str, names: list[str]) -> list[str]:
-    cut = f" (shown {NAMES_SHOWN} of {len(names):,})" if len(names) > NAMES_SHOWN else ""
-    return [f"{lead}: {', '.join(names[:NAMES_SHOWN])}{cut}"] if names else []
+def _follows_forward_fault(recording: Recording, origins: list[OpRecord]) -> bool:
+    """Whether harm was done before the backward pass that went bad, which it then explains."""
+    harm, backward = harm_of(recording), recording.document.backward
+    if harm.first is None or harm.is_from_gradient or backward is None:
+        return False
+    earliest = origins[-1].index if origins else 0
+    return harm.first <= min((at for at in backward.seeds if at >= earliest), default=harm.first)
+
+
+def _forward_origin(ops: list[OpRecord], op: OpRecord) -> int | None:
+    """Where the non-finite cells began that this op's derivative was computed from, if any."""
+    used = (ops[index].nonfinite for index in (*op.parents, op.index))
+    return min((origin for found in used if found for origin in found.origins), default=None)
+
+
+def _describe_origin(recording: Recording, op: OpRecord, forward_origin: int | None) -> list[str]:
+    ops, place = recording.document.ops, describe_place(recording, op)
+    if forward_origin not in (None, op.index):
+        return [
+            "The forward pass discards those cells, but they ruin the gradients: "
+            f"the backward of {place} uses them"
+        ]
+    headline = f"NaN or infinite gradient began at {place}"
+    if op.autograd_function:
+        headline += f", in the backward of {op.autograd_function}"
+    lines = [headline, *source_lines(op)]
+    used = (ops[index] for index in (*op.parents, op.index))
+    if already := next((each for each in used if each.nonfinite), None):
+        why = f": {op.reason.text}" if op.reason else ""
+        lines.append(f"{already.label} was already not finite in the forward pass{why}")
+        lines += evidence_lines(recording.document, op)
+    elif op.grad and not op.grad.nonfinite:
+        lines.append(f"{op.label} received a finite gradient and its derivative spoiled it")
+    return lines
+
+
+def _describe_skip(step: SkippedStep) -> str:
+    scale = "the loss scale"
+    if step.scale is not None:
+        scale = f"scale {step.scale:{'.0f' if 100 <= step.scale < 1e9 else '.6g'}}"
+    return f"GradScaler skipped the step, as it is meant to: the gradients overflowed at {scale}"

@@ -1,24 +1,51 @@
-"""The verdict: whether a run was healthy and, if not, where the harm began.
+"""The verdict: whether a run was healthy and, if not, where the harm began and why.
 
-Capture follows each non-finite cell forward from the op where it began, its origin. An origin is
-harmful when its cells reach a result or decide something; all other non-finite values are quiet.
+`harm.py` decides which non-finite values matter. All others are quiet, for a stated reason.
 """
 
+from collections import Counter
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
-from torchlens_nb.analysis import gradients
+from torchlens_nb.analysis.gradients import gradient_verdict
+from torchlens_nb.analysis.harm import Harm, harm_of, harmful_ops
+from torchlens_nb.analysis.wording import (
+    describe_operand,
+    describe_param,
+    describe_place,
+    evidence_lines,
+    listed,
+    source_lines,
+    subscripted,
+)
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
+from torchlens_nb.records.schema import Cause, Document, Failure, OpRecord
+
+__all__ = ["QuietReason", "Status", "Verdict", "describe_place", "verdict_of"]
 
 Status = Literal["healthy", "nonfinite", "failed", "unchecked"]
-QuietReason = Literal["intended mask", "uninitialised memory", "discarded by the model"]
+QuietReason = Literal[
+    "intended mask", "uninitialised memory", "discarded by the model", "skipped by the loss scaler"
+]
+
+# By the code of its notice, what the check has not seen.
+_GAPS = {
+    "weights_unchecked": "some weights",
+    "gradients_elsewhere": "the gradients made on other threads",
+    "opaque": "the inside of opaque ops",
+    "other_thread": "the ops on other threads",
+}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The facts behind `log.health`. Ops are given by position. No text here quotes a value."""
+    """The facts behind `log.health`. Ops are given by position.
+
+    The headline quotes no value. The details quote only what the document holds, so those of a
+    document without values have none.
+    """
 
     status: Status
     # The first line of everything shown, and the lines that follow it.
@@ -27,6 +54,7 @@ class Verdict:
     # What the non-finite check covered, for the PROOF row.
     coverage: str
     first_bad: int | None
+    # The parameter, buffer or constant that was already bad when `first_bad` read it.
     cause: Cause | None
     frontier: tuple[int, ...]
     harmful: frozenset[int]
@@ -44,134 +72,189 @@ def verdict_of(recording: Recording) -> Verdict:
     return recording.memo(_assess)
 
 
-def describe_place(recording: Recording, op: OpRecord) -> str:
-    """An op with its module and line, such as `linear_2_3 in head (model.py:12)`."""
-    module = recording.module_of(op).address
-    text = f"{op.label} in {module}" if module else op.label
-    return f"{text} ({op.source.brief})" if op.source else text
-
-
 def _assess(recording: Recording) -> Verdict:
     document = recording.document
     ops = document.ops
-    harm = _harm(recording)
-    roots = [index for index in harm if not any(parent in harm for parent in ops[index].parents)]
+    harm, backward = harm_of(recording), gradient_verdict(recording)
+    harmful, first_bad, in_forward = harm.ops, harm.first, harm.first is not None
+    if backward and not backward.ok and (first_bad is None or harm.is_from_gradient):
+        first_bad, in_forward = backward.first_bad, False
+        if first_bad is not None and (origin := backward.forward_origin) is not None:
+            also = {index: {origin} for index in (first_bad, *ops[first_bad].parents)}
+            harmful |= harmful_ops(recording, harm.touched, also=also)
+            first_bad, in_forward = origin, origin != first_bad
+    roots = {index for index in harmful if harmful.isdisjoint(ops[index].parents)}
+    if not in_forward and first_bad is not None:
+        roots = {first_bad}
     frontier = {
         near for root in roots for near in (root, *ops[root].parents, *recording.children[root])
     }
-    quiet = {op.index: _quiet_reason(ops, op.nonfinite) for op in ops if op.nonfinite}
-    quiet = {index: reason for index, reason in quiet.items() if index not in harm}
-    first_bad = min(harm, default=None)
-    checked = sum(op.check in ("finite", "nonfinite") for op in ops)
-    unchecked = sum(op.check == "unchecked" and op.kind != "failed" for op in ops)
-    coverage = f"{checked:,} of {checked + unchecked:,} floating ops checked"
+    quiet = {
+        index: _quiet_reason(ops, index, harm)
+        for index in harm.touched
+        if ops[index].nonfinite and index not in harmful
+    }
+    checks = Counter(map(attrgetter("check"), ops))
+    checked = checks["finite"] + checks["nonfinite"]
+    unchecked = checks["unchecked"] - (document.failure is not None)
 
-    status: Status
-    lines: list[str] = []
+    status: Status = "failed" if document.failure else "nonfinite"
+    lines = _describe_failure(recording, document.failure) if document.failure else []
     cause = None
-    if document.failure:
-        failed = ops[document.failure.op]
-        lines.append(f"Failed: {document.failure.type} at {describe_place(recording, failed)}")
-    backward = gradients.gradient_verdict(recording)
-    if first_bad is not None:
-        found = ops[first_bad].nonfinite
-        assert found is not None
-        # When an optimiser meets a bad gradient, the backward pass is where it began.
-        from_gradient = found.cause and document.params[found.cause.param].address.endswith(".grad")
-        if not (from_gradient and backward and not backward.ok):
-            cause = found.cause
-            lines += _describe_fault(recording, ops[first_bad], found, len(harm))
-    if backward and not backward.ok and not lines:
-        status, first_bad = "nonfinite", backward.first_bad
-        if first_bad is not None:
-            frontier = {first_bad, *ops[first_bad].parents, *recording.children[first_bad]}
-    elif lines:
-        status = "failed" if document.failure else "nonfinite"
-    elif not ops:
-        status = "unchecked"
-        lines.append("Not checked: no torch op ran on this thread")
-    elif any(op.check == "unchecked" and op.kind == "output" for op in ops) or (
-        unchecked and not checked
-    ):
-        status = "unchecked"
-        lines.append(f"Not checked: {unchecked:,} floating ops have no values to check")
-    else:
-        status = "healthy"
-        lines.append(f"Healthy: no {'harmful ' if quiet else ''}NaN or infinity")
-    if backward:
-        lines += (backward.headline, *backward.details)
+    if in_forward and first_bad is not None:
+        cause = _cause(document, ops[first_bad])
+        lines += _describe_fault(recording, ops[first_bad], cause, len(harmful))
+        lines += _describe_hiding(recording, harm, first_bad)
+    if not lines and (backward is None or backward.ok):
+        status, headline = _without_fault(document, checked, unchecked, bool(quiet))
+        if harm.skipped_step and status == "healthy":
+            headline += "; GradScaler skipped the step"
+        lines.append(headline)
+    gradients = [backward.headline, *backward.details] if backward else []
+    weights = _describe_weights(document, cause)
+    lines += weights + gradients if in_forward else gradients + weights
     return Verdict(
         status,
         lines[0],
         tuple(lines[1:]),
-        coverage,
+        f"{checked:,} of {checked + unchecked:,} floating ops checked",
         first_bad,
         cause,
         tuple(sorted(frontier)),
-        frozenset(harm),
+        harmful,
         quiet,
     )
 
 
-def _harm(recording: Recording) -> set[int]:
-    """The ops through which non-finite cells travel from an origin to where they matter."""
-    document = recording.document
-    ops = document.ops
-    unfinished = document.open_ended or document.failure is not None
-    wanted: dict[int, set[int]] = {}
-    harm: set[int] = set()
-    for op in reversed(ops):
-        origins = wanted.pop(op.index, set())
-        held = set(op.nonfinite.origins) if op.nonfinite else set()
-        if op.kind == "output":
-            origins |= held
-        elif unfinished and held and _is_loose_end(recording, op):
-            origins |= {origin for origin in held if ops[origin].func not in UNINITIALISED}
-        origins = (origins & held) | set(op.harmed_by)
-        if origins & held:
-            harm.add(op.index)
-        if origins:
-            for parent in op.parents:
-                wanted.setdefault(parent, set()).update(origins)
-    return harm
+def _without_fault(
+    document: Document, checked: int, unchecked: int, any_quiet: bool
+) -> tuple[Status, str]:
+    codes = {notice.code for notice in document.notices}
+    count = f"{unchecked:,} floating op{'s' if unchecked != 1 else ''}"
+    if not document.ops:
+        return "unchecked", "Not checked: no torch op ran on this thread"
+    if not codes.isdisjoint(("check_failed", "recording_failed")):
+        return "unchecked", "Not checked in full: part of the check failed; the rest found no fault"
+    if unchecked and (
+        not checked or any(op.check == "unchecked" and op.kind == "output" for op in document.ops)
+    ):
+        return (
+            "unchecked",
+            f"Not checked: {count} ha{'ve' if unchecked > 1 else 's'} no values to check",
+        )
+    headline = f"Healthy: no {'harmful ' if any_quiet else ''}NaN or infinity"
+    left_out = [count] * bool(unchecked) + [what for code, what in _GAPS.items() if code in codes]
+    if left_out:
+        headline += f" in what was checked, which leaves out {' and '.join(left_out)}"
+    return "healthy", headline
 
 
-def _is_loose_end(recording: Recording, op: OpRecord) -> bool:
-    ops = recording.document.ops
-    return all(ops[child].kind == "failed" for child in recording.children[op.index])
-
-
-def _quiet_reason(ops: list[OpRecord], found: NonFinite) -> QuietReason:
-    if not found.origins:
+def _quiet_reason(ops: list[OpRecord], index: int, harm: Harm) -> QuietReason:
+    found = ops[index].nonfinite
+    if not (found and found.origins):
         return "intended mask"
+    if harm.skipped_step and harm.skipped_step.origins.issuperset(found.origins):
+        return "skipped by the loss scaler"
     if all(ops[origin].func in UNINITIALISED for origin in found.origins):
         return "uninitialised memory"
     return "discarded by the model"
 
 
-def _describe_fault(recording: Recording, op: OpRecord, found: NonFinite, spread: int) -> list[str]:
+def _cause(document: Document, op: OpRecord) -> Cause | None:
+    if op.nonfinite and op.nonfinite.cause:
+        return op.nonfinite.cause
+    for index, param in enumerate(document.params):
+        if (fault := param.fault) and fault.op == op.index and not fault.written:
+            return Cause(index, fault.index, fault.value)
+    return None
+
+
+def _describe_failure(recording: Recording, failure: Failure) -> list[str]:
     document = recording.document
-    headline = f"{'NaN' if found.nan else 'Infinity'} began at {describe_place(recording, op)}"
-    if found.cause:
-        param = document.params[found.cause.param]
-        cell = f"{param.address}{list(found.cause.index) if found.cause.index else ''}"
-        headline += f": {param.kind} {cell} is {found.cause.value}"
+    op = document.ops[failure.op]
+    headline = f"Failed: {failure.type} at {describe_place(recording, op)}"
+    if (overwrite := failure.overwrite) is None:
+        return [
+            headline + (f": {op.reason.text}" if op.reason else ""),
+            *evidence_lines(document, op),
+        ]
+    saver, writer = document.ops[overwrite.saved_by], document.ops[overwrite.written_by]
+    tensor = "its result"
+    if overwrite.operand is not None:
+        tensor = describe_operand(document, saver.args[overwrite.operand])
+    return [
+        f"{headline}: {writer.label} overwrote a tensor that {saver.label} had saved",
+        f"{describe_place(recording, saver)} saved {tensor} for the backward pass",
+        f"{describe_place(recording, writer)} then wrote to it in place",
+        *source_lines(writer),
+    ]
+
+
+def _describe_fault(
+    recording: Recording, op: OpRecord, cause: Cause | None, spread: int
+) -> list[str]:
+    document, place = recording.document, describe_place(recording, op)
+    found = op.nonfinite
+    blamed = cause and f"{describe_param(document, cause.param, cause.index)} is {cause.value}"
+    if found is None or op.index not in found.origins:
+        # The op's result does not show the fault, which is in a weight that it read or wrote.
+        if cause:
+            headline = f"{_noun(cause.value == 'nan')} in a weight of {place}: {blamed}"
+        else:
+            index, fault = next(
+                (index, param.fault)
+                for index, param in enumerate(document.params)
+                if param.fault and param.fault.op == op.index
+            )
+            written = f"it wrote {fault.value} to {describe_param(document, index, fault.index)}"
+            headline = f"{_noun(fault.value == 'nan')} began at {place}: {written}"
+        unseen = [] if found else [f"The result of {op.label} does not show it"]
+        return [headline, *source_lines(op), *unseen]
+    why, evidence = "", []
+    if blamed:
+        why = blamed
     elif op.intervention:
-        headline += f": after the intervention {op.intervention}"
+        why = f"after the intervention {op.intervention}"
     elif op.kind == "input":
-        cell = f"{op.name}{list(found.first) if found.first else ''}"
-        headline += f": the input {cell} is not finite"
-    elif found.mask is not None and found.nan:
-        headline += f": its cause is the mask from {document.ops[found.mask].label}"
+        why = f"the input {subscripted(op.name, found.first)} is not finite"
+    elif op.reason:
+        why, evidence = op.reason.text, evidence_lines(document, op)
+    elif found.mask is not None and found.mask != op.index:
+        why = f"its cause is the mask from {document.ops[found.mask].label}"
     elif op.func in UNINITIALISED:
-        headline += ": uninitialised memory was used"
+        why = "uninitialised memory was used"
     counts = {"NaN": found.nan, "+inf": found.posinf, "-inf": found.neginf}
     cells = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-    lines = [headline]
-    if op.source and op.source.text:
-        lines.append(op.source.text)
-    lines.append(
-        f"{cells} in {op.dtype}{list(op.shape or ())}, first at {list(found.first)}; "
-        f"{spread:,} op{'s' if spread != 1 else ''} affected"
-    )
-    return lines
+    return [
+        f"{_noun(found.nan > 0)} began at {place}{why and ': '}{why}",
+        *source_lines(op),
+        *evidence,
+        f"{cells} in {op.dtype}{list(op.shape or ())}, first at "
+        f"{list(found.first)}; {spread:,} op{'s' if spread != 1 else ''} affected",
+    ]
+
+
+def _describe_hiding(recording: Recording, harm: Harm, origin: int) -> list[str]:
+    """Finite numbers after a fault are a puzzle, unless the op that made them is named."""
+    for index in harm.touched:
+        op = recording.document.ops[index]
+        if op.check == "finite" and origin in op.harmed_by:
+            return [f"{describe_place(recording, op)} hides it: it made finite numbers from it"]
+    return []
+
+
+def _describe_weights(document: Document, cause: Cause | None) -> list[str]:
+    """The damaged parameters and buffers, in the order in which the run met them."""
+    faults = [(index, param.fault) for index, param in enumerate(document.params) if param.fault]
+    read, written = [], []
+    for index, fault in sorted(faults, key=lambda pair: pair[1].op):
+        cell, op = describe_param(document, index, fault.index), document.ops[fault.op]
+        if fault.written:
+            written.append(f"{cell} became {fault.value} at {op.label}")
+        elif cause is None or cause.param != index:
+            read.append(f"{cell} is {fault.value}")
+    return listed("Also damaged before the run", read) + listed("Damaged by the run", written)
+
+
+def _noun(is_nan: bool) -> str:
+    return "NaN" if is_nan else "Infinity"

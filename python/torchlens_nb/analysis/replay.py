@@ -1,12 +1,25 @@
 """Makes one op's call again from the values that the trace has kept."""
 
+import re
+from weakref import WeakKeyDictionary
+
 import torch
 
+from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
 from torchlens_nb.capture.invoke import invoke, overlay
+from torchlens_nb.capture.tensors import cells_of, is_dense
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
+
+# Kernels choose their order of summation by memory layout, so a replay may round otherwise.
+_ROUNDINGS = 8
+_LEAST_TOLERANCE = {4: 1e-5, 8: 1e-12}
+_PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_checksums: WeakKeyDictionary[Recording, dict[int, torch.Tensor]] = WeakKeyDictionary()
 
 
 def operand_slots(recording: Recording, arg: Arg) -> list[Slot]:
@@ -20,7 +33,8 @@ def operand_slots(recording: Recording, arg: Arg) -> list[Slot]:
 
 
 def operand_value(recording: Recording, arg: Arg) -> torch.Tensor:
-    """The operand as the op saw it."""
+    """The operand as the op saw it. A weight that has changed since is refused."""
+    refuse_changed_weight(recording, arg)
     value, *written = (slot.get("an operand") for slot in operand_slots(recording, arg))
     for write, cells in zip(arg.writes, written, strict=True):
         value = overlay(value, write, cells.to(value.device))
@@ -28,6 +42,62 @@ def operand_value(recording: Recording, arg: Arg) -> torch.Tensor:
     if arg.op is not None and value.is_cpu:
         return value.to(recording.document.ops[arg.op].device)
     return value
+
+
+def refuse_changed_weight(recording: Recording, arg: Arg) -> None:
+    """Raises if the operand is a weight, or a view of one, that is no longer as the op saw it."""
+    kind, index = root_of(arg, recording.memo(_memory_roots))
+    if kind == "param" and has_changed(recording, index):
+        raise _changed_error(recording.document.params[index].address)
+
+
+def _memory_roots(recording: Recording) -> list[Root]:
+    return memory_roots(recording.document.ops)
+
+
+def _changed_error(what: str) -> ValueUnavailableError:
+    return ValueUnavailableError(
+        f"{what} has changed since capture, and the trace has no copy of it; capture again, or "
+        "record the optimizer's step too, which keeps the weights from before it"
+    )
+
+
+def has_changed(recording: Recording, param: int) -> bool:
+    """Whether the trace has a value for this weight that is not the one which the run read."""
+    slot = recording.initial_params.get(param) or recording.slot("param", param)
+    if slot.missing:
+        return False
+    before = _checksums.get(recording, {}).get(param)
+    return slot.changed or (before is not None and not before.equal(_checksum(slot.get())))
+
+
+def remember_weights(recording: Recording) -> None:
+    """Lets `has_changed` notice a later write through `.data`, which torch does not count."""
+    if recording.document.saving.policy == "none":
+        return
+    _checksums[recording] = {
+        index: _checksum(value)
+        for index, slot in recording.values.get("param", {}).items()
+        if index not in recording.initial_params and not slot.missing
+        if is_dense(value := slot.get()) and value.is_floating_point() and not value.is_meta
+        if value.element_size() in _INTEGERS
+    }
+
+
+def _checksum(value: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of the bits of each row, which unlike a floating sum loses no change."""
+    bits = value.view(_INTEGERS[value.element_size()])
+    return bits.sum(-1, dtype=bits.dtype) if bits.dim() > 1 else bits.clone()
+
+
+def check_replayed(recording: Recording, op: OpRecord, result: torch.Tensor) -> None:
+    """Refuses a replay that does not give the saved value, since it had other operands."""
+    slot = recording.slot("op", op.index)
+    if slot.missing or not difference(slot.get(), result.detach()):
+        return
+    # For operands that require grad, torch may choose another kernel, which rounds otherwise.
+    if difference(slot.get(), replay(recording, op)):
+        raise _changed_error(f"an operand of {op.label}")
 
 
 def _invocation(recording: Recording, op: OpRecord) -> Invocation:
@@ -55,3 +125,27 @@ def replay(
     recording: Recording, op: OpRecord, operands: dict[int, torch.Tensor] | None = None
 ) -> torch.Tensor:
     return replay_call(recording, op, operands)[op.result]
+
+
+def difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
+    """How a replay differs from the saved value by more than rounding, or "" if it does not."""
+    if saved.dtype != replayed.dtype or not (saved.is_nested or saved.shape == replayed.shape):
+        return "its replay has another shape or dtype"
+    if saved.is_meta:
+        return ""
+    if saved.is_quantized:
+        saved, replayed = saved.dequantize(), replayed.dequantize()
+    elif _PACKED.fullmatch(str(saved.dtype)):
+        # torch has no arithmetic for packed and placeholder dtypes, but their bytes can be read.
+        as_integers = {1: torch.uint8, 2: torch.int16}[saved.element_size()]
+        saved, replayed = saved.view(as_integers), replayed.view(as_integers)
+    saved, replayed = cells_of(saved), cells_of(replayed.to(saved.device))
+    if saved.equal(replayed):
+        return ""
+    if saved.is_floating_point() or saved.is_complex():
+        precision = torch.finfo(saved.dtype)
+        tolerance = _LEAST_TOLERANCE.get(precision.bits // 8, _ROUNDINGS * precision.eps)
+        scale = float(saved.abs().nan_to_num(0, 0, 0).clamp(max=precision.max**0.5).mean())
+        if saved.allclose(replayed, tolerance, tolerance * scale, equal_nan=True):
+            return ""
+    return "its replay gives other values"

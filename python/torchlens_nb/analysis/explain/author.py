@@ -22,7 +22,13 @@ from torchlens_nb.analysis.explain.match import match_rule
 from torchlens_nb.analysis.explain.notation import Phrase, Role, Writer, atom, call, join, subscript
 from torchlens_nb.analysis.explain.rules import GLOSSARY, letters_of
 from torchlens_nb.analysis.explain.steps import Card, Equation, Steps, Term
-from torchlens_nb.analysis.replay import operand_value
+from torchlens_nb.analysis.replay import (
+    check_replayed,
+    operand_value,
+    refuse_changed_weight,
+    replay,
+)
+from torchlens_nb.analysis.verify import skip_reason
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
@@ -32,6 +38,8 @@ MAX_OPS = 60
 MAX_TERMS = 12
 # Past this many characters a subformula keeps its name, or reuse would double it at every step.
 MAX_INLINED = 100
+
+UPDATED = "updated"
 
 Share = tuple[Kind, torch.Tensor | None]
 
@@ -55,7 +63,7 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
         )
     if not pool:
         raise UsageError("there is nothing to explain: no op was recorded, or none matches only=")
-    read = [quantity_of(arg) for op in ops for arg in op.args if arg.is_tensor]
+    read = [each for op in ops for arg in op.args if arg.is_tensor for each in _sources(arg)]
     inputs = [Quantity("op", op.index) for op in pool if op.kind == "input"]
     made = [Quantity("op", op.index) for op in ops]
     given = [quantity for quantity in dict.fromkeys(inputs + read) if quantity not in made]
@@ -63,6 +71,8 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
         raise UsageError(
             f"these ops read {len(given):,} tensors; choose fewer with only=<selector>"
         )
+
+    _refuse_changed_weights(recording, ops)
 
     author = _Author(recording, writer, given, ops, whole=chosen is None)
     steps = Steps(
@@ -85,9 +95,26 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
         steps.notes.append(f"Shown {len(ops)} of {total:,} ops; what they read counts as given.")
     if document.failure:
         steps.notes.append(f"The run failed at {document.ops[document.failure.op].label}.")
+    if any(arg.writes for op in pool for arg in op.args):
+        steps.notes.append(
+            f"{UPDATED}(a, b) is a, with b in the cells that b wrote through a view of its memory."
+        )
     rules = " ".join(f"{m.rule.primal} {m.rule.local}" for m in author.matches.values() if m)
     steps.notes += [f"{writer.function(f)} is {GLOSSARY[f]}." for f in GLOSSARY if f"{f}(" in rules]
     return steps
+
+
+def _refuse_changed_weights(recording: Recording, ops: list[OpRecord]) -> None:
+    """Today's weights beside the recorded results would make equations that are false."""
+    all_ops = recording.document.ops
+    for op in ops:
+        operands = [arg for arg in op.args if arg.is_tensor]
+        for arg in operands:
+            refuse_changed_weight(recording, arg)
+        # A trace without gradients has no checksums, so only a replay shows a write to `.data`.
+        may_read_weight = any(a.op is None or all_ops[a.op].aliases is not None for a in operands)
+        if may_read_weight and not skip_reason(recording, op):
+            check_replayed(recording, op, replay(recording, op))
 
 
 class _Author:
@@ -127,20 +154,26 @@ class _Author:
         inputs = [Quantity("op", op.index) for op in document.ops if op.kind == "input"]
         function = "f" if document.name.strip("<>") == "lambda" else document.name
         head = call(function, [atom(self.name(q), "primal") for q in inputs])
-        returned = [
-            quantity_of(op.args[0]) for op in document.ops if op.kind == "output" and self.whole
-        ]
+        outputs = [op.args[0] for op in document.ops if op.kind == "output" and self.whole]
+        heads = [join(head, f"[{at}]" if outputs[1:] else "") for at in range(len(outputs))]
+        # An output that was written through a view is no longer the value that its op made.
+        returned = [None if arg.writes else quantity_of(arg) for arg in outputs]
         inlined: dict[Quantity, Phrase] = {}
         results: list[Equation] = []
         parts: list[Equation] = []
+
+        def inline(arg: Arg) -> Phrase:
+            return self._with_writes(arg, lambda each: inlined.get(each) or self._atom(each))
+
+        in_written_outputs = {q for arg in outputs if arg.writes for q in _sources(arg)}
         for op in self.ops:
             quantity = Quantity("op", op.index)
-            symbol = atom(self.name(quantity), "primal")
-            phrase = self._apply(op, lambda a: inlined.get(quantity_of(a)) or self._symbol(a))
+            symbol = self._atom(quantity)
+            phrase = self._apply(op, inline)
             used = any(use.consumer in self.matches for use in uses_of(self.recording, quantity))
+            used = used or quantity in in_written_outputs
             if quantity in returned:
-                place = f"[{returned.index(quantity)}]" if len(returned) > 1 else ""
-                results.append((join(head, place), *([symbol] if used else []), phrase))
+                results.append((heads[returned.index(quantity)], *[symbol] * used, phrase))
             elif is_seed(self.recording, quantity):
                 results.append((atom("loss"), symbol, phrase))
             elif not used:
@@ -149,7 +182,8 @@ class _Author:
                 parts.append((symbol, phrase))
             else:
                 inlined[quantity] = phrase
-        return results + parts[::-1]
+        written = [(heads[at], inline(arg)) for at, arg in enumerate(outputs) if arg.writes]
+        return written + results + parts[::-1]
 
     def given_card(self, quantity: Quantity) -> Card:
         equation = (atom(self.name(quantity), "primal"), self._number(_arg_for(quantity)))
@@ -282,7 +316,19 @@ class _Author:
             for arg in args[:MAX_TERMS]
         ]
         more = [atom(f"… {len(args) - MAX_TERMS} more")] if len(args) > MAX_TERMS else []
-        return call(op.func, shown + more)
+        phrase = call(op.func, shown + more)
+        ops = self.recording.document.ops
+        has_siblings = op.result or (op.index + 1 < len(ops) and ops[op.index + 1].result)
+        return subscript(phrase, [atom(str(op.result), "constant")]) if has_siblings else phrase
+
+    def _atom(self, quantity: Quantity) -> Phrase:
+        return atom(self.name(quantity), "primal")
+
+    def _with_writes(self, arg: Arg, show: Callable[[Quantity], Phrase]) -> Phrase:
+        phrases = [show(quantity) for quantity in _sources(arg)]
+        if len(phrases) > MAX_TERMS:
+            phrases[MAX_TERMS:] = [atom(f"… {len(phrases) - MAX_TERMS} more")]
+        return call(UPDATED, phrases) if arg.writes else phrases[0]
 
     def _caption(self, quantity: Quantity) -> str:
         record = quantity.record(self.recording)
@@ -290,7 +336,7 @@ class _Author:
 
     def _symbol(self, arg: Arg) -> Phrase:
         if arg.is_tensor:
-            return atom(self.name(quantity_of(arg)), "primal")
+            return self._with_writes(arg, self._atom)
         with suppress(ValueError):
             # A constant is part of the formula, which `number_format` must not round to nothing.
             if "." in (arg.text or ""):
@@ -321,6 +367,11 @@ def _is_boundary(recording: Recording, op: OpRecord) -> bool:
     operands = (quantity_of(arg).record(recording) for arg in op.args if arg.is_tensor)
     tracked = op.requires_grad or is_custom(op)
     return not tracked and "float" in op.dtype and any(record.grad for record in operands)
+
+
+def _sources(arg: Arg) -> list[Quantity]:
+    """The value that an operand started as, and then the writes to it through other views."""
+    return [quantity_of(arg), *(Quantity("op", write.op) for write in arg.writes)]
 
 
 def _arg_for(quantity: Quantity) -> Arg:

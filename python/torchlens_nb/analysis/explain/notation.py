@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from torchlens_nb.capture.tensors import cells_of
+
 Notation = Literal["mathbook", "code"]
 Role = Literal["primal", "adjoint", "contribution", "local", "constant"]
 
@@ -73,6 +75,18 @@ def _bracket(phrase: Phrase, least: int) -> Phrase:
     return phrase if phrase.binding >= least else join("(", phrase, ")")
 
 
+def _norm(value: torch.Tensor) -> float:
+    """The cells are scaled to at most 1 first, so that their squares stay in range."""
+    cells = cells_of(value)
+    cells = cells.abs() if cells.is_complex() else cells
+    cells = cells if cells.dtype == torch.float64 else cells.float()
+    largest = float(cells.abs().max()) if cells.numel() else 0.0
+    if not 0 < largest < math.inf:
+        return largest
+    # The reciprocal of a tiny number overflows, so a kernel must not be handed a Python divisor.
+    return largest * math.sqrt((cells / cells.new_tensor([largest])).square_().sum())
+
+
 @dataclass(frozen=True)
 class Writer:
     notation: Notation
@@ -107,12 +121,10 @@ class Writer:
     def value(self, value: torch.Tensor | None, role: Role) -> Phrase:
         if value is None or value.is_meta:
             return atom("⟨not saved⟩", role)
-        if value.layout == torch.strided and value.numel() <= MAX_CELLS:
-            return atom(self._cells(value.tolist()), role)
+        if value.numel() <= MAX_CELLS:
+            return atom(self._cells(value.to_dense().tolist()), role)
         shape = "×".join(map(str, value.shape))
-        dense = value.to_dense()
-        norm = torch.linalg.vector_norm(dense if dense.is_complex() else dense.float())
-        return atom(f"⟨{shape}, norm {self._cells(norm.item())}⟩", role)
+        return atom(f"⟨{shape}, norm {self._cells(_norm(value))}⟩", role)
 
     def constant(self, value: float) -> Phrase:
         return atom(replace(self, number_format="g")._cells(value), "constant")

@@ -28,7 +28,7 @@ class Casts:
         self._casts: list[int] = []
 
     def begin(self, result: OpResult) -> None:
-        """Look at an op that was just found harmed."""
+        """Start to follow the bad cells if this op, whose result they shaped, is a cast."""
         op = result.op
         if op.func in _CASTS and "int" in op.dtype and op.layout == "strided":
             self._casts.append(op.index)
@@ -38,7 +38,7 @@ class Casts:
             )
 
     def follow(self, result: OpResult) -> None:
-        """Look at an op that reads a holder."""
+        """Follow the cells through an op that reads a value which holds some."""
         if reads_only_shape(result.op):
             return
         held = [parent for parent in result.op.parents if parent in self.holders]
@@ -71,8 +71,8 @@ class Casts:
             return invoke(result.invocation, given.__getitem__)[0]
         return None
 
-    def acquit(self, escaped: Container[int], open_ended: bool) -> None:
-        """At the end, clear the casts whose cells were never used."""
+    def clear_unused(self, escaped: Container[int], open_ended: bool) -> None:
+        """At the end, take the harm off the casts whose bad cells were never used."""
         for index, (casts, _) in self.holders.items():
             if index in escaped or (open_ended and index not in self._read):
                 self._used |= casts
