@@ -210,8 +210,8 @@ def test_slips_in_the_call_are_named():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("scale", "ok"), [(2.0, True), (2.0**20, False)])
-def test_a_mixed_precision_training_step(fused, scale, ok):
+@pytest.mark.parametrize(("scale", "skipped"), [(2.0, False), (2.0**20, True)])
+def test_a_mixed_precision_training_step(fused, scale, skipped):
     torch.manual_seed(0)
     model, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu", init_scale=scale)
     optimiser = torch.optim.Adam(model.parameters(), fused=fused)
@@ -222,8 +222,8 @@ def test_a_mixed_precision_training_step(fused, scale, ok):
         scaler.step(optimiser)
         scaler.update()
     assert log.verify().ok
-    assert log.health.ok is ok
-    assert ok or log.health.first_bad.func_name == "float"
+    assert log.health.ok
+    assert ("skipped" in str(log.health)) is skipped
 
 
 def test_an_optimiser_step_needs_no_notice():

@@ -1,6 +1,5 @@
 """The proof: each op, made again from its saved operands, gives its saved value."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,16 +7,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from torchlens_nb.analysis.replay import operand_slots, replay_call
+from torchlens_nb.analysis.replay import difference, has_changed, operand_slots, replay_call
 from torchlens_nb.capture.functions import UNINITIALISED
-from torchlens_nb.capture.tensors import cells_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
-
-# Kernels choose their order of summation by memory layout, so a replay may round otherwise.
-_ROUNDINGS = 8
-_LEAST_TOLERANCE = {4: 1e-5, 8: 1e-12}
-_PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 
 
 class Mismatch(NamedTuple):
@@ -73,13 +66,13 @@ def verify(recording: Recording) -> Proof:
         if not problem:
             if op.kind in ("input", "output"):
                 continue
-            if reason := _skip_reason(recording, op):
+            if reason := skip_reason(recording, op):
                 skips[reason] += 1
                 continue
             try:
                 if latest[0] is not recording.invocations[op.index]:
                     latest = (recording.invocations[op.index], replay_call(recording, op))
-                problem = _difference(recording.slot("op", op.index).get(), latest[1][op.result])
+                problem = difference(recording.slot("op", op.index).get(), latest[1][op.result])
             except Exception as error:
                 problem = f"its replay raised {type(error).__name__}"
         checked += 1
@@ -98,12 +91,13 @@ def _tampering(recording: Recording, op: OpRecord) -> str:
     if sources - {None} != set(op.parents):
         return "its parents are not its operands"
     for arg in op.args:
-        if arg.op is None and arg.param is not None and operand_slots(recording, arg)[0].changed:
+        if arg.op is None and arg.param is not None and has_changed(recording, arg.param):
             return f"{recording.document.params[arg.param].address} has changed since capture"
     return ""
 
 
-def _skip_reason(recording: Recording, op: OpRecord) -> str:
+def skip_reason(recording: Recording, op: OpRecord) -> str:
+    """Why the op cannot be made again and compared with its saved value, or "" if it can."""
     if op.kind != "op":
         return op.kind
     if op.intervention:
@@ -116,26 +110,3 @@ def _skip_reason(recording: Recording, op: OpRecord) -> str:
     if any(slot.missing for slot in (*slots, recording.slot("op", op.index))):
         return "without saved values"
     return "" if op.index in recording.invocations else "not replayable"
-
-
-def _difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
-    if saved.dtype != replayed.dtype or not (saved.is_nested or saved.shape == replayed.shape):
-        return "its replay has another shape or dtype"
-    if saved.is_meta:
-        return ""
-    if saved.is_quantized:
-        saved, replayed = saved.dequantize(), replayed.dequantize()
-    elif _PACKED.fullmatch(str(saved.dtype)):
-        # torch has no arithmetic for packed and placeholder dtypes, but their bytes can be read.
-        as_integers = {1: torch.uint8, 2: torch.int16}[saved.element_size()]
-        saved, replayed = saved.view(as_integers), replayed.view(as_integers)
-    saved, replayed = cells_of(saved), cells_of(replayed.to(saved.device))
-    if saved.equal(replayed):
-        return ""
-    if saved.is_floating_point() or saved.is_complex():
-        precision = torch.finfo(saved.dtype)
-        tolerance = _LEAST_TOLERANCE.get(precision.bits // 8, _ROUNDINGS * precision.eps)
-        scale = float(saved.abs().nan_to_num(0, 0, 0).clamp(max=precision.max**0.5).mean())
-        if saved.allclose(replayed, tolerance, tolerance * scale, equal_nan=True):
-            return ""
-    return "its replay gives other values"

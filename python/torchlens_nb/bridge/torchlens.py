@@ -72,7 +72,7 @@ class _Converter:
         self.op_tensors: dict[str, torch.Tensor] = {}
         self.param_tensors: dict[str, torch.Tensor] = {}
         self.flow = Dataflow(lambda tensor: Binding(weakref.ref(tensor), None, None, None, 0))
-        self.finite = FiniteCheck(self.ops, self.flow, lambda result: None)
+        self.finite = FiniteCheck(self.ops, self.flow, lambda result: None, {})
 
     def convert(self) -> Recording:
         crash = self.error and read_crash(self.error)

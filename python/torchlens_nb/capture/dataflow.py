@@ -20,9 +20,6 @@ from torchlens_nb.capture.tensors import ORDINARY, geometry_of, is_causal_bias, 
 from torchlens_nb.records.recording import Invocation, Operand
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
 
-# For each origin, the cells that are non-finite because of it.
-Taint = dict[int, torch.Tensor]
-
 _SCALARS = frozenset({int, float, bool, type(None)})
 _NO_KEYWORDS: dict[str, Any] = {}
 _INTERNED = 64
@@ -42,10 +39,11 @@ class Binding(Struct, eq=False, gc=False):
     param: int | None
     memory: int | None
     since: int
-    taint: Taint | None = None
+    # For each origin, the cells that are non-finite because of it.
+    bad_cells: dict[int, torch.Tensor] | None = None
     # No record holds its present value, as for running statistics that a call has updated.
     untracked: bool = False
-    # The binding whose taint applies, when a second tensor object stands for the same record.
+    # The binding whose bad cells apply, when a second tensor object stands for the same record.
     twin: "Binding | None" = None
 
 

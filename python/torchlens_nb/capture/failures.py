@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from torchlens_nb.capture.check.causes import reason_for_failure
 from torchlens_nb.capture.dataflow import Arguments
 from torchlens_nb.capture.observer import Args, Call, Listener
 from torchlens_nb.capture.recorder import OpenCall, Recorder
@@ -60,6 +61,7 @@ class FailureListener(Listener):
         op = recorder.new_op(failed.func, failed.arguments, failed.location, kind="failed")
         caller = recorder.locate(sys._getframe()).source
         op.source = op.source or source_of_exception(error.__traceback__) or caller
+        op.reason = reason_for_failure(recorder.ops, op, failed.arguments)
         drop_own_frames(error)
         while index is not None:
             recorder.calls[index].stop = len(recorder.ops)

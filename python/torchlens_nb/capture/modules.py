@@ -177,7 +177,7 @@ class ModuleListener(Listener):
             selection.mark_output(op.index, call.module)
             return recorder.add_result(op, tensor, arguments, rules=rules)
         self._flush_checks()
-        op.nonfinite = op.absmax = op.aliases = None
+        op.nonfinite = op.reason = op.absmax = op.aliases = None
         op.returns_operand = False
         written = () if op.mutates is None else (tensor,)
         return recorder.add_result(op, tensor, arguments, written=written, rules=rules)

@@ -12,6 +12,7 @@ from torch import nn
 from torchlens_nb.capture import interventions
 from torchlens_nb.capture.calls import CallListener
 from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.check.weights import WeightCheck
 from torchlens_nb.capture.containers import find_inputs, find_tensors
 from torchlens_nb.capture.failures import FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
@@ -82,7 +83,10 @@ class Session:
             inventory.adopt(model, 0)
 
         values = self._values = ValueKeeper(recorder, save, options)
-        self._check = FiniteCheck(recorder.ops, recorder.flow, values.keep_around_fault)
+        self._check = FiniteCheck(
+            recorder.ops, recorder.flow, values.keep_around_fault, values.slots
+        )
+        self._weights = WeightCheck(recorder)
         self._kernels = KernelListener(recorder, self._wrappers)
         self._calls = CallListener(recorder, self._kernels, self._wrappers)
         self._failures = FailureListener(recorder)
@@ -92,7 +96,7 @@ class Session:
         self._tracking = InputTracking()
         self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
         self._listeners: list[Listener] = [self._failures, self._modules, self._kernels]
-        recorder.listeners += [FlopCounter(), values, self._check]
+        recorder.listeners += [FlopCounter(), values, self._check, self._weights]
         if self._gradients:
             self.add_listener(self._gradients)
         self.add_listener(self._calls)
@@ -236,7 +240,7 @@ class Session:
         flow = recorder.flow
         for part in (flow, recorder, self._kernels, self._failures, self._modules, self._check):
             vars(part).clear()
-        del self._observer
+        del self._observer, self._weights
         self._held.clear()
         return recording, error
 
@@ -252,6 +256,7 @@ class Session:
             self._values.slots[index] = Slot(reason="in_flight")
         if self._check.any_nonfinite:
             self._note_stored()
+        self._weights.finish(self._check.any_nonfinite)
         reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
         if self._grad_mode == "grad" or recorder.open_ended:
             for module in recorder.inventory.objects:

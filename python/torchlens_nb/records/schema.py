@@ -19,6 +19,7 @@ OpKind = Literal["op", "input", "output", "opaque", "failed"]
 ParamKind = Literal["parameter", "buffer", "constant"]
 # Made by the forward pass, and maybe saved for backward; or made by the backward pass.
 HeldAs = Literal["forward", "saved", "backward", "gradient"]
+BadValue = Literal["nan", "inf", "-inf"]
 Check = Literal["finite", "nonfinite", "not_float", "unchecked"]
 
 
@@ -79,7 +80,26 @@ class Cause(Struct, frozen=True, gc=False):
 
     param: int
     index: Shape
-    value: Literal["nan", "inf", "-inf"]
+    value: BadValue
+
+
+class ParamFault(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A bad cell of a parameter or buffer, and the op that first read it or else that wrote it."""
+
+    op: int
+    index: Shape
+    value: BadValue
+    written: bool = False
+
+
+class Reason(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Why an op made a NaN or an infinity, or raised. Only `evidence` may quote values."""
+
+    text: str
+    # The position in `args` of the operand at fault, and its cell. `evidence` continues its name.
+    operand: int | None = None
+    cell: Shape = ()
+    evidence: str = ""
 
 
 class NonFinite(Struct, gc=False, omit_defaults=True):
@@ -104,6 +124,8 @@ class Gradient(Struct, gc=False, omit_defaults=True):
     norm: float | None = None
     nonfinite: int = 0
     began_here: bool = False
+    # Under a loss scaler: the op's derivative is not finite in itself, so no scale would help.
+    singular: bool = False
 
 
 class OpRecord(Struct, gc=False, omit_defaults=True):
@@ -148,6 +170,7 @@ class OpRecord(Struct, gc=False, omit_defaults=True):
     placements: str = ""
     collective: bool = False
     grad: Gradient | None = None
+    reason: Reason | None = None
     # Measured by a profile. The costs of a call with several results are at the first.
     seconds: float | None = None
     backward_seconds: float | None = None
@@ -202,6 +225,7 @@ class ParamRecord(Struct, gc=False, omit_defaults=True):
     aliases: tuple[str, ...] = ()
     placements: str = ""
     grad: Gradient | None = None
+    fault: ParamFault | None = None
 
 
 class Notice(Struct, frozen=True):
@@ -211,12 +235,21 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-class Failure(Struct, frozen=True):
+class Overwrite(Struct, frozen=True):
+    """A write to a tensor that an op had saved for its derivative: an operand, else its result."""
+
+    saved_by: int
+    operand: int | None
+    written_by: int
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
     """The exception that ended the run. Its message may quote data."""
 
     type: str
     message: str
     op: int
+    overwrite: Overwrite | None = None
 
 
 class Conditions(Struct, omit_defaults=True):

@@ -68,6 +68,13 @@ def check_document(document: Document, max_levels: int | None = None) -> None:
         require(op.index == index, f"op {index} has the id {op.index}")
         _check_op(document, op)
     check_refs("the failure", "op", [document.failure.op] if document.failure else [], len(ops))
+    if overwrite := document.failure and document.failure.overwrite:
+        check_refs("the failure", "op", [overwrite.saved_by, overwrite.written_by], len(ops))
+        check_refs(
+            "the failure", "argument", [overwrite.operand], len(ops[overwrite.saved_by].args)
+        )
+    faults = (param.fault.op for param in document.params if param.fault)
+    check_refs("a parameter", "op", faults, len(ops))
     check_refs(
         "the backward pass", "op", document.backward.seeds if document.backward else [], len(ops)
     )
@@ -88,7 +95,12 @@ def _check_op(document: Document, op: OpRecord) -> None:
     check_refs(where, "call", [op.call], len(document.calls))
     check_refs(where, "op", feeders + origins, len(document.ops))
     check_refs(where, "parameter", params, len(document.params))
-    check_refs(where, "argument", [op.mutates, op.aliases], len(op.args))
+    check_refs(
+        where,
+        "argument",
+        [op.mutates, op.aliases, op.reason.operand if op.reason else None],
+        len(op.args),
+    )
     require(max(feeders, default=-1) < op.index, f"{where} is in a cycle, or before its parent")
 
 

@@ -7,7 +7,7 @@ reduce in one stack. A large value on the CPU is read at once, so that nothing h
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
@@ -21,6 +21,7 @@ from torchlens_nb.capture.tensors import FLOATING, cells_of
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.schema import Notice, OpRecord
 from torchlens_nb.records.torch_private import without_autocast
+from torchlens_nb.records.values import Slot
 
 FREE_TO_READ = frozenset({"cpu"})
 WINDOW_OPS = 128
@@ -49,13 +50,17 @@ def _stream_of(value: torch.Tensor) -> torch.Stream | None:
 
 class FiniteCheck(OpListener):
     def __init__(
-        self, ops: list[OpRecord], flow: Dataflow, on_nonfinite: Callable[[OpResult], None]
+        self,
+        ops: list[OpRecord],
+        flow: Dataflow,
+        on_nonfinite: Callable[[OpResult], None],
+        saved: Mapping[int, Slot],
     ) -> None:
         self.any_nonfinite = False
         self._ops = ops
         self._flow = flow
         self._casts = Casts(ops)
-        self._origins = OriginFinder(ops, flow.writers)
+        self._origins = OriginFinder(ops, flow.writers, saved)
         self._in_flight = InFlight(flow, self.check)
         self._on_nonfinite = on_nonfinite
         self._window: list[OpResult] = []
@@ -101,7 +106,7 @@ class FiniteCheck(OpListener):
 
     def conclude(self, escaped: set[int], open_ended: bool) -> None:
         """Settle what did harm, now that it is known which values left the graph."""
-        self._casts.acquit(escaped, open_ended)
+        self._casts.clear_unused(escaped, open_ended)
         for index in escaped:
             op = self._ops[index]
             if op.nonfinite:
