@@ -1,14 +1,19 @@
 /** Shows one tensor of any rank and size, asking its source only for what is on screen. */
 
+import { useSignal } from "@preact/signals";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { ShownValue } from "../app/feature";
-import type { ArrayInfo, Aspect } from "../generated/explorer/array_schema";
+import { nonfiniteText } from "../app/format";
+import type { App } from "../app/state";
+import type { ArrayInfo, Aspect, Preview } from "../generated/explorer/array_schema";
 import { Copy } from "../inspector/parts";
 import { Roles, Sliders } from "./Axes";
 import css from "./array.css";
+import { short } from "./colours";
 import { FIT } from "./geometry";
-import { Heatmap } from "./Heatmap";
-import { Model } from "./model";
+import { Heatmap, MAX_HEIGHT } from "./Heatmap";
+import type { Model } from "./model";
+import { openValue } from "./opening";
 import { Summary } from "./Summary";
 import { PAGE, subscript } from "./slicing";
 
@@ -23,7 +28,8 @@ const NAMES: Record<Aspect, string> = {
 };
 
 interface Props extends ShownValue {
-  dark?: boolean;
+  app: App;
+  preview?: Preview;
   /** Takes the whole height of its parent. */
   fill?: boolean;
 }
@@ -34,34 +40,28 @@ interface Opened {
   error?: string;
 }
 
-export function ArrayViewer({ source, target, expression, dark = false, fill = false }: Props) {
-  const [aspect, setAspect] = useState<Aspect>("value");
-  const [patches, setPatches] = useState<number | null>(null);
+export function ArrayViewer({ app, source, target, expression, preview, fill = false }: Props) {
+  const [choices, dark, writes] = [app.arrayChoices, app.dark.value, app.synced("writes").value];
   const [opened, setOpened] = useState<Opened>();
   const [large, setLarge] = useState(false);
-  const previous = useRef<Model | undefined>(undefined);
+  const reloads = useSignal(0);
+  const countAnyway = useRef(false);
   const element = useRef<HTMLDivElement>(null);
   const { kind, index } = target;
 
   useLayoutEffect(() => {
     const life = new AbortController();
-    const target = { kind, index };
+    const room = { width: element.current?.clientWidth ?? 0, height: MAX_HEIGHT };
+    const guess = preview && !large ? { ...preview, ...room } : undefined;
+    const opening = { source, target, choices, guess, countAnyway: countAnyway.current };
+    countAnyway.current = false;
     setOpened(undefined);
-    const request = { type: "array_info", target, aspect, patches };
-    source.request<ArrayInfo>(request, life.signal).then(
-      ({ result: info }) => {
-        if (life.signal.aborted) return;
-        const model = info.missing ? undefined : new Model(source, target, info, previous.current);
-        life.signal.addEventListener("abort", () => model?.dispose());
-        previous.current = model ?? previous.current;
-        // Patches are a guess about one kind of tensor, which ends with the first that has none.
-        if (model && info.patches === null) setPatches(null);
-        setOpened({ info, model });
-      },
+    openValue(opening, life.signal).then(
+      setOpened,
       (error: Error) => life.signal.aborted || setOpened({ error: error.message }),
     );
     return () => life.abort();
-  }, [source, kind, index, aspect, patches]);
+  }, [source, kind, index, choices.aspect.value, choices.patches.value, writes, reloads.value]);
 
   // The top layer is the only way out of a notebook cell, which clips what it holds.
   useLayoutEffect(() => {
@@ -72,6 +72,14 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
   useLayoutEffect(() => {
     if (model) model.dark.value = dark;
   }, [model, dark]);
+  useLayoutEffect(
+    () => model?.outdated.subscribe((outdated) => outdated && reloads.value++),
+    [model],
+  );
+  const count = () => {
+    countAnyway.current = true;
+    reloads.value++;
+  };
 
   const complex = info?.aspects.includes("phase");
   return (
@@ -91,7 +99,9 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
               key={name}
               type="button"
               aria-pressed={name === info.aspect}
-              onClick={() => setAspect(name)}
+              onClick={() => {
+                choices.aspect.value = name;
+              }}
             >
               {complex && name === "value" ? "Magnitude" : NAMES[name]}
             </button>
@@ -113,19 +123,40 @@ export function ArrayViewer({ source, target, expression, dark = false, fill = f
       {model && (
         <div class="array-body" key={model}>
           <div class="array-picture">
+            <Whole model={model} onCount={count} />
             <Sliders model={model} />
             <Notes model={model} />
             <Heatmap model={model} fill={fill || large} />
           </div>
           <div class="array-side">
             <Moves model={model} />
-            <Roles model={model} onPatches={setPatches} />
+            <Roles model={model} onPatches={(axis) => choices.choosePatches(model.info, axis)} />
             <Summary model={model} />
             <Slice model={model} expression={expression} />
           </div>
         </div>
       )}
     </section>
+  );
+}
+
+/** The non-finite cells of the whole tensor, so that a clean slice is not taken for all of it. */
+function Whole({ model, onCount }: { model: Model; onCount(): void }) {
+  const { nonfinite, dtype } = model.info;
+  if (!/float|complex/.test(dtype)) return null;
+  const found = nonfinite && nonfiniteText(nonfinite);
+  const jump = () => model.jump(nonfinite?.nan ? "nan" : "nonfinite");
+  return (
+    <p class="array-whole muted">
+      Whole tensor:{" "}
+      {found === "" ? (
+        "no NaN or infinity"
+      ) : (
+        <button type="button" class="link" onClick={found ? jump : onCount}>
+          {found ?? "too large to check unasked. Count its NaN and infinities"}
+        </button>
+      )}
+    </p>
   );
 }
 
@@ -136,6 +167,11 @@ function Notes({ model }: { model: Model }) {
   const total = shape[roles.indexOf("grid")] ?? 0;
   const page = `shown ${facets[1] - facets[0]} of ${total}: ${facets[0]} to ${facets[1] - 1}`;
   const notes = [...model.info.notes, ...(total > PAGE ? [page] : [])];
+  if (roles.includes("rgb") && model.scale.value.shared) {
+    const [black, white] = model.scale.value.imageSpan;
+    if (black < 0 || (white !== 1 && white !== 255))
+      notes.push(`black is ${short(black)} and white is ${short(white)}`);
+  }
   const geometry = model.geometry.value;
   const group = [geometry?.y, geometry?.x].map((track) =>
     Math.min(track?.step ?? 1, track?.cells ?? 1),

@@ -28,7 +28,6 @@ export function Sliders({ model }: { model: Model }) {
       min: 0,
       max: size - 1,
       step,
-      value: at - (at % step),
       onInput: ({ currentTarget }: { currentTarget: HTMLInputElement }) => {
         if (Number.isNaN(currentTarget.valueAsNumber)) return;
         const to = clamp(Math.round(currentTarget.valueAsNumber), 0, size - 1);
@@ -39,9 +38,10 @@ export function Sliders({ model }: { model: Model }) {
     return (
       <Fragment key={axis}>
         <Name name={name} size={size} />
-        <input type="range" aria-label={`Slide ${name}`} {...position} />
+        <input type="range" aria-label={`Slide ${name}`} {...position} value={at - (at % step)} />
         <span class="array-row">
-          <input type="number" aria-label={`Index on ${name}`} {...position} />
+          {/* Rounded to the start of its page, the first digit typed would turn back into 0. */}
+          <input type="number" aria-label={`Index on ${name}`} {...position} value={at} />
           {token && <span class="array-token">{token}</span>}
         </span>
       </Fragment>

@@ -10,7 +10,7 @@ import { paint } from "./paint";
 import { Reading } from "./Reading";
 
 /** In the inspector the heatmap is as tall as its slice needs, up to this. */
-const MAX_HEIGHT = 320;
+export const MAX_HEIGHT = 320;
 const ARROWS: Record<string, ["rows" | "columns", number]> = {
   ArrowUp: ["rows", -1],
   ArrowDown: ["rows", 1],

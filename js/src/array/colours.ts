@@ -44,6 +44,8 @@ export interface Range {
   knee?: number;
   /** The small multiples that have a range of their own. */
   panels?: [facet: number, min: number, max: number][];
+  /** Whether the values are bytes, of which an image's white is 255. */
+  bytes?: boolean;
 }
 
 export class Scale {
@@ -62,7 +64,7 @@ export class Scale {
     this.knee = knee && Math.min(Math.max(knee, this.limit / 1e12), this.limit / 10);
     this.key = JSON.stringify([range, theme]);
     for (const [facet, min, max] of panels) {
-      this.panels.set(facet, new Scale({ min, max, knee, centre: range.centre }, theme));
+      this.panels.set(facet, new Scale({ ...range, min, max, panels: [] }, theme));
     }
   }
 
@@ -79,10 +81,16 @@ export class Scale {
     return this.panels.get(facet) ?? this;
   }
 
-  /** One channel of a colour image, from 0 at the least value to 255 at the greatest. */
+  /** The values of black and of white in a colour image. The span holds 0, so white stays white. */
+  get imageSpan(): [black: number, white: number] {
+    const { min, max, bytes } = this.range;
+    return min < 0 ? [min, Math.max(max, 0)] : [0, Math.max(max, bytes && max > 1 ? 255 : 1)];
+  }
+
+  /** One channel of a colour image, from 0 to 255. */
   brightness(value: number): number {
-    const { min, max } = this.range;
-    return (255 * (value - min)) / (max - min);
+    const [black, white] = this.imageSpan;
+    return (255 * (value - black)) / (white - black);
   }
 
   /** From -1 to 1. */

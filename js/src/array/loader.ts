@@ -26,7 +26,7 @@ export class Loader {
   private bytes = 0;
 
   constructor(
-    private readonly source: Source,
+    readonly source: Source,
     private readonly maxBytes = CACHE_BYTES,
   ) {}
 
@@ -46,6 +46,11 @@ export class Loader {
     this.send();
   }
 
+  /** Sends all of these at once, so that none waits for the answer to another. */
+  prefetch(requests: Request[]): void {
+    for (const request of requests) this.ask(JSON.stringify(request), request);
+  }
+
   dispose(): void {
     this.life.abort();
   }
@@ -53,13 +58,16 @@ export class Loader {
   private send(): void {
     for (const [key, request] of this.wanted) {
       if (this.sent.size >= IN_FLIGHT || this.life.signal.aborted) return;
-      if (this.cache.has(key) || this.sent.has(key)) continue;
-      this.sent.add(key);
-      this.source
-        .request(request, this.life.signal)
-        .catch((error) => (error instanceof Error ? error : new Error(String(error))))
-        .then((answer) => this.receive(key, answer));
+      if (!this.cache.has(key) && !this.sent.has(key)) this.ask(key, request);
     }
+  }
+
+  private ask(key: string, request: Request): void {
+    this.sent.add(key);
+    this.source
+      .request(request, this.life.signal)
+      .catch((error) => (error instanceof Error ? error : new Error(String(error))))
+      .then((answer) => this.receive(key, answer));
   }
 
   private receive(key: string, answer: Answer): void {

@@ -3,10 +3,11 @@
 import { batch, computed, effect, type Signal, signal } from "@preact/signals";
 import type { ShownValue } from "../app/feature";
 import type { ArrayInfo, ArraySummary, Landmark } from "../generated/explorer/array_schema";
-import type { Reply, Request, Source } from "../sources/source";
+import type { Reply, Request } from "../sources/source";
+import type { Visit } from "./choices";
 import { Scale } from "./colours";
 import { type Camera, FIT, Geometry } from "./geometry";
-import { Loader } from "./loader";
+import type { Loader } from "./loader";
 import { LABEL_LETTERS, LETTER } from "./paint";
 import {
   firstSlicing,
@@ -32,46 +33,57 @@ export class Model {
   readonly camera = signal<Camera>(FIT);
   /** The room for the heatmap with its labels, once it is known. */
   readonly size = signal<{ width: number; height: number } | undefined>(undefined);
-  readonly range = signal<"slice" | "tensor">("slice");
-  readonly curve = signal<"auto" | "linear" | "log">("auto");
+  readonly range = signal<Visit["range"]>("slice");
+  readonly curve = signal<Visit["curve"]>("auto");
   readonly scanAnyway = signal(false);
   readonly dark = signal(false);
   readonly hovered = signal<number[] | undefined>(undefined);
   readonly pinned = signal<number[] | undefined>(undefined);
   readonly message = signal("");
-  private readonly loader: Loader;
-  private readonly stop: () => void;
+  private readonly key: string;
   private readonly decoded = new WeakMap<Reply, Tile>();
   private lastTiles: Tile[] = [];
   private lastSummary?: ArraySummary;
   private largestSeen = 0;
   private jumps = 0;
 
-  /** The choices made for `previous` carry over when it has the same shape. */
+  /** The choices of earlier `visits` carry over, as far as their shapes agree with this one. */
   constructor(
-    private readonly source: Source,
+    private readonly loader: Loader,
     readonly target: ShownValue["target"],
     readonly info: ArrayInfo,
-    previous?: Model,
+    visits: Visit[],
   ) {
-    const same = previous && `${previous.info.shape}` === `${info.shape}` ? previous : undefined;
-    const kept = info.start ? undefined : same?.slicing.peek();
-    const first = firstSlicing(info);
-    const fresh = previous && !info.start ? inherit(first, previous.slicing.peek()) : first;
-    this.slicing = signal(kept ?? fresh);
-    this.tokenAxes = signal(info.token_axes);
+    this.key = JSON.stringify([target, info.aspect, info.start]);
+    const same = visits.find((visit) => `${visit.info.shape}` === `${info.shape}`);
+    const returned = same?.key === this.key;
+    const slicing = inherit(same?.slicing ?? firstSlicing(info), ...visits.map((it) => it.slicing));
+    // A non-finite cell decides the slice, unless the user has seen it and moved on.
+    const start = returned ? null : info.start;
+    this.slicing = signal(start ? { ...slicing, index: start } : slicing);
+    this.tokenAxes = signal(returned ? same.tokenAxes : info.token_axes);
     if (same) {
-      this.range.value = same.range.peek();
-      this.curve.value = same.curve.peek();
-      if (kept) this.camera.value = same.camera.peek();
+      this.range.value = same.range;
+      this.curve.value = same.curve;
+      if (!start) this.camera.value = same.camera;
     }
-    this.loader = new Loader(source);
-    this.stop = effect(() => this.loader.want(this.requests.value));
   }
 
-  dispose(): void {
-    this.stop();
-    this.loader.dispose();
+  /** Fetches what is on screen, from now until the returned function is called. */
+  load(): () => void {
+    return effect(() => this.loader.want(this.requests.value));
+  }
+
+  visit(): Visit {
+    return {
+      key: this.key,
+      info: this.info,
+      slicing: this.slicing.peek(),
+      camera: this.camera.peek(),
+      range: this.range.peek(),
+      curve: this.curve.peek(),
+      tokenAxes: this.tokenAxes.peek(),
+    };
   }
 
   /** The token at a position, with its white space made visible, or else the position. */
@@ -134,7 +146,7 @@ export class Model {
     const box = this.rangeBox.value;
     return this.gated.value ? undefined : this.ask("array_summary", { box, panels });
   });
-  private readonly requests = computed(() => {
+  readonly requests = computed(() => {
     const tiles = this.boxes.value.map((box) => this.ask("array_tile", { box }));
     const all = [...this.cellRequests.value, ...tiles, this.summaryRequest.value];
     return tiles.length ? all.filter((request) => request !== undefined) : [];
@@ -180,7 +192,8 @@ export class Model {
     const heavy = limit > HEAVY_TAIL * histogram.typical && !(min >= 0 && max <= 1);
     const log = this.curve.value === "log" || (this.curve.value === "auto" && heavy);
     const knee = log ? histogram.typical : undefined;
-    return new Scale({ min, max, knee, centre: stats.mean ?? 0, panels }, theme);
+    const bytes = this.info.dtype === "uint8";
+    return new Scale({ min, max, knee, centre: stats.mean ?? 0, panels, bytes }, theme);
   });
 
   readonly outliers = computed(() => {
@@ -199,6 +212,16 @@ export class Model {
       .find(Boolean);
     const cells = this.cellRequests.value.map((request) => this.reply<string>(request)?.result);
     return { index, bounds, exact: cells.every(Boolean) ? cells.join(", ") : undefined };
+  });
+
+  /** Whether the kernel's value of that cell is not the one drawn, so that it was written since. */
+  readonly outdated = computed(() => {
+    const { exact = "", bounds } = this.reading.value ?? {};
+    if (!this.info.live || !bounds || Number.isNaN(bounds[1])) return false;
+    const value = Number(exact.replace("inf", "Infinity") || Number.NaN);
+    // The text is the shortest that reads back in the tensor's dtype, which may not be a double.
+    const slack = Number.isFinite(value) ? Math.abs(value) * 1e-6 + 1e-44 : 0;
+    return exact === "nan" || value + slack < bounds[0] || value - slack > bounds[1];
   });
 
   reslice(slicing: Slicing): void {
@@ -242,7 +265,7 @@ export class Model {
   async jump(landmark: Landmark, box = wholeBox(this.info.shape)): Promise<void> {
     const jump = ++this.jumps;
     this.message.value = "Searching…";
-    const found = await this.source
+    const found = await this.loader.source
       .request<number[] | null>(this.ask("array_find", { box, landmark }))
       .then(
         ({ result }) =>

@@ -39,12 +39,19 @@ export function firstSlicing({ shape, start, patches, aspect }: Opening): Slicin
   return { shape, roles, index: shape.map((_, axis) => start?.[axis] ?? 0) };
 }
 
-/** Stays on the head or the sample of `old`, along the leading axes that two shapes share. */
-export function inherit(slicing: Slicing, old: Slicing): Slicing {
+/**
+ * Stays on the head or the sample that was chosen last, along each axis that is not drawn. Of the
+ * `earlier` slicings, newest first, those count whose shape is the same up to that axis.
+ */
+export function inherit(slicing: Slicing, ...earlier: Slicing[]): Slicing {
   const [roles, index] = [[...slicing.roles], [...slicing.index]];
-  for (let axis = 0; roles[axis] === "index" && slicing.shape[axis] === old.shape[axis]; axis++) {
-    index[axis] = old.index[axis] ?? 0;
-    if (old.roles[axis] === "grid") roles[axis] = "grid";
+  const cut = (role?: Role) => role === "index" || role === "grid";
+  for (let axis = 0; cut(roles[axis]); axis++) {
+    earlier = earlier.filter(({ shape }) => shape[axis] === slicing.shape[axis]);
+    const old = earlier.find((each) => cut(each.roles[axis]));
+    index[axis] = old?.index[axis] ?? index[axis] ?? 0;
+    const role = old?.roles[axis];
+    if (role === "index" || (role && !roles.includes("grid"))) roles[axis] = role;
   }
   return { ...slicing, roles, index };
 }

@@ -10,6 +10,7 @@ import { size } from "./rows";
 const ZERO = { stop: "stop-gradient", unused: "does not lead to the loss" };
 
 function describe({ norm, nonfinite }: Gradient): string {
+  if (!nonfinite && norm === 0) return "norm 0: it underflowed, or a derivative on its way was 0";
   if (!nonfinite) return `norm ${size(norm)}`;
   return `${nonfinite.toLocaleString("en")} NaN or infinite; norm of the rest ${size(norm)}`;
 }

@@ -21,31 +21,33 @@ export function Canvas({ app }: { app: App }) {
   const painted = overlay && paint(overlay, closed);
   const hint = useComputed(() => (camera.engaged.value ? "" : "Click, then scroll to zoom"));
   return (
-    <div class="canvas">
-      <div
-        class="surface"
-        ref={surface}
-        role="application"
-        // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes keys.
-        tabIndex={0}
-        onKeyDown={(event) => onKey(app, event.key) && event.preventDefault()}
-        onPointerDown={() => {
-          camera.engaged.value = true;
-          surface.current?.focus({ preventScroll: true });
-        }}
-        onPointerLeave={() => {
-          camera.engaged.value = false;
-        }}
-        onClick={() => app.pick(undefined)}
-      >
-        <div class="layer" ref={layer}>
-          <div>{drawing && <Picture app={app} drawing={drawing} paint={painted} />}</div>
+    <>
+      <div class="canvas">
+        <div
+          class="surface"
+          ref={surface}
+          role="application"
+          // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes keys.
+          tabIndex={0}
+          onKeyDown={(event) => onKey(app, event.key) && event.preventDefault()}
+          onPointerDown={() => {
+            camera.engaged.value = true;
+            surface.current?.focus({ preventScroll: true });
+          }}
+          onPointerLeave={() => {
+            camera.engaged.value = false;
+          }}
+          onClick={({ detail }) => detail < 2 && app.pick(undefined)}
+        >
+          <div class="layer" ref={layer}>
+            <div>{drawing && <Picture app={app} drawing={drawing} paint={painted} />}</div>
+          </div>
         </div>
+        <div class="hint">{hint}</div>
+        {drawing && <Minimap camera={camera} drawing={drawing} />}
       </div>
-      <div class="hint">{hint}</div>
       {painted && <Legend paint={painted} />}
-      {drawing && <Minimap camera={camera} drawing={drawing} />}
-    </div>
+    </>
   );
 }
 

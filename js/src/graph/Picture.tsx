@@ -45,20 +45,41 @@ function roleOf(node: Node): string {
   return node.params ? "learned" : node.module ? "layer" : node.plumbing ? "plumbing" : "op";
 }
 
+/** An op's function, and then the counters that tell it from the others, which recede. */
+function Title({ node }: { node: Node }) {
+  const title = titleOf(node);
+  const at = node.title === node.key && !node.scope ? title.search(/(_\d+){1,2}(:\d+)?$/) : -1;
+  if (at < 1) return <>{title}</>;
+  return (
+    <>
+      {title.slice(0, at)}
+      <tspan class="counters">{title.slice(at)}</tspan>
+    </>
+  );
+}
+
+// The node whose body took the last click. A click on an arrow moves the picture, so the second
+// half of a double click there may land on anything, and must not toggle it.
+let clicked: Node | undefined;
+
 function NodeView({ app, shape, paint }: Props) {
   const { node, x, y, width, height, inner, depth } = shape;
   const painted = inner ? undefined : paint?.of(node);
   const focus = app.focus.value;
   const badge = app.plugins.flatMap((plugin) => plugin.badge?.(node) ?? []).join(" ");
   const radius = node.kind === "input" || node.kind === "output" ? height / 2 : inner ? 10 : 7;
-  const toggle = (event: Event) => {
+  const onToggle = (event: MouseEvent) => {
     event.stopPropagation();
+    if (event.detail > 1) return;
+    clicked = undefined;
     app.toggle(node);
   };
   const onClick = (event: MouseEvent) => {
-    if (event.detail === 2 && node.scope) return toggle(event);
     event.stopPropagation();
-    app.pick(placeOf(node));
+    if (event.detail < 2) {
+      clicked = node;
+      app.pick(placeOf(node));
+    } else if (event.detail === 2 && clicked === node && node.scope) app.toggle(node);
   };
   const subtitle = painted && node.subtitle ? painted.text : clip(node.subtitle);
   const body = (
@@ -97,7 +118,7 @@ function NodeView({ app, shape, paint }: Props) {
         </text>
       ) : (
         <text class="title" x={width / 2} y={16}>
-          {titleOf(node)}
+          <Title node={node} />
           <tspan class="subtitle" x={width / 2} dy={14}>
             {subtitle}
           </tspan>
@@ -109,7 +130,7 @@ function NodeView({ app, shape, paint }: Props) {
         </text>
       ))}
       {node.scope && (
-        <g class="toggle" onClick={(event) => event.detail < 2 && toggle(event)}>
+        <g class="toggle" onClick={onToggle}>
           <title>{inner ? "Close" : "Open"}</title>
           <rect width={TOGGLE} height={inner ? HEADER : height} />
           <path d={inner ? "M9,12l4,4l4,-4" : `M10,${height / 2 - 4}l4,4l-4,4`} />

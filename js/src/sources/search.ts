@@ -1,60 +1,136 @@
 /** Search and cones over a document in a file: what graph/search.py does in a kernel. */
 
 import type { Matches, Place } from "../generated/graph/schema";
-import type { OpRecord } from "../generated/records/schema";
+import type { ModuleRecord, OpRecord, ParamRecord } from "../generated/records/schema";
 import type { Records } from "./records";
 
-type Test = (op: OpRecord) => unknown;
+const TENSOR_FIELD = /^(func|dtype|shape|is):(.*)$/;
+const STATES = ["nonfinite", "nan", "inf", "inplace"];
 
-const STATES = new Map<string, Test>([
-  ["nonfinite", (op) => op.nonfinite],
-  ["nan", (op) => op.nonfinite?.nan],
-  ["inf", (op) => op.nonfinite?.posinf || op.nonfinite?.neginf],
-  ["inplace", (op) => op.mutates != null],
-]);
+/** What the tensor fields ask of an op or a parameter. */
+interface Facts {
+  record: OpRecord | ParamRecord;
+  /** For a parameter, the functions that read it. */
+  funcs: string[];
+  states: unknown[];
+}
 
-export function search(records: Records, query: string, position: number): Matches {
-  const words = query.toLowerCase().replace(/,\s+/g, ",").match(/\S+/g);
-  if (!words) return { total: 0, place: null };
-  const tests = words.map((word) => testFor(records, word));
-  const calls = records.document.calls.flatMap((call, index) => {
-    const { address, type } = records.moduleOf(call);
-    const text = `${address} ${type}`.toLowerCase();
-    const matches = call.module > 0 && words.every((word) => text.includes(word));
-    return matches ? [records.place("call", index)] : [];
-  });
-  const wrapped = new Set(calls.filter((at) => at.stop - at.start === 1).map((at) => at.start));
-  const ops = records.where((op) => !wrapped.has(op.index) && tests.every((test) => test(op)));
-  const inexact = (at: Place) => Number(!(words as string[]).includes(at.key.toLowerCase()));
-  const places = [...ops.map((index) => records.place("op", index)), ...calls].sort(
-    (a, b) => inexact(a) - inexact(b) || a.start - b.start || b.stop - a.stop || a.index - b.index,
+class Query {
+  readonly tests: ((facts: Facts) => boolean)[];
+  /** The terms that a module can meet on behalf of all that is in it. */
+  readonly places: string[];
+  readonly words: string[];
+
+  constructor(text: string) {
+    const terms: string[] = text.toLowerCase().replace(/,\s+/g, ",").match(/\S+/g) ?? [];
+    this.tests = terms.filter((term) => TENSOR_FIELD.test(term)).map(testFor);
+    this.places = terms.filter((term) => !TENSOR_FIELD.test(term));
+    this.words = this.places.filter((term) => !term.startsWith("module:"));
+  }
+
+  wordsIn(text: string): string[] {
+    return this.words.filter((word) => text.toLowerCase().includes(word));
+  }
+
+  metBy({ address, type }: ModuleRecord): string[] {
+    const inside = this.places.filter((term) => {
+      const name = /^module:(.*)/.exec(term)?.[1];
+      const named = `.${address.toLowerCase()}.`.includes(`.${name}.`);
+      return name !== undefined && (named || name === type.toLowerCase());
+    });
+    return [...inside, ...this.wordsIn(`${address} ${type}`)];
+  }
+
+  isMet(terms: string[], facts: () => Facts): boolean {
+    const placed = this.places.every((term) => terms.includes(term));
+    return placed && this.tests.every((test) => test(facts()));
+  }
+}
+
+export function search(records: Records, text: string, position: number): Matches {
+  const query = new Query(text);
+  if (!query.places.length && !query.tests.length) return { total: 0, place: null };
+  const inexact = (at: Place) => Number(!query.words.includes(at.key.toLowerCase()));
+  const places = [...callsAndOps(records, query), ...params(records, query)].sort(
+    (a, b) => inexact(a) - inexact(b) || a.start - b.start || b.stop - a.stop,
   );
   return { total: places.length, place: places.at(position % places.length) ?? null };
 }
 
-function testFor(records: Records, word: string): Test {
-  const [, field, value = ""] = /^(func|module|dtype|shape|is):(.*)$/.exec(word) ?? [];
-  if (!field) return (op) => `${op.label} ${op.name ?? ""}`.toLowerCase().includes(word);
-  if (field === "func") return (op) => op.func.toLowerCase() === value;
-  if (field === "dtype") return (op) => (op.dtype ?? "").startsWith(value.replace(/^torch\./, ""));
+function* callsAndOps(records: Records, query: Query): Generator<Place> {
+  const { calls, ops } = records.document;
+  const { places, words, tests } = query;
+  const around: string[][] = [];
+  const wrapped = new Set<number>();
+  for (const [index, call] of calls.entries()) {
+    const met = query.metBy(records.moduleOf(call));
+    const all = [...new Set([...met, ...(around[call.parent ?? -1] ?? [])])];
+    around.push(all);
+    const named = call.module > 0 && met.some((term) => words.includes(term));
+    if (named && !tests.length && places.every((term) => all.includes(term))) {
+      yield records.place("call", index);
+      if (call.stop - call.start === 1) wrapped.add(call.start);
+    }
+  }
+  for (const op of ops) {
+    const own = query.wordsIn(`${op.label} ${op.name ?? ""}`);
+    if (wrapped.has(op.index) || !(own.length || tests.length || !words.length)) continue;
+    const facts = () => ({ record: op, funcs: [op.func], states: statesOf(op) });
+    if (query.isMet([...own, ...(around[op.call] ?? [])], facts)) {
+      yield records.place("op", op.index);
+    }
+  }
+}
+
+function* params(records: Records, query: Query): Generator<Place> {
+  const { ops, modules, params } = records.document;
+  const byAddress = new Map(modules.map((module) => [module.address, module]));
+  for (const [index, record] of params.entries()) {
+    const paths = [record.address, ...(record.aliases ?? [])].map((it) => it.split("."));
+    const own = query.words.filter((word) => {
+      const text = word.replace(/(?<=.)\[[\d,]*\]$/, "");
+      const has = (parts: string[]) => parts.join(".").toLowerCase().includes(text);
+      return paths.some((parts) => has(parts) && !has(parts.slice(0, -1)));
+    });
+    if (!own.length) continue;
+    const around = paths
+      .flatMap((parts) =>
+        parts.flatMap((_, at) => byAddress.get(parts.slice(0, at).join(".")) ?? []),
+      )
+      .flatMap((module) => query.metBy(module));
+    const facts = () => ({
+      record,
+      funcs: ops.flatMap(({ args, func }) => (args?.some((it) => it.param === index) ? func : [])),
+      states: ops.flatMap(({ nonfinite }) =>
+        nonfinite?.cause?.param === index ? ["nonfinite", nonfinite.cause.value.slice(-3)] : [],
+      ),
+    });
+    if (query.isMet([...own, ...around], facts)) yield records.place("param", index);
+  }
+}
+
+const statesOf = ({ nonfinite, mutates }: OpRecord) => [
+  nonfinite && "nonfinite",
+  nonfinite?.nan && "nan",
+  (nonfinite?.posinf || nonfinite?.neginf) && "inf",
+  mutates != null && "inplace",
+];
+
+function testFor(term: string): (facts: Facts) => boolean {
+  const [, field, value = ""] = TENSOR_FIELD.exec(term) ?? [];
+  if (field === "func") return ({ funcs }) => funcs.some((func) => func.toLowerCase() === value);
+  if (field === "dtype") {
+    return ({ record }) => (record.dtype ?? "").startsWith(value.replace(/^torch\./, ""));
+  }
   if (field === "shape") {
     const sizes = value.match(/\d+|\*/g) ?? [];
-    return ({ shape }) =>
+    return ({ record: { shape } }) =>
       shape?.length === sizes.length &&
       sizes.every((size, axis) => size === "*" || size === String(shape[axis]));
   }
-  if (field === "module") {
-    const inside: boolean[] = [];
-    for (const call of records.document.calls) {
-      const { address, type } = records.moduleOf(call);
-      const named = `.${address.toLowerCase()}.`.includes(`.${value}.`);
-      inside.push(named || value === type.toLowerCase() || !!inside[call.parent ?? -1]);
-    }
-    return (op) => inside[op.call];
-  }
-  const state = STATES.get(value.replaceAll("-", ""));
-  if (!state) throw new Error(`is: takes one of ${[...STATES.keys()].join(", ")}`);
-  return state;
+  const state = value.replaceAll("-", "");
+  if (!STATES.includes(state)) throw new Error(`is: takes one of ${STATES.join(", ")}`);
+  return ({ states }) => states.includes(state);
 }
 
 /** One bit for each op: whether it is in the range or feeds it (or is fed by it). */

@@ -71,10 +71,9 @@ class Cells(ABC):
 
     @property
     def lowest(self) -> float | None:
-        """The finite value that models use as a mask."""
-        if self.dtype.is_floating_point and (lowest := torch.finfo(self.dtype).min) < 0:
-            return lowest
-        return None
+        """The finite value that models use as a mask. In float8 it is a value that saturated."""
+        is_wide = self.dtype.is_floating_point and self.dtype.itemsize > 1
+        return torch.finfo(self.dtype).min if is_wide else None
 
     @property
     def order(self) -> Sequence[int]:

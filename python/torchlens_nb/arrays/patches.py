@@ -27,8 +27,9 @@ class Patches(Cells):
         self.leading = cells.shape[axis] - side**2
         self.shape = (*cells.shape[:axis], side, side, *cells.shape[axis + 1 :])
         self.dtype, self.tolerance = cells.dtype, cells.tolerance
-        cut = f".narrow({axis}, {self.leading}, {side**2})" if self.leading else ""
-        self.accessor = f"{cells.accessor}{cut}.unflatten({axis}, ({side}, {side}))"
+        # These two steps read the same for a tensor and for an ndarray.
+        cut = f"[{':, ' * axis}{self.leading}:]" if self.leading else ""
+        self.accessor = f"{cells.accessor}{cut}.reshape{self.shape}"
         note = f"axis {axis} as {side} × {side} patches"
         note += f", without its first {self.leading}" if self.leading else ""
         self.note = "; ".join(filter(None, (cells.note, note)))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchlens_nb.arrays.cells import Box, Cells, Convert, magnitude, whole
 from torchlens_nb.arrays.layouts import cells_of
+from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.torch_private import version_of
 from torchlens_nb.records.values import Slot
 
@@ -43,8 +44,7 @@ class Stats(Struct):
 
     def __str__(self) -> str:
         moments = {"mean": self.mean, "std": self.std, "min": self.min, "max": self.max}
-        counts = {"NaN": self.nan, "+inf": self.posinf, "-inf": self.neginf}
-        counts |= {"masked": self.masked, "zero": self.zeros}
+        counts = {"masked": self.masked, "zero": self.zeros}
         described = ", ".join(
             f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4g}"
             for name, value in moments.items()
@@ -52,9 +52,18 @@ class Stats(Struct):
         )
         if described and self.complex:
             described = f"magnitude: {described}"
-        counted = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        others = (f"{count:,} {name}" for name, count in counts.items() if count)
+        counted = ", ".join(filter(None, (nonfinite_text(self), *others)))
         counted = counted and f"{counted} of {self.count:,}"
         return "; ".join(filter(None, (described, counted))) or "no cells"
+
+
+class Counts(Struct):
+    """The cells that are not finite."""
+
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
 
 
 class Histogram(Struct):
@@ -111,9 +120,7 @@ def scan(cells: Cells, box: Box, convert: Convert = magnitude) -> Stats:
         stats.count += len(values) * repeats
         low, high = _bounds(values)
         if not _all_ordinary(low, high, cells.lowest):
-            stats.nan += int(values.isnan().sum()) * repeats
-            stats.posinf += int(values.isposinf().sum()) * repeats
-            stats.neginf += int(values.isneginf().sum()) * repeats
+            _add_nonfinite(stats, values, repeats)
             if cells.lowest is not None:
                 stats.masked += int((values == cells.lowest).sum()) * repeats
             values = _ordinary(values, cells.lowest)
@@ -135,6 +142,22 @@ def scan(cells: Cells, box: Box, convert: Convert = magnitude) -> Stats:
         spread = 0.0 if constant else spread * math.sqrt(seen / (seen - 1))
         stats.mean, stats.std = mean, min(spread, sys.float_info.max)
     return stats
+
+
+def count_nonfinite(cells: Cells) -> Counts:
+    """Several times cheaper than `scan`: a chunk whose sum is finite is read only once."""
+    counts = Counts()
+    for batch, repeats in cells.batches(whole(cells.shape)):
+        values = magnitude(batch)
+        if not values.sum().isfinite():
+            _add_nonfinite(counts, values, repeats)
+    return counts
+
+
+def _add_nonfinite(counts: Counts | Stats, values: Tensor, repeats: int) -> None:
+    counts.nan += int(values.isnan().sum()) * repeats
+    counts.posinf += int(values.isposinf().sum()) * repeats
+    counts.neginf += int(values.isneginf().sum()) * repeats
 
 
 def _bounds(values: Tensor) -> tuple[float, float]:

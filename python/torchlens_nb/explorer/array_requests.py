@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from torchlens_nb.analysis.attention import FUSED, Attention
-from torchlens_nb.arrays.cells import Box, Cells, Convert, find_first, magnitude, phase
-from torchlens_nb.arrays.layouts import Ragged, cells_of
+from torchlens_nb.arrays.cells import Box, Cells, Convert, find_first, magnitude, phase, whole
+from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
 from torchlens_nb.arrays.patches import Patches, side_of
-from torchlens_nb.arrays.stats import histogram, scan
+from torchlens_nb.arrays.stats import Counts, count_nonfinite, histogram, scan
 from torchlens_nb.explorer.array_schema import (
     ArrayInfo,
     ArrayRequest,
@@ -23,15 +23,18 @@ from torchlens_nb.explorer.array_schema import (
     FindRequest,
     InfoRequest,
     Landmark,
+    PatchesOrigin,
     SummaryRequest,
     Target,
     TileRequest,
 )
+from torchlens_nb.explorer.previews import recorded_start
+from torchlens_nb.explorer.writes import Writes
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord, Shape
 from torchlens_nb.records.torch_private import version_of
-from torchlens_nb.records.values import Slot
+from torchlens_nb.records.values import ValueKind
 
 TILE_CELLS = 128 * 128
 # Two float64 for each cell, and room for the message around them.
@@ -39,6 +42,8 @@ CELL_BYTES, ENVELOPE_BYTES = 16, 1024
 TOKEN_LENGTH = 40
 BINS = 64
 MAX_PANELS = 64
+# The most cells that are searched for NaN without being asked: stored ones, and computed ones.
+COUNT_GATE, COMPUTED_COUNT_GATE = 1 << 28, 1 << 24
 
 
 class ArrayRequests:
@@ -48,6 +53,7 @@ class ArrayRequests:
         self.room = max_message_bytes - ENVELOPE_BYTES
         self.tile_cells = max(1, min(TILE_CELLS, self.room // CELL_BYTES))
         self.tokens = _token_labels(tokens)
+        self.writes = Writes()
 
     def handle(
         self, recording: Recording, message: dict[str, Any]
@@ -81,6 +87,13 @@ class ArrayRequests:
     def _info(self, recording: Recording, request: InfoRequest) -> ArrayInfo:
         target, aspects = request.target, _aspects(recording, request.target)
         info = ArrayInfo(request.aspect if request.aspect in aspects else "value", aspects)
+        # The value may have been given other memory, which no count of writes shows.
+        recording.memo(_last_opened).clear()
+        key = _slot_key(target, info.aspect)
+        info.live = recording.slot(*key).live
+        if info.live and self.writes.watch(recording, *key):
+            since = "it was opened" if target.kind == "op" else "the capture"
+            info.notes.append(f"changed since {since}: this is its value now")
         try:
             cells = _cells(recording, target, info.aspect)
         except ValueUnavailableError as error:
@@ -88,36 +101,40 @@ class ArrayRequests:
             return info
         if 0 in cells.shape:
             info.missing = f"this tensor is empty: its shape is {list(cells.shape)}"
-        record = _record(recording, target)
         info.names = [""] * len(cells.shape)
         if info.aspect == "attention":
             info.names[-3:] = ["heads", "queries", "keys"][-len(cells.shape) :]
-        if isinstance(record, OpRecord):
-            if record.nonfinite and info.aspect == "value":
-                info.start = record.nonfinite.first
+        if target.kind == "op":
             self._add_tokens(info, cells)
-        if request.patches is not None and request.patches in _square_axes(cells):
-            info.patches = axis = request.patches
-            cells, info.start = Patches(cells, axis), None
+        record = _record(recording, target)
+        # A record describes neither a tensor that can still change nor one that is computed.
+        described = not info.live and isinstance(cells, Strided)
+        recorded = _recorded_counts(record, info.aspect) if described else None
+        info.nonfinite = recorded or _count(cells, request)
+        if (axis := request.patches) is not None and _suits(request.patches_origin, cells, axis):
+            info.patches, cells = axis, Patches(cells, axis)
             info.names[axis : axis + 1] = ["patch row", "patch column"]
             info.token_axes = [at + (at > axis) for at in info.token_axes if at != axis]
         else:
             info.square_axes = _square_axes(cells)
+        is_activation = described and info.aspect in ("value", "phase")
+        info.start = _start(cells, info.nonfinite, record if is_activation else None)
         info.shape, info.dtype = cells.shape, str(cells.dtype).removeprefix("torch.")
         info.lowest, info.accessor, info.tile_cells = cells.lowest, cells.accessor, self.tile_cells
         info.notes += [cells.note] if cells.note else []
-        slot = _slot(recording, target, info.aspect)
-        if slot.live and slot.changed:
-            info.notes.append("changed since the capture: this is its value now")
         return info
 
     def _add_tokens(self, info: ArrayInfo, cells: Cells) -> None:
-        if not self.tokens or len(self.tokens) not in cells.shape:
+        if not (self.tokens and cells.shape):
             return
-        if len(json.dumps(self.tokens)) > self.room // 2:
+        if len(self.tokens) not in cells.shape:
+            info.notes.append(f"tokens are not shown: no axis has {len(self.tokens):,} positions")
+        elif len(json.dumps(self.tokens)) > self.room // 2:
             info.notes.append("tokens are not shown: they exceed the transfer budget")
         else:
             info.tokens, info.token_axes = self.tokens, _token_axes(cells, len(self.tokens))
+            if not info.token_axes:
+                info.notes.append(f"tokens are not shown: there are not {len(self.tokens):,} keys")
 
     def _tile(self, cells: Cells, box: Box, convert: Convert) -> tuple[str, list[bytes]]:
         if (size := math.prod(map(len, box))) > self.tile_cells:
@@ -132,7 +149,10 @@ def _token_labels(tokens: Any) -> list[str]:
     if tokens is None:
         return []
     if hasattr(tokens, "tolist"):
-        tokens = tokens.squeeze().tolist()
+        tokens = tokens.tolist()
+    # A tokenizer gives a batch, even of one sequence.
+    while isinstance(tokens, list) and len(tokens) == 1 and isinstance(tokens[0], list):
+        tokens = tokens[0]
     if isinstance(tokens, str | bytes | dict) or not isinstance(tokens, Iterable):
         raise UsageError(f"tokens is a list with one label a position, not {type(tokens).__name__}")
     # Half of a surrogate pair, which a byte-level tokenizer can produce, has no encoding.
@@ -178,10 +198,47 @@ def _square_axes(cells: Cells) -> list[int]:
     return [axis for axis, size in enumerate(cells.shape) if side_of(size)]
 
 
-def _slot(recording: Recording, target: Target, aspect: Aspect) -> Slot:
+def _suits(origin: PatchesOrigin | None, cells: Cells, axis: int) -> bool:
+    """Whether patches that were chosen for one value go for this one, and not just by its size."""
+    here = PatchesOrigin(isinstance(cells, Attention), cells.shape[: axis + 1])
+    return axis in _square_axes(cells) and origin in (None, here)
+
+
+def _recorded_counts(record: OpRecord | ParamRecord, aspect: Aspect) -> Counts | None:
+    """What the capture counted, which saves reading a value that may be on disk."""
     if aspect.startswith("gradient"):
-        return recording.slot("op_grad" if target.kind == "op" else "param_grad", target.index)
-    return recording.slot(target.kind, target.index)
+        return Counts() if record.grad and not record.grad.nonfinite else None
+    if not isinstance(record, OpRecord):
+        return None
+    if found := record.nonfinite:
+        return Counts(found.nan, found.posinf, found.neginf)
+    return Counts() if record.check == "finite" else None
+
+
+def _count(cells: Cells, request: InfoRequest) -> Counts | None:
+    if not (cells.dtype.is_floating_point or cells.dtype.is_complex) or 0 in cells.shape:
+        return Counts()
+    gate = COMPUTED_COUNT_GATE if isinstance(cells, Attention) else COUNT_GATE
+    allowed = request.count_anyway or math.prod(cells.shape) <= gate
+    return count_nonfinite(cells) if allowed else None
+
+
+def _start(cells: Cells, counts: Counts | None, record: object) -> Shape | None:
+    """The first NaN, or else the first infinity. `record` may already know where that is."""
+    kinds: list[Landmark] = ["nan", "posinf", "neginf"]
+    kinds = [kind for kind in kinds if counts and getattr(counts, kind)]
+    if isinstance(record, OpRecord) and record.nonfinite:
+        if not record.nonfinite.origins and "nan" not in kinds:
+            return None
+        if len(kinds) == 1 and not isinstance(cells, Patches):
+            return recorded_start(record)
+    return _find(cells, whole(cells.shape), magnitude, kinds[0]) if kinds else None
+
+
+def _slot_key(target: Target, aspect: Aspect) -> tuple[ValueKind, int]:
+    if aspect.startswith("gradient"):
+        return "op_grad" if target.kind == "op" else "param_grad", target.index
+    return target.kind, target.index
 
 
 def _last_opened(recording: Recording) -> dict[object, Cells]:
@@ -192,7 +249,7 @@ def _last_opened(recording: Recording) -> dict[object, Cells]:
 def _cells(recording: Recording, target: Target, aspect: Aspect) -> Cells:
     if aspect == "attention":
         return Attention(recording, target.index)
-    slot, opened = _slot(recording, target, aspect), recording.memo(_last_opened)
+    slot, opened = recording.slot(*_slot_key(target, aspect)), recording.memo(_last_opened)
     key = (slot, id(slot.tensor), None if slot.tensor is None else version_of(slot.tensor))
     if slot.missing or (cells := opened.get(key)) is None:
         record = _record(recording, target)

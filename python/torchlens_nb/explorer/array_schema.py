@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from torchlens_nb.arrays.stats import Histogram, Stats
+from torchlens_nb.arrays.stats import Counts, Histogram, Stats
 
 _Index = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _Spans = list[tuple[_Index, _Index, _Index]]
@@ -31,8 +31,20 @@ class _About(Struct, kw_only=True):
     patches: _Index | None = None
 
 
+class PatchesOrigin(Struct):
+    """The value for which patches were chosen. They are a guess about that kind of tensor only."""
+
+    attention: bool
+    # The sizes of its axes, up to and including that of the patches.
+    sizes: tuple[_Index, ...]
+
+
 class InfoRequest(_About, tag="array_info"):
     """Answered by `ArrayInfo`. An aspect or patches that the target does not have are ignored."""
+
+    patches_origin: PatchesOrigin | None = None
+    # Counts the cells that are not finite, however large the tensor is.
+    count_anyway: bool = False
 
 
 class TileRequest(_About, tag="array_tile"):
@@ -66,6 +78,14 @@ class FindRequest(_About, tag="array_find"):
 ArrayRequest = InfoRequest | TileRequest | SummaryRequest | CellRequest | FindRequest
 
 
+class Preview(Struct, omit_defaults=True):
+    """The op whose value stands for a node, with the `shape` and `start` of its `ArrayInfo`."""
+
+    op: int
+    shape: tuple[int, ...]
+    start: tuple[int, ...] | None = None
+
+
 class ArrayInfo(Struct):
     aspect: Aspect
     aspects: list[Aspect]
@@ -83,6 +103,10 @@ class ArrayInfo(Struct):
     accessor: str = ""
     # The most cells that one tile may have.
     tile_cells: int = 0
+    # Of the whole tensor. None when it is too large to count without being asked.
+    nonfinite: Counts | None = None
+    # Whether it is the user's own tensor, which they can still write to.
+    live: bool = False
     # A cell whose slice is worth opening on.
     start: tuple[int, ...] | None = None
     tokens: list[str] = []

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from torchlens_nb.explorer.previews import overview_with_previews, scope_with_previews
 from torchlens_nb.graph import places, search
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.scopes import scope_of
@@ -53,9 +54,9 @@ def handle(recording: Recording, message: dict[str, Any]) -> tuple[object, Seque
     request: Request = msgspec.convert(message, Request)
     match request:
         case OverviewRequest():
-            return overview_of(recording), []
+            return overview_with_previews(recording, overview_of(recording)), []
         case ScopeRequest(scope):
-            return scope_of(recording, scope), []
+            return scope_with_previews(recording, scope_of(recording, scope)), []
         case FindRequest(key):
             if isinstance(key, str):
                 return places.find(recording, key), []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
-from torchlens_nb.extension.names import name_of
+from torchlens_nb.explorer.names import name_of
 from torchlens_nb.handles.base import Handle
 from torchlens_nb.handles.trace import Trace
 

@@ -1,71 +1,140 @@
 """Searches a trace, and finds what lies upstream or downstream of a place.
 
-A query is words that must all match. A plain word is looked for in names, functions and module
-types; `func:`, `module:`, `dtype:`, `shape:` and `is:` test one field of an op.
+A query is terms that must all hold. `func:`, `dtype:`, `shape:` and `is:` test a tensor, and
+`module:` says where it lies. A plain word holds for what it names and for all that lies in a module
+which it names. So that `mlp` alone does not list everything in there, a match must owe at least one
+term to itself.
 js/src/sources/search.ts does the same for files, and a browser test holds the two together.
 """
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Set
+from typing import NamedTuple
 
-from torchlens_nb.graph.places import call_place, op_place
-from torchlens_nb.graph.schema import Matches
+from torchlens_nb.graph.places import call_place, op_place, param_place
+from torchlens_nb.graph.schema import Matches, Place
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.schema import ModuleRecord, OpRecord, ParamRecord
 
-FIELDS = ("func", "module", "dtype", "shape", "is")
-STATES: dict[str, Callable[[OpRecord], bool]] = {
-    "nonfinite": lambda op: op.nonfinite is not None,
-    "nan": lambda op: bool(op.nonfinite and op.nonfinite.nan),
-    "inf": lambda op: bool(op.nonfinite and op.nonfinite.posinf + op.nonfinite.neginf),
-    "inplace": lambda op: op.mutates is not None,
-}
+TENSOR_FIELD = re.compile(r"(func|dtype|shape|is):(.*)")
+STATES = ("nonfinite", "nan", "inf", "inplace")
+
+
+class Facts(NamedTuple):
+    """What the tensor fields ask of an op or a parameter."""
+
+    record: OpRecord | ParamRecord
+    # For a parameter, the functions that read it.
+    funcs: Set[str]
+    states: Set[str]
+
+
+class Query:
+    def __init__(self, text: str) -> None:
+        terms = re.sub(r",\s+", ",", text.lower()).split()
+        fields = [TENSOR_FIELD.fullmatch(term) for term in terms]
+        self.tests = [_test(*field.groups()) for field in fields if field]
+        # The terms that a module can meet on behalf of all that is in it.
+        self.places = {term for term, field in zip(terms, fields, strict=True) if not field}
+        self.words = {term for term in self.places if not term.startswith("module:")}
+
+    def words_in(self, text: str) -> set[str]:
+        text = text.lower()
+        return {word for word in self.words if word in text}
+
+    def met_by(self, module: ModuleRecord) -> set[str]:
+        address, kind = f".{module.address.lower()}.", module.type.lower()
+        names = {term: term.removeprefix("module:") for term in self.places - self.words}
+        inside = {term for term, name in names.items() if f".{name}." in address or name == kind}
+        return inside | self.words_in(f"{module.address} {module.type}")
 
 
 def search(recording: Recording, query: str, position: int) -> Matches:
     """The match at `position`, which wraps around. Exact names come first, then execution order."""
-    document = recording.document
-    words = re.sub(r",\s+", ",", query.lower()).split()
-    tests = [_test(recording, word) for word in words]
-    ops = [op for op in document.ops if words and all(test(op) for test in tests)]
-    places = [op_place(recording, op.index) for op in ops]
-    for module, calls in zip(document.modules[1:], recording.calls_of[1:], strict=True):
-        text = f"{module.address} {module.type}".lower()
-        if words and all(word in text for word in words):
-            places += [call_place(recording, call) for call in calls]
-    # A module that ran one op is drawn as that op, so the two are one match.
-    wrapped = {at.start for at in places if at.kind == "call" and at.stop - at.start == 1}
-    places = [at for at in places if at.kind == "call" or at.start not in wrapped]
-    places.sort(key=lambda at: (at.key.lower() not in words, at.start, -at.stop))
+    parsed = Query(query)
+    if not (parsed.places or parsed.tests):
+        return Matches(0, None)
+    places = [*_calls_and_ops(recording, parsed), *_params(recording, parsed)]
+    places.sort(key=lambda at: (at.key.lower() not in parsed.words, at.start, -at.stop))
     return Matches(len(places), places[position % len(places)] if places else None)
 
 
-def _test(recording: Recording, word: str) -> Callable[[OpRecord], bool]:
-    field, colon, value = word.partition(":")
-    if not colon or field not in FIELDS:
-        return lambda op: word in f"{op.label} {op.name}".lower()
+def _calls_and_ops(recording: Recording, query: Query) -> Iterator[Place]:
+    document = recording.document
+    met = [query.met_by(module) for module in document.modules]
+    around: list[set[str]] = []
+    # A module that ran one op is drawn as that op, so the two are one match.
+    wrapped = set()
+    for index, call in enumerate(document.calls):
+        around.append(met[call.module] | (set() if call.parent is None else around[call.parent]))
+        named = call.module and met[call.module] & query.words
+        if named and not query.tests and around[index] == query.places:
+            yield call_place(recording, index)
+            if call.stop - call.start == 1:
+                wrapped.add(call.start)
+    for op in document.ops:
+        own = query.words_in(f"{op.label} {op.name}")
+        if op.index in wrapped or own | around[op.call] != query.places:
+            continue
+        if query.tests:
+            facts = Facts(op, {op.func.lower()}, _states_of(op))
+            if all(test(facts) for test in query.tests):
+                yield op_place(recording, op.index)
+        elif own or not query.words:
+            yield op_place(recording, op.index)
+
+
+def _params(recording: Recording, query: Query) -> Iterator[Place]:
+    document = recording.document
+    modules = {module.address: module for module in document.modules}
+    # A verdict names a cell of a parameter, and may be pasted as it is.
+    words = {word: re.sub(r"(?<=.)\[[\d,]*\]$", "", word) for word in query.words}
+    spoiled: dict[int, set[str]] = defaultdict(set)
+    for op in document.ops if query.tests and words else ():
+        if op.nonfinite and (cause := op.nonfinite.cause):
+            spoiled[cause.param] |= {"nonfinite", cause.value.removeprefix("-")}
+    for index, param in enumerate(document.params):
+        own: set[str] = set()
+        for address in (param.address, *param.aliases):
+            whole, holder = address.lower(), address.rpartition(".")[0].lower()
+            own |= {word for word, text in words.items() if text in whole and text not in holder}
+        if not own:
+            continue
+        around: set[str] = set()
+        for parts in (address.split(".") for address in (param.address, *param.aliases)):
+            holders = (modules.get(".".join(parts[:depth])) for depth in range(len(parts)))
+            around.update(*(query.met_by(module) for module in holders if module))
+        funcs = {document.ops[op].func.lower() for op in recording.users_of[index]}
+        facts = Facts(param, funcs, spoiled[index])
+        if own | around == query.places and all(test(facts) for test in query.tests):
+            yield param_place(recording, index)
+
+
+def _states_of(op: OpRecord) -> set[str]:
+    states = set() if op.mutates is None else {"inplace"}
+    if found := op.nonfinite:
+        counts = {"nonfinite": 1, "nan": found.nan, "inf": found.posinf + found.neginf}
+        states.update(state for state, count in counts.items() if count)
+    return states
+
+
+def _test(field: str, value: str) -> Callable[[Facts], bool]:
     if field == "func":
-        return lambda op: op.func.lower() == value
+        return lambda facts: value in facts.funcs
     if field == "dtype":
-        return lambda op: op.dtype.startswith(value.removeprefix("torch."))
+        return lambda facts: facts.record.dtype.startswith(value.removeprefix("torch."))
     if field == "shape":
         sizes = re.findall(r"\d+|\*", value)
-        return lambda op: (
-            op.shape is not None
-            and len(op.shape) == len(sizes)
-            and all(size in ("*", str(real)) for size, real in zip(sizes, op.shape, strict=True))
+        return lambda facts: (
+            (shape := facts.record.shape) is not None
+            and len(shape) == len(sizes)
+            and all(size in ("*", str(real)) for size, real in zip(sizes, shape, strict=True))
         )
-    if field == "module":
-        inside: list[bool] = []
-        for call in recording.document.calls:
-            module = recording.document.modules[call.module]
-            named = f".{value}." in f".{module.address.lower()}." or value == module.type.lower()
-            inside.append(named or (call.parent is not None and inside[call.parent]))
-        return lambda op: inside[op.call]
-    if state := STATES.get(value.replace("-", "")):
-        return state
-    raise UsageError(f"is: takes one of {', '.join(STATES)}")
+    if (state := value.replace("-", "")) not in STATES:
+        raise UsageError(f"is: takes one of {', '.join(STATES)}")
+    return lambda facts: state in facts.states
 
 
 def cone(recording: Recording, start: int, stop: int, upstream: bool) -> list[bool]:
