@@ -30,6 +30,10 @@ function render({ model, el }: RenderProps): () => void {
 
   const app = mount(el, source, { values: true, kernel: { status: source.status, sync } });
   lifetime.addEventListener("abort", () => app.dispose());
+  // A saved notebook has a line that stands in for the explorer. It is not needed while this lives.
+  const style = document.head.appendChild(document.createElement("style"));
+  style.textContent = `.${CSS.escape(model.get("reminder"))} { display: none }`;
+  lifetime.addEventListener("abort", () => style.remove());
   return () => ending.abort();
 }
 

@@ -33,9 +33,10 @@ def test_the_card_is_an_output_of_its_own_and_a_click_copies_a_key(notebook):
     copied = notebook.page.evaluate("navigator.clipboard.readText()")
     assert notebook.evaluate(f"{copied}.label") == "add_1_3"
 
-    traceback, card = notebook.run(1).locator(".jp-OutputArea-child").all()
+    traceback, card, explorer = notebook.run(1).locator(".jp-OutputArea-child").all()
     expect(traceback).to_contain_text("RuntimeError")
     expect(card.locator(CARD)).to_contain_text("Failed: RuntimeError at linear_1_1")
+    expect(explorer.locator(".node.failed.selected")).to_be_visible()
 
 
 @pytest.mark.parametrize("theme", ["dark", "light"])

@@ -141,7 +141,8 @@ a = loop()
 )
 def test_a_failed_capture_shows_its_card_and_a_bare_explore_opens_it(shell, explorers, cell):
     run(shell, "older = loop()")
-    (card,) = run(shell, cell, raises=True).outputs
+    card, widget = run(shell, cell, raises=True).outputs
+    assert WIDGET in widget.data
     assert words(card.data["text/html"]).startswith("Failed: RuntimeError at linear_1_1")
     run(shell, "%torchlens explor", raises=True)
     gc.collect()
@@ -166,7 +167,7 @@ def test_the_cell_magic_records_the_cell(shell):
     log = shell.user_ns["log"]
     assert (log["linear_1"].module, log["linear_1"].has_saved_activation) == ("0", False)
 
-    (card,) = run(shell, "%%torchlens broken\nnet(torch.ones(5))", raises=True).outputs
+    card, _ = run(shell, "%%torchlens broken\nnet(torch.ones(5))", raises=True).outputs
     assert shell.user_ns["broken"].outcome == "failed"
     assert "broken['linear_1_2']" in card.data["text/html"]
 

@@ -5,6 +5,7 @@ import { ArrayViewer } from "../array/ArrayViewer";
 import { Canvas } from "../graph/Canvas";
 import { placeOf, type Shape } from "../graph/drawing";
 import { Inspector } from "../inspector/Inspector";
+import { Unnamed } from "../inspector/Unnamed";
 import { OpSet } from "./opset";
 import { listed, overlaysOf } from "./overlays";
 import type { App } from "./state";
@@ -28,18 +29,23 @@ export function Shell({ app }: { app: App }) {
   const tensor = app.synced<string>("tensor").value;
   const status = app.options.kernel?.status.value ?? "ready";
   return (
+    // biome-ignore lint/a11y/noStaticElementInteractions: the key comes from a control inside.
     <div
       class="explorer"
+      onKeyDown={({ key }) => {
+        if (key === "Escape") app.focus.value = undefined;
+      }}
       data-theme={app.dark.value ? "dark" : "light"}
       style={{ height: typeof height === "number" ? `${height}px` : height }}
     >
       {tensor ? (
         <div class="bare">
+          <Unnamed app={app} noun="tensor" />
           <ArrayViewer
             source={app.source.value}
             target={BARE_TENSOR}
-            expression={tensor}
-            dark={app.dark.value}
+            expression={app.root.value}
+            app={app}
             fill
           />
         </div>

@@ -16,6 +16,13 @@ export function duration(seconds: number): string {
   return seconds ? scaled(seconds * 1e6, [" µs", " ms", " s"]) : "0 s";
 }
 
+/** Such as "3 NaN, 2 +inf"; empty when there are none. */
+export function nonfiniteText(found: { nan: number; posinf: number; neginf: number }): string {
+  return Object.entries({ NaN: found.nan, "+inf": found.posinf, "-inf": found.neginf })
+    .flatMap(([name, cells]) => (cells ? `${cells.toLocaleString("en")} ${name}` : []))
+    .join(", ");
+}
+
 export function magnitude(value: number): string {
   const plain = value === 0 || (Math.abs(value) >= 1e-3 && Math.abs(value) < 1e5);
   return plain ? String(Number(value.toPrecision(3))) : value.toExponential(1);

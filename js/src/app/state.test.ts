@@ -77,7 +77,7 @@ test("a box that cannot be fetched says why, and the rest goes on working", asyn
 
 test("expressions are valid Python whatever the key holds", async () => {
   const app = await open();
-  expect(app.expression("a'b")).toBe("a'b");
+  expect(app.expression("a'b")).toBe("…['a\\'b']");
   app.synced("root").value = "log";
   expect(app.expression("a'b\\", ".params")).toBe("log.params['a\\'b\\\\']");
 });

@@ -2,6 +2,7 @@
 
 import { batch, computed, effect, type Signal, signal, untracked } from "@preact/signals";
 import type { ComponentType } from "preact";
+import { Choices } from "../array/choices";
 import type { Details, Node, Overview, Place, Scope } from "../generated/graph/schema";
 import { Camera, type Centre } from "../graph/camera";
 import { draw, holds, shapeFor } from "../graph/drawing";
@@ -15,6 +16,7 @@ import { Scopes } from "./scopes";
 
 /** "Expand all" stops at this many nodes, past which a picture is slow and says nothing. */
 const MAX_EXPANDED = 400;
+const STOPPED = `Stopped near ${MAX_EXPANDED} nodes`;
 
 export interface Options {
   height?: number | string;
@@ -59,6 +61,9 @@ export class App {
   readonly dark = signal(false);
   /** The attribute of the root variable that holds the trace on show, such as `.after`. */
   readonly member = signal("");
+  /** The variable that expressions start with. With none it is a gap, which Python refuses. */
+  readonly root = computed(() => this.synced<string>("root").value || "…");
+  readonly arrayChoices = new Choices();
   readonly camera = new Camera();
   readonly drawing = computed(() => {
     const root = this.overview.value?.root;
@@ -182,7 +187,7 @@ export class App {
       await this.arrange(() => true, undefined, MAX_EXPANDED);
       const closed = this.drawing.peek()?.shapes.filter(({ node, inner }) => node.scope && !inner);
       if (closed?.length) {
-        this.message.value = `Stopped near ${MAX_EXPANDED} nodes: ${closed.length} boxes are still closed.`;
+        this.message.value = `${STOPPED}: ${closed.length} boxes are still closed.`;
       }
       this.fit(true);
       this.showSelection();
@@ -254,11 +259,10 @@ export class App {
     return value as Signal<T | undefined>;
   }
 
-  /** Python that evaluates to the record with this key; the bare key when the trace has no name. */
+  /** Python that evaluates to the record with this key, once `root` is a variable. */
   expression(key: string, table = ""): string {
-    const root = this.synced<string>("root").value;
     const quoted = `'${JSON.stringify(key).slice(1, -1).replaceAll("'", "\\'")}'`;
-    return root ? `${root}${this.member.value}${table}[${quoted}]` : key;
+    return `${this.root.value}${this.member.value}${table}[${quoted}]`;
   }
 
   /** An effect that ends with this view. */
@@ -282,6 +286,8 @@ export class App {
 
   private async arrange(wanted: (box: Node) => boolean, anchor?: Node, maxNodes?: number) {
     const open = await this.scopes?.open(wanted, maxNodes);
+    // That notice counts the closed boxes, which are about to change.
+    if (this.message.peek().startsWith(STOPPED)) this.message.value = "";
     this.steadily(() => {
       if (open) this.open.value = open;
     }, anchor);

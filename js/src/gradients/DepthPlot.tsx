@@ -83,6 +83,8 @@ export function DepthPlot({ rows, selected, onSelect }: Props) {
       <p class="muted">
         The {pooled.toLocaleString("en")} ops that have a gradient, in order
         {pooled > columns.length && `, pooled by their largest into ${columns.length} columns`}.
+        {columns.some((column) => isZero(column, "activation") || isZero(column, "gradient")) &&
+          " A ring below an axis marks an exact zero, as when a gradient has underflowed."}
         {columns.some((column) => column.bad) && " Red marks gradients that are not finite."}
       </p>
     </div>
@@ -96,11 +98,15 @@ interface ChartProps {
   columns: Column[];
 }
 
+/** The norm leaves out cells that are not finite, so in a bad column a zero is no real one. */
+const isZero = (column: Column, name: ChartProps["name"]) => column[name] === 0 && !column.bad;
+
 function Chart({ name, title, top, columns }: ChartProps) {
-  // Zero has no place on a logarithmic axis, so it leaves a gap.
+  const xOf = (at: number) => LEFT + ((at + 0.5) * (WIDTH - LEFT)) / columns.length;
+  const radius = columns.length > 80 ? 1.2 : 2.6;
+  // Zero has no place on a logarithmic axis, so it breaks the line and is marked below it.
   const points = columns.flatMap((column, at) => {
-    const value = column[name];
-    const x = LEFT + ((at + 0.5) * (WIDTH - LEFT)) / columns.length;
+    const [value, x] = [column[name], xOf(at)];
     return value ? [{ at, x, power: Math.log10(value) }] : [];
   });
   const powers = points.length ? points.map(({ power }) => power) : [0];
@@ -127,8 +133,14 @@ function Chart({ name, title, top, columns }: ChartProps) {
       ))}
       <path d={path.join("")} />
       {points.map(({ at, x, power }) => (
-        <circle key={at} cx={x} cy={y(power)} r={columns.length > 80 ? 1.2 : 2.6} />
+        <circle key={at} cx={x} cy={y(power)} r={radius} />
       ))}
+      {columns.map(
+        (column, at) =>
+          isZero(column, name) && (
+            <circle key={at} class="zero" cx={xOf(at)} cy={y(low) + 6} r={radius} />
+          ),
+      )}
     </g>
   );
 }

@@ -3,9 +3,11 @@
 import type { ShownValue } from "../app/feature";
 import type { App } from "../app/state";
 import { ArrayViewer } from "../array/ArrayViewer";
-import type { Details } from "../generated/graph/schema";
+import type { Preview } from "../generated/explorer/array_schema";
+import type { Details, Scope } from "../generated/graph/schema";
 import { Copy, Facts } from "./parts";
 import { NonFinite, Record, tensorText, totals } from "./Record";
+import { Unnamed } from "./Unnamed";
 
 export function Inspector({ app }: { app: App }) {
   const [overview, place, details] = [app.overview.value, app.selection.value, app.details.value];
@@ -14,9 +16,9 @@ export function Inspector({ app }: { app: App }) {
   const atFault = node?.health === "bad" && place?.key === overview?.selected?.key;
   // The last record stays, faded, until the next arrives; that keeps the array viewer's axes.
   const stale = details && details.place.key !== place?.key;
-  // An op's value is asked for along with its record, which saves a round trip.
-  const valued: Details | undefined =
-    place?.kind === "op" && (stale || !details) && !error ? { place } : details;
+  // The value is asked for along with its record, which saves a round trip.
+  const early = place && (place.kind === "op" || previewOf(app)) && (stale || !details) && !error;
+  const valued: Details | undefined = early ? { place } : details;
   const record = details?.op ?? details?.param;
   const title = details?.place.key ?? (node?.scope ? node.title : place?.key);
   const kind = details?.op ? details.op.name : (details?.param?.kind ?? details?.module?.type);
@@ -36,7 +38,8 @@ export function Inspector({ app }: { app: App }) {
       {error && <p class="error">{error}</p>}
       {details && (
         <>
-          <Copy text={expressionFor(app, details)} />
+          <Copy text={app.synced("root").value ? expressionFor(app, details) : details.place.key} />
+          <Unnamed app={app} noun="trace" />
           <NonFinite app={app} details={details} />
           {app.plugins.map(({ Lead }, at) => Lead && <Lead key={at} details={details} />)}
           {details.failure && <pre class="error">{details.failure}</pre>}
@@ -68,24 +71,33 @@ function expressionFor(app: App, { place, param, call, module }: Details): strin
   return app.expression(place.key);
 }
 
+/** Only a kernel sends previews, beside the nodes of each scope. */
+function previewOf(app: App): Preview | undefined {
+  const [shape, place] = [app.selectedShape.value, app.selection.value];
+  if (!app.selectedNode.value || place?.kind === "param") return undefined;
+  const scope: (Scope & { previews?: Record<string, Preview> }) | undefined = app.open.value.get(
+    shape?.parent?.node.scope ?? "",
+  );
+  return scope?.previews?.[shape?.node.key ?? ""];
+}
+
 function Value({ app, details }: { app: App; details: Details }) {
   const { values, Value: Substitute } = app.options;
   if (!values) return Substitute ? <Substitute details={details} /> : null;
   const { place, param, call } = details;
+  const preview = previewOf(app);
   // A module's value is its first output, as for `log[address]`.
-  const index = call ? call.outputs?.[0] : place.index;
+  const index = call ? call.outputs?.[0] : place.kind === "call" ? preview?.op : place.index;
   if (index === undefined) return null;
-  const named = !!app.synced<string>("root").value;
-  const record = named ? expressionFor(app, details) : `log[${JSON.stringify(place.key)}]`;
   const own: ShownValue = {
     source: app.source.value,
     target: { kind: param ? "param" : "op", index },
-    expression: record + (param ? ".value" : ".out"),
+    expression: expressionFor(app, details) + (param ? ".value" : ".out"),
   };
   const shown = app.plugins.reduce((shown, plugin) => plugin.value?.(shown) ?? shown, own);
   return (
     <div class="value">
-      <ArrayViewer {...shown} dark={app.dark.value} />
+      <ArrayViewer {...shown} app={app} preview={preview?.op === index ? preview : undefined} />
     </div>
   );
 }

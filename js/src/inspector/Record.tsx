@@ -1,6 +1,6 @@
 /** The facts about an op, a module call or a parameter, with links to the records around it. */
 
-import { bytes, count, shape } from "../app/format";
+import { bytes, count, nonfiniteText, shape } from "../app/format";
 import { amountOf, FORMATS, metricsOf } from "../app/metrics";
 import type { App } from "../app/state";
 import type { Details, Node } from "../generated/graph/schema";
@@ -66,6 +66,17 @@ function Argument({ app, details, arg }: Props & { arg: Arg }) {
   );
 }
 
+/** The card counts what a module holds, and the graph what its ops read. Here the two meet. */
+function parameters({ params = 0, held_params }: Node) {
+  const held = held_params ?? params;
+  const gap = Math.abs(held - params).toLocaleString("en");
+  const why =
+    held > params
+      ? `${gap} of them were not read here, as when a module is not called`
+      : `its ops also read ${gap} that it does not hold`;
+  return [held.toLocaleString("en"), held !== params && <span class="muted">; {why}</span>];
+}
+
 /** What a box adds up to. */
 export function totals(app: App, node: Node): Fact[] {
   const partial = !!node.uncounted && (
@@ -74,7 +85,7 @@ export function totals(app: App, node: Node): Fact[] {
   const summed = metricsOf(app.overview.value).filter(({ summed }) => summed);
   return [
     ["Ops", (node.stop - node.start).toLocaleString("en")],
-    ["Parameters", (node.params ?? 0).toLocaleString("en")],
+    ["Parameters", parameters(node)],
     ...summed.map((metric): Fact => {
       const amount = amountOf(metric, node);
       if (amount === null) return [metric.title, "unknown"];
@@ -92,13 +103,11 @@ const costs = (app: App, op: OpRecord): Fact[] =>
 export function NonFinite({ app, details }: Props) {
   const found = details.op?.nonfinite;
   if (!found) return null;
-  const counts = Object.entries({ NaN: found.nan, "+inf": found.posinf, "-inf": found.neginf });
-  const cells = counts.filter(([, n]) => n).map(([name, n]) => `${n.toLocaleString("en")} ${name}`);
   const { origins = [] } = found;
   const harmful = app.selectedShape.value?.node.health === "bad";
   return (
     <p class={harmful ? "verdict nonfinite" : "verdict unchecked"}>
-      {cells.join(", ")}, first at [{found.first.join(", ")}]:{" "}
+      {nonfiniteText(found)}, first at [{found.first.join(", ")}]:{" "}
       {!origins.length ? (
         "an intended mask"
       ) : origins.includes(details.place.index) ? (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
-from torchlens_nb.capture.tensors import describe_value, value_of
+from torchlens_nb.capture.tensors import describe_value, is_dense, value_of
 from torchlens_nb.explorer.compare_widget import CompareExplorer
 from torchlens_nb.explorer.widget import Explorer
 from torchlens_nb.handles import base
@@ -40,9 +40,10 @@ def explore(
     options: dict[str, Any] = base.explorer_settings()
     options |= {name: value for name, value in given.items() if value is not None}
     if isinstance(target, torch.Tensor | np.ndarray | np.generic):
-        return Explorer(_recording_of(target), tensor=root_name(target) or "tensor", **options)
+        name = root_name(target) or "tensor"
+        return Explorer(_recording_of(target), subject=target, tensor=name, **options)
     if isinstance(target, Comparison):
-        return CompareExplorer(target.diff, root=root_name(target), **options)
+        return CompareExplorer(target.diff, subject=target, **options)
     if isinstance(target, Handle):
         trace, options["selected"] = target.trace, _key_of(target)
     elif isinstance(target, Trace):
@@ -55,7 +56,7 @@ def explore(
             f"not a {type(target).__name__}"
             + ("; trace it first: tl.explore(tl.trace(model, x))" if callable(target) else "")
         )
-    return Explorer(trace.recording, root=root_name(trace), **options)
+    return Explorer(trace.recording, subject=trace, **options)
 
 
 def _key_of(handle: Handle) -> str | None:
@@ -83,7 +84,9 @@ def _recording_of(array: torch.Tensor | np.ndarray | np.generic) -> Recording:
         conditions=schema.Conditions(),
         saving=schema.Saving(),
     )
-    return Recording(document, {"op": {0: Slot(value, live=True)}})
+    # The tensor itself, where possible, so that we see it reshaped in place or given other data.
+    followed = array if isinstance(array, torch.Tensor) and is_dense(array) else value
+    return Recording(document, {"op": {0: Slot(followed, live=True)}})
 
 
 def _as_tensor(given: np.ndarray | np.generic) -> torch.Tensor:

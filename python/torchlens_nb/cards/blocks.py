@@ -172,7 +172,7 @@ def _html(block: Block) -> str:
             pairs = (
                 _tag("th", "name", _inline(n)) + _tag("td", "value", _inline(v)) for n, v in rows
             )
-            return _tag("table", "table", "".join(_tag("tr", "row", pair) for pair in pairs))
+            return _table("table", "".join(_tag("tr", "row", pair) for pair in pairs))
         case Table(header, body, numbers_from):
             sides = ["left" if i < numbers_from else "right" for i in range(len(header))]
 
@@ -181,7 +181,12 @@ def _html(block: Block) -> str:
 
             lines = [_tag("tr", "row muted", cells("th", header))]
             lines += [_tag("tr", "row ruled", cells("td", row)) for row in body]
-            return _tag("table", "table wide", "".join(lines))
+            return _table("table wide", "".join(lines))
+
+
+def _table(classes: str, rows: str) -> str:
+    """In a narrow window the table scrolls within the card."""
+    return _tag("div", "scrolls", _tag("table", classes, rows))
 
 
 def _inline(text: Text) -> str:

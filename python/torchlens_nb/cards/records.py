@@ -13,6 +13,7 @@ from torchlens_nb.cards.blocks import Line, Picture, Rows, Sheet, Span, Text, To
 from torchlens_nb.cards.expressions import Keys, listed
 from torchlens_nb.cards.numbers import amount, byte_size, counted, flop_count, shown, tensor_type
 from torchlens_nb.cards.proof import when_changed
+from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.metrics import FLOPS, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Gradient, OpRecord, ParamRecord
@@ -202,8 +203,7 @@ def _health(recording: Recording, op: OpRecord) -> Text:
         return Span(clip(f"{failure.type}: {failure.message}", 300), "bad")
     if not (found := op.nonfinite):
         return Span("not checked for NaN or infinity", "warn") if op.check == "unchecked" else ""
-    counts = {"NaN": found.nan, "+inf": found.posinf, "-inf": found.neginf}
-    cells = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    cells = nonfinite_text(found)
     if op.index in verdict.quiet:
         return Span(f"{cells}: {verdict.quiet[op.index]}", "muted")
     origin = found.origins[0] if found.origins else op.index

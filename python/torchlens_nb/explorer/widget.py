@@ -14,10 +14,15 @@ from typing import Any
 import anywidget
 import msgspec
 import traitlets
+from IPython.display import display
 
 from torchlens_nb.analysis.keys import resolve
+from torchlens_nb.cards.reminder import new_reminder, reminder_html
 from torchlens_nb.explorer import gradient_requests, graph_requests, notes_sync
 from torchlens_nb.explorer.array_requests import ArrayRequests
+from torchlens_nb.explorer.following import Follower
+from torchlens_nb.explorer.names import name_of, unused_name, user_namespace
+from torchlens_nb.explorer.previews import overview_with_previews
 from torchlens_nb.graph import places
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.schema import Place
@@ -36,24 +41,31 @@ class Explorer(anywidget.AnyWidget):
 
     `selected` is the label, module key or parameter address of the selection, or "". Set it to
     reveal something, and `observe` it to follow the user's clicks.
+
+    `subject` is the trace, comparison or array that copied expressions start from.
     """
 
     _esm = Path(__file__).parent / "static" / "widget.js"
 
     selected = traitlets.Unicode("").tag(sync=True)
     height = traitlets.Int(620, min=120).tag(sync=True)
-    # The variable that copied expressions start with.
+    # The variable that holds the subject now.
     root = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     # The name of a bare tensor, which is shown without a graph.
     tensor = traitlets.Unicode("").tag(sync=True)
     # The first picture, sent along so that it needs no answer from a kernel that may be busy.
     opening = traitlets.Dict().tag(sync=True)
     notes = traitlets.Dict().tag(sync=True)
+    # Counts the cells after which a tensor on screen had changed.
+    writes = traitlets.Int(0).tag(sync=True)
+    # The CSS class of the line that stands in for this widget in a saved notebook.
+    reminder = traitlets.Unicode().tag(sync=True)
 
     def __init__(
         self,
         recording: Recording,
         *,
+        subject: object = None,
         weak: bool = False,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         tokens: Iterable[object] | None = None,
@@ -63,17 +75,27 @@ class Explorer(anywidget.AnyWidget):
         self._recording: Callable[[], Recording | None] = (
             weakref.ref(recording) if weak else lambda: recording
         )
+        self._subject: Callable[[], object] | None = None
+        if subject is not None:
+            self._subject = weakref.ref(subject) if weak else lambda: subject
         self.max_message_bytes = min(max_message_bytes, MAX_MESSAGE_BYTES)
+        self._arrays = ArrayRequests(tokens, self.max_message_bytes)
         self.handlers: dict[str, Handler] = {
             "graph": graph_requests.handle,
             "gradient": gradient_requests.handle,
-            "array": ArrayRequests(tokens, self.max_message_bytes).handle,
+            "array": self._arrays.handle,
+            "variable": self._bind_variable,
         }
         # With subshells, requests arrive on other threads.
         self._answering = threading.Lock()
         overview = overview_of(recording, _place(recording, selected) if selected else None)
         key = overview.selected.key if overview.selected else ""
-        super().__init__(selected=key, opening=_plain(overview), **traits)
+        opening = _plain(overview_with_previews(recording, overview))
+        if subject is not None and (namespace := user_namespace()) is not None:
+            traits["root"] = name_of(namespace, subject)
+        self._owns_layout = "layout" not in traits
+        super().__init__(selected=key, opening=opening, **{"reminder": new_reminder(), **traits})
+        self.follower = Follower(self, self._refresh)
         self.on_msg(self._reply)
         notes_sync.attach(self)
 
@@ -112,11 +134,30 @@ class Explorer(anywidget.AnyWidget):
 
     def close(self) -> None:
         """Removes the views and lets go of the trace."""
-        self._recording = lambda: None
+        self._recording, self._subject = lambda: None, None
+        # A widget whose construction failed is closed too.
+        if follower := vars(self).get("follower"):
+            follower.stop()
+            if self._owns_layout:
+                self.layout.close()
         super().close()
 
+    def show(self) -> None:
+        """Displays the widget alone, with no reminder for a saved notebook."""
+        self.follower.note_run()
+        data, metadata = self._repr_mimebundle_() or ({}, {})
+        display(data, metadata=metadata, raw=True)
+
+    def _ipython_display_(self, **_: object) -> None:
+        if self.comm is None:
+            display({"text/plain": "<Explorer, closed>"}, raw=True)
+            return
+        self.show()
+        display({"text/html": reminder_html(self.reminder)}, raw=True)
+
     def __repr__(self) -> str:
-        return f"<Explorer of {self.tensor or self.opening['name']}; it shows in a notebook>"
+        name = self.tensor or self.opening["name"]
+        return f"<Explorer of {name}; run its cell in a notebook to see it>"
 
     @traitlets.validate("selected")
     def _known_key(self, proposal: dict[str, Any]) -> str:
@@ -124,6 +165,25 @@ class Explorer(anywidget.AnyWidget):
         # Clicks still arrive after a weakly held trace is gone.
         recording = self._recording()
         return _place(recording, key).key if key and recording else key
+
+    def _refresh(self) -> None:
+        """Brings the name and the values on screen up to date, after a cell has run."""
+        if self._subject and (namespace := user_namespace()) is not None:
+            subject = self._subject()
+            if subject is None or namespace.get(self.root or "") is not subject:
+                self.root = None if subject is None else name_of(namespace, subject)
+        with self._answering:
+            if self._arrays.writes.happened():
+                self.writes += 1
+
+    def _bind_variable(self, *_: object) -> tuple[str, Sequence[bytes]]:
+        """Puts the subject into a new variable, for a user who has none that holds it."""
+        subject, namespace = self._subject and self._subject(), user_namespace()
+        if subject is None or namespace is None:
+            raise UsageError("Only IPython lets us make one. Write your own name for it instead.")
+        name = name_of(namespace, subject) or unused_name(namespace, type(subject).__name__.lower())
+        namespace[name], self.root = subject, name
+        return name, []
 
     def _reply(self, _: object, message: object, buffers: object) -> None:
         if isinstance(message, dict) and isinstance(message.get("id"), str | int):

@@ -4,13 +4,15 @@ Unloading undoes each step of loading, so the two can alternate any number of ti
 """
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from torchlens_nb.explorer.names import name_of
+from torchlens_nb.extension.cell import await_the_magic
 from torchlens_nb.extension.completion import complete
-from torchlens_nb.extension.magics import TorchLens
-from torchlens_nb.extension.names import name_of
+from torchlens_nb.extension.magics import TorchLens, drop_refused_settings
 from torchlens_nb.handles import base
 from torchlens_nb.handles.trace import Trace
 
@@ -21,6 +23,7 @@ def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
     undo = _loaded[shell] = ExitStack()
 
+    drop_refused_settings(shell)
     magics = TorchLens(shell)
     undo.callback(shell.configurables.remove, magics)
     undo.callback(_turn_bridge_off, magics)
@@ -32,6 +35,10 @@ def load_ipython_extension(shell: Any) -> None:
 
     shell.set_hook("complete_command", complete, str_key="%torchlens")
     undo.callback(shell.strdispatchers["complete_command"].strs.pop, "%torchlens", None)
+
+    transformer = partial(await_the_magic, shell)
+    shell.input_transformers_post.append(transformer)
+    undo.callback(shell.input_transformers_post.remove, transformer)
 
     shell.events.register("post_run_cell", magics.after_cell)
     undo.callback(shell.events.unregister, "post_run_cell", magics.after_cell)

@@ -6,28 +6,30 @@ the extension costs no more than importing torch.
 
 import argparse
 import shlex
+import sys
 import weakref
 from keyword import iskeyword
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from IPython.core.magic import (
     Magics,
     cell_magic,
     line_magic,
     magics_class,
     no_var_expand,
-    output_can_be_silenced,
 )
 from IPython.display import display
-from traitlets import Bool, Int
+from traitlets import Bool, Int, TraitError
+from traitlets.config.loader import DeferredConfig
 
 from torchlens_nb.api.capture import record
-from torchlens_nb.extension.cell import run_recorded
+from torchlens_nb.cards.reminder import new_reminder, reminder_html
+from torchlens_nb.explorer.names import name_of, variables
+from torchlens_nb.extension.cell import RecordedCell
 from torchlens_nb.extension.completion import COMMANDS, SWITCHES
 from torchlens_nb.extension.history import History
-from torchlens_nb.extension.names import name_of, variables
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.version import __version__
@@ -94,7 +96,6 @@ class TorchLens(Magics):
 
     @cell_magic("torchlens")  # type: ignore[arg-type]
     @no_var_expand
-    @output_can_be_silenced
     def record_cell(self, line: str, cell: str) -> Any:
         """Record everything that the cell runs, and bind the trace to NAME.
 
@@ -112,9 +113,8 @@ class TorchLens(Magics):
             recorder = record(*args, **kwargs)
         except (TorchLensError, TypeError) as error:
             raise _one_line(error) from None
-        value = run_recorded(self.shell, cell, name, recorder)
-        display(self.shell.user_ns[name])
-        return value
+        body = RecordedCell(self.shell, cell, name, recorder)
+        return body.run_awaiting() if body.awaits else body.run()
 
     @property
     def draws_html(self) -> bool:
@@ -130,14 +130,7 @@ class TorchLens(Magics):
         if not (self.auto_explore and self.draws_html and trace.is_filled):
             # This is how a formatter hands the object on to the others.
             raise NotImplementedError
-        _show_card(trace)
-        try:
-            from torchlens_nb.explorer.widget import Explorer
-
-            root = name_of(self.shell.user_ns, trace)
-            display(Explorer(trace.recording, weak=True, root=root, **self.explorer_settings()))
-        except Exception as error:
-            print(f"explorer unavailable: {error}")
+        self._show_with_explorer(trace)
 
     def after_cell(self, result: ExecutionResult | None) -> None:
         if result is None:
@@ -147,9 +140,29 @@ class TorchLens(Magics):
         if failure := _partial_log(result.error_in_exec):
             self.failure = failure
             self.seen.add(failure)
-            _show_card(failure)
+            if self.auto_explore and self.draws_html:
+                self._show_with_explorer(failure, after=result.info)
+            else:
+                _show_card(failure)
         if self.forget_replaced:
             self.history.after_cell(result)
+
+    def _show_with_explorer(self, trace: Trace, after: ExecutionInfo | None = None) -> None:
+        """`after` is the run of the cell to which they belong, when that has just ended."""
+        reminder = new_reminder()
+        _show_card(trace, reminder_html(reminder))
+        try:
+            from torchlens_nb.explorer.widget import Explorer
+
+            settings = self.explorer_settings()
+            widget = Explorer(
+                trace.recording, subject=trace, weak=True, reminder=reminder, **settings
+            )
+            widget.show()
+            if after:
+                widget.follower.belongs_to(after)
+        except Exception as error:
+            print(f"explorer unavailable: {error}")
 
     def _explore(self, expression: str) -> None:
         target = self._target(expression)
@@ -224,6 +237,24 @@ class TorchLens(Magics):
             raise _one_line(f"cannot evaluate {written}: {type(error).__name__}: {error}") from None
 
 
+def drop_refused_settings(shell: InteractiveShell) -> None:
+    """`%config` leaves a value in the shell's configuration even after we have refused it."""
+    settings = shell.config.get("TorchLens", {})
+    # It checks values as the real one will, without being registered with the shell.
+    probe = TorchLens.__new__(TorchLens)
+    for name, trait in TorchLens.class_traits(config=True).items():
+        if name not in settings:
+            continue
+        value = settings[name]
+        try:
+            # A value from the command line is still text.
+            is_text = isinstance(value, DeferredConfig)
+            setattr(probe, name, value.get_value(trait) if is_text else value)
+        except (TraitError, ValueError):
+            del settings[name]
+            print(f"TorchLens.{name} cannot be {value!r}, so it has its default.", file=sys.stderr)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see %torchlens?")
@@ -233,9 +264,9 @@ def _one_line(error: object) -> UsageError:
     return UsageError(" ".join(str(error).split()))
 
 
-def _show_card(trace: Trace) -> None:
+def _show_card(trace: Trace, footer: str = "") -> None:
     card = trace.card()
-    display({"text/html": str(card), "text/plain": card.text}, raw=True)
+    display({"text/html": card + footer, "text/plain": card.text}, raw=True)
 
 
 def _partial_log(error: BaseException | None) -> Trace | None:

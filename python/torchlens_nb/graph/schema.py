@@ -48,7 +48,9 @@ class Node(Totals):
     repeats: int = 0
     # It only rearranges or hands on its operand, or makes an empty tensor.
     plumbing: bool = False
+    # The weights that its ops read. A module's own count, as on the card, is given if it differs.
     params: int = 0
+    held_params: int | None = None
     # How many of its ops have no formula, and so are missing from `flops`.
     uncounted: int = 0
     health: NodeHealth = "finite"

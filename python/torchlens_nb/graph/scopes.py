@@ -9,6 +9,7 @@ import numpy as np
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.edges import edges_between, fault_of
+from torchlens_nb.graph.holdings import held_params
 from torchlens_nb.graph.outline import Part, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, Scope
 from torchlens_nb.records.errors import KeyLookupError
@@ -122,6 +123,9 @@ def _measured(recording: Recording, node: Node, first_call: int) -> Node:
     first, last = columns.user.searchsorted([node.start, node.stop])
     used = np.bincount(columns.param[first:last], minlength=len(columns.sizes)) > 0
     node.params = int(columns.sizes[used].sum())
+    if node.kind == "module" and node.call is not None:
+        held = held_params(recording, recording.document.calls[node.call].module)
+        node.held_params = None if held == node.params else held
     for metric in metrics_of(recording.document):
         if (total := columns.total(metric, node.start, node.stop, first_call)) is not None:
             setattr(node, metric.name, total)

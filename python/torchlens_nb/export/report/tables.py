@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torchlens_nb.analysis.health import Verdict, verdict_of
 from torchlens_nb.cards.numbers import amount, tensor_type
 from torchlens_nb.graph.edges import fault_of
+from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.metrics import MAGNITUDE, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, Source
@@ -77,8 +78,7 @@ def _brief(source: Source) -> str:
 def _op_row(recording: Recording, op: OpRecord, verdict: Verdict, metrics: list[Metric]) -> OpRow:
     state, tone = _CHECKS.get(op.check, "non-finite"), "warn" * (op.check == "unchecked")
     if found := op.nonfinite:
-        counts = {"NaN": found.nan, "+inf": found.posinf, "-inf": found.neginf}
-        state = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        state = nonfinite_text(found)
         tone = "bad" if op.index in verdict.harmful else ""
         if op.index in verdict.quiet:
             state += f" ({verdict.quiet[op.index]})"
