@@ -25,13 +25,15 @@ from torchlens_nb.capture.tensors import value_of
 from torchlens_nb.capture.tracked_inputs import InputTracking
 from torchlens_nb.records.errors import TorchLensError, UsageError
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
-from torchlens_nb.records.torch_private import base_of, version_of
+from torchlens_nb.records.torch_private import base_of, version_of, without_autocast
 from torchlens_nb.records.values import Slot, ValueKind
 
 Keep = Callable[[ValueKind, int, torch.Tensor], Slot | None]
 Key = tuple[ValueKind, int]
 # A norm and a count of non-finite cells; they stay on an accelerator until the capture ends.
 Size = tuple[float, float] | torch.Tensor
+
+_PIECE = 1 << 17
 
 
 class GradientListener(Listener, OpListener):
@@ -53,10 +55,11 @@ class GradientListener(Listener, OpListener):
         self._unread: set[int] = set()
         self._made_elsewhere: list[OpRecord | ParamRecord] = []
         self._active = False
+        self._by_user = False
         # How many nodes are running that a plain backward pass would never reach.
         self._inside_added = 0
-        # Whether code other than torch's gets hold of the gradients, and so may write to them.
-        self._shared = False
+        # A custom function gets hold of gradients, and may write to them or call backward itself.
+        self._has_custom_function = False
 
     def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
         op = result.op
@@ -71,7 +74,7 @@ class GradientListener(Listener, OpListener):
     def _follow(self, op: OpRecord, tensor: torch.Tensor) -> None:
         if op.autograd_function and not torch.is_grad_enabled():
             self._pending[id(tensor)] = (op, weakref.ref(tensor), tensor.grad_fn)
-            self._shared = True
+            self._has_custom_function = True
             op.requires_grad = False
         elif tensor.grad_fn is None and op.aliases is not None and _is_untracked_view(op):
             op.requires_grad = False
@@ -100,9 +103,8 @@ class GradientListener(Listener, OpListener):
                 self._hook(("op_grad", op.index), op, tensor)
 
     def backward_starting(self, seeds: list[int]) -> None:
-        self._shared = True
         self._prepare(seeds)
-        self._active = True
+        self._active = self._by_user = True
 
     def backward_ended(self) -> None:
         self._active = False
@@ -160,7 +162,7 @@ class GradientListener(Listener, OpListener):
         ends: list[GradientEdge] | None = None,
         keep_graph: bool = False,
     ) -> None:
-        if not self._shared:
+        if not self._has_custom_function:
             ends = ends or self._ends or [get_gradient_edge(loss)]
             torch.autograd.grad(loss, ends, allow_unused=True, retain_graph=keep_graph)
             return
@@ -299,8 +301,11 @@ class GradientListener(Listener, OpListener):
     def _receive(self, key: Key, record: OpRecord | ParamRecord, grad: torch.Tensor) -> None:
         """Keeps one gradient. Those of several backward passes add up, as `.grad` does."""
         if key not in self._seen:
-            kept = self._keep(*key, grad.clone() if self._shared else grad)
+            kept = self._keep(*key, grad.clone() if self._has_custom_function else grad)
             self._seen[key] = record, kept, measure(grad)
+            # The memory of a leaf's gradient may become its `.grad`, which the user then owns.
+            if self._by_user and (key[0] == "param_grad" or self._nodes.get(key[1]) is None):
+                self._recorder.expose(grad)
             return
         _, slot, before = self._seen[key]
         if slot and not slot.missing:
@@ -322,15 +327,24 @@ def measure(grad: torch.Tensor) -> Size:
     if grad.is_complex():
         grad = grad.abs()
     if grad.is_cpu and grad.dtype in (torch.float32, torch.float64):
-        # Row by row, because one running sum over millions of cells loses digits.
-        rows = torch.linalg.vector_norm(grad, dim=-1) if grad.numel() > 1 << 16 else grad
-        if 1e-15 < (quick := float(torch.linalg.vector_norm(rows))) < math.inf:
+        if 1e-15 < (quick := _quick_norm(grad)) < math.inf:
             return quick, 0
     finite = grad.isfinite()
     wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
     norm = torch.linalg.vector_norm(grad.where(finite, 0), dtype=wide)
     others = grad.numel() - finite.sum()
     return (float(norm), int(others)) if grad.is_cpu else torch.stack([norm, others]).float()
+
+
+def _quick_norm(grad: torch.Tensor) -> float:
+    """In pieces, because one running sum over millions of cells loses digits."""
+    if grad.numel() <= _PIECE // 4:
+        return float(torch.linalg.vector_norm(grad))
+    cells = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
+    if not cells.is_contiguous():
+        return float(torch.linalg.vector_norm(torch.linalg.vector_norm(grad, dim=-1)))
+    with without_autocast():
+        return math.sqrt(sum(float(piece.dot(piece)) for piece in cells.view(-1).split(_PIECE)))
 
 
 def as_gradient(size: Size) -> Gradient:

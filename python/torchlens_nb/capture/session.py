@@ -79,8 +79,10 @@ class Session:
         self._state = SavedState() if options.restore_state else None
         self._wrappers = WrapperWork(recorder)
         for model in models:
-            self._note_model(model)
             inventory.adopt(model, 0)
+            if self._state:
+                self._state.add(model)
+        self._wrappers.note_modules(inventory.objects)
 
         values = self._values = ValueKeeper(recorder, save, options)
         self._check = FiniteCheck(
@@ -91,7 +93,7 @@ class Session:
         self._calls = CallListener(recorder, self._kernels, self._wrappers)
         self._failures = FailureListener(recorder)
         self._modules = ModuleListener(
-            recorder, self._kernels, values, self._note_model, self._check.flush, gradients
+            recorder, self._kernels, values, self._note_adopted, self._check.flush, gradients
         )
         self._tracking = InputTracking()
         self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
@@ -119,8 +121,8 @@ class Session:
         if isinstance(listener, OpListener):
             self.recorder.listeners.append(listener)
 
-    def _note_model(self, module: nn.Module) -> None:
-        self._wrappers.note_model(module)
+    def _note_adopted(self, module: nn.Module) -> None:
+        self._wrappers.note_modules(module.modules())
         if self._state:
             self._state.add(module)
 

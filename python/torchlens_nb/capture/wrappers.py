@@ -5,7 +5,7 @@ hold the whole model, which is what those wrappers are there to avoid.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 import torch
@@ -34,8 +34,8 @@ class WrapperWork:
         # Whether the run may have such wrappers. Looking for their work takes time at every call.
         self.present = is_distributed()
 
-    def note_model(self, model: nn.Module) -> None:
-        self.present = self.present or any(map(is_offloaded, model.modules()))
+    def note_modules(self, modules: Iterable[nn.Module | None]) -> None:
+        self.present = self.present or any(m is not None and is_offloaded(m) for m in modules)
 
     def set_aside(self, call: Call) -> bool:
         """Whether the call is such work. If so, what little there is to say of it is recorded."""

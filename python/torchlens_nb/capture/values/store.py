@@ -5,6 +5,7 @@ from typing import TypeVar
 import torch
 
 from torchlens_nb.capture.tensors import bytes_of, is_dense, is_out_of_memory
+from torchlens_nb.capture.values.copies import Copier
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.capture.values.spill import SpillFile
 from torchlens_nb.records.options import CaptureOptions
@@ -20,6 +21,7 @@ class ValueStore:
         self.spent = 0
         # Whether values were dropped because memory ran out, whatever the budget allowed.
         self.ran_out = False
+        self._copier = Copier()
         self._per_device = self.budget
         self._left: dict[str, int] = {}
         self._spill = None if options.spill_dir is None else SpillFile(options.spill_dir)
@@ -49,7 +51,7 @@ class ValueStore:
     def copy(self, value: _Copyable) -> _Copyable | None:
         """None when the copy does not fit in memory, which must not end the user's run."""
         try:
-            return value.clone()
+            return self._copier.copy(value) if isinstance(value, torch.Tensor) else value.clone()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
