@@ -65,6 +65,13 @@ def test_gradients_and_the_history_of_an_input_stay_as_they_are():
     assert (before.tolist(), model.bias.grad, leaf.grad) == ([[7, 7]], None, None)
 
 
+def test_weights_outside_any_module_get_no_gradient():
+    given, hidden = nn.Parameter(torch.ones(2)), torch.ones(2, requires_grad=True)
+    view = hidden.view(1, 2)
+    log = tl.profile(lambda weight: (view @ weight).sum(), given, backward=True)
+    assert (log.notices, given.grad, hidden.grad) == ((), None, None)
+
+
 def test_a_cache_among_the_arguments_grows_once():
     from transformers import DynamicCache, GPT2Config, GPT2LMHeadModel
 

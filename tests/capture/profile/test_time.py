@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchlens_nb as tl
+from torchlens_nb.capture.profile.matching import _pair_up
 from torchlens_nb.capture.profile.timing import Clock
 from torchlens_nb.graph.scopes import root_node, scope_of
 
@@ -102,6 +103,21 @@ def test_ops_that_only_the_first_run_made_do_not_shift_the_rest():
 
     log = tl.profile(run, ones())
     assert {op.func_name: op.seconds for op in log.ops if op.seconds} == {"slow": 3}
+    assert any("did not make the same calls" in notice for notice in log.notices)
+
+
+def test_a_long_run_is_matched_past_each_difference():
+    ours = ["linear", "relu", "add"] * 2000 + ["extra"] + ["linear", "relu", "add"] * 2000
+    theirs = ["ones"] + ["linear", "relu", "add"] * 4000
+    assert _pair_up(ours, theirs) == [(at + (at >= 6000), at + 1) for at in range(12_000)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_code_outside_python_has_its_modules_time_or_none():
+    scripted = torch.jit.trace(Costly(forward=5), ones())
+    log = tl.profile(lambda x: torch.vmap(torch.sin)(scripted(x)) + 1, ones())
+    assert [op.seconds for op in log.find(tl.func("opaque"))] == [5, None]
+    assert log.seconds == 5
 
 
 class Custom(torch.autograd.Function):

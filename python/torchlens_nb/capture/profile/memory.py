@@ -8,7 +8,7 @@ tensors are views of it.
 import math
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -21,9 +21,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torchlens_nb.capture.functions import describe
 from torchlens_nb.capture.invoke import results_of
 from torchlens_nb.capture.observer import Args
+from torchlens_nb.capture.profile.matching import Matcher, Record, all_records
 from torchlens_nb.capture.profile.meta import FusedAttentionOnMeta
 from torchlens_nb.capture.profile.repeats import Repeater
-from torchlens_nb.capture.profile.steps import Record, Steps
+from torchlens_nb.capture.profile.steps import Steps
 from torchlens_nb.capture.tensors import memory_of, value_of
 from torchlens_nb.records.schema import Document, Held, HeldAs, Memory, MemoryLevel, OpRecord
 from torchlens_nb.records.torch_private import (
@@ -55,19 +56,12 @@ class _Saved:
 
 
 class Ledger(Steps):
-    """stored: the parameters, buffers and constants that the recorded run found."""
-
-    def __init__(
-        self,
-        repeater: Repeater,
-        device: torch.device,
-        stored: Sequence[tuple[str, torch.Tensor]],
-    ) -> None:
-        super().__init__(repeater.root)
+    def __init__(self, repeater: Repeater, device: torch.device) -> None:
+        super().__init__(repeater.root, repeater.stored)
+        stored = repeater.stored.items()
         self._repeater = repeater
         self._device = device
-        self._parameters = [tensor for kind, tensor in stored if kind == "parameter"]
-        weights = [value_of(tensor) for kind, tensor in stored if kind != "constant"]
+        weights = [value_of(tensor) for tensor, kind in stored if kind != "constant"]
         self._weights = {memory_of(weight) for weight in weights}
         self._blocks: list[_Block] = []
         self._alive: dict[int, tuple[_Block, weakref.ref[torch.UntypedStorage]]] = {}
@@ -104,8 +98,10 @@ class Ledger(Steps):
         if (generator := kwargs.get("generator")) is not None:
             self._repeater.before_draw(generator)
         returned = func(*args, **kwargs)
-        # `torch.tensor` fills its result out of sight, and then hands it to `lift_fresh`.
-        given = () if function.name == "lift_fresh" else (args, tuple(kwargs.values()))
+        # `torch.tensor` fills its result out of sight, and then hands it to `lift_fresh`. So does
+        # `from_numpy`, whose memory cannot be resized and may have been there before.
+        is_fresh = function.name == "lift_fresh" and returned.untyped_storage().resizable()
+        given = () if is_fresh else (args, tuple(kwargs.values()))
         operands = {memory_of(tensor) for tensor in results_of(given, ())}
         for tensor in results_of(returned, ()):
             key = memory_of(tensor)
@@ -176,19 +172,23 @@ class Ledger(Steps):
         self._saved_of_older[key] += nbytes
         return part, nbytes
 
+    def leaf_found(self, tensor: torch.Tensor) -> None:
+        # A leaf that this run made must not be kept alive.
+        if memory_of(value_of(tensor)) not in self._alive:
+            self._repeater.before_gradient(tensor)
+
     def backward_ended(self) -> None:
-        for parameter in self._parameters:
-            gradient = parameter.grad if parameter.is_leaf else None
+        for tensor in self._repeater.gradients:
+            gradient = tensor.grad if isinstance(tensor, torch.nn.Parameter) else None
             if gradient is not None and (key := memory_of(value_of(gradient))) in self._alive:
                 self._alive[key][0].held_as = "gradient"
 
-    def write(self, document: Document) -> Memory:
+    def write(self, document: Document, matcher: Matcher) -> Memory:
         """Give each record the bytes that it saved, and describe the run's memory as a whole."""
-        records = self.records_in(document)
+        records = matcher.records_of(self.names, self.parents)
         op_of = _op_finder(document, records)
         if self._saw_saves:
-            record: Record
-            for record in (*document.ops, *document.calls):
+            for record in all_records(document):
                 record.saved_for_backward_bytes = 0
             for at_work, wanted_by, nbytes in self._saved.values():
                 record = records[at_work]

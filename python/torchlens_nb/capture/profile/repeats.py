@@ -1,7 +1,7 @@
 """Runs a call again and again, and each time leaves things as its first run left them."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -14,6 +14,8 @@ from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.state import SavedState
 from torchlens_nb.capture.tensors import memory_of
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import ParamKind
 
 
 def copy_around_tensors(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -77,6 +79,8 @@ class Repeater(Listener):
         loss_of: Callable[[Any], torch.Tensor] | None,
     ) -> None:
         self.root = root
+        # The parameters, buffers and constants that the first run found, and the kind of each.
+        self.stored: dict[torch.Tensor, ParamKind] = {}
         # True while it takes copies, which are no part of the run's memory.
         self.is_busy = False
         self._model, self._loss_of = model, loss_of
@@ -84,13 +88,21 @@ class Repeater(Listener):
         self._random_before = SavedState()
         self._attributes: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
         self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        # Each tensor that a backward pass may reach, with the `.grad` that it is to end with.
+        self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
-    def first_run_ended(self, tensors: Sequence[torch.Tensor], reads_gradients: bool) -> None:
-        """tensors: all that the run found already there."""
+    def first_run_ended(self, recording: Recording) -> None:
+        params = recording.document.params
+        for index, slot in recording.values.get("param", {}).items():
+            if slot.tensor is not None:
+                self.stored[slot.tensor] = params[index].kind
         self._after = SavedState()
-        self._gradients = [(t, t.grad) for t in tensors if t.requires_grad and t.is_leaf]
+        # A repeat starts without gradients, so that their memory counts, unless it reads them.
+        reads_gradients = any(param.address.endswith(".grad") for param in params)
         self._keeps_gradients = reads_gradients and self._loss_of is None
+        for tensor in self.stored:
+            self.before_gradient(tensor)
         if self.root is not None:
             self._note_modules(self.root)
 
@@ -108,7 +120,7 @@ class Repeater(Listener):
         try:
             # The same random numbers lead the run down the same path.
             self._random_before.restore()
-            for tensor, _ in () if self._keeps_gradients else self._gradients:
+            for tensor in () if self._keeps_gradients else self.gradients:
                 tensor.grad = None
             yield run
         finally:
@@ -131,6 +143,10 @@ class Repeater(Listener):
             # The copy is on the CPU, where it takes no room from the run.
             self._written[key] = storage, torch.UntypedStorage(storage.nbytes()).copy_(storage)
 
+    def before_gradient(self, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad and tensor.is_leaf and tensor not in self.gradients:
+            self.gradients[tensor] = tensor.grad
+
     def before_draw(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))
 
@@ -138,6 +154,8 @@ class Repeater(Listener):
         self._after.add(root)
         for module in root.modules():
             self._attributes.setdefault(id(module), (module, dict(vars(module))))
+        for parameter in root.parameters():
+            self.before_gradient(parameter)
 
     def _undo(self) -> None:
         for module, attributes in self._attributes.values():
@@ -148,6 +166,6 @@ class Repeater(Listener):
                 storage.copy_(before)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
-        for tensor, gradient in self._gradients:
+        for tensor, gradient in self.gradients.items():
             tensor.grad = gradient
         self._after.restore()

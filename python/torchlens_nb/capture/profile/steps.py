@@ -6,9 +6,8 @@ run, so each later run keeps just the names of its steps, by which they are matc
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from difflib import SequenceMatcher
 from types import FrameType
 from typing import Any
 
@@ -20,19 +19,20 @@ from torchlens_nb.capture.functions import Role
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.capture.invoke import results_of
 from torchlens_nb.capture.observer import Args, Call, Kwargs, Listener
-from torchlens_nb.records.schema import CallRecord, Document, OpRecord
+from torchlens_nb.capture.profile.matching import MODULE_MARK
 from torchlens_nb.records.torch_private import next_node_number, number_of_node
 
-Record = OpRecord | CallRecord
 ROOT = 0
-# The name of a module's step ends in this, which no function's name does.
-_MODULE = "()"
 
 
 class Steps(Listener):
-    """A subclass learns from `switched` that another step is at work."""
+    """A subclass learns from `switched` that another step is at work.
 
-    def __init__(self, root: object) -> None:
+    root: the module that the recorded run takes for its root, if any.
+    stored: the parameters, buffers and constants that the recorded run found.
+    """
+
+    def __init__(self, root: object, stored: Iterable[torch.Tensor]) -> None:
         # The name is "" for the root, and for a torch call that would not be recorded as an op.
         self.names = [""]
         # The module call around each step.
@@ -40,6 +40,7 @@ class Steps(Listener):
         self.current = ROOT
         self.in_backward = False
         self._root = root
+        self._stored = set(map(id, stored))
         self._open = [ROOT]
         # Autograd numbers its nodes as it makes them. These are the next number and the step at
         # each switch of the forward pass, which tell the step that made any node.
@@ -55,12 +56,15 @@ class Steps(Listener):
     def backward_starting(self) -> None:
         """A backward pass is about to be prepared. The work until the next switch is ours."""
 
+    def leaf_found(self, tensor: torch.Tensor) -> None:
+        """The coming backward pass may add to this tensor's `.grad`."""
+
     def backward_ended(self) -> None:
         """A backward pass has returned or raised."""
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
         is_root = module is self._root and self._open[-1] == ROOT
-        self._open.append(ROOT if is_root else self._add(type_name(module) + _MODULE))
+        self._open.append(ROOT if is_root else self._add(type_name(module) + MODULE_MARK))
         self._switch(self._open[-1])
 
     def module_returned(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
@@ -83,7 +87,7 @@ class Steps(Listener):
             self._end_backward()
         else:
             self._switch(self._open[-1])
-            if not _is_an_op(call, returned):
+            if not self._is_an_op(call, returned):
                 self.names[step] = ""
         return returned
 
@@ -94,7 +98,7 @@ class Steps(Listener):
             self._switch(self._open[-1])
 
     def is_module(self, step: int) -> bool:
-        return step == ROOT or self.names[step].endswith(_MODULE)
+        return step == ROOT or self.names[step].endswith(MODULE_MARK)
 
     def inside_custom_function(self, node_number: int) -> int | None:
         """The step that stands for a custom autograd function, whose node precedes its work.
@@ -107,16 +111,13 @@ class Steps(Listener):
             return None
         return outermost[-1] if outermost else None
 
-    def records_in(self, document: Document) -> list[Record]:
-        """The record of each step. One that was not recorded counts for the call around it."""
-        recorded = _recorded_steps(document)
-        named = [step for step, name in enumerate(self.names) if name]
-        pairs = _pair_up([self.names[step] for step in named], [name for name, _ in recorded])
-        matched = {named[ours]: recorded[theirs][1] for ours, theirs in pairs}
-        records: list[Record] = [document.calls[0]]
-        for step in range(1, len(self.names)):
-            records.append(matched.get(step) or records[self.parents[step]])
-        return records
+    def _is_an_op(self, call: Call, returned: object) -> bool:
+        if call.function.role is not Role.OP:
+            return False
+        if call.function.written(call.args, call.kwargs):
+            return True
+        # As in `weight.to(weight.dtype)`, a weight that is only handed back is no op.
+        return id(returned) not in self._stored and bool(results_of(returned, ()))
 
     def _add(self, name: str) -> int:
         step = len(self.names)
@@ -155,6 +156,8 @@ class Steps(Listener):
             node, reader = pending.pop()
             if node is not None and node not in seen:
                 seen.add(node)
+                if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                    self.leaf_found(leaf)
                 step = self._maker_of(node, reader)
                 self._node_hooks.enter_context(node.register_prehook(self._hook_for(step)))
                 pending += [(earlier, step) for earlier, _ in node.next_functions]
@@ -169,37 +172,3 @@ class Steps(Listener):
             return reader
         step = self._makers[bisect_right(self._node_numbers, number) - 1]
         return (self.is_module(step) and self.inside_custom_function(number)) or step
-
-
-def _is_an_op(call: Call, returned: object) -> bool:
-    if call.function.role is not Role.OP:
-        return False
-    if type(returned) is torch.Tensor or call.function.written(call.args, call.kwargs):
-        return True
-    # As in `weight.to(weight.dtype)`, a parameter that is handed back is no op.
-    return not isinstance(returned, nn.Parameter) and bool(results_of(returned, ()))
-
-
-def _recorded_steps(document: Document) -> list[tuple[str, Record]]:
-    """The module calls and the torch calls of the recorded run, in the order of their start."""
-    calls: list[tuple[int, str, Record]] = [
-        (call.start, document.modules[call.module].type + _MODULE, call)
-        for call in document.calls[1:]
-    ]
-    ops: list[tuple[int, str, Record]] = [
-        (op.index, op.func, op)
-        for op in document.ops
-        if op.kind not in ("input", "output") and not op.result
-    ]
-    # The sort is stable, so a call stays before its first op.
-    return [(name, record) for _, name, record in sorted([*calls, *ops], key=lambda it: it[0])]
-
-
-def _pair_up(ours: list[str], theirs: list[str]) -> list[tuple[int, int]]:
-    """The positions of the names that match, in order. Most runs have the very same names."""
-    if ours == theirs:
-        return [(position, position) for position in range(len(ours))]
-    # The exact search is quadratic, so in a long run it starts from the rare names alone.
-    matcher = SequenceMatcher(None, ours, theirs, autojunk=len(theirs) > 5_000)
-    blocks = matcher.get_matching_blocks()
-    return [(block.a + at, block.b + at) for block in blocks for at in range(block.size)]

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchlens_nb.capture.profile.steps import Record, Steps
+from torchlens_nb.capture.profile.matching import Matcher, Record, all_records
+from torchlens_nb.capture.profile.repeats import Repeater
+from torchlens_nb.capture.profile.steps import Steps
 from torchlens_nb.records.schema import Document
 
 # The most that observing can add to one stretch of time. A larger difference from a plain call has
 # another cause, such as noise, and stays in the figures.
 MOST_OVERHEAD_SECONDS = 50e-6
-# Observing happens between the ops and in the hooks of the backward pass. These are the shares of
-# such stretches that can be ours.
-BETWEEN_OPS_SHARE, BACKWARD_SHARE = 0.95, 0.5
+# Nearly all of it falls between the ops. An op, or a node of the backward pass, bears little.
+MOST_INSIDE_SECONDS = 10e-6
 
 
 class Clock:
@@ -51,13 +52,13 @@ class Stretch(NamedTuple):
     record: Record
     backward: bool
     seconds: float
-    # How much of it can be the cost of observing.
-    our_share: float
+    # The most of it that can be the cost of observing.
+    most_ours: float
 
 
 class Stopwatch(Steps):
-    def __init__(self, root: object, clock: Clock) -> None:
-        super().__init__(root)
+    def __init__(self, repeater: Repeater, clock: Clock) -> None:
+        super().__init__(repeater.root, repeater.stored)
         self._clock = clock
         self._readings: list[Any] = []
         # Who works from each reading until the next. None stands for our own work.
@@ -73,14 +74,17 @@ class Stopwatch(Steps):
 
     backward_starting = backward_ended = pause
 
-    def stretches(self, document: Document) -> list[Stretch]:
-        records, found = self.records_in(document), []
+    def stretches(self, matcher: Matcher) -> list[Stretch]:
+        records, found = matcher.records_of(self.names, self.parents), []
         intervals = self._clock.intervals(self._readings)
         for worker, seconds in zip(self._workers, intervals, strict=False):
             if worker is not None:
                 step, backward = worker
-                share = BACKWARD_SHARE if backward else BETWEEN_OPS_SHARE * self.is_module(step)
-                found.append(Stretch(records[step], backward, seconds, share))
+                if self.is_module(step) and not backward:
+                    most_ours = min(0.95 * seconds, MOST_OVERHEAD_SECONDS)
+                else:
+                    most_ours = min(0.5 * seconds, MOST_INSIDE_SECONDS)
+                found.append(Stretch(records[step], backward, seconds, most_ours))
         return found
 
 
@@ -104,7 +108,7 @@ def write_times(
 def _without(overhead: float, run: list[Stretch]) -> list[float]:
     """The seconds of each stretch, after the same time is taken from each that can bear it."""
     seconds = np.array([stretch.seconds for stretch in run])
-    room = np.minimum(seconds * [stretch.our_share for stretch in run], MOST_OVERHEAD_SECONDS)
+    room = np.array([stretch.most_ours for stretch in run])
     levels = np.linspace(0, MOST_OVERHEAD_SECONDS, 101)
     level = np.interp(overhead, [np.minimum(room, level).sum() for level in levels], levels)
     corrected: list[float] = (seconds - np.minimum(room, level)).tolist()
@@ -118,6 +122,6 @@ def _share_out(document: Document, field: str, spent: dict[int, list[float]]) ->
     totals = tuple(map(sum, zip(*spent.values(), strict=True)))
     medians = {key: statistics.median(times) for key, times in spent.items()}
     scale = statistics.median(totals) / (sum(medians.values()) or 1)
-    for record in (*document.ops, *document.calls):
+    for record in all_records(document):
         setattr(record, field, medians.get(id(record), 0.0) * scale)
     return totals

@@ -1,0 +1,33 @@
+"""A profile's overlays and memory plot, in Chromium."""
+
+import re
+
+import torch
+from playwright.sync_api import expect
+from torch import nn
+
+import torchlens_nb as tl
+from tests.browser.explorer import View
+
+
+def test_the_overlays_and_the_memory_plot_of_a_report(open_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchlens_nb.capture.profile.measure.PATIENCE_SECONDS", 0)
+    model = nn.Sequential(nn.Linear(8, 250), nn.Tanh(), nn.Linear(250, 1))
+    log = tl.profile(model, torch.ones(100, 8), backward=torch.sum)
+    tab = open_file(tl.export.html(log, tmp_path / "report.html"))
+    view = View(tab.page)
+    overlay = view.root.get_by_label("Overlay")
+    for name in ("Time", "Backward time"):
+        overlay.select_option(name)
+        expect(view.node("tanh_1_2")).to_contain_text(re.compile(r"\d [µm]s"))
+    overlay.select_option("Saved for backward")
+    expect(view.node("tanh_1_2")).to_contain_text("100 kB")
+
+    view.root.get_by_role("tab", name="Memory").click()
+    expect(view.root.locator(".memory-readout")).to_contain_text(f"{log.peak.op.label}, the peak")
+    view.root.locator(".level.forward[data-op=tanh_1_2]").click()
+    expect(view.selected).to_have_attribute("data-label", "tanh_1_2")
+    expect(view.root.locator(".memory-readout")).to_contain_text("200 kB at tanh_1_2")
+    view.root.get_by_role("tab", name="Inspector").click()
+    expect(view.fact("Saved for backward")).to_have_text("100 kB")
+    assert (tab.requests, tab.errors) == ([], [])
