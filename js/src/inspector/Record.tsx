@@ -96,9 +96,11 @@ export function totals(app: App, node: Node): Fact[] {
 
 /** What a profile measured for one op. */
 const costs = (app: App, op: OpRecord): Fact[] =>
-  metricsOf(app.overview.value).flatMap((metric): Fact[] =>
-    metric.needs === "profile" ? [[metric.title, FORMATS[metric.unit](op[metric.key] ?? 0)]] : [],
-  );
+  metricsOf(app.overview.value).flatMap((metric): Fact[] => {
+    if (metric.needs !== "profile") return [];
+    const amount = op[metric.key];
+    return [[metric.title, amount == null ? "unknown" : FORMATS[metric.unit](amount)]];
+  });
 
 export function NonFinite({ app, details }: Props) {
   const found = details.op?.nonfinite;

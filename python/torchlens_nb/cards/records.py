@@ -260,7 +260,8 @@ def _module(keys: Keys, op: OpRecord) -> Text:
 
 def _costs(recording: Recording, value_of: Callable[[Metric], float | None]) -> Text:
     measured = [metric for metric in metrics_of(recording.document) if metric.needs == "profile"]
-    return joined(f"{m.heading} {amount(m, value_of(m) or 0)}" for m in measured)
+    known = [(metric, value) for metric in measured if (value := value_of(metric)) is not None]
+    return joined(f"{metric.heading} {amount(metric, value)}" for metric, value in known)
 
 
 def _stats(slot: Slot) -> Text:
