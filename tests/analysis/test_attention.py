@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torchlens_nb as tl
 from torchlens_nb.analysis import attention
@@ -32,6 +34,9 @@ CALLS = {
     "causal": lambda q, k: sdpa(q, k, identity(k), is_causal=True),
     "positional": lambda q, k: sdpa(q, k, identity(k), None, 0.0, True),
     "keywords": lambda q, k: sdpa(value=identity(k), key=k, query=q, scale=1 / 3),
+    "NumPy scale": lambda q, k: sdpa(q, k, identity(k), scale=1 / np.sqrt(3)),
+    "lower right": lambda q, k: sdpa(q, k, identity(k), causal_lower_right(5, 7)),
+    "upper left": lambda q, k: sdpa(q, k, identity(k), attn_mask=causal_upper_left(5, 7)),
     "boolean mask": lambda q, k: sdpa(q, k, identity(k), ALLOWED),
     "additive mask": lambda q, k: sdpa(q, k, identity(k), attn_mask=BIAS),
     "grouped heads": lambda q, k: sdpa(q, k[:, :2], identity(k[:, :2]), enable_gqa=True),
@@ -74,3 +79,24 @@ def test_what_cannot_be_reconstructed_says_why():
         patterns(tl.trace(lambda q: sdpa(q + 1, q, q), Q, save=tl.func(FUSED)))
     with pytest.raises(UsageError, match="relu_1_1 is not"):
         attention_pattern(tl.trace(torch.relu, Q).recording, 1)
+
+
+def test_a_pattern_that_does_not_give_the_saved_output_is_refused():
+    log = tl.trace(CALLS["causal"], Q, K)
+    op = log.find(tl.func(FUSED))[0].record
+    op.args = tuple(arg for arg in op.args if arg.name != "is_causal")
+    with pytest.raises(ValueUnavailableError, match="does not give its saved output"):
+        patterns(log)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [0.1, 30])
+def test_rounding_is_no_reason_to_refuse(dtype, size):
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        log = tl.trace(lambda q, k: sdpa(q, k, k), Q * size, K * size)
+    torch.testing.assert_close(patterns(log)[0].sum(-1), torch.ones(2, 4, 5))
+
+
+def test_a_pattern_that_cannot_be_checked_says_so():
+    log = tl.trace(lambda q, k: sdpa(q, k, k, dropout_p=0.5), Q, K)
+    assert "not checked" in Attention(log.recording, log.find(tl.func(FUSED))[0].index).note

@@ -1,5 +1,6 @@
 """Contributions against autograd on a twin in which every use of a value is a copy of its own."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -134,3 +135,87 @@ def test_asking_disturbs_neither_values_nor_the_random_state():
             assert_close(sum(part.value for part in op.contributions), op.grad)
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(value, log["dropout_1"].out)
+
+
+CHANGES = {
+    "step": lambda weight: weight.detach().add_(1e-6),
+    "through data": lambda weight: weight.data[0, 1].add_(1e-6),
+    "data assigned": lambda weight: setattr(weight, "data", weight.data + 1),
+    "signs flipped": lambda weight: weight.data.neg_(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("viewed", [False, True])
+def test_a_weight_that_has_changed_is_refused(change, viewed):
+    weight = torch.nn.Parameter(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
+    log = tl.trace(
+        lambda x: x @ (weight.t() if viewed else weight),
+        torch.tensor([1.0, 0.0]),
+        backward=torch.sum,
+    )
+    change(weight)
+    with pytest.raises(tl.ValueUnavailableError, match="has changed since capture"):
+        _ = log["input_1"].contributions
+    with pytest.raises(tl.ValueUnavailableError, match="has changed since capture"):
+        tl.explain(log)
+
+
+def test_a_file_knows_that_a_weight_was_written_through_data(tmp_path):
+    model = torch.nn.Linear(2, 1)
+    log = tl.trace(model, torch.ones(2), backward=True)
+    model.weight.data += 1
+    with pytest.warns(tl.TorchLensWarning, match="weight is saved as it is now"):
+        loaded = tl.load(log.save(tmp_path / "trace"))
+    with pytest.raises(tl.ValueUnavailableError, match="weight has changed"):
+        _ = loaded["weight"].initial_value
+
+
+def by_data(model):
+    for weight in model.parameters():
+        weight.data -= weight.grad
+
+
+def by_new_data(model):
+    for weight in model.parameters():
+        weight.data = weight.data - weight.grad
+
+
+UPDATES = {
+    "plain": lambda model: torch.optim.SGD(model.parameters(), lr=1).step(),
+    "foreach": lambda model: torch.optim.Adam(model.parameters(), foreach=True).step(),
+    "fused": lambda model: torch.optim.Adam(model.parameters(), fused=True).step(),
+    "through data": by_data,
+    "data assigned": by_new_data,
+}
+
+
+@pytest.mark.parametrize("step", UPDATES.values(), ids=UPDATES)
+def test_a_recorded_step_keeps_the_weights_that_its_forward_pass_read(step, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh(), torch.nn.Linear(2, 1))
+    before = model[2].weight.detach().clone()
+    with tl.record(model) as log:
+        model(torch.ones(2)).backward()
+        step(model)
+    step(model)
+    torch.testing.assert_close(log["tanh_1"].contributions[0].value, before[0])
+    for trace in (log, tl.load(log.save(tmp_path / "step"))):
+        assert trace["2.weight"].initial_value.equal(before)
+        assert trace["2.weight"].value.equal(model[2].weight)
+
+
+def test_sparse_gradients_are_split_by_use():
+    table = torch.nn.Embedding(3, 1, sparse=True)
+    log = tl.trace(
+        lambda i: table(i).sum() + 2 * table(i + 1).sum(), torch.arange(2), backward=True
+    )
+    parts = log["Embedding.weight"].contributions
+    assert [part.value.flatten().tolist() for part in parts] == [[1, 1, 0], [0, 2, 2]]
+    assert "[[1], [3], [2]]" in str(tl.explain(log))
+
+
+def test_a_sparse_operand_has_contributions():
+    links = torch.eye(2).to_sparse().requires_grad_()
+    log = tl.trace(lambda a: torch.sparse.mm(a * 3, torch.ones(2, 1)).sum(), links, backward=True)
+    for op in log.ops[:2]:
+        assert op.contributions[0].value.equal(op.grad.to_dense())

@@ -148,3 +148,39 @@ def test_names_stay_text():
 def test_bad_options_are_named(options):
     with pytest.raises(tl.TorchLensError, match=next(iter(options))):
         tl.explain(traced(f, 2.0, 5.0), **options)
+
+
+def headline(run, x):
+    return str(tl.explain(tl.trace(run, x))).splitlines()[0]
+
+
+def test_the_results_of_one_call_are_told_apart():
+    assert headline(lambda x: torch.sub(*x), torch.ones(2)).endswith(
+        "unbind(x, 0)[0] \N{MINUS SIGN} unbind(x, 0)[1]"
+    )
+
+
+@pytest.mark.parametrize("then", [torch.sum, lambda y: y])
+def test_a_write_through_a_view_is_in_the_formula(then):
+    def run(x):
+        y = x.exp()
+        y[:1].sin_()
+        return then(y)
+
+    assert "updated(exp(x), sin(exp(x)[:1]))" in headline(run, torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1e-30, torch.float32), (1e30, torch.float32), (1e-200, torch.float64)]
+)
+def test_a_norm_neither_underflows_nor_overflows(size, dtype):
+    log = tl.trace(torch.neg, torch.full((9,), size, dtype=dtype))
+    assert f"norm {3 * size:.4g}" in str(tl.explain(log))
+
+
+def test_a_weight_written_through_data_is_refused_without_gradients_too():
+    model = torch.nn.Linear(2, 1)
+    log = tl.trace(model, torch.ones(2))
+    model.weight.data += 1
+    with pytest.raises(tl.ValueUnavailableError, match="has changed since capture"):
+        tl.explain(log)

@@ -28,7 +28,7 @@ def operand_slots(recording: Recording, arg: Arg) -> list[Slot]:
         base = recording.slot("op", arg.op)
     else:
         assert arg.param is not None
-        base = recording.initial_params.get(arg.param) or recording.slot("param", arg.param)
+        base = recording.slot_as_read(arg.param)
     return [base, *(recording.slot("op", write.op) for write in arg.writes)]
 
 
@@ -42,6 +42,12 @@ def operand_value(recording: Recording, arg: Arg) -> torch.Tensor:
     if arg.op is not None and value.is_cpu:
         return value.to(recording.document.ops[arg.op].device)
     return value
+
+
+def weight_as_read(recording: Recording, param: int) -> torch.Tensor:
+    """The parameter or buffer as the run found it."""
+    refuse_changed_weight(recording, Arg("", param=param))
+    return recording.slot_as_read(param).get(recording.document.params[param].address)
 
 
 def refuse_changed_weight(recording: Recording, arg: Arg) -> None:
@@ -64,11 +70,14 @@ def _changed_error(what: str) -> ValueUnavailableError:
 
 def has_changed(recording: Recording, param: int) -> bool:
     """Whether the trace has a value for this weight that is not the one which the run read."""
-    slot = recording.initial_params.get(param) or recording.slot("param", param)
+    slot = recording.slot_as_read(param)
     if slot.missing:
         return False
     before = _checksums.get(recording, {}).get(param)
-    return slot.changed or (before is not None and not before.equal(_checksum(slot.get())))
+    if not slot.changed and before is not None and not before.equal(_checksum(slot.get())):
+        # No tensor has this version, so the slot reads as changed from now on, in files too.
+        slot.version = -1
+    return slot.changed
 
 
 def remember_weights(recording: Recording) -> None:
