@@ -34,6 +34,18 @@ def test_architecture(name):
     assert given <= {label for op in log.ops if op.is_output for label in ancestors(log, op.label)}
 
 
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_training_step_raises_no_false_alarm(name):
+    model, inputs = build(name)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
+    with tl.record(model, save="none") as log:
+        outputs = [tensor for _, tensor in find_tensors(model(**inputs)) if tensor.requires_grad]
+        outputs[0].square().mean().backward()
+        optimizer.step()
+    assert log.health.ok, str(log.health)
+    assert "Gradients are finite" in str(log.health)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "resnet", "mixtral"])
 def test_training_mode_with_eager_attention(name):
     model, inputs = build(name, attn_implementation="eager")

@@ -242,7 +242,11 @@ class GradientListener(Listener, OpListener):
 
     def _add_end(self, tensor: torch.Tensor) -> None:
         with torch.enable_grad():
-            self._ends.append(get_gradient_edge(tensor))
+            if tensor.layout is torch.strided or not tensor.is_leaf:
+                self._ends.append(get_gradient_edge(tensor))
+            elif node := get_gradient_edge(tensor.clone()).node.next_functions[0][0]:
+                # torch finds the edge of a leaf through a view, which a sparse tensor cannot have.
+                self._ends.append(GradientEdge(node, 0))
 
     def _hook_op(self, op: OpRecord, tensor: torch.Tensor) -> None:
         key: Key = ("op_grad", op.index)

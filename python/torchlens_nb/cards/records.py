@@ -115,15 +115,15 @@ def param_sheet(keys: Keys, index: int) -> Sheet:
     param = recording.document.params[index]
     slot = recording.slot("param", index)
     cause = verdict_of(recording).cause
+    bad = cause if cause and cause.param == index else param.fault
     changed = f"{when_changed(recording, [index])}; .value is live"
-    at_fault = cause is not None and cause.param == index
+    if index in recording.initial_params and not recording.initial_params[index].missing:
+        changed += ", and .initial_value is what the run read"
     tensor = [param.device, counted(prod(param.shape), "value"), byte_size(param.nbytes)]
     tensor += ["trainable" if param.requires_grad else "not trained"]
     tensor += [_shard(recording, param.placements)]
     rows: dict[str, Text] = {
-        "health": Span(f"{list(cause.index)} was {cause.value} during capture", "bad")
-        if cause and at_fault
-        else "",
+        "health": Span(f"{list(bad.index)} was {bad.value} during capture", "bad") if bad else "",
         "changed": Span(changed, "warn") if slot.changed else "",
         "key": joined([keys.param(index), keys.note]),
         "tensor": joined(tensor),
@@ -134,7 +134,7 @@ def param_sheet(keys: Keys, index: int) -> Sheet:
     }
     kind = "Param" if param.kind == "parameter" else param.kind.capitalize()
     heading = f"{kind} {param.address}: {tensor_type(param.dtype, param.shape)}"
-    return _sheet(heading, rows, "bad" if at_fault else "plain")
+    return _sheet(heading, rows, "bad" if bad else "plain")
 
 
 def module_sheet(keys: Keys, index: int) -> Sheet:

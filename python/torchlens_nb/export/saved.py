@@ -16,6 +16,7 @@ from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing
@@ -56,6 +57,13 @@ class Index(Struct):
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
     """Write the records and the kept values, and return where they went."""
     target = output_path(path, recording.document.conditions.rank)
+    lost = [index for index in recording.values.get("param", {}) if has_changed(recording, index)]
+    if lost and parameters:
+        first = recording.document.params[lost[0]].address
+        warn(
+            "weights_changed",
+            f"{first} is saved as it is now, not as the run read it ({len(lost):,} in all)",
+        )
     tables: dict[Table, dict[int, Slot]] = {"initial_param": recording.initial_params}
     # Parameters come first so that views of them, which are ops, find their memory written.
     for kind in ("param", "op", "op_grad", "param_grad"):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchlens_nb.analysis.contributions import Contribution, Quantity, contributions_to
+from torchlens_nb.analysis.replay import has_changed, weight_as_read
 from torchlens_nb.arrays.stats import Stats, stats_of
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.records import param_sheet, with_picture
@@ -44,6 +45,11 @@ class Param(Handle):
         return self.recording.slot("param", self.index).get(self.address)
 
     @property
+    def initial_value(self) -> torch.Tensor:
+        """The value that the run found, even if the run went on to change it, as a step does."""
+        return weight_as_read(self.recording, self.index)
+
+    @property
     def grad(self) -> torch.Tensor:
         return self.recording.slot("param_grad", self.index).get(f"the gradient of {self.address}")
 
@@ -55,7 +61,8 @@ class Param(Handle):
     @property
     def changed(self) -> bool:
         """Whether it has been written since the capture."""
-        return self.recording.slot("param", self.index).changed
+        live = self.recording.slot("param", self.index)
+        return live.changed or has_changed(self.recording, self.index)
 
     @property
     def used_by(self) -> tuple[str, ...]:

@@ -59,6 +59,10 @@ class Recording:
         record = self.document.ops[index] if kind == "op_grad" else self.document.params[index]
         return Slot(reason="unsaved" if record.grad else "no_flow")
 
+    def slot_as_read(self, param: int) -> Slot:
+        """The copy of a parameter from before the run wrote to it, or else the live one."""
+        return self.initial_params.get(param) or self.slot("param", param)
+
     def memo(self, compute: "Callable[[Recording], T]") -> T:
         """`compute(self)`, worked out once. The result must not refer back to the recording."""
         if compute not in self._memo:

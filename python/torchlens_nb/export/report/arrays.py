@@ -143,6 +143,8 @@ def _figure(recording: Recording, site: Site, role: str, cells: int) -> Figure:
     key = record.label if isinstance(record, OpRecord) else record.address
     name = f"gradient of {key}" if kind == "op_grad" else key
     slot = recording.slot(kind, index)
+    if kind == "param" and not recording.slot_as_read(index).missing:
+        slot = recording.slot_as_read(index)
     if slot.changed:
         role += "; changed since the capture, and shown as it is now"
     picture = thumbnail(slot.get(name), cells)
