@@ -26,5 +26,5 @@ def complete(shell: Any, event: SimpleNamespace) -> list[str]:
         case ["%torchlens", "explore" | "report"]:
             options += [name for name, value in variables(shell.user_ns) if type(value) is Trace]
     if found := [word for word in options if word.startswith(typed)]:
-        return found
+        return sorted(found)
     raise TryNext
