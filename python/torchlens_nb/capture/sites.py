@@ -129,9 +129,13 @@ def _cell_name(file: str) -> str | None:
     # IPython 7 does not remember a cell's number, but the history has its text.
     if os.path.exists(file) or not (text := "".join(linecache.getlines(file)).strip()):
         return None
-    cells = shell.history_manager.input_hist_parsed
-    numbers = (number for number in reversed(range(len(cells))) if cells[number].strip() == text)
-    return next((f"In[{number}]" for number in numbers), None)
+    history = shell.history_manager
+    for number, code in reversed(list(enumerate(history.input_hist_parsed))):
+        typed = history.input_hist_raw[number].strip()
+        body = typed.partition("\n")[2] if typed.startswith("%%") else code
+        if body.strip() == text:
+            return f"In[{number}]"
+    return None
 
 
 def drop_own_frames(error: BaseException) -> None:
