@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 import torchlens_nb as tl
+from tests.export.snapshot_cases import KEPT
 from tests.export.snapshot_models import NOTES, annotated, trace_net
 from torchlens_nb.export.viewer import write_viewer
 from torchlens_nb.records.notes import Anchor
@@ -52,9 +53,15 @@ class Reader:
     def discuss(self, text):
         self.section("Discussions")
         self.root.locator(".notes-discuss").click()
+        expect(self.root.get_by_label("Message")).to_be_focused()
         self.root.get_by_label("Message").fill(text)
         self.click("Post")
         expect(self.root.locator(".notes-draft")).to_have_count(0)
+
+    def choose(self, button, path):
+        with self.root.expect_file_chooser() as chooser:
+            self.click(button)
+        chooser.value.set_files(path)
 
     def download(self, folder):
         with self.root.expect_download() as started:
@@ -160,6 +167,87 @@ def test_views_are_reordered_updated_and_deleted(view, kept, tmp_path):
     assert notes.opening is None
 
 
+def test_a_double_click_deletes_one_note_and_every_deletion_can_be_undone(view, kept, tmp_path):
+    reader = view(kept)
+    titles = reader.root.locator(".notes-title")
+    reader.section("Walkthrough")
+    reader.click("Delete", reader.item("First"))
+    reader.click("Delete", reader.item("Second"))
+    reader.save_view("Third", action="Add this view as a step")
+    reader.click("Undo")
+    reader.click("Undo")
+    expect(titles).to_have_text(["1. First", "2. Second", "3. Third"])
+    # With the line for Undo already there, the next Delete moves under the pointer.
+    reader.click("Delete", reader.item("Third"))
+    reader.item("First").get_by_role("button", name="Delete").dblclick()
+    expect(titles).to_have_text(["1. Second"])
+    reader.click("Undo")
+
+    reader.select("tanh_1_5")
+    reader.root.get_by_role("tab", name="Inspector").click()
+    reader.click("Delete")
+    expect(reader.items).to_have_count(0)
+    reader.click("Undo")
+    assert tl.load(reader.download(tmp_path)).notes == NOTES
+
+
+def test_a_view_becomes_a_step_whose_title_reads_on_a_phone(view, kept):
+    reader = view(kept, viewport={"width": 375, "height": 800})
+    reader.click("Add to walkthrough")
+    reader.section("Walkthrough")
+    reader.click("3. Inside")
+    title = reader.root.get_by_role("region", name="Walkthrough").locator("h2")
+    expect(title).to_have_text("Step 3 of 3 Inside")
+    assert title.evaluate("(it) => it.scrollWidth <= it.clientWidth && it.clientWidth > 200")
+
+
+def test_a_comparison_with_an_older_snapshot_leaves_notes_and_drafts(view, kept, tmp_path):
+    older = tl.export.snapshot(trace_net(norm=True, squash=False, width=8), tmp_path / "older.json")
+    reader = view(kept)
+    page, rows = reader.root, reader.root.locator(".compare-row")
+    reader.save_view("Unsaved")
+    page.get_by_label("Title").fill("A draft")
+    reader.choose("Compare with…", older)
+    for words in ("removed norm", "added tanh_1_5 in Net", "resized block.up.weight"):
+        expect(rows.filter(has_text=words)).to_have_count(1)
+    reader.click("norm", rows)
+    expect(page.locator(".compare-headline")).to_contain_text("Showing Before")
+    reader.choose("Compare with…", tl.export.html(trace_net(), tmp_path / "report.html"))
+    expect(page.get_by_role("alert")).to_contain_text("Cannot compare with report.html")
+    reader.click("After")
+    reader.select("head")
+    page.get_by_role("tab", name="Inspector").click()
+    expect(page.locator(".compare-verdict")).to_contain_text("a snapshot holds no values")
+    reader.click("Close comparison")
+    expect(reader.item("Unsaved")).to_be_visible()
+    expect(page.get_by_label("Title")).to_have_value("A draft")
+    reader.expect_selected("relu_1_2")
+
+
+def test_the_architecture_is_updated_under_the_notes(view, kept, tmp_path):
+    changed = trace_net(norm=True, squash=False)
+    newer = tl.export.snapshot(changed, tmp_path / "newer.json")
+    reader = view(KEPT)
+    page = reader.root
+    reader.expect_selected("relu_1_2")
+    reader.section("Discussions")
+    reader.click("Discuss relu_1_2")
+    page.get_by_label("Message").fill("A draft")
+    reader.choose("Update architecture…", kept)
+    expect(page.get_by_role("alert")).to_contain_text("it has notes of its own")
+    reader.choose("Update architecture…", newer)
+    expect(page.locator(".context")).to_contain_text("1 target missing")
+    expect(page.get_by_role("button", name="Download (unsaved notes)")).to_be_visible()
+    reader.section("Discussions")
+    expect(page.locator(".notes-draft")).to_contain_text("New discussion on relu_1_3")
+    reader.click("Post")
+    *carried, posted = tl.load(reader.download(tmp_path)).notes.anchors()
+    changed.carry_notes(KEPT)
+    marks = [(anchor.label, anchor.status) for anchor in changed.notes.anchors()]
+    assert [(anchor.label, anchor.status) for anchor in carried] == marks
+    assert posted.key == "relu_1_3"
+
+
 def test_a_walkthrough_is_played(view, kept):
     reader = view(kept)
     player = reader.root.get_by_role("region", name="Walkthrough")
@@ -246,6 +334,8 @@ def test_a_report_shows_its_notes_and_downloads_itself_with_more(open_file, tmp_
         path = reader.download(tmp_path / str(count))
         assert (tab.requests, tab.errors) == ([], [])
     assert reader.item("not bold").locator(".notes-text").text_content() == MARKUP
+    assert tl.load(path).notes.threads[-2].messages[0].text == MARKUP
+    assert trace_net().carry_notes(path) == {"unchanged": NOTES.count + 2}
     expect(open_file(path, javascript=False).page.locator("#static-graph")).to_be_visible()
 
 
@@ -277,3 +367,41 @@ def test_notes_in_the_widget_reach_python_its_other_widgets_and_exports(lab):
     assert notebook.evaluate("log.notes.views[0].selection.key") == "relu_1_2"
     assert notebook.evaluate("'From the notebook' in tl.export.html(log).read_text()")
     assert notebook.errors == []
+
+
+def test_nothing_typed_is_lost_to_a_busy_kernel_or_a_cell_that_runs_again(lab):
+    notebook = lab.open(
+        "%load_ext torchlens_nb\nimport os, time, torchlens_nb as tl\n"
+        "from tests.export.snapshot_models import trace_net\nnorm = False",
+        "log = trace_net(norm=norm)\nnorm = True\nlog",
+        "while not os.path.exists('go'): time.sleep(0.05)\nos.remove('go')",
+        "tl.export.snapshot(log, 'busy.json')",
+    )
+    notebook.run(0)
+    writer = Reader(notebook.run(1))
+    writer.select("tanh_1_5")
+    count = "len(tl.load('busy.json').notes.threads)"
+
+    notebook.run(2, wait=False)
+    for text in ("One", "Two", "Three"):
+        writer.discuss(text)
+    notebook.run(3, wait=False)
+    writer.discuss("After the save was queued")
+    (lab.folder / "go").touch()
+    # A kernel with subshells takes edits while a cell runs, and then the file has all four.
+    if (saved := notebook.evaluate(count)) != 4:
+        assert saved == 3
+        expect(writer.root.get_by_role("alert")).to_contain_text("saved without your latest notes")
+    writer.click("Discuss tanh_1_5")
+    writer.root.get_by_label("Message").fill("A draft")
+    notebook.run(3)
+    assert notebook.evaluate(count) == 4
+    expect(writer.root.get_by_role("alert")).to_contain_text("busy.json was saved without a draft")
+
+    expect(notebook.run(1)).to_contain_text("had 4 notes. To bring them to the new one, run log.")
+    expect(notebook.run(3)).to_contain_text("the old file is kept as busy-notes-1.json")
+    writer.click("Carry them over")
+    expect(writer.item("Three")).to_contain_text("tanh_1_6")
+    writer.select("tanh_1_6")
+    writer.click("Discuss tanh_1_6")
+    expect(writer.root.get_by_label("Message")).to_have_value("A draft")

@@ -1,11 +1,14 @@
-"""The viewer page: it judges files as Python does, and a bad one disturbs nothing."""
+"""The viewer page: it names what a file is, and a bad one disturbs nothing."""
 
 import pytest
+import torch
 from playwright.sync_api import expect
+from safetensors.torch import save_file
 
 import torchlens_nb as tl
 from tests.browser.harness import FileTab
-from tests.export.snapshot_cases import KEPT, SOUND, UNSOUND, write_case
+from tests.export.snapshot_cases import KEPT, LEFT_TO_PYTHON, SOUND, UNSOUND, write_case
+from tests.export.snapshot_models import trace_net
 from torchlens_nb.export.viewer import write_viewer
 
 DROP = """([name, text]) => {
@@ -43,7 +46,8 @@ def test_unsound_files_are_refused_with_the_cause_and_change_nothing(tab, tmp_pa
     pick(page, KEPT)
     expect(page.locator("h1")).to_contain_text(KEPT.name)
     page.get_by_label("Title").fill("A draft")
-    for number, (content, cause) in enumerate(UNSOUND.values()):
+    refused = [case for name, case in UNSOUND.items() if name not in LEFT_TO_PYTHON]
+    for number, (content, cause) in enumerate(refused):
         pick(page, write_case(tmp_path, content).rename(tmp_path / f"{number}.json"))
         expect(page.get_by_role("alert")).to_contain_text(f"Cannot open {number}.json")
         assert cause in page.get_by_role("alert").inner_text()
@@ -53,6 +57,30 @@ def test_unsound_files_are_refused_with_the_cause_and_change_nothing(tab, tmp_pa
     expect(page.get_by_label("Title")).to_have_value("A draft")
     assert page.evaluate("({}).polluted") is None
     page.get_by_label("Title").clear()
+
+
+def test_what_is_left_to_python_does_not_break_the_page(tab, tmp_path):
+    for name in sorted(LEFT_TO_PYTHON):
+        path = write_case(tmp_path, UNSOUND[name][0]).rename(tmp_path / f"{name}.json")
+        pick(tab.page, path)
+        expect(tab.page.locator("h1")).to_contain_text(path.name)
+        expect(tab.page.locator('[data-label="head"]').first).to_be_attached()
+    assert tab.errors == []
+
+
+def test_other_files_are_named_with_what_to_do(tab, tmp_path):
+    log, weights = trace_net(), {"w": torch.ones(1)}
+    for number, (write, words) in enumerate(
+        [
+            (log.save, "a saved trace, which holds values. Write a snapshot of it in Python"),
+            (lambda path: tl.export.html(log, path), "Open it in the browser itself"),
+            (lambda path: save_file(weights, path), "a safetensors file"),
+            (lambda path: torch.save(weights, path), "such as torch.save writes"),
+        ]
+    ):
+        write(tmp_path / f"file{number}")
+        pick(tab.page, tmp_path / f"file{number}")
+        expect(tab.page.get_by_role("alert")).to_contain_text(words)
 
 
 def test_a_dropped_file_opens_and_its_names_stay_text(tab, tmp_path):

@@ -1,4 +1,4 @@
-"""Sound and unsound snapshot files, which Python and the viewer must judge alike.
+"""Sound and unsound snapshot files, for Python and the viewer.
 
 Each is an edit of the kept file of format 1. An unsound one comes with words that its refusal must
 contain.
@@ -96,6 +96,7 @@ UNSOUND = {
     "a list": (b"[1]", "not a snapshot"),
     "null": (b"null", "not a snapshot"),
     "a notebook": (b'{"cells": [], "nbformat": 4}', "not a snapshot"),
+    "another tool's graph": (b'{"format": "tensorviz.graph"}', "of the format 'tensorviz.graph'"),
     "newer format": (edit("format", "torchlens_nb.snapshot/2"), "unsupported version"),
     "newer document": (edit("document.schema", "torchlens_nb/2"), "unsupported version"),
     "missing field": (edit("document.ops.1.label", GONE), "missing required field `label`"),
@@ -160,6 +161,12 @@ UNSOUND = {
     ),
     "200,001 ops": (lambda: many_ops(200_001), "200,001 ops, past the limit of 200,000"),
     "96 MiB and a byte": (lambda: edit().ljust((96 << 20) + 1), "past the limit of 96 MiB"),
+}
+# These cannot harm a page, so the viewer does not look for them.
+LEFT_TO_PYTHON = {
+    *("duplicate module", "unknown operand", "unknown failed op", "edge reader", "invented edge"),
+    *("orphan scope", "duplicate scope", "unknown opening", "unknown target", "fold as target"),
+    "note on no edge",
 }
 
 

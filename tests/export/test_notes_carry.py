@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -79,18 +81,85 @@ def test_an_op_with_several_candidates_is_ambiguous(tmp_path):
     assert fates(carry(new, old)) == [("mul_1_1", "target ambiguous")]
 
 
-def test_identical_blocks_are_told_apart_by_their_address(tmp_path):
-    def stack(count):
-        return tl.trace(nn.Sequential(*(Block() for _ in range(count))), torch.ones(2, 4))
+def stack_with_notes():
+    """Three like blocks, with a discussion on the ReLU of each."""
+    model = nn.Sequential(*(Block() for _ in range(3)))
+    log = tl.trace(model, torch.ones(2, 4))
+    log.notes = Notes(threads=tuple(thread_on("op", op.label) for op in log.find(tl.func("relu"))))
+    del model[1]
+    return log, tl.trace(model, torch.ones(2, 4))
 
-    log = stack(3)
-    log.recording.notes = Notes(threads=tuple(thread_on("call", key) for key in "012"))
-    old = tl.export.snapshot(log, tmp_path / "old.json")
-    assert fates(carry(stack(2), old)) == [
-        ("0", "unchanged"),
-        ("1", "context changed"),
-        ("2", "target missing"),
+
+@pytest.mark.parametrize("source", ["trace", "saved trace", "trace that is gone"])
+def test_weights_tell_which_block_was_deleted(source, tmp_path):
+    old, new = stack_with_notes()
+    if source == "trace that is gone":
+        del old
+        new.carry_notes()
+    else:
+        new.carry_notes(old if source == "trace" else old.save(tmp_path / "old.tl"))
+    assert fates(new.notes) == [
+        ("relu_1_2", "unchanged"),
+        ("relu_2_6", "target missing"),
+        ("relu_2_6", "context changed"),
     ]
+
+
+def test_notes_from_uses_the_weights_too(tmp_path):
+    old, new = stack_with_notes()
+    notes = tl.load(tl.export.snapshot(new, tmp_path / "new.json", notes_from=old)).notes
+    assert fates(notes)[1] == ("relu_2_6", "target missing")
+
+
+def test_without_weights_a_guess_is_ambiguous(tmp_path):
+    old, new = stack_with_notes()
+    marks = new.carry_notes(tl.export.snapshot(old, tmp_path / "old.json"))
+    assert marks == {"target ambiguous": 3}
+
+
+def test_the_passes_of_a_loop_over_guessed_blocks_are_ambiguous_too(tmp_path):
+    def traced(count):
+        model = nn.ModuleList(Block() for _ in range(count))
+        model.forward = lambda x: functools.reduce(lambda x, block: block(x).tanh(), model, x)
+        return tl.trace(model, torch.ones(2, 4))
+
+    old = traced(3)
+    old.notes = Notes(threads=(thread_on("op", "tanh_1_5:2"),))
+    assert traced(2).carry_notes(tl.export.snapshot(old, tmp_path / "a")) == {"target ambiguous": 1}
+
+
+def test_assigned_notes_follow_their_targets_and_not_their_labels(old):
+    same, shifted = trace_net(), trace_net(norm=True)
+    same.notes = shifted.notes = tl.load(old).notes
+    assert same.notes == NOTES
+    assert fates(shifted.notes)[0] == ("tanh_1_6", "unchanged")
+    same.notes = None
+    assert not same.notes
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [("old.json", "carry_notes takes"), (Notes(threads=(thread_on("op", "gone"),)), "not exist")],
+)
+def test_a_bad_assignment_leaves_the_notes(bad, cause):
+    log = annotated()
+    with pytest.raises(tl.TorchLensError, match=cause):
+        log.notes = bad
+    assert log.notes == NOTES
+
+
+def test_carrying_never_replaces_notes(old):
+    log = annotated(Notes(threads=NOTES.threads[:1]))
+    with pytest.raises(tl.TorchLensError, match="has notes of its own"):
+        log.carry_notes(old)
+    assert log.notes.threads == NOTES.threads[:1]
+
+
+def test_a_carried_anchor_quotes_no_value(tmp_path):
+    old, new = (tl.trace(lambda x: x / x.item(), torch.tensor(73519.25)) for _ in range(2))
+    old.notes = Notes(threads=(thread_on("op", "div_1_1"),))
+    assert new.carry_notes(old) == {"unchanged": 1}
+    assert "73519" not in tl.export.snapshot(new, tmp_path / "new.json").read_text()
 
 
 def test_it_refuses_when_both_sides_have_notes(old):

@@ -52,6 +52,7 @@ def leaky():
     return log
 
 
+@pytest.mark.filterwarnings("ignore:notes_set_aside")
 @pytest.mark.parametrize("arrays", ["frontier", "flagged", tl.where(lambda op: True)], ids=repr)
 def test_share_safe_removes_every_planted_value(leaky, arrays, tmp_path):
     def found(report):
@@ -107,6 +108,7 @@ def keyed_model(keys):
     return heads
 
 
+@pytest.mark.filterwarnings("ignore:save_unmatched")
 def test_share_safe_keeps_file_names_and_no_folder(tmp_path):
     code = compile("lambda x: model(x.log())", "/srv/My Secrets/net.py", "eval")
     model = keyed_model(["/mnt/secrets/a/best", r"D:\secrets\best", "train/loss"])

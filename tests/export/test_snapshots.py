@@ -129,6 +129,19 @@ def test_a_number_that_was_read_is_hidden_by_any_route(route, listed, path):
     assert "7351" not in tl.export.snapshot(log, path).read_text()
 
 
+@pytest.mark.parametrize(
+    "read",
+    [lambda ids, p: ids[0].item(), lambda ids, p: int(ids[0]), lambda ids, p: round(p.item())],
+    ids=["item", "int", "a parameter"],
+)
+def test_a_small_number_that_was_read_is_hidden_also_after_saving(read, path):
+    weight = nn.Parameter(torch.tensor(7.0))
+    log = tl.trace(lambda x, ids: x[read(ids, weight)], torch.ones(9), torch.tensor([7]))
+    assert log.recording.document.ops[-2].args[1].text == "7"
+    written = tl.export.snapshot(tl.load(log.save(path)), path)
+    assert tl.load(written).recording.document.ops[-2].args[1].text == REDACTED
+
+
 def test_settings_stay_after_a_read(path):
     norm = nn.LayerNorm(12)
     log = tl.trace(lambda x: norm(x / x.sum().item()) * 0.375, torch.rand(12) + 1)

@@ -1,13 +1,23 @@
 /** The offline diff: the explorer over two embedded graphs. */
 
 import { mount } from "../app/mount";
+import type { App } from "../app/state";
 import type { View } from "../generated/explorer/compare_view";
 import type { Embedded } from "../generated/graph/schema";
 import { EmbeddedSource } from "../sources/embedded";
 import type { Source } from "../sources/source";
 
+type Graph = Omit<Embedded, "omitted_scopes">;
+
 export function mountDiff(host: HTMLElement, data: unknown): void {
-  const file = data as { before: Embedded; after: Embedded; view: View };
+  mountComparison(host, data as Parameters<typeof mountComparison>[1], "88vh");
+}
+
+export function mountComparison(
+  host: HTMLElement,
+  file: { before: Graph; after: Graph; view: View },
+  height: string,
+): App {
   const before: Source = new EmbeddedSource(file.before);
   const after: Source = new EmbeddedSource(file.after);
   const source: Source = {
@@ -15,5 +25,5 @@ export function mountDiff(host: HTMLElement, data: unknown): void {
       (request.side === "before" ? before : after).request(request, signal),
   };
   const selected = file.after.document?.ops[file.view.first ?? -1]?.label;
-  mount(host, source, { height: "88vh", state: { comparison: file.view, selected } });
+  return mount(host, source, { height, state: { comparison: file.view, selected } });
 }

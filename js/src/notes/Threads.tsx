@@ -2,12 +2,13 @@
 
 import type { Message, Thread } from "../generated/records/notes";
 import { changed, isLost, labelOf, newId } from "./model";
-import { Carried, Field, Form, Link } from "./parts";
+import { Carried, Field, Form, Link, Undo } from "./parts";
 import type { Store } from "./store";
 
 export function Threads({ store }: { store: Store }) {
   const { threads } = store.notes.value;
   const target = store.target.value;
+  const unsent = store.drafts.value["threads/text"];
   const close = () => {
     store.target.value = undefined;
   };
@@ -28,6 +29,9 @@ export function Threads({ store }: { store: Store }) {
       ) : (
         <p>
           <Discuss store={store} />
+          {unsent && (
+            <span class="notes-text muted"> Unsent, and now without a target: {unsent}</span>
+          )}
         </p>
       )}
       {threads
@@ -42,12 +46,15 @@ export function Threads({ store }: { store: Store }) {
 /** In the inspector: the discussions of the selection. */
 export function ThreadsHere({ store }: { store: Store }) {
   const key = store.app.selection.value?.key;
-  const here = store.notes.value.threads.filter(
-    ({ anchor }) => !isLost(anchor) && (anchor.key === key || anchor.source === key),
-  );
-  if (!here.length) return null;
+  const isHere = ({ anchor }: Thread) =>
+    !isLost(anchor) && (anchor.key === key || anchor.source === key);
+  const here = store.notes.value.threads.filter(isHere);
+  const deleted = store.deletions.value.at(-1)?.note;
+  const undoable = deleted && "anchor" in deleted && isHere(deleted);
+  if (!here.length && !undoable) return null;
   return (
     <div class="notes-here">
+      {undoable && <Undo store={store} />}
       {here.map((thread) => (
         <Item key={thread.id} store={store} thread={thread} />
       ))}
@@ -64,8 +71,10 @@ export function Discuss({ store }: { store: Store }) {
   }
   async function begin() {
     const anchor = await store.selected().catch(report);
-    if (anchor && !store.drafts.value["threads/text"]) store.target.value = anchor;
+    const begun = store.target.value && store.drafts.value["threads/text"];
+    if (anchor && !begun) store.target.value = anchor;
     store.open("threads");
+    store.focus.value = "threads/text";
   }
   return (
     <button type="button" class="notes-discuss" onClick={begin}>
@@ -82,11 +91,8 @@ function Item({ store, thread }: { store: Store; thread: Thread }) {
   const reply = (message: Message) => update({ messages: [...messages, message] }, id);
   const beginReply = () => {
     store.drafts.value = { [`${id}/text`]: "", ...store.drafts.value };
+    store.focus.value = `${id}/text`;
   };
-  function remove() {
-    store.discard(id);
-    store.remove({ threads: threads.filter((other) => other.id !== id) });
-  }
   return (
     <article class={`notes-item notes-thread ${resolved ? "resolved" : ""}`}>
       <div class="notes-head">
@@ -108,7 +114,7 @@ function Item({ store, thread }: { store: Store; thread: Thread }) {
           disabled={isLost(anchor)}
           act={() => store.reveal(anchor).catch(store.app.report)}
         />
-        <Link name="Delete" act={remove} />
+        <Link name="Delete" single act={() => store.remove("threads", id)} />
       </div>
       {`${id}/text` in store.drafts.value && (
         <Composer store={store} name={id} action="Post reply" post={reply} />

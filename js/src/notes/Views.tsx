@@ -59,9 +59,9 @@ function Item({ store, list, view, index }: Props & { view: View; index: number 
     const { [`${id}/title`]: title = "", [`${id}/note`]: note = view.note } = store.drafts.value;
     if (update({ title: title.trim() || view.title, note }, id)) setEditing("");
   }
-  function remove() {
-    store.discard(id);
-    store.remove({ [list]: items.toSpliced(index, 1), opening: opening === id ? null : opening });
+  function addStep() {
+    const steps = [...store.notes.value.steps, { ...view, id: newId() }];
+    if (store.edit({ steps })) store.app.message.value = `“${view.title}” is step ${steps.length}.`;
   }
   const move = (by: -1 | 1) => () => store.edit({ [list]: moved(items, index, by) });
   const show = () =>
@@ -92,7 +92,8 @@ function Item({ store, list, view, index }: Props & { view: View; index: number 
       <div class="notes-row">
         <Link name="Edit" act={() => setEditing(id)} />
         <Link name="Update to this view" act={() => store.look().then(update, store.app.report)} />
-        <Link name="Delete" act={remove} />
+        {list === "views" && <Link name="Add to walkthrough" single act={addStep} />}
+        <Link name="Delete" single act={() => store.remove(list, id)} />
         {list === "views" && (
           <label>
             <input

@@ -1,40 +1,51 @@
 /** Notes in a page with no kernel: Download saves them, and leaving before that asks first. */
 
-import { computed, type ReadonlySignal, signal } from "@preact/signals";
+import { computed, signal } from "@preact/signals";
 import { download } from "../app/download";
 import type { Feature } from "../app/feature";
 import { reason } from "../app/format";
 import type { Notes } from "../generated/records/notes";
 import { NO_NOTES } from "./model";
-import { storeOf } from "./store";
+import { type Store, storeOf, type Typing } from "./store";
 
 export interface NotesInFile {
   /** Options for `mount`. */
   state: { notes: Notes };
   features: Feature[];
   unsaved(): boolean;
+  /** The notes as they are now, and what is being typed. */
+  current(): { notes: Notes; typing?: Typing };
 }
 
-/** `write` gives the whole file with other notes, or throws the reason why it cannot. */
+/**
+ * `write` gives the whole file with other notes, or throws the reason why it cannot. `carried` is
+ * what the page starts with in place of the file's own notes.
+ */
 export function notesInFile(
   notes: Notes,
   name: string,
   write: (notes: Notes) => Blob,
+  carried: ReturnType<NotesInFile["current"]> = { notes },
 ): NotesInFile {
-  let unsaved: ReadonlySignal<boolean> | undefined;
+  let shown: Store | undefined;
+  const current = () => (shown ? { notes: shown.notes.value, typing: shown.typing } : carried);
+  const text = (notes: Notes) => JSON.stringify({ ...NO_NOTES, ...notes });
+  const saved = signal(text(notes));
+  const unsaved = () => text(current().notes) !== saved.value || !!shown?.hasDrafts.value;
   const feature: Feature = (app) => {
     const store = storeOf(app);
-    const saved = signal(store.notes.peek());
-    const edited = computed(
-      () => JSON.stringify(store.notes.value) !== JSON.stringify(saved.value),
-    );
-    unsaved = computed(() => edited.value || Object.values(store.drafts.value).some(Boolean));
-    const warn = (event: Event) => unsaved?.value && event.preventDefault();
+    shown = store;
+    if (carried.typing) store.typing = carried.typing;
+    const edited = computed(() => text(store.notes.value) !== saved.value);
+    const warn = (event: Event) => unsaved() && event.preventDefault();
     window.addEventListener("beforeunload", warn, { signal: app.signal });
     function save() {
       try {
         download(name, write(store.notes.value));
-        saved.value = store.notes.value;
+        saved.value = text(store.notes.value);
+        if (store.hasDrafts.value) {
+          app.message.value = "The download lacks a draft that you have not posted.";
+        }
       } catch (error) {
         app.message.value = `Not downloaded: ${reason(error)}.`;
       }
@@ -51,11 +62,11 @@ export function notesInFile(
     );
     return { Toolbar };
   };
-  return { state: { notes }, features: [feature], unsaved: () => !!unsaved?.value };
+  return { state: { notes: carried.notes }, features: [feature], unsaved, current };
 }
 
 /** The notes of a report. Call it before changing the page, which is what Download saves. */
-export function reportNotes(): Omit<NotesInFile, "unsaved"> {
+export function reportNotes(): Pick<NotesInFile, "state" | "features"> {
   const page = document.documentElement.cloneNode(true) as HTMLElement;
   const element = page.querySelector("#tl-notes");
   const name = decodeURIComponent(location.pathname.match(/[^/]+\.html?$/)?.[0] ?? "report.html");

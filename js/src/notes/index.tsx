@@ -5,7 +5,8 @@ import type { Feature } from "../app/feature";
 import type { Node, Place } from "../generated/graph/schema";
 import { isLost } from "./model";
 import css from "./notes.css";
-import { Link } from "./parts";
+import { Undo } from "./parts";
+import { handOverDrafts, Status } from "./Status";
 import { type Section, type Store, storeOf } from "./store";
 import { Discuss, Threads, ThreadsHere } from "./Threads";
 import { Player, Views } from "./Views";
@@ -20,6 +21,7 @@ export const feature: Feature = (app) => {
   // A comparison shows two graphs, and a note belongs to one.
   if (!app.synced("notes").peek() || app.synced("comparison").peek()) return;
   const store = storeOf(app);
+  if (app.live) handOverDrafts(store);
   const { views, opening } = store.notes.peek();
   const first = views.find(({ id }) => id === opening);
   // A widget that Python opened on an op stays there.
@@ -31,7 +33,12 @@ export const feature: Feature = (app) => {
     css,
     panels: [{ name: "Notes", View: () => <Panel store={store} /> }],
     Toolbar: () => <Start store={store} />,
-    Banner: () => <Player store={store} />,
+    Banner: () => (
+      <>
+        <Status store={store} />
+        <Player store={store} />
+      </>
+    ),
     Lead: () => <ThreadsHere store={store} />,
     Section: () => (
       <p>
@@ -43,7 +50,7 @@ export const feature: Feature = (app) => {
 };
 
 function Panel({ store }: { store: Store }) {
-  const [notes, section, deletion] = [store.notes.value, store.section.value, store.deletion.value];
+  const [notes, section] = [store.notes.value, store.section.value];
   return (
     <div class="notes">
       <div class="notes-sections">
@@ -61,11 +68,7 @@ function Panel({ store }: { store: Store }) {
       {store.app.options.kernel?.status.value === "gone" && (
         <p class="error">The kernel is gone, so edits no longer reach Python.</p>
       )}
-      {deletion?.after === notes && (
-        <p role="status">
-          Deleted. <Link name="Undo" act={() => store.edit(deletion.before)} />
-        </p>
-      )}
+      <Undo store={store} />
       {section === "threads" ? <Threads store={store} /> : <Views store={store} list={section} />}
     </div>
   );

@@ -38,6 +38,9 @@ export const labelOf = ({ kind, key, source }: Anchor) =>
 export const isLost = ({ status }: Anchor) =>
   status === "target missing" || status === "target ambiguous";
 
+export const countOf = ({ views, steps, threads }: Notes) =>
+  views.length + steps.length + threads.length;
+
 export const anchorsOf = ({ selection, open }: View) => (selection ? [selection, ...open] : open);
 
 /** The list with the item at `index` moved one place up (-1) or down (1). */

@@ -1,6 +1,7 @@
 /** What views and discussions share: forms whose text is never lost, and the marks on anchors. */
 
 import type { ComponentChildren } from "preact";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import type { Anchor } from "../generated/records/notes";
 import { labelOf } from "./model";
 import type { Store } from "./store";
@@ -15,6 +16,13 @@ interface FieldProps {
 }
 
 export function Field({ store, name, label, initial = "", lines }: FieldProps) {
+  const box = useRef<HTMLTextAreaElement>(null);
+  const wanted = store.focus.value === name;
+  useLayoutEffect(() => {
+    if (!wanted) return;
+    box.current?.focus();
+    store.focus.value = "";
+  }, [wanted]);
   const props = {
     "aria-label": label,
     placeholder: label,
@@ -23,7 +31,7 @@ export function Field({ store, name, label, initial = "", lines }: FieldProps) {
       store.drafts.value = { ...store.drafts.value, [name]: currentTarget.value };
     },
   };
-  return lines ? <textarea rows={lines} {...props} /> : <input {...props} />;
+  return lines ? <textarea ref={box} rows={lines} {...props} /> : <input {...props} />;
 }
 
 interface FormProps {
@@ -75,13 +83,31 @@ interface LinkProps {
   act(): unknown;
   disabled?: boolean;
   icon?: string;
+  /** Ignores the second click of a double click, by which time another note lies under it. */
+  single?: boolean;
 }
 
-export function Link({ name, act, disabled, icon }: LinkProps) {
+export function Link({ name, act, disabled, icon, single }: LinkProps) {
+  const click = ({ detail }: MouseEvent) => (single && detail > 1) || act();
   return (
-    <button type="button" class="link" aria-label={name} disabled={disabled} onClick={act}>
+    <button type="button" class="link" aria-label={name} disabled={disabled} onClick={click}>
       {icon ?? name}
     </button>
+  );
+}
+
+/** The way back from the last deletion. */
+export function Undo({ store }: { store: Store }) {
+  const deletions = store.deletions.value;
+  const note = deletions.at(-1)?.note;
+  if (!note) return null;
+  const what = "title" in note ? `“${note.title}”` : `a discussion on ${labelOf(note.anchor)}`;
+  return (
+    <p role="status" class="notes-text">
+      Deleted {what}
+      {deletions.length > 1 && ` and ${deletions.length - 1} more`}.{" "}
+      <Link name="Undo" single act={() => store.undo()} />
+    </p>
   );
 }
 

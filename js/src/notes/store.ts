@@ -3,11 +3,27 @@
 import { batch, computed, signal } from "@preact/signals";
 import { reason } from "../app/format";
 import type { App } from "../app/state";
-import type { Anchor, Notes, View } from "../generated/records/notes";
-import { checkLimits, isLost, NO_NOTES } from "./model";
+import type { Anchor, Notes, Thread, View } from "../generated/records/notes";
+import { NotesLink } from "./link";
+import { checkLimits, isLost } from "./model";
 
 export type Section = "views" | "steps" | "threads";
 type Look = Omit<View, "id" | "title" | "note">;
+
+/** What is being typed, which can move to another explorer. */
+export interface Typing {
+  drafts: Record<string, string>;
+  target?: Anchor;
+  author: string;
+}
+
+interface Deletion {
+  list: Section;
+  note: View | Thread;
+  index: number;
+  wasOpening: boolean;
+  drafts: Typing["drafts"];
+}
 
 const stores = new WeakMap<App, Store>();
 
@@ -19,7 +35,8 @@ export function storeOf(app: App): Store {
 }
 
 export class Store {
-  readonly notes = computed((): Notes => ({ ...NO_NOTES, ...this.shared.value }));
+  readonly link: NotesLink;
+  readonly notes = computed(() => this.link.notes.value);
   readonly section = signal<Section>("views");
   /** Unsent text by field. It lives here so that it outlasts a change of tab or selection. */
   readonly drafts = signal<Record<string, string>>({});
@@ -33,11 +50,22 @@ export class Store {
   readonly shown = signal("");
   /** Why the last edit was refused, and in which form. */
   readonly refusal = signal<{ form: string; cause: string }>();
-  readonly deletion = signal<{ before: Notes; after: Notes }>();
-  private readonly shared;
+  /** The field that is to take the cursor. */
+  readonly focus = signal("");
+  readonly hasDrafts = computed(() => Object.values(this.drafts.value).some(Boolean));
+  /** What Undo can bring back, the latest last. */
+  readonly deletions = signal<Deletion[]>([]);
 
   constructor(readonly app: App) {
-    this.shared = app.synced<Partial<Notes>>("notes");
+    this.link = new NotesLink(app);
+  }
+
+  get typing(): Typing {
+    return { drafts: this.drafts.peek(), target: this.target.peek(), author: this.author.peek() };
+  }
+
+  set typing({ drafts, target, author }: Typing) {
+    [this.drafts.value, this.target.value, this.author.value] = [drafts, target, author];
   }
 
   /** Makes a change and empties the form's drafts; past a limit it leaves both as they were. */
@@ -46,20 +74,39 @@ export class Store {
     try {
       checkLimits(notes);
     } catch (error) {
-      this.refusal.value = { form, cause: `Not saved: ${reason(error)}.` };
+      const cause = `Not saved: ${reason(error)}.`;
+      if (form) this.refusal.value = { form, cause };
+      else this.app.message.value = cause;
       return false;
     }
     batch(() => {
-      this.shared.value = notes;
-      this.deletion.value = undefined;
+      this.link.write(notes);
       if (form) this.discard(form);
     });
     return true;
   }
 
-  remove(change: Partial<Notes>): void {
-    const before = this.notes.value;
-    if (this.edit(change)) this.deletion.value = { before, after: this.notes.value };
+  remove(list: Section, id: string): void {
+    const { [list]: items, opening } = this.notes.value;
+    const index = items.findIndex((note) => note.id === id);
+    const [note, wasOpening, drafts] = [items[index], opening === id, this.drafts.value];
+    const change = { [list]: items.toSpliced(index, 1), opening: wasOpening ? null : opening };
+    if (note && this.edit(change, id)) {
+      this.deletions.value = [...this.deletions.value, { list, note, index, wasOpening, drafts }];
+    }
+  }
+
+  /** Brings back the note that was deleted last. Edits made since then stay. */
+  undo(): void {
+    const last = this.deletions.value.at(-1);
+    if (!last) return;
+    const { list, note, index, wasOpening, drafts } = last;
+    const others = this.notes.value[list].filter(({ id }) => id !== note.id);
+    const opening = wasOpening ? note.id : this.notes.value.opening;
+    if (!this.edit({ [list]: others.toSpliced(index, 0, note), opening })) return;
+    const own = Object.entries(drafts).filter(([name]) => name.startsWith(`${note.id}/`));
+    this.drafts.value = { ...this.drafts.value, ...Object.fromEntries(own) };
+    this.deletions.value = this.deletions.value.slice(0, -1);
   }
 
   discard(form: string): void {

@@ -1,23 +1,46 @@
-/** The viewer page: opens a snapshot by picker or drop, and shows it in the explorer. */
+/** The viewer page: opens a snapshot, compares it with an older one, or moves its notes to a newer. */
 
 import { signal } from "@preact/signals";
 import { render } from "preact";
-import { useEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import { reason } from "../app/format";
 import { mount } from "../app/mount";
+import type { App } from "../app/state";
+import { mountComparison } from "../compare/mount";
 import type { Snapshot } from "../generated/export/snapshots";
 import { type NotesInFile, notesInFile } from "../notes/file";
+import { countOf } from "../notes/model";
 import { EmbeddedSource } from "../sources/embedded";
+import { Carrier } from "./carry";
+import { compareSnapshots } from "./changes";
+import { Graph, Pairs } from "./pairs";
 import { readSnapshot, writeSnapshot } from "./read";
 import type { Schema } from "./schema";
 
-interface Opened {
+/** An explorer, which keeps all of its state while another one is on screen. */
+interface Pane {
   name: string;
+  element: HTMLElement;
+  start(): App;
+  app?: App;
+}
+
+interface Opened extends Pane {
   snapshot: Snapshot;
   notes: NotesInFile;
 }
 
+/** What each button does with its file, and the words for a failure. */
+const ACTIONS = {
+  open: { run: open, verb: "open" },
+  compare: { run: compare, verb: "compare with" },
+  update: { run: update, verb: "update to" },
+};
+type Action = keyof typeof ACTIONS;
+
 const opened = signal<Opened>();
+const comparison = signal<Pane>();
+const carriedOver = signal("");
 const reading = signal("");
 const problem = signal("");
 const dragging = signal(false);
@@ -25,44 +48,115 @@ let latest: File | undefined;
 
 /** The page's data is the JSON Schema of a snapshot. */
 export function mountViewer(host: HTMLElement, schema: unknown): void {
-  const open = (files?: FileList | null) => openFile([...(files ?? [])], schema as Schema);
+  const take = (files: FileList | null, action: Action = "open") =>
+    takeFile([...(files ?? [])], action, schema as Schema);
   for (const type of ["dragover", "dragleave", "drop"] as const) {
     window.addEventListener(type, (event) => {
       // Text that is dragged into a note is none of our business.
       if (!event.dataTransfer?.types.includes("Files")) return;
       event.preventDefault();
       dragging.value = type === "dragover";
-      if (type === "drop") open(event.dataTransfer.files);
+      if (type === "drop") take(event.dataTransfer.files);
     });
   }
-  render(<Viewer open={open} />, host);
+  render(<Viewer take={take} />, host);
 }
 
 /** What is on screen is replaced only once the new file is known to be sound. */
-async function openFile([file, ...others]: File[], schema: Schema): Promise<void> {
+async function takeFile([file, ...others]: File[], action: Action, schema: Schema): Promise<void> {
   if (!file) return;
   latest = file;
   [reading.value, problem.value] = [file.name, ""];
+  const { run, verb } = ACTIONS[action];
   try {
     if (others.length) throw new Error("drop one file at a time");
     const snapshot = await readSnapshot(file, schema);
-    const question = `Your notes have not been downloaded. Discard them and open ${file.name}?`;
-    if (latest !== file || (opened.value?.notes.unsaved() && !confirm(question))) return;
-    const notes = notesInFile(snapshot.notes, file.name, (edited) =>
-      writeSnapshot({ ...snapshot, notes: edited }),
-    );
-    opened.value = { name: file.name, snapshot, notes };
-    document.title = file.name;
+    if (latest === file) run(file.name, snapshot, opened.value);
   } catch (error) {
-    if (latest === file) problem.value = `Cannot open ${file.name}: ${reason(error)}`;
+    if (latest === file) problem.value = `Cannot ${verb} ${file.name}: ${reason(error)}`;
   } finally {
     if (latest === file) reading.value = "";
   }
 }
 
-function Viewer({ open }: { open(files: FileList | null): void }) {
+function open(name: string, snapshot: Snapshot, current?: Opened): void {
+  const question = `Your notes have not been downloaded. Discard them and open ${name}?`;
+  if (!current?.notes.unsaved() || confirm(question)) show(name, snapshot);
+}
+
+function compare(name: string, before: Snapshot, current?: Opened): void {
+  if (!current) return;
+  const after = current.snapshot;
+  const view = compareSnapshots(new Pairs([new Graph(before), new Graph(after)]));
+  const element = document.createElement("div");
+  function start() {
+    const app = mountComparison(element, { before, after, view }, "100%");
+    app.panel.value = "Changes";
+    return app;
+  }
+  closeComparison();
+  comparison.value = { name, element, start };
+}
+
+function update(name: string, snapshot: Snapshot, current?: Opened): void {
+  if (!current) return;
+  if (countOf(snapshot.notes)) {
+    throw new Error(
+      "it has notes of its own, and one set would be dropped. Choose a snapshot that has none.",
+    );
+  }
+  const carrier = new Carrier(new Pairs([new Graph(current.snapshot), new Graph(snapshot)]));
+  const { notes: written, typing } = current.notes.current();
+  const notes = carrier.notes(written);
+  const target = typing?.target && carrier.anchor(typing.target);
+  show(name, snapshot, { notes, typing: typing && { ...typing, target } });
+  const marks = [...notes.views, ...notes.steps].map(({ selection }) => selection?.status);
+  marks.push(...notes.threads.map(({ anchor }) => anchor.status));
+  const tally = [...new Set(marks)]
+    .filter(Boolean)
+    .map((mark) => `${marks.filter((it) => it === mark).length} ${mark}`);
+  carriedOver.value = countOf(notes)
+    ? `Notes carried over from ${current.name}${tally.length ? ": " : ""}${tally.join(", ")}. Download to keep them.`
+    : `${current.name} had no notes to carry over.`;
+}
+
+function show(name: string, snapshot: Snapshot, carried?: Parameters<typeof notesInFile>[3]) {
+  const write = (edited: Snapshot["notes"]) => writeSnapshot({ ...snapshot, notes: edited });
+  const notes = notesInFile(snapshot.notes, name, write, carried);
+  const element = document.createElement("div");
+  const { state, features } = notes;
+  function start() {
+    const app = mount(element, new EmbeddedSource(snapshot), { height: "100%", state, features });
+    if (carried) app.panel.value = "Notes";
+    return app;
+  }
+  closeComparison();
+  opened.value?.app?.dispose();
+  opened.value = { name, snapshot, notes, element, start };
+  carriedOver.value = "";
+  document.title = name;
+}
+
+function closeComparison(): void {
+  comparison.value?.app?.dispose();
+  comparison.value = undefined;
+}
+
+function Viewer({ take }: { take(files: FileList | null, action: Action): void }) {
   const picker = useRef<HTMLInputElement>(null);
-  const shown = opened.value;
+  const action = useRef<Action>("open");
+  const button = (text: string, chosen: Action) => (
+    <button
+      type="button"
+      onClick={() => {
+        action.current = chosen;
+        picker.current?.click();
+      }}
+    >
+      {text}
+    </button>
+  );
+  const [shown, older] = [opened.value, comparison.value];
   const { name, ops, outcome, notices } = shown?.snapshot.document ?? {};
   return (
     <div class={dragging.value ? "viewer dragging" : "viewer"} aria-busy={!!reading.value}>
@@ -81,24 +175,36 @@ function Viewer({ open }: { open(files: FileList | null): void }) {
           </ul>
         </div>
         <output>{reading.value && `Checking ${reading.value}…`}</output>
-        <button type="button" onClick={() => picker.current?.click()}>
-          Open a snapshot…
-        </button>
+        {shown && button("Compare with…", "compare")}
+        {shown && button("Update architecture…", "update")}
+        {button("Open a snapshot…", "open")}
         <input
           ref={picker}
           type="file"
-          accept=".json"
           hidden
           onChange={({ currentTarget }) => {
-            open(currentTarget.files);
+            take(currentTarget.files, action.current);
+            action.current = "open";
             // So that the same file can be chosen again.
             currentTarget.value = "";
           }}
         />
       </header>
       {problem.value && <div role="alert">{problem.value}</div>}
+      {older ? (
+        <div class="context">
+          <span>
+            Before is <b>{older.name}</b> and After is <b>{shown?.name}</b>.
+          </span>
+          <button type="button" onClick={closeComparison}>
+            Close comparison
+          </button>
+        </div>
+      ) : (
+        carriedOver.value && <output class="context">{carriedOver.value}</output>
+      )}
       {shown ? (
-        <Graph {...shown} />
+        <Stage pane={older ?? shown} />
       ) : (
         <main>
           <div class="empty">
@@ -114,13 +220,11 @@ function Viewer({ open }: { open(files: FileList | null): void }) {
   );
 }
 
-function Graph({ snapshot, notes: { state, features } }: Opened) {
-  const element = useRef<HTMLElement>(null);
-  useEffect(() => {
-    if (!element.current) return;
-    const source = new EmbeddedSource(snapshot);
-    const app = mount(element.current, source, { height: "100%", state, features });
-    return () => app.dispose();
-  }, [snapshot, state, features]);
-  return <main ref={element} />;
+function Stage({ pane }: { pane: Pane }) {
+  const main = useRef<HTMLElement>(null);
+  useLayoutEffect(() => {
+    main.current?.replaceChildren(pane.element);
+    pane.app ??= pane.start();
+  }, [pane]);
+  return <main ref={main} key="stage" />;
 }

@@ -3,27 +3,32 @@
 import { reason } from "../app/format";
 import type { Snapshot } from "../generated/export/snapshots";
 import { checkLimit, NO_NOTES } from "../notes/model";
+import { describeJson, FROM_MODEL, HEAD_BYTES, OTHER_FILES } from "./foreign";
 import { checkSchema, type Schema } from "./schema";
-import { checkDocument, checkNotes, checkScopes, demand } from "./validate";
+import { checkStructure, demand } from "./validate";
 
 const FORMAT = "torchlens_nb.snapshot/1";
 const [MAX_MIB, MAX_OPS, MAX_LEVELS] = [96, 200_000, 64];
 const UNSAFE_KEYS = new Set(["__proto__", "constructor", "prototype"]);
 
 export async function readSnapshot(file: Blob, schema: Schema): Promise<Snapshot> {
+  // This comes first, because a saved trace is often larger than any snapshot may be.
+  const head = await file.slice(0, HEAD_BYTES).text();
+  const other = OTHER_FILES.find(([start]) => start.test(head));
+  demand(!other, `it is ${other?.[1]}`);
   checkSize(file);
   const plain = parse(new Uint8Array(await file.arrayBuffer()));
   const format = (plain as Partial<Snapshot> | null)?.format;
-  demand(`${format}`.startsWith("torchlens_nb.snapshot"), "it is not a snapshot");
+  if (typeof format !== "string" || !format.startsWith("torchlens_nb.snapshot")) {
+    throw new Error(`it is not a snapshot${describeJson(plain)}. ${FROM_MODEL}`);
+  }
   demand(format === FORMAT, `unsupported version ${format}; this release reads ${FORMAT}`);
   checkKeys(plain as object);
   checkSchema(plain, schema);
   const snapshot = plain as Snapshot;
   snapshot.notes = { ...NO_NOTES, ...snapshot.notes };
   checkLimit(snapshot.document.ops.length, MAX_OPS, "ops");
-  checkDocument(snapshot.document, MAX_LEVELS);
-  checkScopes(snapshot);
-  checkNotes(snapshot.notes, snapshot.document);
+  checkStructure(snapshot, MAX_LEVELS);
   return snapshot;
 }
 

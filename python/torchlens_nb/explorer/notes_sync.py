@@ -1,44 +1,162 @@
-"""Keeps `Recording.notes` and the `notes` trait of every explorer of that recording the same."""
+"""Keeps a trace's notes and the explorers that show them the same, also once the trace is gone.
 
-from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+The browser sends each edit as a request. A synced trait would not do, because Jupyter holds back
+all but the first change of a trait while a cell runs, and a save could overtake the rest.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import msgspec
+import torch
+import traitlets
 
+from torchlens_nb.analysis.compare.side import param_slot
+from torchlens_nb.analysis.notes_carry import carry_notes
 from torchlens_nb.records.errors import FileFormatError, UsageError, ValueUnavailableError
-from torchlens_nb.records.notes import Notes
+from torchlens_nb.records.notes import Notes, Writing, merged
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.torch_private import local_part
 from torchlens_nb.records.validate import check_notes
+from torchlens_nb.records.values import Slot
 
-if TYPE_CHECKING:
-    from torchlens_nb.explorer.widget import Explorer
-
-
-def attach(widget: "Explorer") -> None:
-    widget.notes = msgspec.json.decode(msgspec.json.encode(widget.recording.notes))
-    widget.recording.memo(_explorers).add(widget)
-    widget.observe(_store, "notes")
+# The matcher tells like blocks apart by fewer cells than this, from the start of each weight.
+_KEPT_CELLS = 256
+# Notes that have not been carried to another trace yet, oldest first. They outlive their traces.
+_uncarried: dict["SharedNotes", None] = {}
 
 
-def _explorers(_: Recording) -> "WeakSet[Explorer]":
-    return WeakSet()
+class _Edit(msgspec.Struct, tag="notes_edit"):
+    """`base` is what the browser showed before the edit, which may be out of date by now."""
+
+    base: Notes
+    edited: Notes
 
 
-def _store(change: dict[str, Any]) -> None:
-    widget: Explorer = change["owner"]
-    try:
-        recording = widget.recording
-    except ValueUnavailableError:
-        return  # The trace is gone, and the notes stay in the trait.
-    try:
-        notes = msgspec.convert(change["new"], Notes)
-        if notes == recording.notes:
-            return
-        check_notes(notes, recording.document)
-    except (msgspec.ValidationError, FileFormatError) as error:
-        widget.notes = change["old"]
-        raise UsageError(f"the notes were left as they were: {error}") from None
-    recording.notes = notes
-    # Otherwise the next edit in another explorer would undo this one.
-    for other in recording.memo(_explorers):
-        other.notes = change["new"]
+class _Answer(msgspec.Struct, tag="notes_offer"):
+    accept: bool
+
+
+def shared_notes(recording: Recording) -> "SharedNotes":
+    shared = recording.memo(SharedNotes)
+    shared.publish()
+    return shared
+
+
+class SharedNotes:
+    """The notes of one recording, which it holds weakly."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._live = weakref.ref(recording)
+        # All that is needed to edit the notes and to carry them over, without the large tensors.
+        self._remains = Recording(recording.document, has_values=recording.has_values)
+        self._widgets: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._published: Notes | None = None
+        self._saves = 0
+        self._declined = False
+        # What the user has deleted or reworded, which a save may therefore drop from a file.
+        self.removed: set[Writing] = set()
+        # The notes of the trace that the same variable held before, where that is known.
+        self.replaced: SharedNotes | None = None
+
+    @property
+    def recording(self) -> Recording:
+        return self._live() or self._remains
+
+    @property
+    def is_uncarried(self) -> bool:
+        return self in _uncarried
+
+    def earlier(self) -> "SharedNotes | None":
+        """The uncarried notes of the replaced trace, or else of the newest of the same model."""
+        if self.replaced and self.replaced.is_uncarried:
+            return self.replaced
+        name = self.recording.document.name
+        others = (it for it in reversed(_uncarried) if it is not self)
+        return next((it for it in others if it.recording.document.name == name), None)
+
+    def attach(self, widget: traitlets.HasTraits) -> None:
+        """The widget needs the traits `notes`, `notes_offered` and `notes_saved`."""
+        self._widgets.add(widget)
+        self.publish()
+        widget.observe(self._trait_changed, "notes")
+
+    def assign(self, notes: Notes) -> None:
+        recording = self.recording
+        try:
+            check_notes(notes, recording.document)
+        except FileFormatError as error:
+            raise UsageError(f"the notes were left as they were: {error}") from None
+        self.removed = (self.removed | recording.notes.writings()) - notes.writings()
+        recording.notes = notes
+        self.publish()
+
+    def carry_from(self, source: Recording) -> None:
+        if self.recording.notes and source.notes:
+            raise UsageError(
+                "this trace has notes of its own, and notes are not merged; "
+                "to discard them first, set its notes to None"
+            )
+        if source.notes:
+            self.assign(carry_notes(source, self.recording))
+        for shared in [it for it in _uncarried if it.recording is source and it is not self]:
+            del _uncarried[shared]
+        self.replaced = None
+
+    def publish(self) -> None:
+        """Brings the widgets, and what will remain of the recording, up to date."""
+        recording, remains = self.recording, self._remains
+        notes = recording.notes
+        if notes is not self._published:
+            self._published = remains.notes = notes
+            _uncarried.pop(self, None)
+            if notes:
+                _uncarried[self] = None
+                remains.values = remains.values or {"param": _first_cells(recording)}
+        offer = self._offer()
+        for widget in list(self._widgets):
+            widget.notes = msgspec.json.decode(msgspec.json.encode(notes))
+            widget.notes_offered = offer.recording.notes.count if offer else 0
+
+    def announce_save(self, path: Path) -> None:
+        """Only the browser knows whether an edit is still on its way, so it is the one to warn."""
+        self._saves += 1
+        for widget in list(self._widgets):
+            widget.notes_saved = {"file": path.name, "number": self._saves}
+
+    def handle(self, _: Recording, request: dict[str, Any]) -> tuple[None, Sequence[bytes]]:
+        asked = msgspec.convert(request, _Edit | _Answer)
+        if isinstance(asked, _Edit):
+            self.assign(merged(self.recording.notes, asked.base, asked.edited))
+        elif asked.accept and (offer := self._offer()):
+            self.carry_from(offer.recording)
+        else:
+            self._declined = True
+            self.publish()
+        return None, []
+
+    def _offer(self) -> "SharedNotes | None":
+        return None if self._declined or self.removed or self.recording.notes else self.earlier()
+
+    def _trait_changed(self, change: dict[str, Any]) -> None:
+        try:
+            notes = msgspec.convert(change["new"], Notes)
+            if notes != self.recording.notes:
+                self.assign(notes)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"the notes were left as they were: {error}") from None
+        finally:
+            self.publish()
+
+
+def _first_cells(recording: Recording) -> dict[int, Slot]:
+    slots = {}
+    for index in recording.values.get("param", {}):
+        # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
+        with suppress(RuntimeError, ValueUnavailableError), torch.no_grad():
+            cells = local_part(param_slot(recording, index).get()).reshape(-1)
+            slots[index] = Slot(cells[:_KEPT_CELLS].to("cpu", copy=True))
+    return slots

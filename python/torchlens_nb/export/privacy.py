@@ -17,12 +17,12 @@ import msgspec
 from msgspec.structs import replace
 
 from torchlens_nb.export.allowed_fields import SHARE_SAFE, Fields, only_allowed
-from torchlens_nb.records.notes import Anchor, Notes
+from torchlens_nb.records.notes import Anchor, Notes, Original, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
 
-T = TypeVar("T", bound=msgspec.Struct | str)
+T = TypeVar("T", bound=msgspec.Struct | Writing | str)
 
 REMOVED = "…"
 
@@ -63,7 +63,15 @@ def restricted(recording: Recording, fields: Fields) -> Recording:
     file_name = cache(lambda source: replace(source, file=PureWindowsPath(source.file).name))
     for op in document.ops:
         op.source = op.source and file_name(op.source)
-    return Recording(document, has_values=False, notes=notes)
+
+    def described_without_folders(anchor: Anchor) -> Anchor:
+        whole: Fields = {Original: Original.__struct_fields__}
+        original = anchor.original and only_allowed(anchor.original, whole, _without_folders)
+        return replace(anchor, original=original)
+
+    return Recording(
+        document, has_values=False, notes=notes.with_anchors(described_without_folders)
+    )
 
 
 def without_homes(record: T) -> T:

@@ -1,19 +1,22 @@
 """The snapshot: one JSON file with a model's architecture, its drawn scopes and people's notes.
 
 A file is checked whole before any of it is used, on the way out as well as in, so that we never
-write what we would refuse. js/src/viewer/read.ts reads the same files by the same rules.
+write what we would refuse. The viewer checks only what a page needs to be safe.
 """
 
 # Generates TypeScript types.
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
+from torchlens_nb.analysis.notes_carry import carry_notes
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path, write_text
-from torchlens_nb.export.notes_carry import carry_notes
+from torchlens_nb.export.fingerprints import Fingerprints, fingerprints_of
+from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.snapshot_privacy import architecture_of
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import OUTSIDE, Overview, Scope
@@ -45,6 +48,7 @@ class Snapshot(msgspec.Struct):
     # What the viewer draws, since it has no Python to work it out.
     overview: Overview
     scopes: list[Scope]
+    fingerprints: Fingerprints | None = None
 
 
 def write_snapshot(
@@ -56,24 +60,29 @@ def write_snapshot(
         check_document(recording.document, MAX_LEVELS)
     except FileFormatError as error:
         raise FileFormatError(f"cannot write {path}: {error}") from None
-    bare = architecture_of(recording)
+    target = output_path(path, recording.document.conditions.rank)
+    removed = begin_save(recording, target)
+    notes = recording.notes
     if notes_from and notes_from.notes:
-        if bare.notes:
+        if notes:
             raise UsageError(
                 "both this trace and notes_from have notes, and they are not merged; "
                 "leave out notes_from, or carry its notes to a fresh trace"
             )
-        bare.notes = carry_notes(architecture_of(notes_from), bare)
+        notes = carry_notes(notes_from, recording)
+    bare = architecture_of(dataclasses.replace(recording, notes=notes))
     drawn = embed(bare, max_ops=None)
     data = msgspec.json.encode(
-        Snapshot(FORMAT, bare.notes, bare.document, drawn.overview, drawn.scopes)
+        Snapshot(
+            FORMAT, bare.notes, bare.document, drawn.overview, drawn.scopes, fingerprints_of(bare)
+        )
     )
     try:
         _check_size(len(data))
         check_notes(bare.notes, bare.document)
     except FileFormatError as error:
         raise FileFormatError(f"cannot write {path}: {error}") from None
-    return write_text(path, data.decode(), recording.document.conditions.rank)
+    return write_text(target, data.decode(), removed=removed)
 
 
 def read_snapshot(path: PathLike) -> Recording:
@@ -101,7 +110,9 @@ def _decode(data: bytes) -> Snapshot:
     except ValueError as error:
         raise FileFormatError(f"it is not valid JSON, or it is cut short ({error})") from None
     found = plain.get("format") if isinstance(plain, dict) else None
-    require(str(found).startswith(FORMAT.partition("/")[0]), "it is not a snapshot")
+    if not str(found).startswith(FORMAT.partition("/")[0]):
+        other = f", but a file of the format {found[:60]!r}" if isinstance(found, str) else ""
+        raise FileFormatError(f"it is not a snapshot{other}; tl.export.snapshot writes one")
     require(found == FORMAT, f"unsupported version {found}; this release reads {FORMAT}")
     _check_keys(plain)
     snapshot = msgspec.convert(plain, Snapshot)

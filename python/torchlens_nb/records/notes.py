@@ -6,7 +6,7 @@ Notes lie beside the document and point into it through anchors; they never chan
 # Generates TypeScript types.
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -86,7 +86,15 @@ class Thread(Struct, frozen=True):
     messages: Annotated[tuple[Message, ...], Meta(min_length=1)]
 
 
-class Notes(Struct, frozen=True):
+class Writing(NamedTuple):
+    """One piece of text in the note whose id is `note`."""
+
+    note: str
+    heading: str
+    text: str
+
+
+class Notes(Struct, frozen=True, dict=True):
     """All notes on one graph; false when there are none. `opening` is the id of a view."""
 
     views: tuple[View, ...] = ()
@@ -96,6 +104,19 @@ class Notes(Struct, frozen=True):
 
     def __bool__(self) -> bool:
         return bool(self.views or self.steps or self.threads)
+
+    @property
+    def count(self) -> int:
+        return len(self.views) + len(self.steps) + len(self.threads)
+
+    def writings(self) -> set[Writing]:
+        """Everything that people typed, whatever it is anchored to."""
+        views = (*self.views, *self.steps)
+        return {Writing(view.id, view.title, view.note) for view in views} | {
+            Writing(thread.id, f"{message.author} {message.time}", message.text)
+            for thread in self.threads
+            for message in thread.messages
+        }
 
     def anchors(self) -> Iterator[Anchor]:
         for view in (*self.views, *self.steps):
@@ -116,3 +137,41 @@ class Notes(Struct, frozen=True):
             steps=tuple(map(changed, self.steps)),
             threads=tuple(replace(it, anchor=change(it.anchor)) for it in self.threads),
         )
+
+
+N = TypeVar("N", View, Thread)
+
+
+def merged(current: Notes, base: Notes, edited: Notes) -> Notes:
+    """`current` with the edit from `base` to `edited`. What others wrote since `base` stays."""
+    views = _merged_list(current.views, base.views, edited.views)
+    opening = current.opening if edited.opening == base.opening else edited.opening
+    return Notes(
+        views,
+        _merged_list(current.steps, base.steps, edited.steps),
+        _merged_list(current.threads, base.threads, edited.threads),
+        opening if any(view.id == opening for view in views) else None,
+    )
+
+
+def _merged_list(
+    current: tuple[N, ...], base: tuple[N, ...], edited: tuple[N, ...]
+) -> tuple[N, ...]:
+    if edited == base:
+        return current
+    now, was, mine = ({note.id: note for note in notes} for notes in (current, base, edited))
+    kept = []
+    for key in {**mine, **now}:
+        if mine.get(key) == was.get(key):
+            note = now.get(key)
+        elif key not in mine:
+            # A deletion gives way to what was written in the note meanwhile.
+            note = None if now[key] == was[key] else now[key]
+        else:
+            note, other = mine[key], now.get(key)
+            if isinstance(note, Thread) and other:
+                added = (message for message in note.messages if message not in other.messages)
+                note = replace(note, messages=(*other.messages, *added))
+        if note:
+            kept.append(note)
+    return tuple(kept)

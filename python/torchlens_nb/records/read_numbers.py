@@ -5,7 +5,7 @@ So after the first read a number is trusted only when something else accounts fo
 """
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
@@ -39,11 +39,17 @@ class PythonReads:
             self._too_many = max(cells.size, len(self._numbers)) > _MAX_REMEMBERED
             self._numbers.update(np.abs(cells.flat[:_MAX_REMEMBERED]).tolist())
 
-    def __contains__(self, number: object) -> bool:
-        return self._too_many or number in self._numbers
-
     def quoting(self, ops: Sequence[OpRecord]) -> tuple[int, ...]:
-        return () if self.first is None else _quoting(ops, self.first, self)
+        if self.first is None:
+            return ()
+
+        def is_trusted(number: float, op: OpRecord) -> bool:
+            if number in self._numbers:
+                return False
+            in_source = op.source is not None and number in _numbers_in(op.source.text)
+            return in_source or (not self._too_many and _is_setting(number, op))
+
+        return _quoting(ops, self.first, is_trusted)
 
 
 def quoting_ops(recording: Recording) -> frozenset[int]:
@@ -62,28 +68,27 @@ def quoting_ops(recording: Recording) -> frozenset[int]:
         first = 0
     else:
         first = scalars[0].index + 1 if scalars else len(document.ops)
-    return frozenset(_quoting(document.ops, first, {op.absmax for op in scalars}))
+    read = {op.absmax for op in scalars}
+    return frozenset(
+        _quoting(document.ops, first, lambda n, op: n not in read and _is_setting(n, op))
+    )
 
 
-def numbers_in(text: str) -> set[float]:
+def _numbers_in(text: str) -> set[float]:
     return set(map(float, NUMBER.findall(text)))
 
 
-def _quoting(ops: Sequence[OpRecord], first: int, read: Container[object]) -> tuple[int, ...]:
-    if first >= len(ops):
-        return ()
-    earlier = numbers_in(" ".join({arg.text or "" for op in ops[:first] for arg in op.args}))
+def _quoting(
+    ops: Sequence[OpRecord], first: int, is_trusted: Callable[[float, OpRecord], bool]
+) -> tuple[int, ...]:
     found = []
     for op in ops[first:]:
-        numbers = numbers_in(" ".join([op.name, *(arg.text or "" for arg in op.args)])) - {0, 1}
-        if numbers and op.source:
-            numbers -= numbers_in(op.source.text)
-        sizes = op.shape or ()
-        if any(n in read or not (n in earlier or n in sizes or _is_round(n)) for n in numbers):
+        numbers = _numbers_in(" ".join([op.name, *(arg.text or "" for arg in op.args)])) - {0, 1}
+        if not all(is_trusted(number, op) for number in numbers):
             found.append(op.index)
     return tuple(found)
 
 
-def _is_round(number: float) -> bool:
-    """Settings such as a stride of 2, a rate of 0.1 or an epsilon of 1e-05 have one digit."""
-    return float(f"{number:.0e}") == number
+def _is_setting(number: float, op: OpRecord) -> bool:
+    """A size of the result, or one digit, as in a stride of 2 or an epsilon of 1e-05."""
+    return number in (op.shape or ()) or float(f"{number:.0e}") == number

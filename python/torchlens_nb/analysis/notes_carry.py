@@ -1,9 +1,10 @@
 """Moves notes to a new architecture, and says for each anchor how well it still fits.
 
-Targets are paired by the matcher of `tl.compare`, and never across a rename. Labels are renumbered
-whenever an op is inserted, so an anchor's context is described without them.
+Targets are paired by the matcher of `tl.compare`, and never across a rename or by a guess. Labels
+are renumbered whenever an op is inserted, so an anchor's context is described without them.
 """
 
+import dataclasses
 from collections import Counter
 from math import prod
 
@@ -14,7 +15,8 @@ from torchlens_nb.analysis.compare.match import Matching, match
 from torchlens_nb.analysis.compare.side import Side, stem
 from torchlens_nb.records.notes import Anchor, AnchorStatus, Notes, Original, View
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg
+from torchlens_nb.records.redaction import redacted
+from torchlens_nb.records.schema import Arg, Document
 from torchlens_nb.records.validate import targets_of
 
 # An anchor keeps this many lines about its original target; all of them are compared.
@@ -22,13 +24,23 @@ MAX_CONTEXT = 12
 
 
 def carry_notes(old: Recording, new: Recording) -> Notes:
-    carrier, notes = _Carrier(old, new), old.notes
-    return replace(
-        notes,
-        views=tuple(map(carrier.view, notes.views)),
-        steps=tuple(map(carrier.view, notes.steps)),
-        threads=tuple(replace(it, anchor=carrier.anchor(it.anchor)) for it in notes.threads),
-    )
+    """The notes of `old`, anchored in `new`."""
+    # An anchor's context quotes arguments, and goes wherever the notes go, such as into a snapshot.
+    old, new = (dataclasses.replace(it, document=redacted(it), _memo={}) for it in (old, new))
+    carrier = _Carrier(old, new)
+    notes = old.notes.with_anchors(carrier.anchor)
+    views, steps = (tuple(map(carrier.view, views)) for views in (notes.views, notes.steps))
+    return replace(notes, views=views, steps=steps)
+
+
+def same_picture(old: Document, new: Document) -> bool:
+    """Whether each key names the same thing in both, and every node is drawn in the same place."""
+
+    def picture(document: Document) -> list[object]:
+        call_key = Recording(document).call_key
+        return [(op.label, call_key(op.call), op.parents, op.shape) for op in document.ops]
+
+    return old is new or picture(old) == picture(new)
 
 
 class _Carrier:
@@ -41,13 +53,11 @@ class _Carrier:
             kind: {index: key for key, index in table.items()}
             for kind, table in targets_of(new).items()
         }
-        self.same_picture = _picture(old) == _picture(new)
+        self.same_picture = same_picture(old.document, new.document)
 
     def view(self, view: View) -> View:
         return replace(
             view,
-            selection=view.selection and self.anchor(view.selection),
-            open=tuple(map(self.anchor, view.open)),
             unfolded=tuple("..".join(map(self._label, key.split(".."))) for key in view.unfolded),
             camera=replace(view.camera, outdated=view.camera.outdated or not self.same_picture),
         )
@@ -95,10 +105,14 @@ class _Carrier:
 
 def _paired_ops(matching: Matching) -> tuple[dict[int, int], set[int]]:
     """The sure partner of each old op, and the old ops that are left in doubt."""
-    pairs = {a: b for b, a in matching.ops.items()}
-    doubtful: set[int] = set()
+    before = matching.before
+    doubtful = matching.guessed_ops()[0]
+    # The loop that runs a row of like modules has ops of its own, with one pass for each module.
+    loops = {before.calls[call].parent for call in matching.guessed[0]}
+    doubtful.update(op.index for op in before.ops if op.call in loops and op.layer != op.label)
+    pairs = {a: b for b, a in matching.ops.items() if a not in doubtful}
     for change in Changes(matching).records.values():
-        ops = [matching.before.recording.by_label[label] for label in change.before]
+        ops = [before.recording.by_label[label] for label in change.before]
         if change.section == "unmatched":
             doubtful.update(ops)
         elif change.kind in ("renamed", "moved", "replaced"):
@@ -111,13 +125,8 @@ def _paired_calls(matching: Matching) -> dict[int, int]:
     before, after = matching.before, matching.after
     matched = {a: b for b, a in matching.calls.items()}
     renamed = {a for a, b in matched.items() if stem(before.name(a)) != stem(after.name(b))}
-    return {a: b for a, b in matched.items() if renamed.isdisjoint(before.recording.call_chain(a))}
-
-
-def _picture(recording: Recording) -> list[object]:
-    """Everything that decides where nodes are drawn."""
-    ops = recording.document.ops
-    return [(op.label, recording.call_key(op.call), op.parents, op.shape) for op in ops]
+    unsure = renamed | matching.guessed[0]
+    return {a: b for a, b in matched.items() if unsure.isdisjoint(before.recording.call_chain(a))}
 
 
 def _ops(recording: Recording, kind: str, index: int) -> range | list[int]:
