@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -49,3 +50,8 @@ class Steps:
 
     def close(self) -> None:
         self._running.close()
+
+
+def steps_to_open(target: str) -> int:
+    """A file is read in one step, and a model is built and then traced."""
+    return 1 if Path(target).exists() and not target.endswith(".py") else 2
