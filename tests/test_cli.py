@@ -122,7 +122,10 @@ def test_backward(capsys):
         ("my_nets:no_inputs", "must return (model, args)"),
         ("my_nets:raises", "OSError: no checkpoint"),
         ("my_nets:exits", "SystemExit: 1"),
-        ("my_nets.py --backward", "needs a scalar"),
+        (
+            "my_nets.py --backward",
+            "needs a scalar output or one with .loss, and got shape [2]; have",
+        ),
         ("my_nets.py --depth -1", "depth must be an integer from 0 up"),
         ("my_nets.py:build -o my_nets.py", "would be overwritten"),
         ("my_nets.py my_nets.py", "has no rank"),

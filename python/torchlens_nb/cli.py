@@ -6,11 +6,13 @@ import io
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import get_args
 
+from torchlens_nb.api.progress import Steps, steps_to_open
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
-from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.records.errors import NotScalarError, TorchLensError, UsageError
 from torchlens_nb.records.version import __version__
 
 EXIT_STATUS = "exit status: 0 written; 1 written, but the model failed; 2 nothing could be written"
@@ -25,8 +27,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name or message that the terminal cannot encode must not cost the user the report.
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments.steps = Steps()
     try:
-        status: int = arguments.run(arguments)
+        with closing(arguments.steps):
+            status: int = arguments.run(arguments)
+    except NotScalarError as error:
+        _say(
+            "torchlens-nb: error: --backward needs a scalar output or one with .loss, and got "
+            f"{error.got}; have the build function give the model its labels, or return a module "
+            "that ends with the loss"
+        )
+        return 2
     except TorchLensError as error:
         _say(f"torchlens-nb: error: {error}")
         return 2
@@ -105,20 +116,27 @@ def _report(arguments: argparse.Namespace) -> int:
     from torchlens_nb.export.saved import save
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]
-    recordings = [open_target(target, _say, backward=arguments.backward) for target in targets]
+    steps = arguments.steps
+    reports = len(targets) if "{rank}" in arguments.output else 1
+    steps.expected = sum(map(steps_to_open, targets)) + reports
+    recordings = [open_target(target, steps, backward=arguments.backward) for target in targets]
     several = len(targets) > 1 or targets != arguments.targets
     ranks = order_ranks(recordings) if several else None
     first = ranks.recordings[0] if ranks else recordings[0]
     # A job's log gets passed around too.
     public = for_sharing(first, options.share_safe)
+    steps.close()
+    if ranks and options.share_safe:
+        ranks = ranks.without_values()
     print(ranks or verdict_of(public))
     if failure := public.document.failure:
         print(f"{failure.type}: {failure.message}")
-    _say("Writing the report")
     for recording in recordings if "{rank}" in arguments.output else [first]:
+        steps("Writing the report")
         path = write_report(
             recording, arguments.output, arguments.arrays, arguments.graph, options, ranks
         )
+        steps.close()
         print(f"Wrote {path}")
     if arguments.save_trace:
         print(f"Wrote {save(first, arguments.save_trace)}")
@@ -132,11 +150,17 @@ def _compare(arguments: argparse.Namespace) -> int:
     from torchlens_nb.api.targets import open_target
     from torchlens_nb.export.comparison import write_diff
 
-    before, after = open_target(arguments.before, _say), open_target(arguments.after, _say)
-    _say("Comparing")
+    steps = arguments.steps
+    steps.expected = steps_to_open(arguments.before) + steps_to_open(arguments.after) + 2
+    before, after = open_target(arguments.before, steps), open_target(arguments.after, steps)
+    steps("Comparing")
     found = diff(before, after, rtol=arguments.rtol, atol=arguments.atol)
+    steps.close()
     print(found.headline, *found.details, *found.caveats, sep="\n")
-    print(f"Wrote {write_diff(found, arguments.output)}")
+    steps("Writing the comparison")
+    path = write_diff(found, arguments.output)
+    steps.close()
+    print(f"Wrote {path}")
     return 0
 
 

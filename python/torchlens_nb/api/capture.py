@@ -17,7 +17,7 @@ from torchlens_nb.capture.notices import ALSO_WARNED
 from torchlens_nb.capture.session import Session
 from torchlens_nb.capture.values.keeping import SavePolicy
 from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import TorchLensError, UsageError, warn
+from torchlens_nb.records.errors import NotScalarError, TorchLensError, UsageError, warn
 from torchlens_nb.records.options import CaptureOptions
 
 Interventions = Intervention | Iterable[Intervention] | None
@@ -180,10 +180,12 @@ def loss_function(backward: object) -> Callable[[Any], torch.Tensor] | None:
             loss = getattr(output, "loss", output)
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             got = f"shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise UsageError(
+            error = NotScalarError(
                 f"backward= needs a scalar tensor or an output with .loss, and got {got}; "
                 "pass backward=lambda output: <scalar>"
             )
+            error.got = got
+            raise error
         return loss
 
     return loss_of

@@ -17,6 +17,7 @@ from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import TORCH_FOLDER, Location
 from torchlens_nb.capture.tensors import is_causal_bias, is_out_of_memory, name_of
 from torchlens_nb.capture.wrappers import WrapperWork
+from torchlens_nb.records.read_numbers import PythonReads
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.torch_private import any_autocast_enabled, map_tensors
@@ -43,6 +44,7 @@ class CallListener(Listener):
     def __init__(self, recorder: Recorder, kernels: KernelListener, wrappers: WrapperWork) -> None:
         self.autocasts: dict[str, None] = {}
         self.first_python_read: Location | None = None
+        self.reads = PythonReads()
         self._recorder = recorder
         self._kernels = kernels
         self._wrappers = wrappers
@@ -188,9 +190,7 @@ class CallListener(Listener):
             return
         tensor = args[0]
         if name in _READS_NUMBERS:
-            # An optimiser reads its step count, which is no part of the model.
-            by_optimiser = call.frame.f_code.co_filename.startswith(_OPTIMISERS)
-            if recorder.escape(tensor) and not (by_optimiser or self.first_python_read):
+            if recorder.escape(tensor) and not (_by_optimiser(call) or self.first_python_read):
                 self.first_python_read = location
         elif role is Role.READ:
             recorder.escape(tensor)
@@ -213,6 +213,9 @@ class CallListener(Listener):
             self._add_returned_gradients(call.args, results_of(returned, ()), location)
             return
         tensor, inventory = call.args[0], recorder.inventory
+        reads = role is Role.READ or call.function.name in _READS_NUMBERS
+        if reads and not _by_optimiser(call):
+            self.reads.note(returned, len(recorder.ops))
         if role is Role.REQUIRE_GRAD and tensor.requires_grad:
             binding = recorder.flow.known(tensor)
             if binding and binding.op is not None:
@@ -284,3 +287,8 @@ def _overrides(types: tuple[type, ...]) -> bool:
         for base in kind.__mro__
         if base is not nn.Parameter and base not in torch.Tensor.__mro__
     )
+
+
+def _by_optimiser(call: Call) -> bool:
+    """An optimiser reads its step count, which is no part of the model."""
+    return call.frame.f_code.co_filename.startswith(_OPTIMISERS)

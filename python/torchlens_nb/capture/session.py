@@ -325,6 +325,7 @@ class Session:
             failure,
             backward,
             recorder.open_ended,
+            quoting_ops=self._calls.reads.quoting(ops),
         )
 
 

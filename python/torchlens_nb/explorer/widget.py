@@ -60,6 +60,9 @@ class Explorer(anywidget.AnyWidget):
     writes = traitlets.Int(0).tag(sync=True)
     # The CSS class of the line that stands in for this widget in a saved notebook.
     reminder = traitlets.Unicode().tag(sync=True)
+    # How many notes an earlier trace could give this one, and the last file that they went to.
+    notes_offered = traitlets.Int(0).tag(sync=True)
+    notes_saved = traitlets.Dict().tag(sync=True)
 
     def __init__(
         self,
@@ -97,7 +100,9 @@ class Explorer(anywidget.AnyWidget):
         super().__init__(selected=key, opening=opening, **{"reminder": new_reminder(), **traits})
         self.follower = Follower(self, self._refresh)
         self.on_msg(self._reply)
-        notes_sync.attach(self)
+        self._notes = notes_sync.shared_notes(recording)
+        self._notes.attach(self)
+        self.handlers["notes"] = self._notes.handle
 
     @property
     def recording(self) -> Recording:
@@ -108,8 +113,9 @@ class Explorer(anywidget.AnyWidget):
         return recording
 
     def recording_for(self, request: dict[str, Any]) -> Recording:
-        """The recording that a request is about."""
-        return self.recording
+        """The recording that a request is about. Notes can be edited once the trace is gone."""
+        about_notes = request["type"].startswith("notes_")
+        return self._notes.recording if about_notes else self.recording
 
     def answer(self, request: object) -> tuple[dict[str, Any], Sequence[bytes]]:
         """The reply to one request, without its id. It never raises, and is never too large."""

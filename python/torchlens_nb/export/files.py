@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -16,7 +16,9 @@ import psutil
 from torch import distributed
 from tqdm import tqdm
 
+from torchlens_nb.export.noted_files import set_notes_aside
 from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.records.notes import Writing
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -46,8 +48,11 @@ def _own_rank() -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields an empty file beside `path`, which takes its place if the block succeeds."""
+def atomic(path: Path, removed: Set[Writing] = frozenset()) -> Iterator[Path]:
+    """Yields an empty file beside `path`, which takes its place if the block succeeds.
+
+    An old file is kept if it has notes that the new one lacks, other than the `removed` ones.
+    """
     # Following links keeps a link such as latest.html a link.
     target = Path(os.path.realpath(path))
     draft = target.parent / f".torchlens-nb-{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.part"
@@ -61,6 +66,7 @@ def atomic(path: Path) -> Iterator[Path]:
             shutil.copymode(target, draft)
         yield draft
         try:
+            set_notes_aside(target, draft, removed)
             draft.replace(target)
         except PermissionError as error:
             raise OSError(
@@ -85,10 +91,12 @@ def _remove_abandoned_drafts(folder: Path) -> None:
                     draft.unlink()
 
 
-def write_text(path: PathLike, text: str, rank: int | None = None) -> Path:
+def write_text(
+    path: PathLike, text: str, rank: int | None = None, removed: Set[Writing] = frozenset()
+) -> Path:
     """Write UTF-8 text atomically, and return where it went."""
     target = output_path(path, rank)
-    with atomic(target) as draft:
+    with atomic(target, removed) as draft:
         draft.write_bytes(text.encode("utf-8", "backslashreplace"))
     return target
 

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
+from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.errors import FileFormatError, warn
@@ -75,7 +76,7 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
         name: {index: places.setdefault(slot, len(places)) for index, slot in table.items()}
         for name, table in tables.items()
     }
-    with atomic(target) as draft, draft.open("wb") as file:
+    with atomic(target, begin_save(recording, target)) as draft, draft.open("wb") as file:
         file.seek(HEADER_BYTES)
         packer = Packer(file)
         entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]

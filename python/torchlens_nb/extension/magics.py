@@ -30,6 +30,7 @@ from torchlens_nb.explorer.names import name_of, variables
 from torchlens_nb.extension.cell import RecordedCell
 from torchlens_nb.extension.completion import COMMANDS, SWITCHES
 from torchlens_nb.extension.history import History
+from torchlens_nb.extension.replaced_notes import ReplacedNotes
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.version import __version__
@@ -60,6 +61,7 @@ class TorchLens(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self.history = History(shell)
+        self.replaced_notes = ReplacedNotes()
         # Traces that a bare command may mean although they have no name.
         self.seen: weakref.WeakSet[Trace] = weakref.WeakSet()
         # Keeps a failed capture while the user is typing commands about it, mistyped ones too.
@@ -144,6 +146,7 @@ class TorchLens(Magics):
                 self._show_with_explorer(failure, after=result.info)
             else:
                 _show_card(failure)
+        self.replaced_notes.after_cell(variables(self.shell.user_ns))
         if self.forget_replaced:
             self.history.after_cell(result)
 

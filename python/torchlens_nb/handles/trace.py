@@ -16,6 +16,7 @@ from torchlens_nb.cards.trace import trace_sheet
 from torchlens_nb.handles.base import Shown, keys_of
 from torchlens_nb.handles.findings import Health, Summary, Verification
 from torchlens_nb.handles.module import Module
+from torchlens_nb.handles.notes import assign_notes, carry_onto, notes_of
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
 from torchlens_nb.handles.peak import Peak
@@ -83,7 +84,18 @@ class Trace(Shown):
     @property
     def notes(self) -> Notes:
         """The saved views, walkthrough and discussions made in the explorer."""
-        return self.recording.notes
+        return notes_of(self.recording)
+
+    @notes.setter
+    def notes(self, notes: Notes | None) -> None:
+        assign_notes(self.recording, notes)
+
+    def carry_notes(self, source: "Trace | str | PathLike[str] | None" = None) -> dict[str, int]:
+        """Brings over the notes of a trace or a file, and counts how their targets fared.
+
+        Without `source`, they are the notes of the trace that this one replaced.
+        """
+        return carry_onto(self.recording, source.recording if isinstance(source, Trace) else source)
 
     @property
     def ops(self) -> Listing[Op]:

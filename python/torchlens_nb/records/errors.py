@@ -12,6 +12,12 @@ class UsageError(TorchLensError, ValueError):
     """An argument or option is not valid."""
 
 
+class NotScalarError(UsageError):
+    """A backward pass was asked for from an output that is no scalar, but `got`."""
+
+    got = ""
+
+
 class KeyLookupError(TorchLensError, KeyError):
     """A key names no record, or several."""
 

@@ -1,7 +1,6 @@
 """Checks that the records of a file fit together, before anything is drawn from them.
 
-Types and ranges are checked while decoding; these are the rules between records. The viewer makes
-the same checks in js/src/viewer/validate.ts, and one set of cases tests both.
+Types and ranges are checked while decoding; these are the rules between records.
 """
 
 from collections.abc import Hashable, Iterable

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
 
@@ -34,6 +35,10 @@ class Ranks:
 
     recordings: tuple[Recording, ...]
     headline: str
+
+    def without_values(self) -> "Ranks":
+        """For share_safe, which shows the verdict of every rank."""
+        return Ranks(tuple(for_sharing(it, True) for it in self.recordings), self.headline)
 
     def __str__(self) -> str:
         lines = (f"  rank {rank_of(r)}: {verdict_of(r).headline}" for r in self.recordings)

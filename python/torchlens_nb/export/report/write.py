@@ -23,7 +23,8 @@ from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.costs import costs_card
-from torchlens_nb.export.files import PathLike, write_text
+from torchlens_nb.export.files import PathLike, output_path, write_text
+from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.page import json_script, render_page, template
 from torchlens_nb.export.privacy import for_sharing, text_for_sharing, without_process
@@ -54,6 +55,8 @@ def write_report(
     if not isinstance(arrays, Selector):
         _check_choice("arrays", arrays, get_args(ArrayPolicy), " or a selector")
     _check_choice("graph", graph, get_args(GraphPolicy))
+    target = output_path(path, recording.document.conditions.rank)
+    removed = begin_save(recording, target)
     # Everything below is made from `public`, except facts that come from what happened later.
     public = for_sharing(recording, options.share_safe)
     if options.deterministic:
@@ -119,7 +122,7 @@ def write_report(
     title = f"{document.name}: {verdict.headline}"
     app = "report" if explorer else ""
     page = render_page(title, body, css=template("report.css"), app=app, data=_compact(explorer))
-    return write_text(path, page, document.conditions.rank)
+    return write_text(target, page, removed=removed)
 
 
 def write_svg(recording: Recording, path: PathLike, graph: str, options: HtmlReportOptions) -> Path:
