@@ -9,7 +9,7 @@ import torchlens_nb as tl
 from tests.export.runs import RETURN, Report
 from tests.export.snapshot_models import thread_on
 from torchlens_nb.export.allowed_fields import SHARE_SAFE, SNAPSHOT, only_allowed
-from torchlens_nb.export.privacy import without_homes
+from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.records.notes import Camera, Notes, View
 from torchlens_nb.records.schema import Notice, OpRecord
 
@@ -100,6 +100,17 @@ def test_a_field_is_left_out_until_it_is_allowed(leaky, fields):
     assert not any(op.source for op in only_allowed(document, fewer, str).ops)
     for kind, names in fields.items():
         assert set(names) <= set(kind.__struct_fields__)
+
+
+def test_share_safe_does_not_make_a_bad_weight_healthy():
+    model = nn.Embedding(3, 2)
+    model.weight.data[2, 1] = torch.nan
+    log = tl.trace(model, torch.tensor([0]))
+    safe = tl.Trace(for_sharing(log.recording, share_safe=True))
+    assert (safe.health.ok, str(safe.health).splitlines()[0]) == (
+        False,
+        str(log.health).splitlines()[0],
+    )
 
 
 def keyed_model(keys):

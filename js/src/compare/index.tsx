@@ -88,7 +88,7 @@ export const feature: Feature = (app) => {
       return {
         source,
         target: { kind: "op", index },
-        expression: `${app.synced<string>("root").value ?? "comparison"}.difference(${index})`,
+        expression: `${app.root.value}.difference(${index})`,
       };
     },
     badge: (node) =>

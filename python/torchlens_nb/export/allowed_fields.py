@@ -39,18 +39,28 @@ _ARCHITECTURE: dict[type[Struct], str] = {
     """,
     schema.Saving: "policy",
 }
+# Times and byte counts.
 _METRICS: dict[type[Struct], str] = {
     schema.OpRecord: " ".join(metrics.SHAREABLE_OP_FIELDS),
     schema.CallRecord: " ".join(metrics.SHAREABLE_CALL_FIELDS),
+    schema.Document: "profile",
+    schema.Profile: "device forward_runs backward_runs plain_seconds memory",
+    schema.Memory: "peak held levels gradient_bytes",
+    schema.MemoryLevel: "op nbytes backward",
+    schema.Held: "op held_as nbytes tensors",
 }
 # Where a run went wrong, as counts and positions.
 _HEALTH: dict[type[Struct], str] = {
     schema.Document: "backward",
-    schema.OpRecord: "nonfinite harmed_by grad",
-    schema.ParamRecord: "grad",
+    schema.OpRecord: "nonfinite harmed_by grad reason",
+    schema.Reason: "text operand cell",
+    schema.ParamRecord: "grad fault",
+    schema.ParamFault: "op index value written",
+    schema.Failure: "overwrite",
+    schema.Overwrite: "saved_by operand written_by",
     schema.NonFinite: "nan posinf neginf first origins mask cause",
     schema.Cause: "param index value",
-    schema.Gradient: "nonfinite began_here",
+    schema.Gradient: "nonfinite began_here singular",
     schema.Backward: "seeds",
     schema.Saving: "saved saved_bytes spilled over_budget around_fault budget",
 }

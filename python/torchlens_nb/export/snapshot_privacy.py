@@ -10,7 +10,7 @@ ONE_PATH = Notice(
     "snapshot", "A snapshot covers one execution path. It holds no values, so none were checked."
 )
 # These are about values, which are gone.
-_DROPPED_NOTICES = ("save_budget", "gradient_origin", ONE_PATH.code)
+_DROPPED_NOTICES = ("save_budget", "gradient_origin", "weights_unchecked", ONE_PATH.code)
 
 
 def architecture_of(recording: Recording) -> Recording:
