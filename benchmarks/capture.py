@@ -1,17 +1,41 @@
-"""The time of a capture with everything saved and checked, over that of a plain `no_grad` pass."""
+"""The time of a capture with everything saved and checked, over that of the least it must do."""
+
+import time
 
 import torch
 import torchlens
+from torch.overrides import TorchFunctionMode
 from torchview import draw_graph
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import torchlens_nb as tl
 from benchmarks import common
 
 WORKLOADS = {
-    "GPT-2, 128 tokens": (common.gpt2, "1.4x"),
-    "ResNet-50, one image": (common.resnet50, "1.5x"),
-    "500 tiny blocks": (common.blocks, "10x"),
+    "GPT-2, 128 tokens": (common.gpt2, "1.1x"),
+    "ResNet-50, one image": (common.resnet50, "1.1x"),
+    "500 tiny blocks": (common.blocks, "3x"),
 }
+
+
+class BareMode(TorchFunctionMode):
+    """Keeps each value and sums it. It has no graph, and lets in-place ops spoil what it kept."""
+
+    def __init__(self) -> None:
+        self.kept: list[torch.Tensor] = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for value in result if isinstance(result, tuple) else (result,):
+            if isinstance(value, torch.Tensor):
+                self.kept += (value, value.sum())
+        return result
+
+
+def bare(model: torch.nn.Module, x: torch.Tensor) -> BareMode:
+    with BareMode() as mode:
+        model(x)
+    return mode
 
 
 def against_plain(
@@ -23,13 +47,56 @@ def against_plain(
     return seconds["plain"], seconds["tool"] / seconds["plain"]
 
 
+def own_times(model: torch.nn.Module, x: torch.Tensor) -> list[float]:
+    runs = {
+        "plain": lambda: model(x),
+        "bare": lambda: bare(model, x),
+        "ours": lambda: tl.trace(model, x),
+    }
+    return list(common.interleaved(runs, 20).values())
+
+
+def training_step() -> list[str]:
+    sizes = dict(n_layer=4, n_embd=256, n_head=4, n_positions=128, vocab_size=2048)
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(2048, (8, 128))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+
+    def recorded() -> tl.Trace:
+        with tl.record(model) as log:
+            step()
+        return log
+
+    plain, ours = common.interleaved({"plain": step, "ours": recorded}).values()
+    return ["tl.record of a training step", f"{plain:.2f} s", f"{ours / plain:.2f}x", "1.6x"]
+
+
+@torch.no_grad()
+def first_card() -> list[str]:
+    model, x = common.blocks(50_000)
+    start = time.perf_counter()
+    log = tl.trace(model, x)
+    captured = time.perf_counter()
+    log.card()
+    ratio = (time.perf_counter() - captured) / (captured - start)
+    return ["first card of 200,000 ops", f"{captured - start:.1f} s", f"{ratio:.2f}x", "0.2x"]
+
+
 def main() -> None:
     built = {name: build() for name, (build, _) in WORKLOADS.items()}
     rows = {}
     with torch.no_grad():
         for name, (model, x) in built.items():
-            plain, ratio = against_plain(model, x, tl.trace, 25)
-            rows[name] = [name, f"{plain * 1e3:.1f} ms", f"{ratio:.2f}x", WORKLOADS[name][1]]
+            plain, least, ours = own_times(model, x)
+            over_bare = [f"{ours / least:.2f}x", WORKLOADS[name][1]]
+            rows[name] = [name, f"{plain * 1e3:.1f} ms", *over_bare, f"{ours / plain:.2f}x"]
+    others = [training_step(), first_card()]
+    common.print_table(["work", "plain step, or capture", "ratio", "target"], others)
+    with torch.no_grad():
         # TorchLens comes last, because it patches torch for the rest of the process.
         for tool in (lambda model, x: draw_graph(model, x, device="cpu"), torchlens.trace):
             for name, (model, x) in built.items():
@@ -37,8 +104,8 @@ def main() -> None:
                     rows[name].append(f"{against_plain(model, x, tool, 3)[1]:.1f}x")
                 except Exception as error:
                     rows[name].append(f"raised {type(error).__name__}")
-    header = ["workload", "plain pass", "torchlens_nb", "target", "torchview", "TorchLens"]
-    common.print_table(header, list(rows.values()))
+    header = ["workload", "plain pass", "over bare mode", "target", "over plain"]
+    common.print_table([*header, "torchview", "TorchLens"], list(rows.values()))
 
 
 if __name__ == "__main__":
