@@ -102,6 +102,7 @@ def test_views_are_known_by_their_memory(device, size):
     assert private.shares_memory(x, x[1:])
     assert not private.shares_memory(x, other)
     assert private.base_of(x[1:]) is x
+    assert private.address_of(x) == x.data_ptr()
 
 
 def test_writes_are_counted_outside_inference_mode():

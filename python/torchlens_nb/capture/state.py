@@ -13,7 +13,9 @@ from torchlens_nb.capture.tensors import value_of
 class SavedState:
     def __init__(self) -> None:
         sources: list[RandomSource] = [torch.default_generator]
-        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        if torch.accelerator.is_available() and (
+            accelerator := torch.accelerator.current_accelerator()
+        ):
             count = torch.accelerator.device_count()
             sources += [torch.device(accelerator.type, index) for index in range(count)]
         self._generators = [(source, random_state(source)) for source in sources]

@@ -16,6 +16,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from torchlens_nb.records.torch_private import address_of
 from torchlens_nb.records.validate import require
 
 ALIGNMENT = 16
@@ -64,7 +65,7 @@ class Packer:
     def pack(self, tensor: Tensor, *, stays_alive: bool) -> Packed | None:
         """None for a subclass that hides its memory. `stays_alive` until packing has ended."""
         layout, parts = _take_apart(tensor.detach())
-        if any(part.numel() and not _address(part) for part in parts):
+        if any(part.numel() and not address_of(part) for part in parts):
             return None
         # The address of a temporary will be used again, for other bytes.
         shared = stays_alive and layout == "strided" and not tensor.is_mkldnn
@@ -79,7 +80,7 @@ class Packer:
         if not tensor.numel():
             return Part(dtype, 0, shape, tensor.stride())
         words = tensor.resolve_conj().resolve_neg().view(_WORDS[width])
-        low = _address(words)
+        low = address_of(words)
         high = low + _span(shape, words.stride()) * width
         written = self._written[tensor.device] if shared else []
         if place := bisect(written, (low + 1,)):
@@ -181,11 +182,6 @@ def _put_together(packed: Packed, parts: list[Tensor]) -> Tensor:
                 check_invariants=True,
             )
     raise ValueError(f"{len(parts)} parts make no {packed.layout} tensor")
-
-
-def _address(tensor: Tensor) -> int:
-    # `data_ptr` counts as a write, and would copy memory that is shared until written.
-    return int(tensor.const_data_ptr())  # type: ignore[attr-defined]
 
 
 def _name(tensor: Tensor) -> str:

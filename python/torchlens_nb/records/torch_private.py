@@ -133,6 +133,11 @@ def fused_cpu_attention(
     return result
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """`data_ptr`, all that older versions have, copies memory that is shared until written."""
+    return int(getattr(tensor, "const_data_ptr", tensor.data_ptr)())
+
+
 def version_of(tensor: torch.Tensor) -> int | None:
     """How often the tensor has been written. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
