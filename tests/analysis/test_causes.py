@@ -7,6 +7,8 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.capture.helpers import Net
+from torchlens_nb.export.privacy import for_sharing
+from torchlens_nb.handles.trace import Trace
 
 RETURN = tl.options.CaptureOptions(on_error="return")
 X = torch.tensor([[4.0, 0.0, -2.5], [1.0, 0.0, 3.0]])
@@ -27,9 +29,11 @@ BAD_CELLS = {
     "lost eps": (
         lambda x: x.half() / (x.half().square() + 1e-9).sqrt(),
         "division by zero, because eps is zero in float16",
-        "is 0, although 1e-09",
+        "is 0; the eps in it is 1e-09",
     ),
     "normalize": (lambda x: F.normalize(x.half(), dim=0), "eps is zero in float16", "1e-12"),
+    "no eps": (lambda x: F.layer_norm(x * 0, [3], eps=0), "because eps is zero", "eps is 0"),
+    "kl_div": (lambda x: F.kl_div(x, x, reduction="sum"), "log_target=True meant?", "is -2.5"),
     "domain": (lambda x: x.acos(), "domain of acos, which is -1 to 1", "x[0, 0] is 4"),
     "exp": (
         lambda x: (x * 3).half().exp(),
@@ -132,3 +136,29 @@ def test_the_weight_that_the_optimizer_ruined_is_named_with_its_eps(kind, foreac
     assert verdict.splitlines()[0].endswith("division by zero, because eps is zero in float16")
     assert "Damaged by the run: parameter table.weight[1, 0] became nan" in verdict
     assert "gain.weight" not in verdict
+
+
+@pytest.mark.parametrize("settings", [{}, {"fused": True}], ids=str)
+def test_an_eps_of_zero_is_named(settings):
+    table = nn.Embedding(3, 2)
+    optimizer = torch.optim.Adam(table.parameters(), eps=0, **settings)
+    with tl.record(table) as log:
+        table(torch.tensor([0])).sum().backward()
+        optimizer.step()
+    assert "because eps is zero" in str(log.health)
+
+
+@pytest.mark.parametrize("name", ["root", "exp", "embedding"])
+def test_share_safe_keeps_the_cause_and_hides_its_values(name):
+    run, why, evidence = CASES[name]
+    log = tl.trace(run, X, options=RETURN)
+    verdict = str(Trace(for_sharing(log.recording, share_safe=True)).health)
+    assert why in verdict
+    assert evidence.partition(" is ")[2][:4] not in verdict
+
+
+def test_share_safe_still_names_a_damaged_weight():
+    table = nn.Embedding(3, 2)
+    table.weight.data[2, 1] = torch.nan
+    log = tl.trace(table, torch.tensor([0]))
+    assert "weight[2, 1] is nan" in str(Trace(for_sharing(log.recording, share_safe=True)).health)

@@ -260,3 +260,9 @@ def test_a_model_that_is_all_nan_is_followed_without_replays(monkeypatch):
 def test_health_is_not_claimed_for_what_was_not_checked():
     log = tl.trace(lambda x: [x.to("meta") + 1, x + 1][1], X)
     assert str(log.health).endswith("in what was checked, which leaves out 2 floating ops")
+
+
+def test_a_nan_that_the_model_tests_for_before_it_raises_is_blamed():
+    options = tl.options.CaptureOptions(on_error="return")
+    log = tl.trace(lambda x: torch.distributions.Normal(x.sqrt(), 1.0), X, options=options)
+    assert (log.outcome, log.health.first_bad.func_name) == ("failed", "sqrt")

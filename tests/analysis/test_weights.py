@@ -201,3 +201,11 @@ def test_weights_that_are_only_overwritten_were_not_read():
         model.reset_parameters()
         model(X)
     assert log.health.ok, str(log.health)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_cell_of_a_sparse_weight_has_its_own_index(layout):
+    links = torch.tensor([[0, 0], [1, nan]]).to_sparse(layout=layout)
+    model = Net(lambda self, x: torch.sparse.mm(self.links, x), links=nn.Buffer(links))
+    assert "buffer links[1, 1] is nan" in str(tl.trace(model, X).health)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from torchlens_nb.capture.check.origins import MAX_ORIGINS
+from torchlens_nb.capture.check.origins import MAX_ORIGINS, TESTS
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, OpRecord
@@ -109,8 +109,13 @@ def _reads_gradient(document: Document, op: OpRecord) -> bool:
 
 
 def _is_loose_end(recording: Recording, op: OpRecord) -> bool:
-    ops = recording.document.ops
-    return all(ops[child].kind == "failed" for child in recording.children[op.index])
+    """Whether nothing went on to use it. A test of it that led to an exception is no use."""
+    document = recording.document
+    children = (document.ops[child] for child in recording.children[op.index])
+    return all(
+        child.kind == "failed" or (document.failure is not None and child.func in TESTS)
+        for child in children
+    )
 
 
 def _skipped_step(recording: Recording, touched: tuple[int, ...]) -> SkippedStep | None:

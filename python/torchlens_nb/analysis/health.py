@@ -20,6 +20,7 @@ from torchlens_nb.analysis.wording import (
     subscripted,
 )
 from torchlens_nb.capture.functions import UNINITIALISED
+from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Cause, Document, Failure, OpRecord
 
@@ -182,9 +183,10 @@ def _describe_failure(recording: Recording, failure: Failure) -> list[str]:
     tensor = "its result"
     if overwrite.operand is not None:
         tensor = describe_operand(document, saver.args[overwrite.operand])
+    inside = f", inside {saver.autograd_function}" if saver.autograd_function else ""
     return [
         f"{headline}: {writer.label} overwrote a tensor that {saver.label} had saved",
-        f"{describe_place(recording, saver)} saved {tensor} for the backward pass",
+        f"{describe_place(recording, saver)} saved {tensor} for the backward pass{inside}",
         f"{describe_place(recording, writer)} then wrote to it in place",
         *source_lines(writer),
     ]
@@ -223,13 +225,11 @@ def _describe_fault(
         why = f"its cause is the mask from {document.ops[found.mask].label}"
     elif op.func in UNINITIALISED:
         why = "uninitialised memory was used"
-    counts = {"NaN": found.nan, "+inf": found.posinf, "-inf": found.neginf}
-    cells = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     return [
         f"{_noun(found.nan > 0)} began at {place}{why and ': '}{why}",
         *source_lines(op),
         *evidence,
-        f"{cells} in {op.dtype}{list(op.shape or ())}, first at "
+        f"{nonfinite_text(found)} in {op.dtype}{list(op.shape or ())}, first at "
         f"{list(found.first)}; {spread:,} op{'s' if spread != 1 else ''} affected",
     ]
 
@@ -238,8 +238,8 @@ def _describe_hiding(recording: Recording, harm: Harm, origin: int) -> list[str]
     """Finite numbers after a fault are a puzzle, unless the op that made them is named."""
     for index in harm.touched:
         op = recording.document.ops[index]
-        if op.check == "finite" and origin in op.harmed_by:
-            return [f"{describe_place(recording, op)} hides it: it made finite numbers from it"]
+        if op.check == "finite" and op.kind == "op" and origin in op.harmed_by:
+            return [f"{describe_place(recording, op)} hides it, by turning it into finite numbers"]
     return []
 
 
@@ -253,7 +253,7 @@ def _describe_weights(document: Document, cause: Cause | None) -> list[str]:
             written.append(f"{cell} became {fault.value} at {op.label}")
         elif cause is None or cause.param != index:
             read.append(f"{cell} is {fault.value}")
-    return listed("Also damaged before the run", read) + listed("Damaged by the run", written)
+    return listed("Also damaged", read) + listed("Damaged by the run", written)
 
 
 def _noun(is_nan: bool) -> str:

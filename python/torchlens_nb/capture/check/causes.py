@@ -69,7 +69,7 @@ def _because_of_zero(text: str, call: Call, operand: Operand) -> Reason:
     """A zero often has a cause of its own: an eps that is too small for the dtype."""
     if lost := _lost_eps(call, operand):
         eps, dtype = lost
-        remark = f", although {eps:g} was meant to keep it from that"
+        remark = f"; the eps in it is {eps:g}"
         return _because(f"{text}, because eps is zero in {dtype}", *call.at(operand), remark)
     return _because(text, *call.at(operand))
 
@@ -81,23 +81,43 @@ def _lost_eps(call: Call, operand: Operand) -> tuple[float, str] | None:
         for maker in makers:
             if maker.func in ("add", "clamp", "clamp_min", "clip"):
                 with suppress(LookupError, ValueError):
-                    if _rounds_to_zero(eps := maker.number(1, "other", "min"), maker.op.dtype):
+                    eps = maker.number(1, "other", "min")
+                    # Only in an optimizer's update is an added zero sure to be meant as an eps.
+                    if (eps or call.func == "addcdiv") and _is_zero_in(eps, maker.op.dtype):
                         return eps, maker.op.dtype
         level = [arg.op for maker in makers for arg in maker.own_args()]
     return None
 
 
-def _rounds_to_zero(number: float, dtype: str) -> bool:
-    return number > 0 and not torch.tensor(number, dtype=getattr(torch, dtype), device="cpu")
+def _is_zero_in(number: float, dtype: str) -> bool:
+    return number >= 0 and not torch.tensor(number, dtype=getattr(torch, dtype), device="cpu")
 
 
 @_rule(BAD_CELL_RULES, "normalize cosine_similarity")
 def _eps_argument(call: Call) -> Reason | None:
     eps, dtype = call.number(None, "eps", default=1e-8), call.op.dtype
-    if not (call.is_nan and call.operands_were_finite and _rounds_to_zero(eps, dtype)):
+    if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, dtype)):
         return None
     text = f"division by a norm of zero, because eps is zero in {dtype}"
     return Reason(text, evidence=f"eps is {eps:g}")
+
+
+@_rule(BAD_CELL_RULES, "layer_norm group_norm rms_norm fused_adam fused_adamw fused_adagrad")
+def _no_eps(call: Call) -> Reason | None:
+    """These kernels add their eps in float32, so it is lost only if it is zero there."""
+    eps = call.number(None, "eps")
+    if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, "float32")):
+        return None
+    return Reason("division by zero, because eps is zero", evidence=f"eps is {eps:g}")
+
+
+@_rule(BAD_CELL_RULES, "kl_div")
+def _negative_probability(call: Call) -> Reason | None:
+    target = call.tensor(1, "target")
+    cell = find_cell(target.value, lambda block: block < 0)
+    if cell is None or call.number(None, "log_target", default=0):
+        return None
+    return _because("the logarithm of a negative target; is log_target=True meant?", target, cell)
 
 
 @_rule(BAD_CELL_RULES, "log log2 log10 log1p xlogy")

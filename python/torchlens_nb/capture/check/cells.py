@@ -33,6 +33,15 @@ def find_cell(cells: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor])
     return None
 
 
+def dense_index(value: torch.Tensor, stored: Shape) -> Shape:
+    """The index in the tensor of one of its stored numbers. They differ if it is sparse."""
+    if value.layout is torch.sparse_coo or value.layout is torch.sparse_csr:
+        indices = value.to_sparse_coo().coalesce().indices()
+        if len(stored) == 1 + value.dense_dim():
+            return (*indices[:, stored[0]].tolist(), *stored[1:])
+    return stored
+
+
 def name_of_bad_value(cell: torch.Tensor) -> BadValue:
     number = complex(cell.item())
     if math.isnan(number.real) or math.isnan(number.imag):

@@ -9,7 +9,12 @@ from collections.abc import Mapping
 import torch
 
 from torchlens_nb.capture.check.causes import reason_for_bad_cell
-from torchlens_nb.capture.check.cells import first_cell, looks_like_mask, name_of_bad_value
+from torchlens_nb.capture.check.cells import (
+    dense_index,
+    first_cell,
+    looks_like_mask,
+    name_of_bad_value,
+)
 from torchlens_nb.capture.check.reach import (
     CELL_BY_CELL,
     EVERY_CELL,
@@ -34,7 +39,8 @@ MAX_ORIGINS = 8
 
 ATTENTION = "scaled_dot_product_attention"
 
-_TESTS = frozenset("isnan isinf isfinite isneginf isposinf isreal isclose eq ne".split())
+# These ask whether a cell is bad, and so have the right answer for one.
+TESTS = frozenset("isnan isinf isfinite isneginf isposinf isreal isclose eq ne".split())
 _BUILDERS = frozenset("new_zeros new_ones new_full new_empty new_tensor".split())
 # These give the right limit for an infinite operand.
 _SATURATING = frozenset(
@@ -181,7 +187,7 @@ class OriginFinder:
     def _decides(self, result: OpResult, origin: int, marked: Marked) -> bool:
         """Whether cells of this origin shaped a result that does not show them."""
         op = result.op
-        if op.func in _TESTS or reads_only_shape(op):
+        if op.func in TESTS or reads_only_shape(op):
             return False
         if op.intervention or op.aliases is not None:
             return False
@@ -256,7 +262,8 @@ def _add_params(result: OpResult, incoming: dict[int, Marked]) -> Cause | None:
         if cause is None and origin != MASK:
             index = first_cell(_rows_read(result, bad))
             if bad[index]:
-                cause = Cause(binding.param, index, name_of_bad_value(cells[index]))
+                value = name_of_bad_value(cells[index])
+                cause = Cause(binding.param, dense_index(value_of(tensor), index), value)
     return cause
 
 

@@ -6,8 +6,8 @@ has shown it to be finite. A finite result of `linear` shows that, since every c
 goes into it and IEEE arithmetic keeps a NaN or an infinity even when it is multiplied by zero.
 """
 
-import ast
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +16,12 @@ from typing import NamedTuple
 import torch
 
 from torchlens_nb.capture.aliasing import memory_roots
-from torchlens_nb.capture.check.cells import find_cell, looks_like_mask, name_of_bad_value
+from torchlens_nb.capture.check.cells import (
+    dense_index,
+    find_cell,
+    looks_like_mask,
+    name_of_bad_value,
+)
 from torchlens_nb.capture.dataflow import Binding
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.op_listener import OpListener
@@ -140,7 +145,8 @@ class WeightCheck(OpListener):
         start, self._ops_examined = self._ops_examined, len(self._ops)
         for op in self._ops[start:] if self._open else ():
             if op.func in _SHOWING and op.check == "finite" and self._uses_every_cell(op):
-                for arg in op.args:
+                # A convolution's stride can pass over cells of its input.
+                for arg in op.args[1:] if op.func in _CONVOLUTIONS else op.args:
                     if arg.param is not None and arg.op is None and not arg.writes:
                         self._open.pop(arg.param, None)
 
@@ -165,15 +171,14 @@ class WeightCheck(OpListener):
 
         def largest(*names: str) -> int:
             text = next((args[name].text for name in names if name in args), "1")
-            value = ast.literal_eval(text or "")
-            return int(max(value) if isinstance(value, tuple | list) else value)
+            return max(map(int, re.findall(r"\b\d+", text or "")))
 
         def sizes(arg: Arg) -> Shape:
             records = self._inventory.params if arg.op is None else self._ops
             shape = records[(arg.param or 0) if arg.op is None else arg.op].shape or ()
             return shape[-int(op.func[4]) :]
 
-        with suppress(KeyError, SyntaxError, TypeError, ValueError):
+        with suppress(KeyError, ValueError):
             stride, dilation = largest("3", "stride"), largest("5", "dilation")
             pairs = zip(sizes(args["0"]), sizes(args["1"]), strict=True)
             return all(size >= dilation * (kernel - 1) + stride for size, kernel in pairs)
@@ -222,9 +227,12 @@ class WeightCheck(OpListener):
             # Packed dtypes and some subclasses have no reductions.
             self._unreadable[self._inventory.params[look.param].address] = None
             return
-        if bad and look.writer is None:
+        if bad is None:
+            return
+        bad = bad._replace(cell=dense_index(look.value, bad.cell))
+        if look.writer is None:
             self._at_start[look.param] = bad
-        elif bad and look.writer is not None:
+        else:
             self._written.setdefault(look.param, (look.writer, bad))
 
     def _current_tensors(self) -> list[torch.Tensor]:
