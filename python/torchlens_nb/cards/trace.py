@@ -58,7 +58,9 @@ def _verdict(keys: Keys) -> Sheet:
     document = recording.document
     verdict = verdict_of(recording)
     table = summary_of(recording)
-    quoted = {op.source.text for op in (document.ops[i] for i in verdict.frontier) if op.source}
+    overwrite = document.failure and document.failure.overwrite
+    cited = (*verdict.frontier, *([overwrite.written_by] if overwrite else ()))
+    quoted = {op.source.text for op in (document.ops[i] for i in cited) if op.source}
     blocks: list[Block] = [
         Line(Span(clip(detail, 700), "mono" if detail in quoted else "plain"))
         for detail in verdict.details

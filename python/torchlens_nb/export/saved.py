@@ -58,9 +58,11 @@ class Index(Struct):
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
     """Write the records and the kept values, and return where they went."""
     target = output_path(path, recording.document.conditions.rank)
-    lost = [index for index in recording.values.get("param", {}) if has_changed(recording, index)]
-    if lost and parameters:
-        first = recording.document.params[lost[0]].address
+    # Asking marks a weight that was written through `.data`, so that the file says so too.
+    changed = [p for at, p in enumerate(recording.document.params) if has_changed(recording, at)]
+    lost = [param.address for param in changed if param.kind == "parameter"]
+    if lost and parameters and recording.document.saving.policy != "none":
+        first = lost[0]
         warn(
             "weights_changed",
             f"{first} is saved as it is now, not as the run read it ({len(lost):,} in all)",
