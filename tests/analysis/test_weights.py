@@ -209,3 +209,10 @@ def test_a_cell_of_a_sparse_weight_has_its_own_index(layout):
     links = torch.tensor([[0, 0], [1, nan]]).to_sparse(layout=layout)
     model = Net(lambda self, x: torch.sparse.mm(self.links, x), links=nn.Buffer(links))
     assert "buffer links[1, 1] is nan" in str(tl.trace(model, X).health)
+
+
+def test_a_tensor_from_outside_may_hold_nan_unless_a_kernel_swallows_it():
+    outside = X.sqrt()[None, None]
+    assert tl.trace(lambda x: x * outside.nan_to_num(), X).health.ok
+    log = tl.trace(lambda x: F.scaled_dot_product_attention(outside, x, x), X[None, None])
+    assert "[0, 0, 0, 0] is nan" in str(log.health)

@@ -198,7 +198,8 @@ def _describe_fault(
     document, place = recording.document, describe_place(recording, op)
     found = op.nonfinite
     blamed = cause and f"{describe_param(document, cause.param, cause.index)} is {cause.value}"
-    if found is None or op.index not in found.origins:
+    at_weight = any(param.fault and param.fault.op == op.index for param in document.params)
+    if found is None or (at_weight and op.index not in found.origins):
         # The op's result does not show the fault, which is in a weight that it read or wrote.
         if cause:
             headline = f"{_noun(cause.value == 'nan')} in a weight of {place}: {blamed}"

@@ -22,6 +22,7 @@ from torchlens_nb.capture.check.cells import (
     looks_like_mask,
     name_of_bad_value,
 )
+from torchlens_nb.capture.check.origins import ATTENTION
 from torchlens_nb.capture.dataflow import Binding
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.op_listener import OpListener
@@ -122,6 +123,8 @@ class WeightCheck(OpListener):
         self._close_shown_finite()
         for index, tensor in self._open.items():
             self._look(index, tensor, None)
+        for index in self._constants_in_attention():
+            self._look(index, self._inventory.tensors[index], None)
         for index in self._last_write:
             self._look_at_side_write(index)
         self._look_at_waiting()
@@ -139,6 +142,23 @@ class WeightCheck(OpListener):
             ops = readers[index]
             if ops and not self._is_harmless(index, bad, ops, current[index]):
                 self._inventory.params[index].fault = ParamFault(ops[0].index, bad.cell, bad.value)
+
+    def _constants_in_attention(self) -> set[int]:
+        """Any other tensor from outside may hold NaN on purpose, so its cells are only followed.
+
+        Following starts at a result that is not finite, which fused attention may never give.
+        """
+        constants = {
+            i for i, param in enumerate(self._inventory.params) if param.kind == "constant"
+        }
+        return {
+            arg.param
+            for op in (self._ops if constants else ())
+            if op.func == ATTENTION and op.check == "finite"
+            for arg in op.args
+            if arg.param is not None and arg.param in constants and arg.op is None
+            if arg.name in ("0", "1", "query", "key")
+        }
 
     def _close_shown_finite(self) -> None:
         """Strike off the weights that a finite result has vouched for."""
