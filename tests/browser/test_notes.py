@@ -215,7 +215,8 @@ def test_a_comparison_with_an_older_snapshot_leaves_notes_and_drafts(view, kept,
     reader.choose("Compare with…", tl.export.html(trace_net(), tmp_path / "report.html"))
     expect(page.get_by_role("alert")).to_contain_text("Cannot compare with report.html")
     reader.click("After")
-    reader.select("head")
+    expect(page.locator(".compare-headline")).to_contain_text("Showing After")
+    reader.select("tanh_1_5")
     page.get_by_role("tab", name="Inspector").click()
     expect(page.locator(".compare-verdict")).to_contain_text("a snapshot holds no values")
     reader.click("Close comparison")
@@ -377,6 +378,9 @@ def test_nothing_typed_is_lost_to_a_busy_kernel_or_a_cell_that_runs_again(lab):
         "while not os.path.exists('go'): time.sleep(0.05)\nos.remove('go')",
         "tl.export.snapshot(log, 'busy.json')",
     )
+    # As with a kernel that has no subshells, on which a widget's messages wait behind a cell.
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    notebook.page.evaluate(f"{kernel}.commsOverSubshells = 'disabled'")
     notebook.run(0)
     writer = Reader(notebook.run(1))
     writer.select("tanh_1_5")
@@ -388,10 +392,8 @@ def test_nothing_typed_is_lost_to_a_busy_kernel_or_a_cell_that_runs_again(lab):
     notebook.run(3, wait=False)
     writer.discuss("After the save was queued")
     (lab.folder / "go").touch()
-    # A kernel with subshells takes edits while a cell runs, and then the file has all four.
-    if (saved := notebook.evaluate(count)) != 4:
-        assert saved == 3
-        expect(writer.root.get_by_role("alert")).to_contain_text("saved without your latest notes")
+    assert notebook.evaluate(count) == 3
+    expect(writer.root.get_by_role("alert")).to_contain_text("saved without your latest notes")
     writer.click("Discuss tanh_1_5")
     writer.root.get_by_label("Message").fill("A draft")
     notebook.run(3)

@@ -102,9 +102,16 @@ KNOWN = {
     "an argument": (*chains("linear double", "linear triple"), {"arguments"}),
     "another op": (*chains("linear tanh norm", "linear relu norm"), {"replaced"}),
     "another class": (*chains("linear act norm", "linear gelu norm"), {"class"}),
+    "a row with one block changed, beside a new layer": (
+        *(
+            nn.Sequential(Block(), Block(width), Block(), *more)
+            for width, more in ((4, []), (8, [nn.ReLU()]))
+        ),
+        {"resized", "shape", "added"},
+    ),
     "rewired": (*chains("tanh skip", "tanh twice"), {"rewired"}),
     "tied": (Chain(["linear", "act", "linear"]), tied(), {"tied"}),
-    "eval": (*(Chain(["drop"]).train(mode) for mode in (True, False)), {"training"}),
+    "eval": (*(Chain(["drop"]).train(mode) for mode in (True, False)), {"mode"}),
     "a block less": (*chains("block block", "block"), {"in before", "in after", "operand"}),
 }
 # The last few are pairs on which a bolder viewer would contradict Python.
@@ -193,6 +200,6 @@ def test_the_viewer_finds_plain_changes(name, results):
     assert {entry.kind for entry in viewer.view.entries} == KNOWN[name][2]
 
 
-def test_a_file_without_fingerprints_is_matched_where_names_have_not_shifted(results):
-    for name in ("the same", "a layer more", "an op less", "wider", "an argument"):
+def test_a_file_without_fingerprints_is_matched_too(results):
+    for name in ("the same", "a layer more", "an op less", "wider", "shifted", "an argument"):
         assert results[name][2] == results[name][1]

@@ -76,8 +76,11 @@ class Changes {
       if (b < 0) this.calls(~a, ~b);
       else this.ops(this.before.op(a), this.after.op(b));
     }
-    const [was, now] = [this.before.document.conditions, this.after.document.conditions];
-    for (const name of Object.keys({ ...was, ...now }) as (keyof typeof was)[]) {
+    const [was = {}, now = {}] = pairs.graphs.map(({ document }): Record<string, unknown> => {
+      const { training, ...others } = document.conditions;
+      return { mode: training ? "train" : "eval", grad_mode: "grad", ...others };
+    });
+    for (const name of Object.keys({ ...was, ...now })) {
       this.differ("condition", name.replace("_", " "), "the run", was[name], now[name]);
     }
   }

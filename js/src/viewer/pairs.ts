@@ -2,8 +2,8 @@
  * Pairs the ops and module calls of two snapshots, where that is certain.
  *
  * This is far less than Python's matcher, which also weighs and guesses. Here things pair only when
- * their keys are equal and nothing else competes. The keys that take thought are the fingerprints
- * that Python stored; an older file has none, and more of it stays unmatched.
+ * their keys are equal and nothing else competes. The key that follows the dataflow is the
+ * fingerprint that Python stored; an older file has none, and more of it stays unmatched.
  */
 
 import type { Snapshot } from "../generated/export/snapshots";
@@ -19,6 +19,17 @@ type Key = (graph: Graph, item: Item) => string | undefined;
 export const stem = (address: string) => address.replace(/(?<![^.])\d+(?![^.])/g, "#");
 
 const named = (graph: Graph, call: Item) => `${graph.name(~call)} ${graph.sortOf(call)}`;
+
+const rowOf = (graph: Graph, call: Item) => `${stem(graph.name(~call))} ${graph.sortOf(call)}`;
+
+/** All that a call does, whatever its position in its row. */
+function contents(graph: Graph, call: Item): string {
+  const ops = graph.span(call).map(graph.op);
+  const args = ops.flatMap(({ args = [] }) =>
+    args.map(({ text, param }) => text ?? graph.document.params[param ?? -1]?.shape),
+  );
+  return JSON.stringify([rowOf(graph, call), ops.map(({ func }) => func), args]);
+}
 
 const literals = ({ args = [] }: OpRecord, { document }: Graph) =>
   args.map(({ name, text, param }) => [
@@ -102,31 +113,17 @@ export class Pairs {
   private pairInside(...calls: Both<number>): void {
     const items = this.both((graph, side) => graph.items[calls[side]] ?? []);
     const children = this.both((_, side) => items[side].filter((item) => item < 0));
-    const names = this.both((graph, side) => [
-      ...new Set(children[side].map((it) => named(graph, it))),
-    ]);
-    // With other children than before, a position in a container may have shifted.
-    const steady = `${names[0].sort()}` === `${names[1].sort()}`;
-    const { fingerprinted } = this;
-    const numbered = (graph: Graph, item: Item) => stem(graph.name(~item)) !== graph.name(~item);
-    this.align(children, [
-      (graph, item) => {
-        if (fingerprinted && !steady) return graph.snapshot.fingerprints?.calls[~item];
-        return steady || !numbered(graph, item) ? named(graph, item) : undefined;
-      },
-    ]);
+    const steady = this.steadyRows(children);
+    const exact: Key = (graph, call) =>
+      (steady(rowOf(graph, call)) ? named : contents)(graph, call);
+    this.align(children, [exact]);
 
     // The passes of a loop over like modules are as uncertain as those modules.
-    const inDoubt = (side: 0 | 1, item: Item) =>
-      fingerprinted ? this.contested[side].has(item) : !this.partners[side].has(item);
-    const looping = this.both((_, side) => children[side].some((it) => inDoubt(side, it))).includes(
-      true,
-    );
+    const looping = children.some((row, side) => row.some((it) => this.contested[side]?.has(it)));
     const key =
       (ofOp?: (op: OpRecord, graph: Graph) => unknown, ofCall?: Key): Key =>
       (graph, item) => {
-        if (item < 0)
-          return fingerprinted || !numbered(graph, item) ? ofCall?.(graph, item) : undefined;
+        if (item < 0) return ofCall?.(graph, item);
         const op = graph.op(item);
         if (looping && op.label.includes(":")) return undefined;
         return JSON.stringify(
@@ -135,18 +132,38 @@ export class Pairs {
       };
     const sorts = this.both((graph, side) => `${items[side].map(graph.sortOf)}`);
     const keys = [
-      key((op, { snapshot }) => (fingerprinted ? snapshot.fingerprints?.ops[op.index] : undefined)),
-      key((op, graph) => [op.func, op.result, op.source?.function, literals(op, graph)]),
-      key(
-        (op) => [op.func, op.result, op.source?.function],
-        (graph, item) => `${stem(graph.name(~item))} ${graph.sortOf(item)}`,
+      key((op, { snapshot }) =>
+        this.fingerprinted ? snapshot.fingerprints?.[op.index] : undefined,
       ),
+      key((op, graph) => [op.func, op.result, op.source?.function, literals(op, graph)]),
+      key((op) => [op.func, op.result, op.source?.function], rowOf),
       key(
         (op) => (sorts[0] === sorts[1] ? [op.func] : undefined),
         (graph, item) => graph.name(~item),
       ),
     ];
     for (const gap of this.split(items)) this.gaps.push(...this.align(gap, keys));
+  }
+
+  /** Tells the rows of like modules in which no position has shifted, so that names can be trusted. */
+  private steadyRows(children: Both<Item[]>): (row: string) => boolean {
+    const differ = (group: Both<Item[]>) => {
+      const [old, now] = this.both((graph, side) => [
+        ...new Set(group[side].map((it) => named(graph, it))),
+      ]);
+      return `${old.sort()}` !== `${now.sort()}`;
+    };
+    if (!differ(children)) return () => true;
+    const twins = [...this.grouped(children, contents)].filter(
+      ([old, now]) => old.length === now.length,
+    );
+    const shifted = [...this.grouped(children, rowOf), ...twins].filter(differ);
+    const rows = new Set(
+      shifted.flatMap((group) =>
+        this.both((graph, side) => group[side].map((it) => rowOf(graph, it))).flat(),
+      ),
+    );
+    return (row) => !rows.has(row);
   }
 
   /** Tries each key in turn on what the one before left, and returns the gaps that remain. */

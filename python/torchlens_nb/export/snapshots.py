@@ -15,7 +15,7 @@ import msgspec
 
 from torchlens_nb.analysis.notes_carry import carry_notes
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path, write_text
-from torchlens_nb.export.fingerprints import Fingerprints, fingerprints_of
+from torchlens_nb.export.fingerprints import fingerprints_of
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.snapshot_privacy import architecture_of
 from torchlens_nb.graph.embed import embed
@@ -48,7 +48,8 @@ class Snapshot(msgspec.Struct):
     # What the viewer draws, since it has no Python to work it out.
     overview: Overview
     scopes: list[Scope]
-    fingerprints: Fingerprints | None = None
+    # One for each op, by which the viewer pairs two snapshots. Older files have none.
+    fingerprints: list[str] | None = None
 
 
 def write_snapshot(
@@ -74,7 +75,12 @@ def write_snapshot(
     drawn = embed(bare, max_ops=None)
     data = msgspec.json.encode(
         Snapshot(
-            FORMAT, bare.notes, bare.document, drawn.overview, drawn.scopes, fingerprints_of(bare)
+            FORMAT,
+            bare.notes,
+            bare.document,
+            drawn.overview,
+            drawn.scopes,
+            fingerprints_of(bare.document),
         )
     )
     try:
