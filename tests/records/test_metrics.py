@@ -58,6 +58,15 @@ def test_a_gradient_that_is_not_finite_is_not_shown_as_a_small_one():
     assert log.to_pandas().set_index("func").grad_norm["mul"] == math.inf
 
 
+def test_masked_attention_scores_have_the_size_of_their_other_cells():
+    def attend(scores):
+        hidden = torch.ones_like(scores, dtype=torch.bool).triu(1)
+        return scores.masked_fill(hidden, torch.finfo(scores.dtype).min).t().softmax(0)
+
+    for side in (4, 128):
+        assert root_node(tl.trace(attend, torch.full((side, side), 3.0)).recording).absmax == 3
+
+
 def test_a_missing_pandas_is_named(log, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(TorchLensError, match="pip install pandas") as raised:

@@ -96,7 +96,7 @@ def _line_of(document: Document, op: OpRecord) -> Hashable:
     """A model of torch's own modules has only the caller's line, which is split by function."""
     first = document.ops[0]
     is_the_callers = first.kind == "input" and op.source == first.source
-    return op.source, op.func if is_the_callers else ""
+    return str(op.source), op.func if is_the_callers else ""
 
 
 def _times(records: Iterable[OpRecord | CallRecord]) -> tuple[float, float]:

@@ -3,12 +3,12 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchlens_nb.analysis.costs import lines_at_peak, slowest_lines, slowest_modules, weight_bytes
 from torchlens_nb.analysis.summary import total_inside
 from torchlens_nb.cards.blocks import (
     Block,
-    Card,
     Line,
     Picture,
     Rows,
@@ -17,7 +17,7 @@ from torchlens_nb.cards.blocks import (
     Text,
     clip,
     joined,
-    render,
+    plain,
 )
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.memory_plot import memory_plot
@@ -56,24 +56,41 @@ def cost_blocks(keys: Keys) -> list[Block]:
     document = keys.recording.document
     if (profile := document.profile) is None:
         return []
-    blocks: list[Block] = []
+    note = Line(Span(_unseen(profile), "note"))
+    return [Rows(_cost_rows(keys, profile)), *_plots(document), note]
+
+
+class ReportedCosts(NamedTuple):
+    """What the card says, as plain text for a report's own markup."""
+
+    headline: str
+    rows: list[tuple[str, str]]
+    plots: list[Picture]
+    note: str
+
+
+def reported_costs(recording: Recording) -> ReportedCosts | None:
+    document = recording.document
+    if (profile := document.profile) is None:
+        return None
+    rows = [(name, plain(text)) for name, text in _cost_rows(Keys(recording), profile)]
+    return ReportedCosts(costs_headline(document), rows, _plots(document), _unseen(profile))
+
+
+def _cost_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
+    document = keys.recording.document
+    rows: list[tuple[str, Text]] = []
     if document.failure:
-        blocks.append(Line(f"Up to the failure: {costs_headline(document) or 'nothing measured'}"))
-    rows = _time_rows(keys, profile) if profile.forward_runs else []
-    if profile.memory:
-        rows += _memory_rows(keys, profile.memory, PEAK_LINES)
-    return [*blocks, Rows(rows), *_plot(document), Line(Span(_unseen(profile), "note"))]
-
-
-def costs_card(recording: Recording) -> Card:
-    """The costs alone, for a report."""
-    return render(lambda: Sheet(costs_headline(recording.document), cost_blocks(Keys(recording))))
+        rows.append(("COSTS", f"Up to the failure: {costs_headline(document) or 'not measured'}"))
+    if profile.forward_runs:
+        rows += _time_rows(keys, profile)
+    return rows + (_memory_rows(keys, profile.memory, PEAK_LINES) if profile.memory else [])
 
 
 def peak_sheet(keys: Keys, memory: Memory) -> Sheet:
     heading = f"Peak memory: {byte_size(memory.peak.nbytes if memory.peak else 0)}"
     rows = _memory_rows(keys, memory, ALL_PEAK_LINES)
-    return Sheet(heading, [Rows(rows), *_plot(keys.recording.document)])
+    return Sheet(heading, [Rows(rows), *_plots(keys.recording.document)])
 
 
 def _time_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
@@ -111,9 +128,9 @@ def _spread(profile: Profile, total: float) -> Text:
     ]
     for name, runs in passes.items():
         parts.append(f"{name} {duration(min(runs))} to {duration(max(runs))}" if runs else "")
-    if plain := profile.plain_seconds:
-        text = f"an unobserved run took {duration(plain)}"
-        is_off = abs(total / plain - 1) > TOLERANCE
+    if unobserved := profile.plain_seconds:
+        text = f"an unobserved run took {duration(unobserved)}"
+        is_off = abs(total / unobserved - 1) > TOLERANCE
         parts.append(Span(f"{text}, so read these as rough", "warn") if is_off else text)
     return joined(parts)
 
@@ -164,7 +181,7 @@ def _under(name: str, lines: Sequence[Text]) -> list[tuple[str, Text]]:
     return [("" if number else name, line) for number, line in enumerate(lines)]
 
 
-def _plot(document: Document) -> list[Block]:
+def _plots(document: Document) -> list[Picture]:
     memory = document.profile and document.profile.memory
     if not memory or len(memory.levels) < 2:
         return []

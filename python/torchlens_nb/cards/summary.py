@@ -105,6 +105,9 @@ def rows_table(rows: Sequence[SummaryRow]) -> Table:
     body: list[list[Text]] = []
     for row in rows:
         name, *rest = row_cells(row)
+        if SECONDS.name in row.metrics:
+            # In so wide a table, a shape would be broken over several lines.
+            rest[1] = rest[1].replace(" ", "\xa0")
         # Spaces that do not collapse keep the tree's shape where styles are removed.
         body.append(["\xa0" * 3 * min(row.depth, MAX_INDENT) + name, *rest])
     return Table(columns_of(rows[0]), body, NUMBERS_FROM)
