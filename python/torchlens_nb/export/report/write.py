@@ -22,7 +22,7 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
 from torchlens_nb.cards.blocks import clip
-from torchlens_nb.cards.costs import costs_card
+from torchlens_nb.cards.costs import reported_costs
 from torchlens_nb.export.files import PathLike, output_path, write_text
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
@@ -106,7 +106,7 @@ def write_report(
         notices=notices,
         ranks=ranks,
         table=table,
-        costs=Markup(costs_card(public) if document.profile else ""),
+        costs=reported_costs(public),
         svg=Markup(picture.svg if picture.facts.status != "omitted" else ""),
         fault=picture.fault,
         modules=modules,
