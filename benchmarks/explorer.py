@@ -1,7 +1,8 @@
 """The explorer in JupyterLab, in Chromium: opening, clicking, panning, and what is sent.
 
 Opening runs from the call in the kernel to the frame that shows the graph, on a trace of which
-nothing has been worked out yet. Clicks run from the event to the frame that shows its result.
+nothing has been worked out yet. The totals of a very large trace follow that frame. Clicks
+run from the event to the frame that shows its result.
 Every figure is a median.
 """
 
@@ -78,7 +79,9 @@ def opening(notebook, cell):
     notebook.run(cell, wait=False)
     end = notebook.page.evaluate("opened")
     size = sum(notebook.received)
-    return end - 1000 * notebook.evaluate("start"), size
+    totals = notebook.page.evaluate("shown('.facts dt:nth-of-type(3)')")
+    start = 1000 * notebook.evaluate("start")
+    return end - start, size, totals - start
 
 
 def main():
@@ -92,8 +95,10 @@ def main():
         times = [median(each[at][0] for each in rounds) for at in range(len(TRACES))]
         rows = [("Opening GPT-2", f"{times[0]:.0f} ms", "1,000 ms")]
         for name, time in zip(TRACES[1:], times[1:], strict=True):
-            rows.append((f"Opening {name}", f"{time / times[0]:.1f} × GPT-2", "3 ×"))
-        for name, (_, size) in zip(TRACES, rounds[-1], strict=True):
+            rows.append((f"Opening {name}", f"{time / times[0]:.1f} × GPT-2", "2 ×"))
+        slowest = max(median(each[at][2] for each in rounds) for at in range(len(TRACES)))
+        rows.append(("Until the slowest has its totals too", f"{slowest:.0f} ms", ""))
+        for name, (_, size, _) in zip(TRACES, rounds[-1], strict=True):
             rows.append((f"Sent to open {name}", f"{size / 1000:.0f} KB", "500 KB"))
 
         page.evaluate(CLICK, [".fold > .toggle", "[data-label='transformer.h.0']"])
@@ -109,7 +114,7 @@ def main():
         rows.append(("Opening a module", f"{median(modules):.0f} ms", "200 ms"))
         for name, samples in tiles.items():
             rows.append(
-                (f"From a click on {name} to its heatmap", f"{median(samples):.0f} ms", "200 ms")
+                (f"From a click on {name} to its heatmap", f"{median(samples):.0f} ms", "120 ms")
             )
 
         page.evaluate(CLICK, ["[aria-label='Expand all']", ".notice"])

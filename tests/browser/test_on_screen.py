@@ -234,6 +234,19 @@ def test_a_click_asks_for_everything_before_any_answer(notebook, show, key):
     assert notebook.page.evaluate("asked") == before
 
 
+def test_a_large_trace_shows_first_and_gets_its_totals_after(notebook, show):
+    view = show(
+        "from unittest.mock import patch\n"
+        "with patch('torchlens_nb.explorer.widget.TOTALS_AT_ONCE', 10):\n"
+        "    w = tl.explore(stack(2))\n"
+        "w"
+    )
+    assert notebook.evaluate("[w.opening['lacks_totals'], 'params' in w.opening['root']]") == [1, 0]
+    expect(view.fact("Parameters")).to_have_text("205")
+    view.root.get_by_label("Overlay").select_option("Parameters")
+    expect(view.node("h.1").locator(".subtitle")).to_have_text("84")
+
+
 def test_a_refused_setting_does_not_stop_the_extension_loading(notebook, run):
     run("%load_ext torchlens_nb\n%config TorchLens.height = 5\n%unload_ext torchlens_nb")
     expect(run("%load_ext torchlens_nb")).to_contain_text("TorchLens.height cannot be 5")

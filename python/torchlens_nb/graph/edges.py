@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.graph.columns import columns_of
+from torchlens_nb.graph.flow import flow_of
 from torchlens_nb.graph.outline import field_of
 from torchlens_nb.graph.schema import MAX_TEXT, OUTSIDE, Edge, Node
 from torchlens_nb.records.recording import Recording
@@ -78,13 +78,15 @@ def _crossings(
     recording: Recording, nodes: Sequence[Node]
 ) -> dict[tuple[int, int], dict[int, int]]:
     """For each pair of nodes, the ops whose values pass between them, each with one reader."""
-    columns, fault = columns_of(recording), fault_of(recording)
+    (parent, child, _), fault = flow_of(recording), fault_of(recording)
     owners = np.full(len(recording.document.ops), OUTSIDE)
     for position, node in enumerate(nodes):
         owners[node.start : node.stop] = position
-    ends = np.stack([owners[columns.parent], owners[columns.child], columns.parent, columns.child])
+    crosses = owners[parent] != owners[child]
+    parent, child = parent[crosses], child[crosses]
+    ends = np.stack([owners[parent], owners[child], parent, child])
     crossings: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
-    for source, target, op, reader in ends.T[ends[0] != ends[1]].tolist():
+    for source, target, op, reader in ends.T.tolist():
         if reader == fault or op not in crossings[source, target]:
             crossings[source, target][op] = reader
     return crossings

@@ -1,27 +1,28 @@
 """The parameters that each module holds, as the card counts them: read by the run or not."""
 
-from collections import defaultdict
-from math import prod
+from bisect import bisect_left
 
+from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.records.recording import Recording
 
 
 def held_params(recording: Recording, module: int) -> int:
     """The weights of a module and of those below it, tied ones once."""
-    document = recording.document
+    sizes, modules = columns_of(recording).sizes, recording.document.modules
     if module == 0:
-        params = document.params
-    else:
-        below = recording.memo(_by_holder).get(document.modules[module].address, ())
-        params = [document.params[index] for index in below]
-    return sum(prod(param.shape) for param in params if param.kind == "parameter")
+        return int(sizes.sum())
+    addresses, address = recording.memo(_sorted_addresses), modules[module].address
+    # "/" follows "." among the characters, so the addresses below this one lie between the two.
+    start, stop = (bisect_left(addresses, (address + end, 0)) for end in "./")
+    inside = [module, *(index for _, index in addresses[start:stop])]
+    return int(sizes[list({param for index in inside for param in modules[index].params})].sum())
 
 
-def _by_holder(recording: Recording) -> dict[str, set[int]]:
-    held: dict[str, set[int]] = defaultdict(set)
-    for module in recording.document.modules:
-        for address in (module.address, *module.aliases) if module.params else ():
-            while address:
-                held[address].update(module.params)
-                address = address.rpartition(".")[0]
-    return held
+def _sorted_addresses(recording: Recording) -> list[tuple[str, int]]:
+    modules = enumerate(recording.document.modules)
+    return sorted(
+        (address, index)
+        for index, module in modules
+        if module.params
+        for address in (module.address, *module.aliases)
+    )

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ MAX_WIDTH = 60
 # A scope that is too wide becomes at most this many groups.
 FAN_OUT = 12
 GROUP_SIZE = 30
+# A run of this many loose ops is cut into groups by position alone, without reading each op.
+LONG_RUN = 2000
 # Modules of one op need more, or a small MLP would be folded out of sight.
 MIN_REPEATS = {"module": 3, "op": 8}
 MAX_PERIOD = 8
@@ -37,6 +39,26 @@ class Part(Struct, gc=False):
     parts: Sequence["Part"] = ()
     repeats: int = 0
     name: str = ""
+
+
+class _OpRun(Sequence[Part]):
+    """The parts of a group of loose ops: the ops, or else smaller groups. Made when read."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        size = 1 if stop - start <= MAX_WIDTH else GROUP_SIZE
+        while size > 1 and stop - start > size * FAN_OUT:
+            size *= FAN_OUT
+        self.starts = range(start, stop, size)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, position: Any) -> Any:
+        start = self.starts[position]
+        stop = min(start + self.starts.step, self.starts.stop)
+        if stop - start == 1:
+            return Part("op", start, stop)
+        return Part("group", start, stop, None, _OpRun(start, stop))
 
 
 def outline(recording: Recording, call: int) -> list[Part]:
@@ -65,14 +87,26 @@ def _inner_calls(recording: Recording) -> dict[int, list[int]]:
 
 
 def _children(recording: Recording, call: int) -> Iterator[Part]:
-    calls = recording.document.calls
+    ops, calls = recording.document.ops, recording.document.calls
     position = calls[call].start
     for index in recording.memo(_inner_calls)[call]:
         start, stop = calls[index].start, calls[index].stop
-        yield from [Part("op", op, op + 1) for op in range(position, start)]
+        yield from _loose(ops, position, start)
         yield Part("module" if stop - start > 1 else "op", start, stop, index)
         position = stop
-    yield from [Part("op", op, op + 1) for op in range(position, calls[call].stop)]
+    yield from _loose(ops, position, calls[call].stop)
+
+
+def _loose(ops: list[OpRecord], start: int, stop: int) -> list[Part]:
+    """The parts for a run of ops that lie in no inner module."""
+    first, last = start, stop
+    while first < last and ops[first].kind == "input":
+        first += 1
+    while first < last and ops[last - 1].kind == "output":
+        last -= 1
+    if last - first < LONG_RUN:
+        return [Part("op", op, op + 1) for op in range(start, stop)]
+    return [*_loose(ops, start, first), *_OpRun(first, last), *_loose(ops, last, stop)]
 
 
 def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
