@@ -18,7 +18,7 @@ from tests.graph.models import stack
 from torchlens_nb.graph.search import search
 
 SOURCE = """
-import asyncio, math, os, time, numpy, torch, torchlens_nb as tl
+import asyncio, math, numpy, torch, torchlens_nb as tl
 from ipywidgets.widgets.widget import _instances
 from torch.nn.functional import scaled_dot_product_attention as attend
 from tests.graph.models import Stack, stack
@@ -30,20 +30,13 @@ class Attend(torch.nn.Module):
 q = torch.randn(1, 4, 17, 16)
 heads = tl.trace(torch.nn.Sequential(Attend()), q, backward=torch.sum)
 fused = heads["scaled_dot_product_attention_1"]
-
-def hold_up(widget, release):
-    def answer(request, plain=widget.answer):
-        while not os.path.exists(release):
-            time.sleep(0.02)
-        return plain(request)
-    widget.answer = answer
 """
 LIST_REQUESTS = """() => {
     const asked = (window.asked = []);
     const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
     kernel.anyMessage.connect((_, { msg }) => {
-        const type = msg.content.data?.content?.request?.type;
-        if (type) asked.push(type);
+        const batch = msg.channel === "shell" && msg.content.data?.content?.batch;
+        if (batch) asked.push(batch.map(({ request }) => request.type));
     });
 }"""
 SHOWN, OTHER = 1, 2
@@ -219,19 +212,14 @@ def test_escape_a_double_click_and_a_notice_do_what_they_say(notebook, show):
 
 
 @pytest.mark.parametrize("key", ["embed", "h.0"])
-def test_a_click_asks_for_everything_before_any_answer(notebook, show, key):
-    view = show("w = tl.explore(stack(2)); w")
-    release = notebook.path.with_suffix(f".{key}")
-    notebook.evaluate(f"hold_up(w, {str(release)!r})")
+def test_a_click_reaches_its_heatmap_with_one_message(notebook, show, key):
+    view = show("tl.explore(stack(2))")
     notebook.page.evaluate(LIST_REQUESTS)
     view.node(key).click()
-    expect(view.root.locator(".kernel")).to_contain_text("Kernel busy")
-    before = notebook.page.evaluate("asked")
-    release.touch()
     expect(view.root.locator("canvas")).to_have_attribute("aria-busy", "false")
     expect(view.root.locator(".array-summary")).to_have_attribute("aria-busy", "false")
-    assert before == ["graph_details", "array_info", "array_tile", "array_summary"]
-    assert notebook.page.evaluate("asked") == before
+    needed = ["graph_details", "array_info", "array_tile", "array_summary"]
+    assert notebook.page.evaluate("asked") == [needed]
 
 
 def test_a_large_trace_shows_first_and_gets_its_totals_after(notebook, show):

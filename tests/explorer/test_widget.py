@@ -99,6 +99,24 @@ def test_an_answer_over_the_budget_is_refused(log):
     assert tl.explore(log, max_message_bytes=1 << 30).max_message_bytes == 1 << 20
 
 
+def test_a_batch_is_answered_in_messages_that_fit_the_budget(log):
+    widget, sent = tl.explore(log, max_message_bytes=4000), []
+    widget.send = lambda content, buffers: sent.append((content, buffers))
+    tile = {
+        "type": "array_tile",
+        "target": {"kind": "op", "index": 0},
+        "box": [[0, 3, 1], [0, 2, 1]],
+    }
+    batch = [{"id": at, "request": request} for at, request in enumerate([SCOPE, tile, None] * 3)]
+    widget._handle_custom_msg({"batch": batch}, [])
+    entries = [entry for content, _ in sent for entry in content["batch"]]
+    assert [(it["id"], "error" in it) for it in entries] == [(at, at % 3 == 2) for at in range(9)]
+    for content, buffers in sent:
+        assert len(json.dumps(content)) + sum(map(len, buffers)) < 4000
+        count = sum(entry["buffers"] for entry in content["batch"])
+        assert buffers == [log[0].out.numpy().tobytes()] * count
+
+
 def test_it_keeps_the_trace_until_it_is_closed():
     widget = tl.explore(stack())
     recording = weakref.ref(widget.recording)

@@ -38,6 +38,7 @@ export function Toolbar({ app }: { app: App }) {
       {app.plugins.map(({ Toolbar }, index) => Toolbar && <Toolbar key={index} />)}
       <select
         aria-label="Overlay"
+        disabled={app.overview.value?.lacks_totals}
         value={app.overlay.value}
         onChange={(event) => {
           app.overlay.value = event.currentTarget.value;

@@ -1,6 +1,6 @@
 /** The canvas and its gestures. The wheel zooms only after a click, so the page scrolls past it. */
 
-import { useSignalEffect } from "@preact/signals";
+import { effect } from "@preact/signals";
 import { pointer, select } from "d3-selection";
 import { type D3ZoomEvent, zoom, zoomIdentity } from "d3-zoom";
 import { useLayoutEffect, useRef } from "preact/hooks";
@@ -78,7 +78,8 @@ export function Heatmap({ model, fill }: { model: Model; fill: boolean }) {
     select(ref.current as HTMLCanvasElement).call(gestures);
   }, [model]);
 
-  useSignalEffect(() => {
+  /** Paints in the next frame, and gives the way to call that off. */
+  function draw() {
     const [canvas, geometry, size] = [ref.current, model.geometry.value, model.size.value];
     if (!canvas || !geometry || !size) return;
     const { margin, scale, tiles, pinned, label, named } = model;
@@ -97,7 +98,9 @@ export function Heatmap({ model, fill }: { model: Model; fill: boolean }) {
       canvas.setAttribute("aria-busy", `${!complete}`);
     });
     return () => cancelAnimationFrame(frame);
-  });
+  }
+  // Not useSignalEffect, which would first let a frame go by.
+  useLayoutEffect(() => effect(draw), [model]);
 
   const onKeyDown = (event: KeyboardEvent) => {
     const { shape, roles, index } = model.slicing.value;

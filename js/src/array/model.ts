@@ -24,6 +24,8 @@ import { Tile } from "./tile";
 const HEAVY_TAIL = 60;
 /** Statistics of more cells would keep the kernel from tiles for seconds, so they are asked for. */
 const SCAN_GATE = 2 ** 27;
+/** So many cells are read in a few milliseconds. */
+export const QUICK_CELLS = 2 ** 22;
 /** An extreme this many deviations from the mean is circled. */
 const OUTLIER = 10;
 
@@ -148,7 +150,10 @@ export class Model {
   });
   readonly requests = computed(() => {
     const tiles = this.boxes.value.map((box) => this.ask("array_tile", { box }));
-    const all = [...this.cellRequests.value, ...tiles, this.summaryRequest.value];
+    // Requests that travel together are answered together, so a slow summary lets the tiles go first.
+    const waits = this.rangeCells.value > QUICK_CELLS && !this.tiles.value.complete;
+    const summary = waits ? undefined : this.summaryRequest.value;
+    const all = [...this.cellRequests.value, ...tiles, summary];
     return tiles.length ? all.filter((request) => request !== undefined) : [];
   });
 

@@ -4,10 +4,8 @@ import type { ShownValue } from "../app/feature";
 import type { ArrayInfo, Preview } from "../generated/explorer/array_schema";
 import type { Choices } from "./choices";
 import { Loader } from "./loader";
-import { Model } from "./model";
+import { Model, QUICK_CELLS } from "./model";
 
-/** A request cannot be taken back, so those sent on a guess are for slices that read quickly. */
-const MAX_GUESSED_CELLS = 2 ** 22;
 const USUAL_TILE_CELLS = 128 * 128;
 
 export interface Opening extends Pick<ShownValue, "source" | "target"> {
@@ -36,7 +34,8 @@ export async function openValue(opening: Opening, life: AbortSignal) {
     // If the guess is right, the real model asks for the same tiles and finds them on their way.
     const expected = new Model(loader, target, guessedInfo(guess, choices), choices.visits);
     expected.size.value = guess;
-    if (expected.rangeCells.value <= MAX_GUESSED_CELLS) loader.prefetch(expected.requests.value);
+    // A request cannot be taken back, so only a slice that reads quickly is worth a guess.
+    if (expected.rangeCells.value <= QUICK_CELLS) loader.prefetch(expected.requests.value);
   }
   const { result: info } = await reply;
   life.throwIfAborted();

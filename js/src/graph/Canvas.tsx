@@ -18,7 +18,7 @@ export function Canvas({ app }: { app: App }) {
   const drawing = app.drawing.value;
   const overlay = overlaysOf(app).find(({ name }) => name === app.overlay.value);
   const closed = drawing?.shapes.filter(({ inner }) => !inner).map(({ node }) => node) ?? [];
-  const painted = overlay && paint(overlay, closed);
+  const painted = overlay && !app.overview.value?.lacks_totals ? paint(overlay, closed) : undefined;
   const hint = useComputed(() => (camera.engaged.value ? "" : "Click, then scroll to zoom"));
   return (
     <>

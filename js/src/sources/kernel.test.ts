@@ -1,6 +1,6 @@
 import type { AnyModel } from "@anywidget/types";
 import { afterEach, expect, test, vi } from "vitest";
-import { KernelSource } from "./kernel";
+import { afterRendering, KernelSource } from "./kernel";
 
 type Listener = (...values: unknown[]) => void;
 const SCOPE = { type: "graph_scope", scope: "1" };
@@ -10,7 +10,7 @@ function comm() {
   let listeners: [string, Listener][] = [];
   const model = {
     get: (name: string) => name,
-    send: (message: { id: string }) => sent.push(message),
+    send: ({ batch }: { batch: { id: string }[] }) => sent.push(...batch),
     on: (event: string, listener: Listener) => listeners.push([event, listener]),
     off(_: string, listener: Listener) {
       listeners = listeners.filter(([, other]) => other !== listener);
@@ -19,7 +19,10 @@ function comm() {
   const emit = (event: string, ...values: unknown[]) => {
     for (const [name, listener] of listeners) if (name === event) listener(...values);
   };
-  const reply = (at: number, fields: object) => emit("msg:custom", { ...sent[at], ...fields }, []);
+  const reply = async (at: number, fields: object) => {
+    await new Promise<void>(afterRendering);
+    emit("msg:custom", { batch: [{ ...sent[at], ...fields }] }, []);
+  };
   const view = () => new KernelSource(model as unknown as AnyModel, lifetime.signal);
   return { sent, emit, reply, view, lifetime, listening: () => listeners.length };
 }
@@ -29,8 +32,8 @@ afterEach(() => vi.useRealTimers());
 test("each view takes its own replies, in any order", async () => {
   const { view, reply } = comm();
   const [first, second] = [view().request(SCOPE), view().request(SCOPE)];
-  reply(1, { result: "second" });
-  reply(0, { error: "no scope" });
+  await reply(1, { result: "second" });
+  await reply(0, { error: "no scope" });
   await expect(first).rejects.toThrow("no scope");
   expect((await second).result).toBe("second");
 });
@@ -48,7 +51,7 @@ test("a slow kernel is busy, and its answer is still taken", async () => {
   const answer = source.request(SCOPE);
   vi.advanceTimersByTime(3_600_000);
   expect(source.status.value).toBe("busy");
-  reply(0, { result: 1 });
+  await reply(0, { result: 1 });
   expect([(await answer).result, source.status.value]).toEqual([1, "ready"]);
 });
 
@@ -56,6 +59,7 @@ test("a lost kernel fails what waits and what comes later", async () => {
   const { view, emit, sent } = comm();
   const source = view();
   const waiting = source.request(SCOPE);
+  await new Promise<void>(afterRendering);
   emit("comm_live_update");
   await expect(waiting).rejects.toThrow("gone");
   await expect(source.request(SCOPE)).rejects.toThrow("gone");

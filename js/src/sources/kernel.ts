@@ -15,9 +15,21 @@ interface Waiting {
   reject(error: unknown): void;
 }
 
+interface Answer {
+  id: string;
+  result?: unknown;
+  error?: string;
+  /** How many of a batch's buffers are this answer's. */
+  buffers: number;
+}
+
+/** Preact renders in a microtask, so after two a click has made all of its requests. */
+export const afterRendering = (task: () => void) => queueMicrotask(() => queueMicrotask(task));
+
 export class KernelSource implements Source {
   readonly status = signal<KernelStatus>("ready");
   private readonly waiting = new Map<string, Waiting>();
+  private readonly unsent: { id: string; request: Request }[] = [];
   private timer?: number;
 
   constructor(
@@ -45,26 +57,30 @@ export class KernelSource implements Source {
       this.waiting.set(id, { resolve: resolve as Waiting["resolve"], reject });
       signal?.addEventListener("abort", () => reject(signal.reason));
       this.watch();
-      try {
-        this.model.send({ id, request });
-      } catch {
-        // This is the only sign of a kernel that was shut down rather than restarted.
-        this.lose();
-      }
+      if (this.unsent.push({ id, request }) === 1) afterRendering(() => this.send());
     });
   }
 
-  private readonly receive = (
-    message: { id: string; result?: unknown; error?: string },
-    buffers: DataView[] = [],
-  ) => {
-    const waiting = this.waiting.get(message.id);
-    if (!waiting) return;
-    this.waiting.delete(message.id);
-    if (message.error === undefined) waiting.resolve({ result: message.result, buffers });
-    else waiting.reject(new Error(message.error));
-    this.settle("ready");
-    this.watch();
+  private send(): void {
+    try {
+      this.model.send({ batch: this.unsent.splice(0) });
+    } catch {
+      // This is the only sign of a kernel that was shut down rather than restarted.
+      this.lose();
+    }
+  }
+
+  private readonly receive = ({ batch = [] }: { batch?: Answer[] }, buffers: DataView[] = []) => {
+    const rest = [...buffers];
+    for (const { id, result, error, buffers: count } of batch) {
+      const [waiting, own] = [this.waiting.get(id), rest.splice(0, count)];
+      if (!waiting) continue;
+      this.waiting.delete(id);
+      if (error === undefined) waiting.resolve({ result, buffers: own });
+      else waiting.reject(new Error(error));
+      this.settle("ready");
+      this.watch();
+    }
   };
 
   private watch(): void {
