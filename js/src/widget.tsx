@@ -3,7 +3,7 @@
 import type { RenderProps } from "@anywidget/types";
 import { effect, type Signal } from "@preact/signals";
 import { mount } from "./app/mount";
-import { KernelSource } from "./sources/kernel";
+import { afterRendering, KernelSource } from "./sources/kernel";
 
 function render({ model, el }: RenderProps): () => void {
   // anywidget 0.9 passes no signal of its own, but every version calls what `render` returns.
@@ -20,7 +20,10 @@ function render({ model, el }: RenderProps): () => void {
     const stop = effect(() => {
       if (value.value === model.get(name)) return;
       model.set(name, value.value);
-      if (source.status.peek() !== "gone") model.save_changes();
+      const save = () => source.status.peek() !== "gone" && model.save_changes();
+      // The kernel takes messages in order, and the user is waiting for what was selected.
+      if (name === "selected") queueMicrotask(() => afterRendering(save));
+      else save();
     });
     lifetime.addEventListener("abort", () => {
       stop();

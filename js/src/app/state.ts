@@ -8,7 +8,7 @@ import { Camera, type Centre } from "../graph/camera";
 import { draw, holds, shapeFor } from "../graph/drawing";
 import type { Presence } from "../graph/links";
 import type { KernelStatus } from "../sources/kernel";
-import type { Source } from "../sources/source";
+import type { Request, Source } from "../sources/source";
 import type { Feature, Plugin } from "./feature";
 import { reason } from "./format";
 import type { OpSet } from "./opset";
@@ -135,7 +135,23 @@ export class App {
       });
       if (first) this.fit(true);
       this.showSelection();
+      if (overview.lacks_totals) this.addTotals(source, overview).catch(this.report);
     });
+  }
+
+  /** A very large trace sends its first picture before it has added up the ops in each box. */
+  private async addTotals(source: Source, overview: Overview): Promise<void> {
+    // The kernel would compete with the drawing of that picture.
+    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    const ask = async <T>(request: Request) => (await source.request<T>(request)).result;
+    const whole = ask<Overview>({ type: "graph_overview", anew: true });
+    const filled = overview.scopes.map(async ({ id, nodes }) => {
+      const scope = await ask<Scope>({ type: "graph_scope", scope: id });
+      for (const [at, node] of nodes.entries()) Object.assign(node, scope.nodes[at]);
+    });
+    const [{ root }] = await Promise.all([whole, ...filled]);
+    if (this.overview.peek() !== overview) return;
+    this.overview.value = { ...overview, root, lacks_totals: false };
   }
 
   find(key: string | number): Promise<Place | null> {

@@ -79,6 +79,7 @@ function parameters({ params = 0, held_params }: Node) {
 
 /** What a box adds up to. */
 export function totals(app: App, node: Node): Fact[] {
+  if (app.overview.value?.lacks_totals) return [["Totals", "waiting for the kernel"]];
   const partial = !!node.uncounted && (
     <span class="muted"> + {count(node.uncounted)} ops with no formula</span>
   );

@@ -1,13 +1,12 @@
 """The explorer as a widget: a little synced state, and replies to the browser's requests.
 
 A message is `{id, request: {type, ...}}`, and its reply `{id, result}` with binary buffers, or
-`{id, error}`. The first word of the type picks the handler.
+`{id, error}`. The first word of the type picks the handler. Several may travel as a batch.
 """
 
-import json
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from torchlens_nb.analysis.keys import resolve
 from torchlens_nb.cards.reminder import new_reminder, reminder_html
 from torchlens_nb.explorer import gradient_requests, graph_requests, notes_sync
 from torchlens_nb.explorer.array_requests import ArrayRequests
+from torchlens_nb.explorer.batches import HEADER_BYTES, Reply, packed, size_of
 from torchlens_nb.explorer.following import Follower
 from torchlens_nb.explorer.names import name_of, unused_name, user_namespace
 from torchlens_nb.explorer.previews import overview_with_previews
@@ -32,8 +32,8 @@ from torchlens_nb.records.recording import Recording
 Handler = Callable[[Recording, dict[str, Any]], tuple[object, Sequence[bytes]]]
 
 MAX_MESSAGE_BYTES = 1 << 20
-# Jupyter's own headers, which travel in the same message.
-HEADER_BYTES = 768
+# Adding up more ops than this would keep the first picture waiting, so their totals follow it.
+TOTALS_AT_ONCE = 20_000
 
 
 class Explorer(anywidget.AnyWidget):
@@ -91,7 +91,8 @@ class Explorer(anywidget.AnyWidget):
         }
         # With subshells, requests arrive on other threads.
         self._answering = threading.Lock()
-        overview = overview_of(recording, _place(recording, selected) if selected else None)
+        place = _place(recording, selected) if selected else None
+        overview = overview_of(recording, place, len(recording.document.ops) <= TOTALS_AT_ONCE)
         key = overview.selected.key if overview.selected else ""
         opening = _plain(overview_with_previews(recording, overview))
         if subject is not None and (namespace := user_namespace()) is not None:
@@ -127,7 +128,7 @@ class Explorer(anywidget.AnyWidget):
             with self._answering:
                 result, buffers = handler(self.recording_for(request), request)
             reply = {"result": _plain(result)}
-            size = HEADER_BYTES + len(json.dumps(reply)) + sum(map(len, buffers))
+            size = HEADER_BYTES + size_of((reply, buffers))
             if size > self.max_message_bytes:
                 raise UsageError(
                     f"the answer takes {size:,} bytes, over the transfer budget of "
@@ -192,12 +193,19 @@ class Explorer(anywidget.AnyWidget):
         return name, []
 
     def _reply(self, _: object, message: object, buffers: object) -> None:
-        if isinstance(message, dict) and isinstance(message.get("id"), str | int):
-            reply, buffers = self.answer(message.get("request"))
-            identity = message["id"]
-            self.send(
-                {"id": identity[:64] if isinstance(identity, str) else identity, **reply}, buffers
-            )
+        if isinstance(message, dict) and isinstance(batch := message.get("batch"), list):
+            replies = packed(self._replies(batch), self.max_message_bytes)
+        else:
+            replies = self._replies([message])
+        for reply in replies:
+            self.send(*reply)
+
+    def _replies(self, messages: list[object]) -> Iterator[Reply]:
+        for message in messages:
+            if isinstance(message, dict) and isinstance(identity := message.get("id"), str | int):
+                reply, buffers = self.answer(message.get("request"))
+                identity = identity[:64] if isinstance(identity, str) else identity
+                yield {"id": identity, **reply}, buffers
 
 
 def _place(recording: Recording, key: str) -> Place:

@@ -14,26 +14,29 @@ READABLE_NODES = 24
 MAX_SCOPES = 16
 
 
-def overview_of(recording: Recording, selected: Place | None = None) -> Overview:
+def overview_of(
+    recording: Recording, selected: Place | None = None, totals: bool = True
+) -> Overview:
     document, verdict = recording.document, verdict_of(recording)
     if selected is None and (fault := fault_of(recording)) is not None:
         selected = op_place(recording, fault)
-    scopes = [scope_of(recording, ROOT)]
+    scopes = [scope_of(recording, ROOT, totals)]
     # The list grows as it is walked, which opens the boxes level by level.
     for scope in scopes:
         for node in scope.nodes:
             if node.scope and len(scopes) < MAX_SCOPES:
-                scopes += _opened(recording, node, selected, scopes)
+                scopes += _opened(recording, node, selected, scopes, totals)
     return Overview(
         document.name,
         verdict.status,
         verdict.headline,
         len(document.ops),
         document.backward is not None,
-        root_node(recording),
+        root_node(recording, totals),
         scopes,
         selected,
         _memory_columns(recording),
+        lacks_totals=not totals,
     )
 
 
@@ -48,14 +51,15 @@ def _memory_columns(recording: Recording) -> list[MemoryColumn]:
 
 
 def _opened(
-    recording: Recording, node: Node, selected: Place | None, shown: list[Scope]
+    recording: Recording, node: Node, selected: Place | None, shown: list[Scope], totals: bool
 ) -> list[Scope]:
     if selected:
         holds = node.start <= selected.start and selected.stop <= node.stop
-        return [scope_of(recording, node.scope)] if holds and node.key != selected.key else []
+        holds = holds and node.key != selected.key
+        return [scope_of(recording, node.scope, totals)] if holds else []
     share = (node.stop - node.start) / len(recording.document.ops)
     if node.kind != "module" or share < BACKBONE_SHARE:
         return []
-    scope = scope_of(recording, node.scope)
+    scope = scope_of(recording, node.scope, totals)
     count = sum(len(each.nodes) - 1 for each in (*shown, scope))
     return [scope] if count < READABLE_NODES else []

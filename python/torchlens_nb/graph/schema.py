@@ -111,6 +111,8 @@ class Overview(Struct, omit_defaults=True):
     scopes: list[Scope]
     selected: Place | None
     memory: list[MemoryColumn] = []
+    # Its nodes come without parameters and metrics, which the browser then asks for.
+    lacks_totals: bool = False
 
 
 class Details(Struct, omit_defaults=True):

@@ -9,9 +9,10 @@ import numpy as np
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.edges import edges_between, fault_of
+from torchlens_nb.graph.flow import flow_of
 from torchlens_nb.graph.holdings import held_params
 from torchlens_nb.graph.outline import Part, outline
-from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, Scope
+from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, NodeHealth, Scope
 from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.metrics import FLOPS, metrics_of
 from torchlens_nb.records.recording import Recording
@@ -21,7 +22,7 @@ from torchlens_nb.records.schema import OpRecord
 REARRANGING = frozenset({"clone", "contiguous", "detach", "flatten", "reshape", "to", "type_as"})
 
 
-def scope_of(recording: Recording, scope_id: str) -> Scope:
+def scope_of(recording: Recording, scope_id: str, totals: bool = True) -> Scope:
     """The scope with this id: a call's position, then the path through its folds and groups."""
     try:
         call, *path = (int(step) for step in scope_id.split("/"))
@@ -37,14 +38,18 @@ def scope_of(recording: Recording, scope_id: str) -> Scope:
     except (ValueError, IndexError):
         raise KeyLookupError(f"there is no scope {scope_id[:MAX_TEXT]!r}") from None
     nodes = [_node(recording, call, part, f"{scope_id}/{at}") for at, part in enumerate(parts)]
+    for node in nodes if totals else ():
+        _add_totals(recording, node, first_call=call + 1)
     return Scope(scope_id, nodes, edges_between(recording, nodes))
 
 
-def root_node(recording: Recording) -> Node:
+def root_node(recording: Recording, totals: bool = True) -> Node:
     document = recording.document
     node = Node("module", "", document.name, document.modules[0].type, 0, len(document.ops), ROOT)
-    node.call = 0
-    return _measured(recording, node, first_call=0)
+    node.call, node.health = 0, _health(recording, node)
+    if totals:
+        _add_totals(recording, node, first_call=0)
+    return node
 
 
 def _outlines(_: Recording) -> dict[int, Sequence[Part]]:
@@ -84,7 +89,8 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
     else:
         node.title, node.subtitle = f"{part.stop - part.start:,} ops", _contents(recording, part)
     node.title, node.subtitle = node.title[:MAX_TEXT], node.subtitle[:MAX_TEXT]
-    return _measured(recording, node, first_call=call + 1)
+    node.health = _health(recording, node)
+    return node
 
 
 def _titles(op: OpRecord) -> tuple[str, str]:
@@ -116,9 +122,9 @@ def _is_plumbing(op: OpRecord) -> bool:
     return op.aliases is not None or op.returns_operand or op.func in REARRANGING
 
 
-def _measured(recording: Recording, node: Node, first_call: int) -> Node:
+def _add_totals(recording: Recording, node: Node, first_call: int) -> None:
     """Fills in what the overlays show, summed over the node's ops."""
-    columns, verdict = columns_of(recording), verdict_of(recording)
+    columns = columns_of(recording)
     own = slice(node.start, node.stop)
     first, last = columns.user.searchsorted([node.start, node.stop])
     used = np.bincount(columns.param[first:last], minlength=len(columns.sizes)) > 0
@@ -132,13 +138,13 @@ def _measured(recording: Recording, node: Node, first_call: int) -> Node:
     node.uncounted = int(np.isnan(columns.metrics[FLOPS.name][own]).sum())
     if node.uncounted and not node.flops:
         node.flops = None
-    checks = set(columns.checks[own])
-    span = range(node.start, node.stop)
+
+
+def _health(recording: Recording, node: Node) -> NodeHealth:
+    span, harmful = range(node.start, node.stop), verdict_of(recording).harmful
     fault = fault_of(recording)
-    if (fault is not None and fault in span) or not verdict.harmful.isdisjoint(span):
-        node.health = "bad"
-    elif "nonfinite" in checks:
-        node.health = "quiet"
-    elif "unchecked" in checks:
-        node.health = "unchecked"
-    return node
+    if (fault is not None and fault in span) or (harmful and not harmful.isdisjoint(span)):
+        return "bad"
+    if flow_of(recording).has("nonfinite", node.start, node.stop):
+        return "quiet"
+    return "unchecked" if flow_of(recording).has("unchecked", node.start, node.stop) else "finite"
