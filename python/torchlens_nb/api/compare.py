@@ -1,8 +1,10 @@
 """`tl.compare`: what differs between two runs."""
 
+from collections.abc import Mapping
 from os import PathLike
 
-from torchlens_nb.analysis.compare.diff import diff
+from torchlens_nb.analysis.compare.diff import MatchOption, diff
+from torchlens_nb.analysis.compare.part import PartOption
 from torchlens_nb.handles.comparison import Comparison
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
@@ -11,15 +13,36 @@ Run = Trace | str | PathLike[str]
 
 
 def compare(
-    before: Run, after: Run, *, rtol: float | None = None, atol: float | None = None
+    before: Run,
+    after: Run,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    match: MatchOption = "auto",
+    modules: Mapping[str, str] | None = None,
+    part: PartOption | None = None,
 ) -> Comparison:
     """Compare two traces, or the paths of saved traces or snapshots. No model is run.
 
     A cell differs when `|after - before| > atol + rtol * |before|`. By default `rtol` follows the
     coarsest float on the way to each op, and `atol` is `rtol` times the value's root mean square.
+
+    `match` pairs ops by "structure", which is their code, or by their "values", which suits two
+    implementations of one model. "auto" turns to values when structure pairs too little.
+    `modules={"h.*": "layers.*"}` says which modules of `before` are which of `after`.
+    `part=(axis, slice)` names the stretch of `before`'s first input that `after` ran on.
     """
     before, after = _trace(before), _trace(after)
-    return Comparison(diff(before.recording, after.recording, rtol=rtol, atol=atol), before, after)
+    found = diff(
+        before.recording,
+        after.recording,
+        rtol=rtol,
+        atol=atol,
+        match=match,
+        modules=modules,
+        part=part,
+    )
+    return Comparison(found, before, after)
 
 
 def _trace(run: Run) -> Trace:

@@ -5,7 +5,9 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +41,41 @@ def open_target(target: str, say: Callable[[str], None], *, backward: bool = Fal
         say(f"Reading {target}")
         return load(target).recording
     say(f"Building the model with {where}:{name}")
-    build = getattr(_import(where), name, None)
-    if not callable(build):
-        raise UsageError(f"{where} has no function {name}")
-    model, args, kwargs = _call_from(build(), f"{name}()")
-    say("Tracing")
-    options = CaptureOptions(on_error="return")
-    log = trace(model, *args, input_kwargs=kwargs, backward=backward or None, options=options)
+    with _own_neighbours():
+        build = getattr(_import(where), name, None)
+        if not callable(build):
+            raise UsageError(f"{where} has no function {name}")
+        model, args, kwargs = _call_from(build(), f"{name}()")
+        say("Tracing")
+        options = CaptureOptions(on_error="return")
+        log = trace(model, *args, input_kwargs=kwargs, backward=backward or None, options=options)
     return log.recording
+
+
+@contextmanager
+def _own_neighbours() -> Iterator[None]:
+    """Forgets what a target imported from folders that it put on the path.
+
+    Two checkouts have modules of the same names, and the second must not be given the first's.
+    """
+    path, known = list(sys.path), set(sys.modules)
+    try:
+        yield
+    finally:
+        added = {Path(entry).resolve() for entry in Counter(sys.path) - Counter(path)}
+        fresh = sys.modules.keys() - known
+        local = {name for name in fresh if "." not in name and added & _found_in(sys.modules[name])}
+        for name in fresh:
+            if name.partition(".")[0] in local:
+                del sys.modules[name]
+        sys.path[:] = path
+
+
+def _found_in(module: object) -> set[Path]:
+    """The folders that hold a top-level module or package."""
+    spec = getattr(module, "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return {Path(place).parent.resolve() for place in places or ()}
 
 
 def _import(where: str) -> object:
@@ -63,7 +92,7 @@ def _import(where: str) -> object:
     if not path.is_file():
         raise UsageError(f"there is no file {where}")
     sys.path.insert(0, str(path.parent))
-    # A file may share its name with a module in use, or with the other file of a comparison.
+    # A file may share its name with a module in use.
     name = path.stem + "_" * (path.stem in sys.modules)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

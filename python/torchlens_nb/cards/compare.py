@@ -3,7 +3,7 @@
 import heapq
 
 from torchlens_nb.analysis.compare.changes import Change, Section
-from torchlens_nb.analysis.compare.diff import Diff, Status
+from torchlens_nb.analysis.compare.result import Diff, Status
 from torchlens_nb.cards.blocks import (
     Block,
     Fold,
@@ -49,7 +49,8 @@ def comparison_sheet(
     rows.append(("COVERAGE", diff.coverage))
     if diff.caveats:
         rows.append(("PARTIAL", Span(" ".join(diff.caveats), "warn")))
-    if same := [title.lower() for title, records in sections.items() if not records]:
+    same = [title.lower() for title, records in sections.items() if not records]
+    if same and diff.match == "structure":
         rows.append(("NONE FOUND", joined(same)))
     blocks: list[Block] = [Rows(rows), Line(Span(clip(" ".join(diff.notices), 600), "muted"))]
     if plot := error_plot(diff):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from html import escape
 
-from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.analysis.compare.result import Diff
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.records.recording import Recording
 

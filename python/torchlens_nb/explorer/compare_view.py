@@ -6,7 +6,7 @@ import heapq
 from msgspec import Struct
 
 from torchlens_nb.analysis.compare.changes import Section
-from torchlens_nb.analysis.compare.diff import Diff, Status
+from torchlens_nb.analysis.compare.result import Diff, Status
 from torchlens_nb.arrays.thumbnail import thumbnail
 from torchlens_nb.cards.compare_plot import error_plot
 from torchlens_nb.records.errors import ValueUnavailableError
@@ -84,7 +84,7 @@ def view_of(diff: Diff, heatmaps: int = 0) -> View:
             for index, error in diff.errors.items()
             if error.max_abs
         },
-        [index for index in diff.pairs if diff.diverges(index)],
+        [i for i in range(len(new)) if diff.diverges(i) or i == diff.first_divergence],
         skipped,
         _heatmaps(diff, heatmaps),
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import traitlets
 
-from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.analysis.compare.result import Diff
 from torchlens_nb.explorer.compare_view import view_of
 from torchlens_nb.explorer.widget import Explorer
 from torchlens_nb.records.recording import Recording

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.analysis.compare.result import Diff
 from torchlens_nb.cards.blocks import render
 from torchlens_nb.cards.compare import comparison_sheet
 from torchlens_nb.explorer.compare_view import view_of

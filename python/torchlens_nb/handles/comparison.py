@@ -3,12 +3,12 @@
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from torchlens_nb.analysis.compare.changes import Change
-from torchlens_nb.analysis.compare.diff import Diff
+from torchlens_nb.analysis.compare.result import Diff
 from torchlens_nb.analysis.compare.values import Error
 from torchlens_nb.analysis.keys import resolve
 from torchlens_nb.arrays.cells import whole
@@ -27,7 +27,7 @@ class Comparison(Shown):
     def __init__(self, diff: Diff, before: Trace, after: Trace) -> None:
         self.diff = diff
         self.before, self.after = before, after
-        self.status = diff.status
+        self.status, self.match = diff.status, diff.match
         self.changes: list[Change] = diff.section("computation", "wiring")
         self.computation = diff.section("computation")
         self.wiring = diff.section("wiring")
@@ -38,16 +38,25 @@ class Comparison(Shown):
     @property
     def equal(self) -> bool | None:
         """None when nothing was found to differ but the evidence is partial."""
-        return None if self.status == "inconclusive" else self.status == "equal"
+        return self.diff.equal
 
     def __bool__(self) -> bool:
         return self.equal is True
 
     @property
     def first_divergence(self) -> str | None:
-        """The first op whose value is beyond the tolerance or has another shape."""
-        first = self.diff.first_divergence
-        return None if first is None else self.diff.after.document.ops[first].label
+        """The op at which the values part, or if they agree, at which the gradients do."""
+        return self._label(self.diff.first_divergence)
+
+    @property
+    def first_gradient_divergence(self) -> str | None:
+        """The first op, going backward, whose gradient or whose parameter's gradient differs."""
+        return self._label(self.diff.first_gradient_divergence)
+
+    @cached_property
+    def gradient_errors(self) -> dict[str, Error]:
+        """Like `errors`, when both runs have gradients."""
+        return self._by_label(self.diff.gradient_errors)
 
     @cached_property
     def errors(self) -> dict[str, Error]:
@@ -76,6 +85,10 @@ class Comparison(Shown):
         cells = self.diff.difference(index)
         return cells.read(whole(cells.shape))
 
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict, the records and the errors, as plain values that `json.dumps` takes."""
+        return self.diff.to_dict()
+
     def card(self, root: str | None = None, *, limit: int | None = RECORDS_SHOWN) -> Card:
         """The card with up to `limit` records in each section, or all of them for None."""
         if limit is not None and not (isinstance(limit, int) and limit > 0):
@@ -90,6 +103,9 @@ class Comparison(Shown):
 
     def _sheet(self, root: str | None) -> Sheet:
         return comparison_sheet(self.diff)
+
+    def _label(self, index: int | None) -> str | None:
+        return None if index is None else self.diff.after.document.ops[index].label
 
     def _by_label(self, facts: dict[int, T]) -> dict[str, T]:
         ops = self.diff.after.document.ops

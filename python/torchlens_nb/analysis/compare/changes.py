@@ -303,10 +303,17 @@ class Changes:
                 self.add("wiring", "tied", old.address, detail, [i], [j])
 
     def _conditions(self) -> None:
-        old, new = (_circumstances(side) for side in (self.before, self.after))
-        for name in old:
-            if old[name] != new[name]:
-                self.add("condition", name, "the run", f"{_show(old[name])} → {_show(new[name])}")
+        for change in changed_conditions(self.before, self.after):
+            self.add(change.section, change.kind, change.subject, change.detail)
+
+
+def changed_conditions(before: Side, after: Side) -> list[Change]:
+    old, new = _circumstances(before), _circumstances(after)
+    return [
+        Change("condition", name, "the run", f"{_show(old[name])} → {_show(new[name])}", [], [])
+        for name in old
+        if old[name] != new[name]
+    ]
 
 
 def _describe_arg(side: Side, arg: Arg | None) -> str:

@@ -7,6 +7,8 @@ square, since a sum that cancels to nearly zero keeps the rounding error of its 
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from msgspec import Struct
@@ -15,7 +17,7 @@ from torchlens_nb.analysis.compare.side import Side
 from torchlens_nb.arrays.cells import CHUNK, Box, Cells, split, whole
 from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
 from torchlens_nb.capture.functions import UNINITIALISED
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.torch_private import local_part
 from torchlens_nb.records.values import WHY_MISSING, Slot
 
@@ -30,6 +32,26 @@ DEFAULT_RTOL = {
 _FLOAT8_RTOL = 0.25
 # Past this a tensor is sparse or expanded, and reading it cell by cell would never end.
 _MAX_CELLS = 1 << 34
+# Pairing by values rearranges whole tensors, which may copy them.
+_MAX_PLAIN_CELLS = 1 << 31
+# Many models mask with -1e9 in place of the lowest float.
+LARGE_MASK = -0.99e9
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the user asked for. None leaves it to the dtypes."""
+
+    rtol: float | None
+    atol: float | None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
+                raise UsageError(f"{name} must be a finite number, zero or more, not {value!r}")
+
+    def given(self, default_rtol: float) -> tuple[float, float | None]:
+        return default_rtol if self.rtol is None else self.rtol, self.atol
 
 
 class Error(Struct, frozen=True, gc=False):
@@ -82,6 +104,15 @@ def read(slot: Slot, which: str) -> Cells:
     return cells
 
 
+def read_plain(slot: Slot, which: str) -> torch.Tensor:
+    """Like `read`, as an ordinary tensor that every kernel takes."""
+    cells = read(slot, which)
+    if math.prod(cells.shape) > (_MAX_PLAIN_CELLS if isinstance(cells, Strided) else 64 * CHUNK):
+        raise ValueUnavailableError("it is too large to be paired by its values")
+    tensor = cells.read(whole(cells.shape))
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
 class Difference(Cells):
     """`after - before` for two values of one shape, worked out only for the cells that are read."""
 
@@ -105,6 +136,8 @@ class Difference(Cells):
         cells = math.prod(self.shape)
         if not cells or self._identical():
             return Error(0.0, 0.0, 0, cells, rtol, atol or 0.0)
+        if ordinary := self._measure_in_float32(rtol, atol):
+            return ordinary
         # A single chunk, the usual case, is worked out once for both passes.
         kept = list(self._magnitudes()) if cells <= CHUNK else None
         norm = error = largest = 0.0
@@ -121,13 +154,43 @@ class Difference(Cells):
         relative = error / norm if norm else math.inf if error else 0.0
         return Error(largest, relative, differing, cells, rtol, atol)
 
+    def _measure_in_float32(self, rtol: float, atol: float | None) -> Error | None:
+        """Several times quicker. None when there are masks, or squares out of float32's range."""
+        if (
+            self.dtype != torch.float64
+            or max(self.before.dtype.itemsize, self.after.dtype.itemsize) > 4
+        ):
+            return None
+        floor = max(mask_level(self.before), LARGE_MASK)
+
+        def chunks() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            for box in split(whole(self.shape), self.after.order):
+                new = self.after.read(box).float()
+                old = self.before.read(box).to(new.device, torch.float32)
+                yield old, (new - old).abs_()
+
+        squares = errors = largest = 0.0
+        for old, gap in chunks():
+            numbers = old.amin(), gap.amax(), old.square().sum(), gap.square_().sum()
+            lowest, most, square, error = torch.stack(numbers).tolist()
+            if not (lowest > floor and math.isfinite(square + error)):
+                return None
+            squares, errors, largest = squares + square, errors + error, max(largest, most)
+        if min(squares, errors) < 1e-24:
+            return None
+        cells = math.prod(self.shape)
+        atol = rtol * math.sqrt(squares / cells) if atol is None else atol
+        beyond = (gap > old.abs().mul_(rtol).add_(atol) for old, gap in chunks())
+        differing = sum(int(found.count_nonzero()) for found in beyond) if largest > atol else 0
+        return Error(largest, math.sqrt(errors / squares), differing, cells, rtol, atol)
+
     def _identical(self) -> bool:
         old, new = self.before, self.after
         return (
             isinstance(old, Strided)
             and isinstance(new, Strided)
             and (old.dtype, old.tensor.device) == (new.dtype, new.tensor.device)
-            and torch.equal(old.tensor, new.tensor)
+            and (torch.equal(old.tensor, new.tensor))
         )
 
     def _magnitudes(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -142,15 +205,19 @@ class Difference(Cells):
         device = torch.device("cpu") if new.is_mps else new.device
         old, new = (part.to(device).to(self.dtype) for part in (self.before.read(box), new))
         gap = new - old
-        floor = _mask_level(self.before)
-        if self.dtype == torch.int64 or (old.real.min() > floor and gap.sum().isfinite()):
+        floor = mask_level(self.before)
+        if self.dtype == torch.int64 or (
+            old.real.min() > max(floor, LARGE_MASK) and gap.sum().isfinite()
+        ):
             return old, gap
         masked = old.real <= floor
         agree = (old == new) | (old.isnan() & new.isnan())
-        agree |= masked & (new.real <= _mask_level(self.after))
+        agree |= masked & (new.real <= mask_level(self.after))
+        # Left in, such a mask would raise the default `atol` above any error in the other cells.
+        masked |= agree & (old.real <= LARGE_MASK)
         return old.masked_fill(masked | ~old.isfinite(), 0), gap.masked_fill_(agree, 0)
 
 
-def _mask_level(cells: Cells) -> float:
+def mask_level(cells: Cells) -> float:
     """Attention masks hold the lowest number of their dtype, give or take the scores added."""
     return 0.99 * cells.lowest if cells.lowest and cells.dtype.itemsize > 1 else -math.inf

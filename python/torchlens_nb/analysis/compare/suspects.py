@@ -1,0 +1,213 @@
+"""The likely cause of a disagreement between two runs that were paired by values.
+
+The suspects are the ops of each run between the last agreement and the disagreement. Each check
+below looks for one common mistake among them, and the first that finds it answers.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from torchlens_nb.analysis.compare.arrangement import fit
+from torchlens_nb.analysis.compare.changes import mode_of
+from torchlens_nb.analysis.compare.divergence import Divergence
+from torchlens_nb.analysis.compare.flow import Flow
+from torchlens_nb.analysis.compare.side import literal
+from torchlens_nb.analysis.compare.twins import NEAR, Twin
+from torchlens_nb.analysis.compare.weights import wrong_weight
+from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.records.schema import OpRecord
+
+_NUMBER = re.compile(r"-?\d[\d.e+-]*")
+_NO_EFFECT = frozenset({"inplace", "device", "dtype", "out", "_stacklevel", "keepdim"})
+_STEPS_SHOWN, _CELLS_SHOWN = 10, 8
+
+
+class Cause(NamedTuple):
+    text: str
+    # The op of `after` that is at fault, when that is not the one that disagrees.
+    blamed: int | None = None
+
+
+class Suspects:
+    def __init__(self, divergence: Divergence, root: int, twin: Twin | None) -> None:
+        self.twins, self.twin = divergence.twins, twin
+        self.before, self.after = before, after = self.twins.before, self.twins.after
+        self.op = after.ops[root]
+        passed, agreed = after.walk([root], after.parents, self.twins.agrees)
+        self.new = [*passed, root]
+        if self.twins.agrees(root):
+            self.new, agreed = [], [root]
+        # The last op on the way here at which the runs agree.
+        self.agreed = max(agreed, key=lambda at: (after.varies[at], at), default=None)
+        self.old: list[int] = []
+        if twin and (end := before.root[twin.fit.old.op]):
+            inputs = {*map(self.twins.partner, agreed)} | self.twins.agreeing
+            if end not in {*map(self.twins.partner, agreed)}:
+                self.old = [*before.walk([end], before.parents, inputs.__contains__)[0], end]
+
+    def cause(self) -> Cause:
+        if self.op.kind == "input" and self.new:
+            return Cause("The inputs of the two runs differ.")
+        if self.twin is None:
+            steps = f"nothing in before matches {_steps(self.after, self.new)}"
+            return Cause(f"From here on, {steps}." if self.new else "Before goes on from here.")
+        if found := wrong_weight(self.before, self.old, self.after, self.new):
+            return Cause(*found)
+        return self._rearranged() or Cause(
+            self._training()
+            or self._swapped()
+            or self._operand()
+            or self._outside_part()
+            or " ".join(filter(None, (self._arguments() or self._other_steps(), self._scale())))
+            or self._fallback()
+        )
+
+    def _training(self) -> str:
+        for name, flow, roots in (
+            ("after", self.after, self.new),
+            ("before", self.before, self.old),
+        ):
+            for op in (flow.ops[root] for root in roots):
+                if "dropout" in op.func and mode_of(flow.side.module(op.call)) == "train":
+                    return f"In {name}, {op.label} drops cells at random; call .eval() first."
+        return ""
+
+    def _rearranged(self) -> Cause | None:
+        """A reshape in place of a transpose keeps every number, and the next op is wrong."""
+        before, after = self.before, self.after
+        read = {at for root in self.old for at in before.ops[root].parents}
+        read |= {self.twin.fit.old.op} if self.twin and not self.old else set()
+        operands = [at for root in self.new for at in after.ops[root].parents]
+        operands += [self.twin.fit.new.op] if self.twin and not self.new else []
+        for index in operands:
+            root, op = after.root[index], after.ops[index]
+            if index == root or root not in self.twins.pairs or not self.twins.agrees(root):
+                continue
+            members = before.members[self.twins.partner(root)]
+            for new in after.values(index):
+                olds = [old for at in members for old in before.values(at) if old.size == new.size]
+                used = [old for old in olds if old.op in read and old.shape[-1:] == new.shape[-1:]]
+                # Attention that is written out transposes its keys, and the fused kind does not.
+                keys = op.func in ("transpose", "mT") and self._written_out_attention()
+                if (
+                    used
+                    and not keys
+                    and all(fit(old, new, transposing=False).distance > NEAR / 2 for old in olds)
+                ):
+                    while op.returns_operand or op.kind == "output":
+                        op = after.ops[op.parents[0]]
+                    place = describe_place(before.side.recording, before.ops[used[0].op])
+                    text = f"{op.label} has the numbers of {place} in another order"
+                    return Cause(f"{text}: look at its reshapes and transposes.", op.index)
+        return None
+
+    def _written_out_attention(self) -> bool:
+        fused = any(self.before.ops[at].func.startswith("scaled_dot") for at in self.old)
+        return fused and not self.op.func.startswith("scaled_dot")
+
+    def _swapped(self) -> str:
+        if not (self.old and self.new) or self.op.func in ("add", "mul"):
+            return ""
+        partner = self.before.ops[self.old[-1]]
+        old = {a.name: self.before.root[a.op] for a in partner.args if a.op is not None}
+        for arg in self.op.args if partner.func == self.op.func else ():
+            if arg.op is not None and self.twins.agrees(root := self.after.root[arg.op]):
+                names = [name for name, at in old.items() if at == self.twins.partner(root)]
+                if names and arg.name in old and arg.name not in names:
+                    return f"Its operand {arg.name} is what before has as operand {names[0]}."
+        return ""
+
+    def _operand(self) -> str:
+        """A mask, positions or a cache that differ."""
+        recording = self.after.side.recording
+        for root in reversed(self.new[:-1]):
+            op, twin = self.after.ops[root], self.twins.pairs.get(root)
+            if op.kind == "input" and twin is None and "float" in op.dtype:
+                return f"It reads the input {op.name or op.label}, which matches nothing in before."
+            if twin and self.twins.partner(root) in self.old:
+                old, new = twin.fit.old, twin.fit.new
+                how = f"differs in {twin.error.differing:,} of {twin.error.cells:,} cells"
+                if not new.is_float and new.size <= _CELLS_SHOWN:
+                    how = f"is {new.tensor.tolist()} where before has {old.tensor.tolist()}"
+                return f"It depends on {describe_place(recording, op)}, which {how}."
+        return ""
+
+    def _outside_part(self) -> str:
+        funcs = [
+            [flow.ops[at].func for at in ops[-1:]]
+            for flow, ops in ((self.before, self.old), (self.after, self.new))
+        ]
+        if self.before.part is None or funcs[0] != funcs[1] or self._scale():
+            return ""
+        return (
+            "Its operands agree inside the part, so the runs differ in what else they let it read: "
+            f"look at the mask, and at statistics over the batch. {self._arguments()}"
+        ).strip()
+
+    def _arguments(self) -> str:
+        if not (self.old and self.new) or self.before.ops[self.old[-1]].func != self.op.func:
+            return ""
+        old, new = _settings(self.before.ops[self.old[-1]]), _settings(self.op)
+        differing = []
+        for name in {**old, **new}:
+            was, now = old.get(name, "not given"), new.get(name, "not given")
+            # One call may give by position what the other gives by keyword.
+            moved = name not in old.keys() & new.keys() and (
+                was in new.values() or now in old.values()
+            )
+            if was != now and not moved:
+                differing.append(f"{name} is {now} in after and {was} in before")
+        return f"Argument {'; '.join(differing)}." if differing else ""
+
+    def _other_steps(self) -> str:
+        old, new = _steps(self.before, self.old), _steps(self.after, self.new)
+        if old == new:
+            return ""
+        text = f"Since they last agreed, before computes {old} and after computes {new}."
+        if "gelu" in old + new and "tanh" in old + new:
+            text += ' GELU has an exact form and an approximate="tanh" one.'
+        return text
+
+    def _scale(self) -> str:
+        if self.twin is None or not self.twin.fit.in_order:
+            return ""
+        old, new = self.twin.fit.old.probe, self.twin.fit.new.probe
+        factor = float(old @ new) / (float(old @ old) or np.inf)
+        rest = np.linalg.norm(new - factor * old) / (np.linalg.norm(new) or np.nan)
+        if abs(factor - 1) > 1e-3 and rest < abs(factor - 1) / 100 and rest < 0.02:
+            return f"Its value is {factor:.4g} times that in before."
+        return ""
+
+    def _fallback(self) -> str:
+        parents = (self.twins.pairs.get(parent) for parent in self.after.parents[self.op.index])
+        inherited = max((twin.error.relative for twin in parents if twin), default=0.0)
+        if self.twin and inherited > self.twin.error.relative / 100:
+            return f"Error built up: its operands are off by up to {inherited:.3g}."
+        return "No weight or argument explains it: look for randomness or another kernel."
+
+
+def _settings(op: OpRecord) -> dict[str, str]:
+    """The arguments that are no tensors, with an axis counted from the end."""
+    found = {}
+    for arg in op.args:
+        if arg.name not in _NO_EFFECT and (text := literal(arg)) not in (None, "None"):
+            from_start = arg.name == "dim" and text.isdigit() and int(text) < len(op.shape or ())
+            found[arg.name] = str(int(text) - len(op.shape or ())) if from_start else text
+    return found
+
+
+def _steps(flow: Flow, roots: list[int]) -> str:
+    """The functions with their numbers, such as `mul(0.5), tanh`."""
+    steps = []
+    for op in (flow.ops[root] for root in roots if flow.varies[root] or root == roots[-1]):
+        shown = [
+            text if name.isdigit() else f"{name}={text}"
+            for name, text in _settings(op).items()
+            if _NUMBER.fullmatch(text) or name in ("approximate", "is_causal", "unbiased")
+        ]
+        numbers = ", ".join(re.sub(r"(\.\d{6})\d+", r"\1", text) for text in shown)
+        steps.append(f"{op.func}({numbers})" if numbers else op.func)
+    cut = ["…"] * (len(steps) > _STEPS_SHOWN)
+    return ", ".join(cut + steps[-_STEPS_SHOWN:]) or "nothing"
