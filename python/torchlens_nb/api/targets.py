@@ -13,8 +13,10 @@ from typing import Any
 
 from torchlens_nb.api.capture import trace
 from torchlens_nb.api.load import load
+from torchlens_nb.api.profile import profile
+from torchlens_nb.handles.trace import Trace
 from torchlens_nb.options import CaptureOptions
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.errors import TorchLensError, UsageError
 from torchlens_nb.records.recording import Recording
 
 
@@ -30,45 +32,79 @@ def expand_ranks(target: str) -> list[str]:
     return found
 
 
-def open_target(target: str, say: Callable[[str], None], *, backward: bool = False) -> Recording:
+def open_target(
+    target: str, say: Callable[[str], None], *, backward: bool = False, profiled: bool = False
+) -> Recording:
     """The recording, also of a model that fails. `say` is told of each step that may be long."""
     where, colon, name = target.rpartition(":")
     if target.endswith(".py"):
         where, name = target, "build"
     elif Path(target).exists() or not (colon and name.isidentifier()):
-        if backward:
-            raise UsageError(f"--backward needs a model to run, and {target} is a file")
+        if backward or profiled:
+            flag = "--backward" if backward else "--profile"
+            raise UsageError(f"{flag} needs a model to run, and {target} is a file")
         say(f"Reading {target}")
         return load(target).recording
     say(f"Building the model with {where}:{name}")
-    with _own_neighbours():
+    with _neighbours.of(Path(where).expanduser().parent if where.endswith(".py") else Path()):
         build = getattr(_import(where), name, None)
         if not callable(build):
             raise UsageError(f"{where} has no function {name}")
         model, args, kwargs = _call_from(build(), f"{name}()")
+        if profiled:
+            say("Profiling")
+            return _profiled(model, args, kwargs, backward).recording
         say("Tracing")
         options = CaptureOptions(on_error="return")
         log = trace(model, *args, input_kwargs=kwargs, backward=backward or None, options=options)
     return log.recording
 
 
-@contextmanager
-def _own_neighbours() -> Iterator[None]:
-    """Forgets what a target imported from folders that it put on the path.
-
-    Two checkouts have modules of the same names, and the second must not be given the first's.
-    """
-    path, known = list(sys.path), set(sys.modules)
+def _profiled(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backward: bool) -> Trace:
     try:
-        yield
-    finally:
-        added = {Path(entry).resolve() for entry in Counter(sys.path) - Counter(path)}
-        fresh = sys.modules.keys() - known
-        local = {name for name in fresh if "." not in name and added & _found_in(sys.modules[name])}
-        for name in fresh:
-            if name.partition(".")[0] in local:
-                del sys.modules[name]
-        sys.path[:] = path
+        return profile(model, *args, input_kwargs=kwargs, backward=backward)
+    except Exception as error:
+        failed: Trace | None = vars(error).get("partial_log")
+        if failed is None or isinstance(error, TorchLensError):
+            raise
+        return failed
+
+
+class _Neighbours:
+    """What targets imported from folders that they put on the path.
+
+    Two checkouts have modules of the same names, so a target must not be given those of a target in
+    another folder. Targets in one folder share them, since some modules cannot be imported twice.
+    """
+
+    def __init__(self) -> None:
+        self.home: Path | None = None
+        self.entries: list[str] = []
+        self.packages: set[str] = set()
+
+    @contextmanager
+    def of(self, folder: Path) -> Iterator[None]:
+        if folder.resolve() != self.home:
+            self._forget()
+        self.home, path, known = folder.resolve(), Counter(sys.path), set(sys.modules)
+        try:
+            yield
+        finally:
+            self.entries += (Counter(sys.path) - path).elements()
+            folders = {Path(entry).resolve() for entry in self.entries}
+            fresh = (name for name in sys.modules.keys() - known if "." not in name)
+            self.packages.update(name for name in fresh if folders & _found_in(sys.modules[name]))
+
+    def _forget(self) -> None:
+        for name in [name for name in sys.modules if name.partition(".")[0] in self.packages]:
+            del sys.modules[name]
+        for entry in self.entries:
+            if entry in sys.path:
+                sys.path.remove(entry)
+        self.entries, self.packages = [], set()
+
+
+_neighbours = _Neighbours()
 
 
 def _found_in(module: object) -> set[Path]:

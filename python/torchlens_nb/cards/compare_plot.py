@@ -1,19 +1,18 @@
 """The plot of error by depth, as an SVG image whose colours suit a light page and a dark one."""
 
-import base64
 import math
 from collections.abc import Iterator
-from html import escape
 
 from torchlens_nb.analysis.compare.result import Diff
 from torchlens_nb.cards.blocks import clip
+from torchlens_nb.cards.plots import BLUE, INK, ORANGE, svg_uri, text
 from torchlens_nb.records.recording import Recording
 
 WIDTH, HEIGHT = 640, 190
 _LEFT, _RIGHT, _TOP, _FLOOR = 62, 628, 14, 136
 # Exact agreement has no place on a logarithmic axis, so it gets a row of its own.
 _ZERO_ROW = 152
-_INK, _WITHIN, _BEYOND = "#858d99", "#4f8fd0", "#dd7436"
+_WITHIN, _BEYOND = BLUE, ORANGE
 
 
 def error_plot(diff: Diff) -> str | None:
@@ -39,16 +38,16 @@ def error_plot(diff: Diff) -> str | None:
     parts = []
     for power in (*range(top, bottom - 1, -math.ceil((top - bottom) / 5)), None):
         y, name = (_ZERO_ROW, "0") if power is None else (y_of(10.0**power), f"1e{power}")
-        parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{_INK}" opacity=".25"/>')
-        parts.append(_text(_LEFT - 6, y + 4, name, "end"))
-    parts += [_text(x_of(d), 168, f"{d:,}") for d in {deepest * k // 4 for k in range(5)}]
+        parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{INK}" opacity=".25"/>')
+        parts.append(text(_LEFT - 6, y + 4, name, "end"))
+    parts += [text(x_of(d), 168, f"{d:,}") for d in {deepest * k // 4 for k in range(5)}]
     free = 0
     for name, first, last in _blocks(diff.after, depths):
         left, right = x_of(first), x_of(last)
         # Of many narrow blocks, only some are named.
         if (middle := (left + right) // 2) - 3 * len(name) >= free:
             band = f"M{left} {_TOP}H{right}V{_ZERO_ROW}H{left}z"
-            parts += [f'<path d="{band}" fill="{_INK}" opacity=".08"/>', _text(middle, 10, name)]
+            parts += [f'<path d="{band}" fill="{INK}" opacity=".08"/>', text(middle, 10, name)]
             free = max(right, middle + 3 * len(name) + 10)
     # One dot for each small patch of the picture, with those beyond the tolerance on top.
     dots: dict[str, dict[tuple[int, int], str]] = {_WITHIN: {}, _BEYOND: {}}
@@ -62,19 +61,14 @@ def error_plot(diff: Diff) -> str | None:
         x = x_of(depths[diff.first_divergence])
         parts.append(f'<path d="M{x} {_TOP}V{_ZERO_ROW}" stroke="{_BEYOND}" stroke-dasharray="3"/>')
         shift, anchor = (5, "start") if x < WIDTH / 2 else (-5, "end")
-        parts.append(_text(x + shift, _ZERO_ROW - 4, "first divergence", anchor, _BEYOND))
+        parts.append(text(x + shift, _ZERO_ROW - 4, "first divergence", anchor, _BEYOND))
     parts += [
-        _text(_LEFT, 186, "depth: ops on the longest path from an input", "start"),
-        _text(_RIGHT - 130, 186, "● within tolerance", "end", _WITHIN),
-        _text(_RIGHT, 186, "● some cells beyond", "end", _BEYOND),
-        f'<g transform="rotate(-90)">{_text(-83, 12, "relative error")}</g>',
+        text(_LEFT, 186, "depth: ops on the longest path from an input", "start"),
+        text(_RIGHT - 130, 186, "● within tolerance", "end", _WITHIN),
+        text(_RIGHT, 186, "● some cells beyond", "end", _BEYOND),
+        f'<g transform="rotate(-90)">{text(-83, 12, "relative error")}</g>',
     ]
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="11">'
-        f"{''.join(parts)}</svg>"
-    )
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return svg_uri(WIDTH, HEIGHT, parts)
 
 
 def _blocks(recording: Recording, depths: list[int]) -> Iterator[tuple[str, int, int]]:
@@ -85,7 +79,3 @@ def _blocks(recording: Recording, depths: list[int]) -> Iterator[tuple[str, int,
         if name[-1].isdigit() and done <= call.start < call.stop:
             done = call.stop
             yield clip(".".join(name), 16), depths[call.start], max(depths[call.start : call.stop])
-
-
-def _text(x: int, y: int, text: str, anchor: str = "middle", colour: str = _INK) -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'

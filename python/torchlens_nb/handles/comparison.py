@@ -1,6 +1,7 @@
 """What `tl.compare` returns. Ops are named by their label in `after`."""
 
 from functools import cached_property
+from math import nan
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from torchlens_nb.cards.compare import RECORDS_SHOWN, comparison_sheet
 from torchlens_nb.handles.base import Shown
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError, ValueUnavailableError
+from torchlens_nb.records.frames import data_frame
 
 T = TypeVar("T")
 
@@ -88,6 +90,27 @@ class Comparison(Shown):
     def to_dict(self) -> dict[str, Any]:
         """The verdict, the records and the errors, as plain values that `json.dumps` takes."""
         return self.diff.to_dict()
+
+    def to_pandas(self) -> Any:
+        """A row for each op of `after`, with its partner and errors. Unknown numbers are NaN."""
+        diff, rows = self.diff, []
+        for op in diff.after.document.ops:
+            old = diff.before.document.ops[diff.pairs[op.index]] if op.index in diff.pairs else None
+            error, gradient = diff.errors.get(op.index), diff.gradient_errors.get(op.index)
+            rows.append(
+                {
+                    "label": op.label,
+                    "module": diff.after.module_of(op).address,
+                    "func": op.func,
+                    "before": old and old.label,
+                    "before_module": old and diff.before.module_of(old).address,
+                    **{name: getattr(error, name, nan) for name in Error.__struct_fields__},
+                    "gradient_relative": gradient.relative if gradient else nan,
+                    "diverges": diff.diverges(op.index),
+                    "skipped": diff.skipped.get(op.index),
+                }
+            )
+        return data_frame(rows)
 
     def card(self, root: str | None = None, *, limit: int | None = RECORDS_SHOWN) -> Card:
         """The card with up to `limit` records in each section, or all of them for None."""

@@ -19,7 +19,7 @@ from torchlens_nb.analysis.compare.values import (
     read,
     uninitialised,
 )
-from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording

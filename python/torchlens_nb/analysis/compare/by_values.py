@@ -14,7 +14,7 @@ from torchlens_nb.analysis.compare.side import param_slot
 from torchlens_nb.analysis.compare.suspects import Suspects
 from torchlens_nb.analysis.compare.twins import NEAR, Twin, Twins
 from torchlens_nb.analysis.compare.values import read_plain
-from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
@@ -43,7 +43,7 @@ def compare_by_values(found: Diff, twins: Twins) -> list[ParamPair]:
     found.errors = dict(sorted(found.errors.items()))
     _pair_calls(found, twins)
     found.records += changed_conditions(twins.before.side, twins.after.side)
-    _note_leftovers(found, twins, outputs)
+    _note_leftovers(found, divergence)
     _note_passing(found, divergence, passing)
     _judge(found, divergence)
     return _pair_params(found, twins)
@@ -135,7 +135,8 @@ def _param_values(recording: Recording, op: OpRecord) -> list[Value]:
     return [value for value in values if value.size]
 
 
-def _note_leftovers(found: Diff, twins: Twins, outputs: Outputs) -> None:
+def _note_leftovers(found: Diff, divergence: Divergence) -> None:
+    twins, outputs = divergence.twins, divergence.outputs
     for name, flow, paired, left in (
         ("before", twins.before, {*found.pairs.values(), *twins.agreeing}, outputs.old),
         ("after", twins.after, {*found.pairs}, outputs.new),
@@ -151,11 +152,12 @@ def _note_leftovers(found: Diff, twins: Twins, outputs: Outputs) -> None:
             reason = next(iter(flow.unread.values())).replace("the run", name)
             found.caveats.append(f"Values skipped for {count(len(flow.unread), 'op')}: {reason}.")
         unchecked = outputs.unchecked(flow) if outputs.pairs else left
-        if unchecked:
+        # Past a divergence, results are expected to have no twin.
+        if unchecked and divergence.first is None:
             names = _names(flow, unchecked)
             found.caveats.append(f"Not compared, for want of a partner: {names} of {name}.")
-        if extra := [at for at in left if at not in unchecked]:
-            found.notices.append(f"Only {name} returns {_names(flow, extra)}; both compute that.")
+        if not unchecked and left:
+            found.notices.append(f"Only {name} returns {_names(flow, left)}; both compute that.")
     if outputs.totals:
         names = _names(twins.after, outputs.totals)
         notes = found.notices if outputs.pairs else found.caveats
@@ -189,11 +191,11 @@ def _judge(found: Diff, divergence: Divergence) -> None:
     else:
         part = twins.before.part
         found.status = "equal"
-        found.headline = (
-            f"Equal by values{f' on {part.text}' if part else ''}: "
-            f"{'the output agrees' if len(errors) == 1 else f'{len(errors):,} outputs agree'}"
-            f"{' within tolerance' if any(error.max_abs for error in errors) else ' exactly'}"
-        )
+        where = f" on {part.text}" if part else ""
+        what = "the output agrees" if len(errors) == 1 else f"{len(errors):,} outputs agree"
+        worst = max(error.relative for error in errors)
+        how = f"to a relative error of {worst:.2g}" if worst else "exactly"
+        found.headline = f"Equal by values{where}: {what} {how}"
     if (onset := divergence.onset) is not None and (root is None or onset < root):
         place, size = describe_place(found.after, ops[onset]), found.errors[onset].relative
         found.findings["onset"] = f"the error jumps to {size:.3g}, within tolerance, at {place}"

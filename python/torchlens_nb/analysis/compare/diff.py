@@ -17,7 +17,7 @@ from torchlens_nb.analysis.compare.result import Diff, count
 from torchlens_nb.analysis.compare.side import Side
 from torchlens_nb.analysis.compare.twins import Twins
 from torchlens_nb.analysis.compare.values import Tolerance, default_rtols
-from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.records.errors import UsageError, warn
 from torchlens_nb.records.recording import Recording
 
@@ -96,12 +96,12 @@ def _is_sure(matching: Matching, a: int, b: int) -> bool:
 
 
 def _pairs_more(twins: Twins, matching: Matching) -> bool:
-    """Whether values found twins that structure missed. Unrelated runs have none."""
+    """Whether values found twins that structure missed, or structure found next to nothing."""
     before, after = twins.before, twins.after
     known = {(before.root[a], after.root[b]) for b, a in matching.ops.items()}
     agreeing = [b for b in twins.pairs if twins.agrees(b) and after.ops[b].kind == "op"]
     missed = any((twins.partner(b), b) not in known for b in agreeing)
-    return missed or (bool(agreeing) and _share_paired(matching) < _ENOUGH_STRUCTURE / 2)
+    return missed or _share_paired(matching) < _ENOUGH_STRUCTURE / 2
 
 
 def _why_values(matching: Matching | None) -> str:

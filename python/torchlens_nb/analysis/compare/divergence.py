@@ -82,8 +82,11 @@ class Divergence:
     def _bad_results(self) -> list[int]:
         outputs, root = self.outputs, self.flow.root
         bad = [b for b, twin in outputs.pairs.items() if not twin.agrees or root[b] in self.carried]
-        if outputs.unchecked(self.twins.before):
-            bad += outputs.unchecked(self.flow) if outputs.pairs else outputs.new
+        if unmet := {self.twins.before.root[a] for a in outputs.unchecked(self.twins.before)}:
+            for b in outputs.unchecked(self.flow) if outputs.pairs else outputs.new:
+                # To return only a piece of the right result, such as its last row, is no mistake.
+                if not (self.is_settled(root[b]) and self.twins.partner(root[b]) in unmet):
+                    bad.append(b)
         return [root[b] for b in bad if b not in self.flow.unread]
 
     def _trace_back(self, roots: list[int]) -> set[int]:

@@ -8,7 +8,7 @@ from torchlens_nb.analysis.compare.arrangement import Alignment
 from torchlens_nb.analysis.compare.changes import Change
 from torchlens_nb.analysis.compare.result import Diff, aligned, count
 from torchlens_nb.analysis.compare.values import Error
-from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord

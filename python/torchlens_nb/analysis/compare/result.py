@@ -9,7 +9,7 @@ import msgspec
 from torchlens_nb.analysis.compare.arrangement import Alignment
 from torchlens_nb.analysis.compare.changes import Change, Section
 from torchlens_nb.analysis.compare.values import Difference, Error, read, read_plain
-from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.values import Slot

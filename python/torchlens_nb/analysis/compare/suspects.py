@@ -4,6 +4,7 @@ The suspects are the ops of each run between the last agreement and the disagree
 below looks for one common mistake among them, and the first that finds it answers.
 """
 
+import math
 import re
 from typing import NamedTuple
 
@@ -15,11 +16,14 @@ from torchlens_nb.analysis.compare.divergence import Divergence
 from torchlens_nb.analysis.compare.flow import Flow
 from torchlens_nb.analysis.compare.side import literal
 from torchlens_nb.analysis.compare.twins import NEAR, Twin
+from torchlens_nb.analysis.compare.values import LARGE_MASK
 from torchlens_nb.analysis.compare.weights import wrong_weight
-from torchlens_nb.analysis.health import describe_place
-from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.analysis.wording import describe_place
+from torchlens_nb.records.schema import OpRecord, Shape
 
-_NUMBER = re.compile(r"-?\d[\d.e+-]*")
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e[+-]\d+)?")
+_NOT_GIVEN = "not given"
+_LOOKUPS = ("embedding", "getitem", "index_select")
 _NO_EFFECT = frozenset({"inplace", "device", "dtype", "out", "_stacklevel", "keepdim"})
 _STEPS_SHOWN, _CELLS_SHOWN = 10, 8
 
@@ -59,6 +63,7 @@ class Suspects:
             self._training()
             or self._swapped()
             or self._operand()
+            or self._masks_or_rows()
             or self._outside_part()
             or " ".join(filter(None, (self._arguments() or self._other_steps(), self._scale())))
             or self._fallback()
@@ -76,31 +81,34 @@ class Suspects:
 
     def _rearranged(self) -> Cause | None:
         """A reshape in place of a transpose keeps every number, and the next op is wrong."""
+        assert self.twin is not None
         before, after = self.before, self.after
-        read = {at for root in self.old for at in before.ops[root].parents}
-        read |= {self.twin.fit.old.op} if self.twin and not self.old else set()
+        read = [at for root in self.old for at in before.ops[root].parents] or [
+            self.twin.fit.old.op
+        ]
         operands = [at for root in self.new for at in after.ops[root].parents]
-        operands += [self.twin.fit.new.op] if self.twin and not self.new else []
-        for index in operands:
+        for index in operands or [self.twin.fit.new.op]:
             root, op = after.root[index], after.ops[index]
-            if index == root or root not in self.twins.pairs or not self.twins.agrees(root):
+            # Attention that is written out transposes its keys, and the fused kind does not.
+            keys = op.func in ("transpose", "mT") and self._written_out_attention()
+            if keys or root not in self.twins.pairs or not self.twins.agrees(root):
                 continue
-            members = before.members[self.twins.partner(root)]
-            for new in after.values(index):
-                olds = [old for at in members for old in before.values(at) if old.size == new.size]
-                used = [old for old in olds if old.op in read and old.shape[-1:] == new.shape[-1:]]
-                # Attention that is written out transposes its keys, and the fused kind does not.
-                keys = op.func in ("transpose", "mT") and self._written_out_attention()
-                if (
-                    used
-                    and not keys
-                    and all(fit(old, new, transposing=False).distance > NEAR / 2 for old in olds)
+            used = [at for at in read if before.root[at] == self.twins.partner(root)]
+            fits = [
+                fit(old, new, transposing=False)
+                for new in after.values(index)
+                for at in used
+                for old in before.values(at)
+                if old.size == new.size and _same_rows(old.shape, new.shape)
+            ]
+            if fits and self.twin.fit.in_order and all(f.distance > NEAR / 2 for f in fits):
+                while after.root[op.index] != op.index and _keeps_rows(
+                    op, after.ops[op.parents[0]]
                 ):
-                    while op.returns_operand or op.kind == "output":
-                        op = after.ops[op.parents[0]]
-                    place = describe_place(before.side.recording, before.ops[used[0].op])
-                    text = f"{op.label} has the numbers of {place} in another order"
-                    return Cause(f"{text}: look at its reshapes and transposes.", op.index)
+                    op = after.ops[op.parents[0]]
+                place = describe_place(before.side.recording, before.ops[fits[0].old.op])
+                text = f"{op.label} has the numbers of {place} in another order"
+                return Cause(f"{text}: look at its reshapes and transposes.", op.index)
         return None
 
     def _written_out_attention(self) -> bool:
@@ -132,14 +140,30 @@ class Suspects:
                 if not new.is_float and new.size <= _CELLS_SHOWN:
                     how = f"is {new.tensor.tolist()} where before has {old.tensor.tolist()}"
                 return f"It depends on {describe_place(recording, op)}, which {how}."
+        # Within a part, the same code should have a partner for every operand.
+        for op in (
+            self.after.ops[at] for at in self.after.parents[self.op.index] if self.before.part
+        ):
+            if op.index in self.new and self.after.varies[op.index] and "float" in op.dtype:
+                return f"It reads {describe_place(recording, op)}, which matches nothing in before."
         return ""
 
+    def _masks_or_rows(self) -> str:
+        if self.twin and self.twin.error.max_abs > -LARGE_MASK:
+            if not any(op.nonfinite and op.nonfinite.origins for op in self._ends()):
+                return "One run masks cells that the other does not."
+            name = "after" if self.op.nonfinite and self.op.nonfinite.origins else "before"
+            return f"It holds NaN or infinity in {name}."
+        if self.old and all(op.func in _LOOKUPS for op in self._ends()):
+            return "The runs look up different rows or cells: look at the positions."
+        return ""
+
+    def _ends(self) -> list[OpRecord]:
+        return [self.op, *(self.before.ops[root] for root in self.old[-1:])]
+
     def _outside_part(self) -> str:
-        funcs = [
-            [flow.ops[at].func for at in ops[-1:]]
-            for flow, ops in ((self.before, self.old), (self.after, self.new))
-        ]
-        if self.before.part is None or funcs[0] != funcs[1] or self._scale():
+        same_function = len({op.func for op in self._ends()}) == 1
+        if self.before.part is None or not (self.old and same_function) or self._scale():
             return ""
         return (
             "Its operands agree inside the part, so the runs differ in what else they let it read: "
@@ -152,12 +176,12 @@ class Suspects:
         old, new = _settings(self.before.ops[self.old[-1]]), _settings(self.op)
         differing = []
         for name in {**old, **new}:
-            was, now = old.get(name, "not given"), new.get(name, "not given")
+            was, now = old.get(name, _NOT_GIVEN), new.get(name, _NOT_GIVEN)
             # One call may give by position what the other gives by keyword.
             moved = name not in old.keys() & new.keys() and (
                 was in new.values() or now in old.values()
             )
-            if was != now and not moved:
+            if not (moved or _same_setting(was, now)):
                 differing.append(f"{name} is {now} in after and {was} in before")
         return f"Argument {'; '.join(differing)}." if differing else ""
 
@@ -165,6 +189,9 @@ class Suspects:
         old, new = _steps(self.before, self.old), _steps(self.after, self.new)
         if old == new:
             return ""
+        if not (self.old and self.new):
+            name, steps = ("after", new) if self.new else ("before", old)
+            return f"Only {name} goes on from where they last agreed, with {steps}."
         text = f"Since they last agreed, before computes {old} and after computes {new}."
         if "gelu" in old + new and "tanh" in old + new:
             text += ' GELU has an exact form and an approximate="tanh" one.'
@@ -188,6 +215,26 @@ class Suspects:
         return "No weight or argument explains it: look for randomness or another kernel."
 
 
+def _same_rows(old: Shape, new: Shape) -> bool:
+    """Whether two shapes of one size are equal, but for leading axes that one has merged."""
+    return old == new or (old[-1:] == new[-1:] and len(old) != len(new))
+
+
+def _keeps_rows(op: OpRecord, operand: OpRecord) -> bool:
+    merges = (
+        op.func in ("view", "reshape", "flatten")
+        and (op.shape or ())[-1:] == (operand.shape or ())[-1:]
+    )
+    return merges or op.returns_operand or op.kind == "output" or op.func == "contiguous"
+
+
+def _same_setting(old: str, new: str) -> bool:
+    if _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
+        return math.isclose(float(old), float(new), rel_tol=1e-9)
+    # Where an argument is left out, its default is usually one of these.
+    return old == new or {old, new} in ({_NOT_GIVEN, "0.0"}, {_NOT_GIVEN, "False"})
+
+
 def _settings(op: OpRecord) -> dict[str, str]:
     """The arguments that are no tensors, with an axis counted from the end."""
     found = {}
@@ -201,11 +248,16 @@ def _settings(op: OpRecord) -> dict[str, str]:
 def _steps(flow: Flow, roots: list[int]) -> str:
     """The functions with their numbers, such as `mul(0.5), tanh`."""
     steps = []
-    for op in (flow.ops[root] for root in roots if flow.varies[root] or root == roots[-1]):
+    for op in (
+        flow.ops[root]
+        for root in roots
+        if flow.varies[root] or root == roots[-1] or flow.ops[root].func in ("triu", "tril")
+    ):
         shown = [
             text if name.isdigit() else f"{name}={text}"
             for name, text in _settings(op).items()
             if _NUMBER.fullmatch(text) or name in ("approximate", "is_causal", "unbiased")
+            if name != "dropout_p"
         ]
         numbers = ", ".join(re.sub(r"(\.\d{6})\d+", r"\1", text) for text in shown)
         steps.append(f"{op.func}({numbers})" if numbers else op.func)

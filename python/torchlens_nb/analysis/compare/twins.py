@@ -50,9 +50,10 @@ class Twins:
         self.pairs: dict[int, Twin] = {}
         # Roots of `after` that several smaller values of `before` make up between them.
         self.covered: dict[int, list[int]] = {}
-        # Roots of `before` that have a partner, with it; and those that agree whole or in pieces.
+        # Roots of `before` that have a partner, with it; and those whose every cell agrees.
         self.taken: dict[int, int] = {}
         self.agreeing: set[int] = set()
+        self._pieces: dict[int, dict[str, int]] = {}
         self._by_size: dict[int, list[Value]] = {}
         for root in before.members:
             for value in before.values(root):
@@ -66,7 +67,8 @@ class Twins:
             if value.size >= _MIN_CELLS and value.size in self._by_size and not value.is_constant:
                 self._find_twin(value)
         self._pair_inputs()
-        for value in values:
+        # Under `part=`, a piece could be some other stretch than the one that was named.
+        for value in () if self.before.part else values:
             if not self.is_paired(value.op) and value.is_float and not value.is_constant:
                 self._find_pieces(value)
 
@@ -103,6 +105,15 @@ class Twins:
         if twin.agrees:
             self.agreeing.add(old)
 
+    def _pair_piece(self, twin: Twin) -> None:
+        old = twin.fit.old
+        self.pairs[twin.fit.new.op] = twin
+        found = self._pieces.setdefault(old.op, {})
+        found[repr(old.windows)] = old.size
+        if sum(found.values()) >= min(whole.size for whole in self.before.values(old.op)):
+            splits = filter(self.before.is_piece, self.before.children[old.op])
+            self.agreeing.update((old.op, *splits))
+
     def _pair_best(self, fits: list[Fit]) -> None:
         if fits:
             self._pair(self.measure(min(fits, key=lambda found: found.distance)))
@@ -119,11 +130,14 @@ class Twins:
         keys, values = self._sorted[new.size]
         at, slack = bisect_left(keys, new.fingerprint.key), self._slack(new)
         expected = self.by_structure.get(new.op)
+        expected = None if expected is None else self.before.root[expected]
         near = sorted(
             (gap, old.op != expected, old.op in self.taken, old.op, position)
             for position in range(max(0, at - _NEIGHBOURS), min(len(keys), at + _NEIGHBOURS))
             if (gap := (old := values[position]).fingerprint.gap(new.fingerprint)) <= slack
             if old.is_float == new.is_float
+            # An op that wrongly changes nothing is no twin of its operand's partner.
+            if expected in (None, old.op) or old.op not in self.taken
         )
         fits = [fit(values[position], new) for *_, position in near[:_PROBED]]
         # The sort is stable, so of equal values the expected or untaken one stays first.
@@ -161,8 +175,7 @@ class Twins:
                     for piece in pieces(old, new, slack):
                         found = fit(piece, new)
                         if found.distance <= slack and (twin := self.measure(found)).agrees:
-                            self.pairs[new.op] = twin
-                            self.agreeing.add(root)
+                            self._pair_piece(twin)
                             return
                 elif old.size < new.size <= _MAX_PIECES * old.size:
                     for piece in pieces(new, old, slack):
@@ -179,6 +192,12 @@ class Twins:
         paired = self.is_paired if flow is self.after else self.taken.__contains__
         found = flow.walk([root], flow.parents, paired)[1]
         return [at for at in found if flow.varies[at] and "float" in flow.ops[at].dtype] or found
+
+    def _is_weighted(self, flow: Flow, root: int) -> bool:
+        """Whether a weight matrix is applied between the nearest paired ops and this one."""
+        paired = self.is_paired if flow is self.after else self.taken.__contains__
+        passed = flow.walk([root], flow.parents, paired)[0]
+        return any(flow.family(at) == "weighted" for at in (*passed, root))
 
     def _downstream(self, sources: list[int]) -> list[int]:
         """The roots of `before` without a partner that follow the partners of these."""
@@ -214,7 +233,13 @@ class Twins:
         if best.distance < NEAR and best.new.size >= _MIN_CELLS:
             return [] if self._has_better_rival(best) else [best]
         partners = {*map(self.partner, sources)}
-        fits = [f for f in fits if {*self._sources(before, f.old.op)} == partners]
+        weighted = self._is_weighted(after, root)
+        fits = [
+            found
+            for found in fits
+            if {*self._sources(before, found.old.op)} == partners
+            and self._is_weighted(before, found.old.op) == weighted
+        ]
         for same_part in (self._same_function, self._same_readers):
             for found in fits:
                 if same_part(found.old.op, root) and not self._has_better_rival(found):
@@ -241,9 +266,11 @@ class Twins:
         if self.before.family(a) != family:
             return False
         # A formula has many products with a number, and one is not like another.
-        return family not in ARITHMETIC or literals(self.before.ops[a]) == literals(
-            self.after.ops[b]
+        old, new = (
+            (literals(flow.ops[at]), sum(flow.varies[parent] for parent in flow.parents[at]))
+            for flow, at in ((self.before, a), (self.after, b))
         )
+        return family not in ARITHMETIC or old == new
 
     def _same_readers(self, a: int, b: int) -> bool:
         """Whether both end a formula, such as an activation, whose result is used in one way."""

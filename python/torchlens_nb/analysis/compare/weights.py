@@ -36,6 +36,8 @@ def wrong_weight(
 ) -> tuple[str, int | None] | None:
     """What is wrong with the first weight that has no equal, and the op of `after` to blame."""
     old, new = [*_weights(before, old_ops)], [*_weights(after, new_ops)]
+    # A matrix says more about what went wrong than its bias.
+    old, new = (sorted(ws, key=lambda w: (w.reader.index, -w.tensor.ndim)) for ws in (old, new))
     lone_new = [w for w in new if not any(_is_same(w, other) for other in old)]
     lone_old = [w for w in old if not any(_is_same(w, other) for other in new)]
     for weight in new:
