@@ -91,6 +91,30 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("after", metavar="AFTER", help="likewise")
     compare.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     compare.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype)")
+    compare.add_argument(
+        "--match",
+        choices=("auto", "structure", "values"),
+        default="auto",
+        help="pair ops by their code or by what they computed (default: %(default)s)",
+    )
+    compare.add_argument(
+        "--module",
+        action="append",
+        type=_module_hint,
+        default=[],
+        metavar="BEFORE=AFTER",
+        help="modules that are partners, such as 'h.*=layers.*'; may be repeated",
+    )
+    compare.add_argument(
+        "--part",
+        action="append",
+        type=_stretch,
+        metavar="AXIS=START:STOP",
+        help="the stretch of BEFORE's first input that AFTER ran on, as in 1=7:8; may be repeated",
+    )
+    compare.add_argument(
+        "--backward", action="store_true", help="also compare gradients of a scalar output or .loss"
+    )
 
     about = "write the offline page that opens snapshots"
     viewer = commands.add_parser("viewer", help=about, description=about)
@@ -101,6 +125,22 @@ def _parser() -> argparse.ArgumentParser:
             "-o", "--output", default=f"{name}.html", metavar="PATH", help="default: %(default)s"
         )
     return parser
+
+
+def _module_hint(text: str) -> tuple[str, str]:
+    before, _, after = text.partition("=")
+    if not (before and after):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like h.*=layers.*")
+    return before, after
+
+
+def _stretch(text: str) -> tuple[int, slice | int]:
+    axis, _, span = text.partition("=")
+    try:
+        bounds = [int(bound) if bound else None for bound in span.split(":")]
+        return int(axis), slice(*bounds) if ":" in span else int(span)
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 1=7:8") from None
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -152,9 +192,20 @@ def _compare(arguments: argparse.Namespace) -> int:
 
     steps = arguments.steps
     steps.expected = steps_to_open(arguments.before) + steps_to_open(arguments.after) + 2
-    before, after = open_target(arguments.before, steps), open_target(arguments.after, steps)
+    before, after = (
+        open_target(target, steps, backward=arguments.backward)
+        for target in (arguments.before, arguments.after)
+    )
     steps("Comparing")
-    found = diff(before, after, rtol=arguments.rtol, atol=arguments.atol)
+    found = diff(
+        before,
+        after,
+        rtol=arguments.rtol,
+        atol=arguments.atol,
+        match=arguments.match,
+        modules=dict(arguments.module),
+        part=arguments.part,
+    )
     steps.close()
     print(found.headline, *found.details, *found.caveats, sep="\n")
     steps("Writing the comparison")
