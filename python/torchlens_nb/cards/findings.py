@@ -3,18 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from torchlens_nb.analysis.findings.rules import LEAK_CODES
+from torchlens_nb.analysis.findings.survey import Survey, findings_headline
 from torchlens_nb.cards.blocks import Block, Line, Rows, Sheet, Span, Text, clip, joined
 from torchlens_nb.cards.expressions import Keys
-from torchlens_nb.cards.numbers import counted, shown
+from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.findings import FindingRecord
 
+__all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
+
 FINDINGS_SHOWN = 6
-
-
-def findings_headline(findings: Sequence[FindingRecord]) -> str:
-    """As `2 findings: dead_units, not_updated`."""
-    codes = ", ".join(dict.fromkeys(finding.code for finding in findings))
-    return f"{counted(len(findings), 'finding')}: {codes}" if findings else "No findings"
 
 
 def finding_blocks(
@@ -41,12 +39,19 @@ def caveat_rows(
     silenced: Sequence[FindingRecord], not_checked: Sequence[str]
 ) -> list[tuple[str, Text]]:
     """What the list of findings leaves out."""
-    rows: list[tuple[str, Text]] = [
-        ("NOT CHECKED", Span(clip(line, 400), "muted")) for line in not_checked
-    ]
+    rows: list[tuple[str, Text]] = []
+    if not_checked:
+        rows.append(("NOT CHECKED", Span(clip("; ".join(not_checked), 900), "muted")))
     if counts := Counter(finding.code for finding in silenced):
         rows.append(("SILENCED", joined((f"{code} ({n:,})" for code, n in counts.items()), ", ")))
     return rows
+
+
+def survey_rows(survey: Survey) -> list[tuple[str, Text]]:
+    """For a trace's card: that leaks were looked for in vain, and what was not looked for."""
+    clear = ", ".join(code for code in survey.clear if code in LEAK_CODES)
+    rows: list[tuple[str, Text]] = [("NOT FOUND", clear)] if clear else []
+    return rows + caveat_rows(survey.silenced, survey.not_checked)
 
 
 def findings_sheet(

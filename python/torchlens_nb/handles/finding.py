@@ -36,7 +36,7 @@ class Finding(Shown):
         return Op(self.trace, self.record.op)
 
     def _sheet(self, root: str | None) -> Sheet:
-        keys = self.trace and keys_of(self.trace, root)
+        keys = None if self.trace is None else keys_of(self.trace, root)
         rows = finding_blocks([self.record], keys)[1:]
         return Sheet(f"{self.code}: {self.record.what}", rows, "warn")
 
@@ -89,7 +89,7 @@ class Findings(Shown, Sequence[Finding]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def _sheet(self, root: str | None) -> Sheet:
-        keys = self._trace and keys_of(self._trace, root)
+        keys = None if self._trace is None else keys_of(self._trace, root)
         return findings_sheet(self.records, self._silenced, self.not_checked, keys)
 
     def __repr__(self) -> str:

@@ -34,3 +34,43 @@ class FindingRecord(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         evidence = f" {self.evidence}." if self.evidence else ""
         return f"{self.code}: {self.headline}.{evidence} Try: {self.advice}."
+
+
+class RuleResult(Struct, frozen=True, omit_defaults=True):
+    """What one rule found, and what kept it from looking everywhere. That quotes no value."""
+
+    findings: tuple[FindingRecord, ...] = ()
+    not_checked: str = ""
+
+
+class Update(Struct, omit_defaults=True):
+    """What the optimizer steps of a capture did to one trainable parameter."""
+
+    # The class of the optimizer that holds it and stepped, or "" if none did.
+    optimizer: str = ""
+    # It belongs to a separate optimizer, which did not step in the capture.
+    awaits_step: bool = False
+    rate: float | None = None
+    # A scheduler had the learning rate far below its base, as at the start of a warm-up.
+    scheduled_low: bool = False
+    # Whether `.grad` was set when an optimizer stepped.
+    had_gradient: bool = False
+    # Of a sample of its cells: how many had a gradient, how many of those changed, and the mean
+    # magnitude of that gradient, which is None when it is not finite.
+    pushed: int = 0
+    moved: int = 0
+    gradient: float | None = 0.0
+    # Whether any sampled cell changed, by an optimizer or by other code.
+    changed: bool = False
+
+
+class Usage(Struct, omit_defaults=True):
+    """How the model was put together and driven, which its ops do not show."""
+
+    # Parameters that a module's `forward` used although no model in the capture lists them.
+    unregistered: tuple[int, ...] = ()
+    # The ranges of ops that ran inside a module that was in eval mode at the time.
+    eval_spans: tuple[tuple[int, int], ...] = ()
+    # For each optimizer step, the number of ops that had run when it ended.
+    steps: tuple[int, ...] = ()
+    updates: dict[int, Update] = {}

@@ -1,20 +1,13 @@
-"""The codes of findings, and the ones that the user has asked not to hear of."""
+"""The findings that the user has asked not to hear of. They are left out when they are shown."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Self
 
+from torchlens_nb.analysis.findings.rules import CODES
 from torchlens_nb.analysis.keys import no_such
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.findings import FindingRecord
-
-TRACE_CODES = (
-    *("no_gradient", "not_updated", "unregistered", "double_softmax", "broadcast", "train_mode"),
-    *("vanishing_gradient", "exploding", "near_overflow", "dead_units"),
-)
-LEAK_CODES = ("batch_leak", "future_leak", "padding_leak")
-RUN_CODES = ("growing", "never_zeroed")
-CODES = (*LEAK_CODES, *TRACE_CODES, *RUN_CODES)
 
 _in_force: list["silence"] = []
 

@@ -1,0 +1,226 @@
+"""The rule `dead_units`: most units of a layer never fire, or are saturated.
+
+Trained networks are sparse, and on a short input most of their units are silent. So silence alone
+is no evidence. A unit is dead only when its input stays far from firing, measured against how much
+that input varies, and over rows that really differ.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from torchlens_nb.analysis.findings.inspection import (
+    CASTS,
+    CONVOLUTIONS,
+    RESHAPES,
+    Inspection,
+    listed,
+    words,
+)
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.schema import OpRecord
+
+# Below this input a function gives nearly nothing, and passes nearly no gradient.
+SILENT_BELOW = {
+    **dict.fromkeys(("relu", "relu6"), 0.0),
+    **dict.fromkeys(("gelu", "hardswish"), -3.0),
+    **dict.fromkeys(("silu", "mish", "elu", "softplus"), -5.0),
+}
+# Beyond this magnitude the slope is about a hundredth of its largest.
+FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 6.0}
+
+FEWEST_ROWS = 32
+FEWEST_UNITS = 4
+MOST_ROWS = 256
+# A dead unit's mean input is this many standard deviations short of firing.
+MARGIN = 4.0
+# A saturated unit is flat in this share of the rows.
+MOSTLY = 0.85
+
+_NORMS = words("batch_norm layer_norm group_norm instance_norm rms_norm")
+_KEEPS_UNITS = CASTS | RESHAPES | _NORMS | words("dropout add max_pool1d max_pool2d avg_pool2d")
+
+
+class Activation(NamedTuple):
+    """An activation function, its input, and the layer that made that input."""
+
+    op: OpRecord
+    func: str
+    before: OpRecord
+    layer: OpRecord
+
+
+def dead_units(look: Inspection) -> Iterator[FindingRecord]:
+    passes: dict[tuple[str, str], list[Activation]] = defaultdict(list)
+    for activation in _activations(look):
+        passes[activation.layer.layer, activation.func].append(activation)
+    stuck: dict[bool, list[tuple[Activation, int, int, int]]] = {False: [], True: []}
+    for group in passes.values():
+        if counts := _count_stuck(look, group):
+            stuck[group[0].func in FLAT_BEYOND].append((group[0], *counts))
+    for saturated, layers in stuck.items():
+        if layers:
+            yield _finding(look, layers, saturated)
+
+
+def _finding(
+    look: Inspection, layers: list[tuple[Activation, int, int, int]], saturated: bool
+) -> FindingRecord:
+    first, count, units, rows = layers[0]
+    state = "are saturated" if saturated else "never fire"
+    others = listed(look.recording.module_of(it.op).address or it.op.label for it, *_ in layers[1:])
+    return look.finding(
+        "dead_units",
+        f"Most units of a layer {state}",
+        ops=[activation.op for activation, *_ in layers],
+        params=[arg.param for arg in first.layer.args if arg.param is not None],
+        evidence=f"{count:,} of {units:,} {first.func} units {state} over {rows:,} rows"
+        + (f"; likewise in {others}" if others else ""),
+        advice="scale the inputs or the weights down, or normalise before the activation"
+        if saturated
+        else "check the bias and the initialisation, lower the learning rate, or use a leaky ReLU",
+        stuck=count,
+        units=units,
+        rows=rows,
+    )
+
+
+def _activations(look: Inspection) -> Iterator[Activation]:
+    found = [(op, op.func, look.operand(op)) for op in look.calling({*SILENT_BELOW, *FLAT_BEYOND})]
+    for call in look.document.calls:
+        # GPT-2 and its heirs write GELU out, in a module of its own.
+        module = look.document.modules[call.module]
+        if "GELU" in module.type and call.stop - call.start > 1 and call.outputs:
+            before = look.operand(look.ops[call.start]) or look.operand(look.ops[call.start], 1)
+            found.append((look.ops[call.outputs[0]], "gelu", before))
+    for op, func, before in sorted(found, key=lambda it: it[0].index):
+        # A sigmoid at the end of a good classifier is saturated.
+        if before is None or before.check != "finite" or (func == "sigmoid" and _is_last(look, op)):
+            continue
+        if layer := _layer_of(look, before):
+            yield Activation(op, func, before, layer)
+
+
+def _is_last(look: Inspection, op: OpRecord) -> bool:
+    waiting = [op]
+    for step in waiting:
+        if step.index in look.layers:
+            return False
+        waiting += look.children(step) if len(waiting) < 16 else ()
+    return True
+
+
+def _layer_of(look: Inspection, before: OpRecord) -> OpRecord | None:
+    """The layer whose units lie along an axis of this value."""
+    op: OpRecord | None = before
+    for _ in range(6):
+        if op is None or not op.shape or not before.shape:
+            return None
+        if op.index in look.layers:
+            same = op.shape[:2] == before.shape[:2] if op.func in CONVOLUTIONS else None
+            return op if same or (same is None and op.shape[-1] == before.shape[-1]) else None
+        op = look.operand(op) if op.func in _KEEPS_UNITS else None
+    return None
+
+
+def _unit_axis(activation: Activation) -> int:
+    rank = len(activation.before.shape or ())
+    is_convolution = activation.layer.func in CONVOLUTIONS
+    return rank - int(activation.layer.func[-2]) - 1 if is_convolution else rank - 1
+
+
+def _count_stuck(look: Inspection, passes: list[Activation]) -> tuple[int, int, int] | None:
+    """The stuck units, all units and the rows, if most units are stuck."""
+    func = passes[0].func
+    shapes = [(it.before.shape or (), _unit_axis(it)) for it in passes]
+    widths = {shape[axis] for shape, axis in shapes if 0 <= axis < len(shape)}
+    if len(widths) != 1 or (units := widths.pop()) < FEWEST_UNITS:
+        return None
+    if (rows := sum(math.prod(shape) for shape, _ in shapes) // units) < FEWEST_ROWS:
+        return None
+    # No cell can be past a bound that the largest magnitude does not reach.
+    bound = FLAT_BEYOND.get(func) or -SILENT_BELOW[func]
+    if all(it.before.absmax is not None and it.before.absmax < bound for it in passes):
+        return None
+    values = []
+    for activation in passes:
+        if (value := look.value(look.recording.slot("op", activation.before.index))) is None:
+            return None
+        values.append(value.movedim(_unit_axis(activation), -1))
+    if (sample := _sample(look, values, rows, FEWEST_ROWS)) is None:
+        return None
+    # Nearly every layer is cleared by these few rows.
+    if 2 * int(_is_stuck(func, sample, lenient=True).sum()) <= units:
+        return None
+    if (sample := _sample(look, values, rows, MOST_ROWS)) is None:
+        return None
+    stuck = _is_stuck(func, sample, lenient=False)
+    if func in SILENT_BELOW and _is_telling(func, sample, stuck):
+        # The sample may have missed the one row in which a unit fires.
+        for value in values:
+            if not look.charge(value):
+                return None
+            highest = value.amax(tuple(range(value.dim() - 1))) if value.dim() > 1 else value
+            stuck &= highest.cpu() <= SILENT_BELOW[func]
+    return (int(stuck.sum()), units, rows) if _is_telling(func, sample, stuck) else None
+
+
+def _sample(
+    look: Inspection, values: list[torch.Tensor], rows: int, count: int
+) -> torch.Tensor | None:
+    """About `count` rows, spread over all passes, as a matrix on the CPU."""
+    parts = []
+    for value in values[:: max(1, len(values) // count)]:
+        value = value if value.dim() > 1 else value[None]
+        own = value.numel() // value.shape[-1]
+        wanted = min(own, max(1, count * own // rows))
+        # A prime stride does not fall in step with the width of an image or a sequence.
+        flat = (
+            torch.arange(wanted, device="cpu") * (1 if wanted == own else 1_000_003) % max(own, 1)
+        )
+        if not look.charge(value.new_empty((), device="meta").expand(wanted, value.shape[-1])):
+            return None
+        index = []
+        for size in reversed(value.shape[:-1]):
+            index.append(flat % max(size, 1))
+            flat = flat // max(size, 1)
+        parts.append(value[tuple(reversed(index))].cpu().float())
+    return torch.cat(parts)
+
+
+def _is_stuck(func: str, sample: torch.Tensor, lenient: bool) -> torch.Tensor:
+    if func in FLAT_BEYOND:
+        flat = (sample.abs() > FLAT_BEYOND[func]).float().mean(0)
+        return flat >= (MOSTLY - 0.15 if lenient else MOSTLY)
+    silent = sample.amax(0) <= SILENT_BELOW[func]
+    return silent if lenient else silent & (sample.mean(0) + MARGIN * sample.std(0) <= 0)
+
+
+def _is_telling(func: str, sample: torch.Tensor, stuck: torch.Tensor) -> bool:
+    """Whether so many stuck units could not have come from chance or from dull rows."""
+    count, units = int(stuck.sum()), len(stuck)
+    if 2 * count <= units:
+        return False
+    if func in FLAT_BEYOND or count == units:
+        return True
+    # Deep in an untrained network the rows look alike, and each unit is on or off by chance.
+    always_on = int((sample.mean(0) - MARGIN * sample.std(0) > 0).sum())
+    if count - always_on < max(units / 2, 3 * math.sqrt(count + always_on)):
+        return False
+    return _stands_apart(sample.mean(0)[stuck]) or _distinct_rows(sample) >= FEWEST_ROWS / 2
+
+
+def _stands_apart(means: torch.Tensor) -> bool:
+    """Whether the silent units form a cluster far below zero, unlike the tail of a sparse code."""
+    middle = means.median()
+    return bool(middle < -8 * (means - middle).abs().median())
+
+
+def _distinct_rows(sample: torch.Tensor) -> float:
+    """Rows that are nearly alike, as those of padding, count as one."""
+    centred = sample - sample.mean(0)
+    distances = torch.cdist(centred, centred)
+    return float((distances <= 0.1 * distances.max()).sum(1).clamp(min=1).reciprocal().sum())

@@ -1,0 +1,1 @@
+"""What must not depend on what: change some cells of the input, and see which results move."""

@@ -1,0 +1,76 @@
+"""Puts back what a run changed in a model beside its buffers: attributes, and written weights."""
+
+import threading
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from torchlens_nb.capture.tensors import is_dense
+from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.recording import Recording
+
+
+class SavedAttributes:
+    """Covers `model`, if that is a module, and every module that runs on this thread meanwhile.
+
+    Lists, dicts and tensors in attributes are restored one level deep, which covers counters,
+    caches and the state of a recurrent layer.
+    """
+
+    def __init__(self, model: object) -> None:
+        self._modules: set[int] = set()
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._thread = threading.get_ident()
+        if isinstance(model, nn.Module):
+            self._add(model)
+
+    def __enter__(self) -> Self:
+        self._hook = register_module_forward_pre_hook(self._on_call)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._hook.remove()
+        for container, before in self._containers:
+            if container or before:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(before)
+        for tensor, before in self._tensors:
+            if tensor.shape == before.shape:
+                tensor.data.copy_(before)
+
+    def restore_parameters(self, recording: Recording) -> None:
+        """A trace has a copy of each weight that its run wrote, as `max_norm` does."""
+        for index, initial in recording.initial_params.items():
+            live = recording.slot("param", index)
+            is_weight = recording.document.params[index].kind == "parameter"
+            if is_weight and not (initial.missing or live.missing):
+                live.get().data.copy_(initial.get())
+
+    def _on_call(self, module: nn.Module, args: object) -> None:
+        if id(module) not in self._modules and threading.get_ident() == self._thread:
+            self._add(module, copy_tensors=False)
+
+    def _add(self, root: nn.Module, copy_tensors: bool = True) -> None:
+        """During a run a copy of a tensor would be recorded as an op of the model."""
+        for module in root.modules():
+            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                raise UsageError(
+                    f"{type(module).__name__} has not made its weights yet; call the model once"
+                )
+            self._modules.add(id(module))
+            attributes = vars(module)
+            self._containers.append((attributes, attributes.copy()))
+            for value in attributes.values():
+                if isinstance(value, list | dict | set):
+                    self._containers.append((value, value.copy()))
+                elif copy_tensors and _is_writable(value):
+                    self._tensors.append((value, value.detach().clone()))
+
+
+def _is_writable(value: object) -> bool:
+    if not (isinstance(value, torch.Tensor) and is_dense(value)):
+        return False
+    return value.is_contiguous() and not value.is_inference()

@@ -1,0 +1,91 @@
+"""Notes what ops do not show: who owns each weight, and which modules are in eval mode."""
+
+from collections.abc import Sequence, Sized
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.capture.observer import Args, Kwargs, Listener
+from torchlens_nb.capture.steps import OptimizerSteps
+from torchlens_nb.records.findings import Usage
+from torchlens_nb.records.schema import OpRecord
+
+Spans = list[tuple[int, int]]
+
+
+class ModuleUsage(Listener):
+    """`runs_root` says that the run is a method of the only model, which no hook may announce."""
+
+    def __init__(self, models: Sequence[nn.Module], ops: Sized, runs_root: bool) -> None:
+        self._ops = ops
+        self._models = {id(model): model for model in models}
+        self._known = {id(module) for model in models for module in model.modules()}
+        # For each running module, whether it is in eval mode, and whether it runs inside a model.
+        self._stack: list[tuple[nn.Module | None, bool, bool]] = [(None, False, False)]
+        self._in_eval: Spans = []
+        self._in_model: Spans = []
+        self._since = 0
+        if runs_root and models:
+            self._stack.append((None, not models[0].training, True))
+
+    def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+        _, outer_eval, inside = self._stack[-1]
+        if not inside and id(module) not in self._known:
+            self._models[id(module)] = module
+            self._known.update(map(id, module.modules()))
+        # `eval()` does not reach a module that no model lists, so it follows the one that calls it.
+        in_eval = not module.training or (outer_eval and id(module) not in self._known)
+        if in_eval != outer_eval or not inside:
+            self._close_span()
+        self._stack.append((module, in_eval, True))
+
+    def module_returned(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
+        self._leave(module)
+
+    def module_raised(self, module: nn.Module, args: Args, error: BaseException | None) -> None:
+        self._leave(module)
+
+    def leave_root(self) -> None:
+        """The traced call has returned, and what follows is the loss."""
+        self._close_span()
+        del self._stack[1:]
+
+    def _leave(self, module: nn.Module) -> None:
+        if self._stack[-1][0] is module:
+            if self._stack[-1][1:] != self._stack[-2][1:]:
+                self._close_span()
+            self._stack.pop()
+
+    def _close_span(self) -> None:
+        """Ends the range of ops that ran in the present state."""
+        start, self._since = self._since, len(self._ops)
+        for spans, applies in zip(
+            (self._in_eval, self._in_model), self._stack[-1][1:], strict=True
+        ):
+            if applies and spans and spans[-1][1] == start:
+                spans[-1] = (spans[-1][0], self._since)
+            elif applies and start < self._since:
+                spans.append((start, self._since))
+
+    def finish(self, inventory: Inventory, ops: Sequence[OpRecord], steps: OptimizerSteps) -> Usage:
+        self.leave_root()
+        owned = {id(param) for model in self._models.values() for param in model.parameters()}
+        # FSDP and `functional_call` put other tensors in the place of a module's own for a while.
+        listed = {
+            index
+            for module, record in zip(inventory.objects, inventory.modules, strict=True)
+            if id(module) in self._known
+            for index in record.params
+        }
+        strays = {
+            index
+            for index, param in enumerate(inventory.params)
+            if param.kind == "parameter" and param.requires_grad
+            if index not in listed and id(inventory.tensors[index]) not in owned
+        }
+        spans = self._in_model if strays else ()
+        used = {arg.param for start, stop in spans for op in ops[start:stop] for arg in op.args}
+        self._models.clear()
+        return Usage(tuple(sorted(strays & used)), tuple(self._in_eval), *steps.finish())
