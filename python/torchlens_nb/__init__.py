@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 from torchlens_nb.records.version import __version__
 
 if TYPE_CHECKING:
-    from torchlens_nb import export, options
+    from torchlens_nb import export, options, testing
+    from torchlens_nb.analysis.findings.silencing import silence
     from torchlens_nb.api.capture import record, trace
+    from torchlens_nb.api.check import check
     from torchlens_nb.api.compare import compare
     from torchlens_nb.api.explain import explain
     from torchlens_nb.api.explore import explore
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from torchlens_nb.bridge.torchlens import from_torchlens
     from torchlens_nb.capture.interventions import replace_with, scale, when, zero_ablate
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
+    from torchlens_nb.handles.finding import Finding, Findings
     from torchlens_nb.handles.findings import Health, Summary, Verification
     from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
@@ -38,7 +41,9 @@ if TYPE_CHECKING:
     from torchlens_nb.records.selectors import Selector, func, in_module, label, module, where
 
 _HOMES = {
+    "analysis.findings.silencing": "silence",
     "api.capture": "record trace",
+    "api.check": "check",
     "api.compare": "compare",
     "api.explain": "explain",
     "api.explore": "explore",
@@ -47,6 +52,7 @@ _HOMES = {
     "bridge.torchlens": "from_torchlens",
     "capture.interventions": "replace_with scale when zero_ablate",
     "extension": "load_ipython_extension unload_ipython_extension",
+    "handles.finding": "Finding Findings",
     "handles.findings": "Health Summary Verification",
     "handles.module": "Module",
     "handles.op": "Layer Op",
@@ -60,6 +66,8 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 
 __all__ = [
     "FileFormatError",
+    "Finding",
+    "Findings",
     "Health",
     "KeyLookupError",
     "Layer",
@@ -77,6 +85,7 @@ __all__ = [
     "ValueUnavailableError",
     "Verification",
     "__version__",
+    "check",
     "compare",
     "explain",
     "explore",
@@ -93,6 +102,8 @@ __all__ = [
     "record",
     "replace_with",
     "scale",
+    "silence",
+    "testing",
     "trace",
     "unload_ipython_extension",
     "when",
@@ -102,7 +113,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("bridge", "export", "options"):
+    if name in ("bridge", "export", "options", "testing"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,10 +3,11 @@
 import argparse
 import dataclasses
 import io
+import json
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import get_args
 
@@ -15,7 +16,10 @@ from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOpti
 from torchlens_nb.records.errors import NotScalarError, TorchLensError, UsageError
 from torchlens_nb.records.version import __version__
 
-EXIT_STATUS = "exit status: 0 written; 1 written, but the model failed; 2 nothing could be written"
+EXIT_STATUS = (
+    "exit status: 0 written; 1 written, but the model failed or --check did; "
+    "2 nothing could be written"
+)
 TARGET = (
     "a saved trace, or package.module:build or file.py:build, "
     "where build() returns (model, args) or (model, args, kwargs)"
@@ -29,8 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments.steps = Steps()
     try:
-        with closing(arguments.steps):
+        # With --json, whatever else would be printed, by the model too, goes to stderr.
+        as_json = getattr(arguments, "json", False)
+        with closing(arguments.steps), redirect_stdout(sys.stderr if as_json else sys.stdout):
             status: int = arguments.run(arguments)
+        if as_json:
+            print(json.dumps(arguments.facts, indent=2))
     except NotScalarError as error:
         _say(
             "torchlens-nb: error: --backward needs a scalar output or one with .loss, and got "
@@ -120,6 +128,16 @@ def _parser() -> argparse.ArgumentParser:
     viewer = commands.add_parser("viewer", help=about, description=about)
     viewer.set_defaults(run=_viewer)
 
+    report.add_argument(
+        "--silence", action="append", default=[], metavar="CODE", help="leave out these findings"
+    )
+    for command, fails_on in (
+        (report, "on a fault or a finding, or when values could not be checked"),
+        (compare, "unless the runs are known to be equal"),
+    ):
+        command.add_argument("--check", action="store_true", help=f"exit with status 1 {fails_on}")
+        command.add_argument("--json", action="store_true", help="print the result as JSON alone")
+
     for command, name in ((report, "report"), (compare, "comparison"), (viewer, "viewer")):
         command.add_argument(
             "-o", "--output", default=f"{name}.html", metavar="PATH", help="default: %(default)s"
@@ -144,12 +162,22 @@ def _stretch(text: str) -> tuple[int, slice | int]:
 
 
 def _report(arguments: argparse.Namespace) -> int:
+    if not arguments.silence:
+        return _write_report(arguments)
+    from torchlens_nb.analysis.findings.silencing import silence
+
+    with silence(*arguments.silence):
+        return _write_report(arguments)
+
+
+def _write_report(arguments: argparse.Namespace) -> int:
     names = [field.name for field in dataclasses.fields(HtmlReportOptions)]
     options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
     _check_outputs([arguments.output, arguments.save_trace], arguments.targets)
 
-    from torchlens_nb.analysis.health import verdict_of
+    from torchlens_nb.analysis.findings.survey import with_findings
     from torchlens_nb.api.targets import expand_ranks, open_target
+    from torchlens_nb.export.facts import facts_of, passes, verdict_text
     from torchlens_nb.export.privacy import for_sharing
     from torchlens_nb.export.report.ranks import order_ranks
     from torchlens_nb.export.report.write import write_report
@@ -164,13 +192,14 @@ def _report(arguments: argparse.Namespace) -> int:
     ranks = order_ranks(recordings) if several else None
     first = ranks.recordings[0] if ranks else recordings[0]
     # A job's log gets passed around too.
-    public = for_sharing(first, options.share_safe)
+    public = for_sharing(with_findings(first), options.share_safe)
     steps.close()
     if ranks and options.share_safe:
         ranks = ranks.without_values()
-    print(ranks or verdict_of(public))
-    if failure := public.document.failure:
-        print(f"{failure.type}: {failure.message}")
+    print(verdict_text(public, str(ranks or ""), gaps=arguments.check))
+    if arguments.json:
+        shared = (for_sharing(with_findings(it), options.share_safe) for it in recordings)
+        arguments.facts = facts_of(public) | ({"ranks": [*map(facts_of, shared)]} if ranks else {})
     for recording in recordings if "{rank}" in arguments.output else [first]:
         steps("Writing the report")
         path = write_report(
@@ -180,6 +209,8 @@ def _report(arguments: argparse.Namespace) -> int:
         print(f"Wrote {path}")
     if arguments.save_trace:
         print(f"Wrote {save(first, arguments.save_trace)}")
+    if arguments.check:
+        return int(not all(map(passes, recordings)))
     return int(any(recording.document.failure for recording in recordings))
 
 
@@ -212,7 +243,8 @@ def _compare(arguments: argparse.Namespace) -> int:
     path = write_diff(found, arguments.output)
     steps.close()
     print(f"Wrote {path}")
-    return 0
+    arguments.facts = found.to_dict() if arguments.json else None
+    return int(arguments.check and found.status != "equal")
 
 
 def _viewer(arguments: argparse.Namespace) -> int:

@@ -79,7 +79,7 @@ def test_the_sample_of_keys_has_each_function_and_the_outer_modules():
     log = tl.trace(nn.Sequential(body, nn.Tanh()), torch.ones(2))
     assert {"input_1", "tanh_1_41", "output_1", "0", "1"} <= set(keys_in(log.card()))
     assert "Lookup keys · shown 32 of 85" in unfolded(log.card())
-    assert max(map(len, str(log).partition("output_1")[2].splitlines())) <= 100
+    assert max(map(len, log.card().text.partition("output_1")[2].splitlines())) <= 100
 
 
 def test_masks_gradients_and_later_changes_are_on_the_card():

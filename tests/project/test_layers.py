@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python/torchlens_nb"
 LAYERS = [
     *("records", "options", "arrays", "capture", "analysis", "graph", "cards", "explorer"),
-    *("export", "handles", "bridge", "api", "extension", "cli", "__init__", "__main__"),
+    *("export", "handles", "bridge", "api", "testing", "extension", "cli", "__init__", "__main__"),
 ]
 # `tl.options` and `tl.export` only gather public names from the layers that define them.
 NAMESPACES = (PACKAGE / "options.py", PACKAGE / "export/__init__.py")

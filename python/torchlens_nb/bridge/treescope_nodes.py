@@ -8,6 +8,7 @@ from typing import Any
 
 from treescope import rendering_parts as parts
 
+from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.proof import notices_of, proof_facts
@@ -48,7 +49,8 @@ def _trace(trace: Trace, path: str | None) -> Any:
     verdict = verdict_of(trace.recording)
     fields = {"ops": len(trace), "num_params": trace.num_params, "flops": trace.flops}
     proof = " · ".join(fact.text for fact in proof_facts(trace.recording))
-    rows = [_line(text) for text in (*verdict.details[:MAX_LINES], f"PROOF {proof}")]
+    lines = [*verdict.details, *map(str, survey_of(trace.recording, for_card=True).findings)]
+    rows = [_line(text) for text in (*lines[:MAX_LINES], f"PROOF {proof}")]
     rows.append(_line(", ".join(f"{name}={value:_}" for name, value in fields.items())))
     notices = notices_of(trace.recording)
     rows += [_line(f"NOTICE {notice}") for notice in notices[:MAX_LINES]]
@@ -56,7 +58,7 @@ def _trace(trace: Trace, path: str | None) -> Any:
         rows.append(_line(f"notices shown {MAX_LINES} of {len(notices)}"))
     keys = [_key(label, path) for label in _key_labels(trace)]
     rows.append(_folded(f"keys, shown {len(keys)} of {len(trace):,}", keys))
-    return _folded(f"Trace({clip(trace.name, 40)}) {verdict.headline}", rows, path)
+    return _folded(f"Trace({clip(trace.name, 40)}) {headline_of(trace.recording)}", rows, path)
 
 
 def _key_labels(trace: Trace) -> list[str]:

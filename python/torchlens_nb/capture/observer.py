@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any, NoReturn, Self
 
@@ -112,7 +112,8 @@ class Observer:
     ) -> None:
         self.paused = True
         self._listeners = listeners
-        self._settings = [process.eager_compiler] if eager else []
+        self._settings: list[AbstractContextManager[None]] = []
+        self._settings += [process.eager_compiler] if eager else []
         self._settings += [process.no_full_collections] if many_objects else []
         self._on_error = on_error
         self._installed = ExitStack()
@@ -150,6 +151,10 @@ class Observer:
             yield
         finally:
             self.paused = was_paused
+
+    def also_install(self, setting: AbstractContextManager[None]) -> None:
+        """Enter this too when observing starts, and leave it when observing stops."""
+        self._settings.append(setting)
 
     def _install(self, undo: ExitStack) -> None:
         _running.add(self)

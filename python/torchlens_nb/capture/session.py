@@ -30,7 +30,9 @@ from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import NOWHERE
 from torchlens_nb.capture.state import SavedState
+from torchlens_nb.capture.steps import OptimizerSteps
 from torchlens_nb.capture.tracked_inputs import InputTracking
+from torchlens_nb.capture.usage import ModuleUsage
 from torchlens_nb.capture.values.keeping import SavePolicy, ValueKeeper
 from torchlens_nb.capture.wrappers import WrapperWork, is_distributed
 from torchlens_nb.records import schema, selectors
@@ -102,9 +104,13 @@ class Session:
         if self._gradients:
             self.add_listener(self._gradients)
         self.add_listener(self._calls)
+        self._usage = ModuleUsage(models, recorder.ops, runs_root=not open_ended)
+        self.add_listener(self._usage)
         self._observer = Observer(
             self._listeners, eager=True, many_objects=True, on_error=self._note_own_error
         )
+        self._steps = OptimizerSteps(inventory, recorder.ops, self._observer.pause)
+        self._observer.also_install(self._steps.installed())
 
         # Until `finish`, hooks are on the model's weights even when the observer has stopped.
         self._unfinished = SimpleNamespace(paused=False)
@@ -170,6 +176,7 @@ class Session:
             self.output = func(*args, **kwargs)
             with self._observer.pause():
                 self._add_outputs()
+                self._usage.leave_root()
             loss = None if loss_of is None else loss_of(self.output)
         finally:
             self._stop()
@@ -242,7 +249,7 @@ class Session:
         flow = recorder.flow
         for part in (flow, recorder, self._kernels, self._failures, self._modules, self._check):
             vars(part).clear()
-        del self._observer, self._weights
+        del self._observer, self._weights, self._steps
         self._held.clear()
         return recording, error
 
@@ -326,6 +333,7 @@ class Session:
             backward,
             recorder.open_ended,
             quoting_ops=self._calls.reads.quoting(ops),
+            usage=self._usage.finish(inventory, ops, self._steps),
         )
 
 

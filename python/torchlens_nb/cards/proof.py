@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from torchlens_nb.analysis.findings.survey import survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.verify import last_proof
 from torchlens_nb.cards.blocks import Tone, clip
@@ -21,7 +22,8 @@ class Fact(NamedTuple):
 
 
 def verdict_tone(recording: Recording) -> Tone:
-    return STATUS_TONES.get(verdict_of(recording).status, "bad")
+    tone = STATUS_TONES.get(verdict_of(recording).status, "bad")
+    return "warn" if tone == "good" and survey_of(recording, for_card=True).findings else tone
 
 
 def proof_facts(recording: Recording) -> list[Fact]:

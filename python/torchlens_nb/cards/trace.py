@@ -6,12 +6,14 @@ Every list has a limit and says when it was reached, so the size does not follow
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.analysis.verify import Proof
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.costs import with_costs
 from torchlens_nb.cards.expressions import Keys, fitting
+from torchlens_nb.cards.findings import finding_blocks, survey_rows
 from torchlens_nb.cards.numbers import counted, flop_count, shown
 from torchlens_nb.cards.proof import (
     conditions_of,
@@ -30,7 +32,7 @@ LINES_SHOWN = 8
 MESSAGE_LENGTH = 600
 
 
-def trace_sheet(keys: Keys) -> Sheet:
+def trace_sheet(keys: Keys, *, lookup: bool = True) -> Sheet:
     recording = keys.recording
     table = summary_of(recording)
     verdict = with_costs(keys, _verdict(keys))
@@ -42,7 +44,7 @@ def trace_sheet(keys: Keys) -> Sheet:
         title = _title("Modules", cut if len(rows) < len(table.rows) else "")
         # After a fault the reader's next step is the fault, not the architecture.
         blocks.append(Fold(title, [rows_table(rows), *notes], open=verdict.tone != "bad"))
-    return Sheet(verdict.heading, [*blocks, _lookup(keys)], verdict.tone)
+    return Sheet(verdict.heading, [*blocks, _lookup(keys)] if lookup else blocks, verdict.tone)
 
 
 def health_sheet(keys: Keys) -> Sheet:
@@ -89,6 +91,8 @@ def _verdict(keys: Keys) -> Sheet:
     ]
     rows.append(("RUN", joined(run)))
     rows.append(("PROOF", joined(Span(fact.text, fact.tone) for fact in proof_facts(recording))))
+    survey = survey_of(recording, for_card=True)
+    rows += survey_rows(survey)
     rows += _bounded("NOTICE", notices_of(recording), "warn", ".notices")
     if changed := [op.index for op in document.ops if op.intervention]:
         how = ", ".join(dict.fromkeys(document.ops[index].intervention for index in changed))
@@ -96,7 +100,10 @@ def _verdict(keys: Keys) -> Sheet:
     if verdict.quiet:
         quiet = Span(f"{quiet_summary(recording)}, from ", "muted")
         rows.append(("NO ALARM", [quiet, keys.op(min(verdict.quiet))]))
-    return Sheet(verdict.headline, [*blocks, Rows(rows)], verdict_tone(recording))
+    found = finding_blocks(survey.findings, keys)
+    # A fault comes before any finding, and a finding before the facts of the run.
+    blocks += [Rows(rows), *found] if verdict.ok is False else [*found, Rows(rows)]
+    return Sheet(headline_of(recording), blocks, verdict_tone(recording))
 
 
 def verification_sheet(keys: Keys, proof: Proof) -> Sheet:

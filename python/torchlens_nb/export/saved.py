@@ -15,6 +15,7 @@ import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
+from torchlens_nb.analysis.findings.survey import remember, with_findings, without_rules
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
@@ -23,10 +24,17 @@ from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.errors import FileFormatError, warn
 from torchlens_nb.records.file_ranges import read_range
+from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document
-from torchlens_nb.records.validate import check_document, check_notes, check_refs, require
+from torchlens_nb.records.validate import (
+    check_document,
+    check_findings,
+    check_notes,
+    check_refs,
+    require,
+)
 from torchlens_nb.records.values import Missing, Slot, ValueKind
 
 FORMAT = "torchlens_nb.trace"
@@ -53,6 +61,8 @@ class Index(Struct):
     entries: list[Entry]
     tables: dict[Table, dict[int, int]]
     has_values: bool
+    # What each rule found, so that the card of a loaded trace reads no value.
+    findings: dict[str, RuleResult] = {}
 
 
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
@@ -83,9 +93,10 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
         packer = Packer(file)
         entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]
         size = file.tell() - HEADER_BYTES
-        public = for_sharing(recording)
+        public = for_sharing(with_findings(recording))
+        document, found = without_rules(public.document)
         index = msgspec.json.encode(
-            Index(public.document, public.notes, entries, refs, recording.has_values)
+            Index(document, public.notes, entries, refs, recording.has_values, found)
         )
         file.write(index)
         file.seek(0)
@@ -113,6 +124,7 @@ def read_saved(path: Path) -> Recording:
         for entry in index.entries
     ]
     recording = Recording(index.document, has_values=index.has_values, notes=index.notes)
+    remember(recording, index.findings)
     for name, refs in index.tables.items():
         table = {position: slots[place] for position, place in refs.items()}
         if name == "initial_param":
@@ -211,6 +223,7 @@ def _open(path: Path) -> tuple[Index, _Values]:
 def _check(index: Index, size: int) -> None:
     document = index.document
     check_document(document)
+    check_findings(index.findings, document)
     check_notes(index.notes, document)
     for entry in index.entries:
         if entry.value:

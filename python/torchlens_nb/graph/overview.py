@@ -1,7 +1,9 @@
 """Chooses the first picture: the way down to the fault, or else the backbone of the model."""
 
+from torchlens_nb.analysis.findings.survey import headline_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.edges import fault_of
+from torchlens_nb.graph.marks import marked_findings
 from torchlens_nb.graph.places import op_place
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, MemoryColumn, Node, Overview, Place, Scope
 from torchlens_nb.graph.scopes import root_node, scope_of
@@ -29,7 +31,7 @@ def overview_of(
     return Overview(
         document.name,
         verdict.status,
-        verdict.headline,
+        headline_of(recording),
         len(document.ops),
         document.backward is not None,
         root_node(recording, totals),
@@ -37,6 +39,7 @@ def overview_of(
         selected,
         _memory_columns(recording),
         lacks_totals=not totals,
+        findings=marked_findings(recording),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.metrics import Totals
 from torchlens_nb.records.schema import (
     CallRecord,
@@ -113,6 +114,7 @@ class Overview(Struct, omit_defaults=True):
     memory: list[MemoryColumn] = []
     # Its nodes come without parameters and metrics, which the browser then asks for.
     lacks_totals: bool = False
+    findings: list[FindingRecord] = []
 
 
 class Details(Struct, omit_defaults=True):

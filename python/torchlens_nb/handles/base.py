@@ -4,6 +4,7 @@ A handle points at its trace and the trace never points back, so there are no re
 and dropping the last of them frees the tensors at once.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 root_resolver: Callable[[object], str | None] | None = None
 # Gives the explorer's keywords from `%config TorchLens`, likewise.
 explorer_settings: Callable[[], dict[str, Any]] = dict
+
+
+def is_interactive() -> bool:
+    """Whether a notebook or the extension is running, where keys are of use."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return root_resolver is not None or hasattr(shell, "kernel")
 
 
 def root_name(trace: object) -> str | None:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from torchlens_nb.analysis import keys
+from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.frames import op_frame
-from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.verify import verify
-from torchlens_nb.cards.blocks import Sheet
+from torchlens_nb.cards.blocks import Sheet, render
 from torchlens_nb.cards.trace import trace_sheet
-from torchlens_nb.handles.base import Shown, keys_of
+from torchlens_nb.handles.base import Shown, is_interactive, keys_of
+from torchlens_nb.handles.finding import Findings
 from torchlens_nb.handles.findings import Health, Summary, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.notes import assign_notes, carry_onto, notes_of
@@ -181,6 +182,18 @@ class Trace(Shown):
     def health(self) -> Health:
         return Health(self)
 
+    @property
+    def findings(self) -> Findings:
+        """What looks wrong although it may be finite. The rules run when this is first read."""
+        survey = survey_of(self.recording)
+        return Findings([*survey.findings, *survey.silenced], self, survey.not_checked)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict, the findings and the facts of the run, in types that JSON can hold."""
+        from torchlens_nb.export.facts import facts_of
+
+        return facts_of(self.recording)
+
     def summary(self) -> Summary:
         """Shapes, parameters, FLOPs and output bytes by module."""
         if self._summary is None:
@@ -247,10 +260,15 @@ class Trace(Shown):
             raise KeyLookupError(f"{label!r} names {found!r}, not one op; use log[{label!r}]")
         return found
 
+    def __str__(self) -> str:
+        if is_interactive():
+            return super().__str__()
+        return render(lambda: trace_sheet(keys_of(self), lookup=False)).text
+
     def __repr__(self) -> str:
         if self._recording is None:
             return "<Trace, still being recorded>"
-        return f"<Trace of {self.name}, {len(self):,} ops. {verdict_of(self._recording).headline}>"
+        return f"<Trace of {self.name}, {len(self):,} ops. {headline_of(self._recording)}>"
 
 
 def _layer_labels(recording: Recording) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from torchlens_nb.records.findings import RuleResult, Usage
+
 # Generates TypeScript types.
 
 SCHEMA_ID = "torchlens_nb/1"
@@ -342,6 +344,9 @@ class Document(Struct, omit_defaults=True):
     backward: Backward | None = None
     # A `record` block has no return value, so any value it leaves unused may be a result.
     open_ended: bool = False
+    usage: Usage | None = None
+    # By code, the results of `tl.check`, and in a report those of every rule.
+    surveyed: dict[str, RuleResult] = {}
     profile: Profile | None = None
     # The ops whose literal arguments may hold a number that Python read out of a tensor. None
     # when the capture did not look for them.

@@ -6,6 +6,7 @@ Types and ranges are checked while decoding; these are the rules between records
 from collections.abc import Hashable, Iterable
 
 from torchlens_nb.records.errors import FileFormatError
+from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import SCHEMA_ID, Document, OpRecord
@@ -80,6 +81,16 @@ def check_document(document: Document, max_levels: int | None = None) -> None:
     if memory := document.profile and document.profile.memory:
         parts = [part.op for part in (memory.peak, *memory.held, *memory.levels) if part]
         check_refs("the profile", "op", parts, len(ops))
+    check_findings(document.surveyed, document)
+    if usage := document.usage:
+        params = [*usage.unregistered, *usage.updates]
+        check_refs("the usage", "parameter", params, len(document.params))
+
+
+def check_findings(results: dict[str, RuleResult], document: Document) -> None:
+    for code, result in results.items():
+        for finding in result.findings:
+            check_refs(f"the finding {code}", "op", [finding.op, *finding.also], len(document.ops))
 
 
 def _check_op(document: Document, op: OpRecord) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchlens_nb.analysis.findings.survey import headline_of
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.export.privacy import for_sharing
@@ -41,7 +42,7 @@ class Ranks:
         return Ranks(tuple(for_sharing(it, True) for it in self.recordings), self.headline)
 
     def __str__(self) -> str:
-        lines = (f"  rank {rank_of(r)}: {verdict_of(r).headline}" for r in self.recordings)
+        lines = (f"  rank {rank_of(r)}: {headline_of(r)}" for r in self.recordings)
         return "\n".join((self.headline, *lines))
 
 

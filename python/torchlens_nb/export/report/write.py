@@ -17,6 +17,7 @@ import torch
 from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
+from torchlens_nb.analysis.findings.survey import headline_of, survey_of, with_findings
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
@@ -58,7 +59,7 @@ def write_report(
     target = output_path(path, recording.document.conditions.rank)
     removed = begin_save(recording, target)
     # Everything below is made from `public`, except facts that come from what happened later.
-    public = for_sharing(recording, options.share_safe)
+    public = for_sharing(with_findings(recording), options.share_safe)
     if options.deterministic:
         public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
@@ -102,6 +103,8 @@ def write_report(
         recording=public,
         document=document,
         verdict=verdict,
+        headline=headline_of(public),
+        survey=survey_of(public),
         facts=facts,
         notices=notices,
         ranks=ranks,
@@ -119,7 +122,7 @@ def write_report(
         manifest_text=msgspec.json.format(msgspec.json.encode(manifest)).decode(),
     )
     body += json_script("tl-manifest", manifest) + json_script("tl-notes", public.notes)
-    title = f"{document.name}: {verdict.headline}"
+    title = f"{document.name}: {headline_of(public)}"
     app = "report" if explorer else ""
     page = render_page(title, body, css=template("report.css"), app=app, data=_compact(explorer))
     return write_text(target, page, removed=removed)
@@ -127,7 +130,7 @@ def write_report(
 
 def write_svg(recording: Recording, path: PathLike, graph: str, options: HtmlReportOptions) -> Path:
     _check_choice("graph", graph, ("collapsed", "flat"))
-    public = for_sharing(recording, options.share_safe)
+    public = for_sharing(with_findings(recording), options.share_safe)
     picture = draw_graph(public, graph == "flat", options.depth, options.max_graph_nodes)
     return write_text(path, f"{picture.svg}\n", public.document.conditions.rank)
 
@@ -153,7 +156,8 @@ def _honesty(
     verdict, gradients = verdict_of(recording), gradient_verdict(recording)
     return {
         "status": verdict.status,
-        "verdict": verdict.headline,
+        "verdict": headline_of(recording),
+        "findings": [finding.code for finding in survey_of(recording).findings],
         "gradients": gradients and gradients.headline,
         **{re.sub(r"\W", "_", fact.name): fact.text for fact in facts},
         "rank": recording.document.conditions.rank,
@@ -209,5 +213,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"numbers": numbers, "proof": proof, "summary": summary}
-    environment.globals |= {"clip": clip, "verdict_of": verdict_of}
+    environment.globals |= {"clip": clip, "headline_of": headline_of}
     return environment.from_string(template("report.html"))

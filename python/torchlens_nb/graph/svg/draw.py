@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from msgspec import Struct
 
-from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.findings.survey import headline_of
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.graph.schema import Node
 from torchlens_nb.graph.svg.layout import Layout, Rect, caption_of, lay_out, schematic, text_width
@@ -72,7 +72,7 @@ def draw_graph(
             )
         facts.edges = len(layout.routes)
         facts.omitted_edges = plan.omitted_edges + len(plan.edges) - facts.edges
-    heading = [f"{recording.document.name} · {verdict_of(recording).headline}", facts.description]
+    heading = [f"{recording.document.name} · {headline_of(recording)}", facts.description]
     root = _drawing(recording, plan, layout, heading if linked is None else [], linked or ())
     svg = _NOT_IN_XML.sub("\ufffd", tostring(root, "unicode"))
     placed = zip(plan.leaves, layout.leaves, strict=True)
