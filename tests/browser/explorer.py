@@ -30,8 +30,16 @@ class View:
 
     def search(self, query):
         box = self.root.get_by_label("Search")
-        box.fill(query)
-        box.press("Enter")
+        box.focus()
+        # In one step, or on a slow machine the pause after typing would already find the first.
+        box.evaluate(
+            """(box, query) => {
+                box.value = query;
+                box.dispatchEvent(new Event("input"));
+                box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter" }));
+            }""",
+            query,
+        )
         return box
 
     def is_on_screen(self, node):

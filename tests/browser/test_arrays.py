@@ -104,7 +104,7 @@ def test_one_nan_shows_when_pooled_and_the_buttons_go_to_it(notebook):
     viewer.press("non-finite")
     expect(viewer.root.locator(".array-reading")).to_have_text("[2000, 500] nan")
     expect(viewer.root).not_to_contain_text("Pooled")
-    cut = viewer.expression().removeprefix("tensor").removeprefix("large")
+    cut = viewer.expression().removeprefix("large")
     assert notebook.evaluate(f"[int(large{cut}.isnan().sum()), large{cut}.numel() < 400]") == [1, 1]
     viewer.press("max")
     expect(viewer.root.locator(".array-reading")).to_have_text("[100, 2900] 70.0")

@@ -110,7 +110,7 @@ def test_a_saturated_float8_is_a_value_and_a_white_image_is_white(notebook):
 
 
 def test_patches_the_tab_and_the_head_each_stay_where_they_belong(show):
-    view = show("tl.explore(fused, tokens=['a', '\\ud83d'])")
+    view = show("tl.explore(fused, tokens=['a', 'b'])")
     expect(view.inspector).to_contain_text("tokens are not shown: no axis has 2 positions")
     view.root.get_by_label("Index on axis 1").fill("2")
     view.press("Attention")
@@ -129,6 +129,12 @@ def test_patches_the_tab_and_the_head_each_stay_where_they_belong(show):
     expect(view.inspector).to_contain_text("4 × 4 patches")
     view.press("Value")
     expect(expression).to_have_text(re.compile(r"\.out\[0, 2, :, :\]"))
+
+
+def test_half_a_surrogate_pair_is_a_label_like_any_other(notebook):
+    viewer = Viewer(notebook, "torch.eye(2), tokens=['a', chr(0xD83D)]")
+    viewer.hover(40, 110)
+    expect(viewer.root.locator(".array-reading")).to_contain_text("? → a")
 
 
 def test_the_slice_with_the_nan_opens_and_the_whole_count_stays(notebook, run, show):
@@ -261,6 +267,17 @@ def test_running_a_cell_again_closes_the_widget_that_it_replaces(notebook, run, 
     assert notebook.evaluate("len(_instances)") == count
     view.node("head").click()
     expect(view.root.locator("canvas")).to_be_visible()
+
+
+def test_deleting_a_cell_closes_its_widget(notebook, run):
+    run("None")
+    count = notebook.evaluate("len(_instances)")
+    notebook.command("notebook:insert-cell-below")
+    run("tl.explore(q)", OTHER + 1)
+    assert notebook.evaluate("len(_instances)") > count
+    notebook.command("notebook:delete-cell")
+    run("None")
+    assert notebook.evaluate("len(_instances)") == count
 
 
 def test_at_phone_width_nothing_overflows_or_is_covered(notebook, run, show):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import torchlens_nb as tl
 from tests.arrays.zoo import ZOO, as_numbers
+from torchlens_nb.arrays.stats import Counts
 from torchlens_nb.explorer.array_requests import ArrayRequests
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.values import Slot
@@ -171,6 +172,62 @@ def test_a_parameter_that_has_changed_is_marked_and_shown_as_it_is_now():
     torch.nn.init.constant_(model.weight, 7)
     assert "changed since" in viewer.ask("info").notes[0]
     assert viewer.ask("cell", index=[0, 0]) == "7.0"
+
+
+def test_a_weight_that_the_run_stepped_is_also_offered_as_it_was():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with tl.record(model) as log:
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+    viewer = Viewer(log, kind="param")
+    assert "value now" in viewer.ask("info").notes[0]
+    cells = [viewer.ask("cell", index=[0, 0], aspect=aspect) for aspect in ("initial", "value")]
+    assert cells == ["3.0", "2.0"]
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_any_tensor_can_be_watched_for_writes(name):
+    viewer = viewing(ZOO[name][0])
+    viewer.recording.values["op"][0].live = True
+    assert viewer.ask("info").nonfinite == Counts()
+    assert not viewer.requests.writes.happened()
+
+
+def test_a_nan_is_opened_on_even_behind_a_mask_and_a_mask_alone_is_not():
+    def spoil(x):
+        scores = x.masked_fill(x == 1, -math.inf)
+        return scores.exp(), scores * x.sub(3).sign() + (x - 3).log().where(x == 2, 0)
+
+    log = tl.trace(spoil, torch.tensor([[1.0, 5], [2, 5]]))
+    masked, spoiled = (
+        Viewer(log, log[key].index).ask("info") for key in ("masked_fill_1", "add_1")
+    )
+    assert (masked.start, masked.nonfinite) == (None, Counts(neginf=1))
+    assert (spoiled.start, spoiled.nonfinite) == ((1, 0), Counts(nan=1, posinf=1))
+
+
+def test_a_huge_tensor_is_counted_only_on_request():
+    viewer = viewing(torch.tensor(math.nan).expand(1 << 15, 1 << 15))
+    viewer.recording.values["op"][0].live = True
+    assert viewer.ask("info").nonfinite is None
+    assert viewer.ask("info", count_anyway=True).nonfinite == Counts(nan=1 << 30)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "labels"),
+    [
+        (["\ud83d", "é"], ["?", "é"]),
+        (np.array(["\udc80", "b"]), ["?", "b"]),
+        (torch.tensor([[7, 8]]), ["7", "8"]),
+        ([["a", "b"]], ["a", "b"]),
+        (torch.tensor([7]), ["7"]),
+    ],
+)
+def test_tokens_are_taken_as_tokenizers_give_them(tokens, labels):
+    info = viewing(torch.ones(len(labels)), tokens=tokens).ask("info")
+    assert msgspec.json.decode(msgspec.json.encode(info.tokens)) == labels
 
 
 def test_the_handler_keeps_no_value_alive():

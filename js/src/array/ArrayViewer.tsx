@@ -22,9 +22,18 @@ export const arrayCss: string = css;
 const NAMES: Record<Aspect, string> = {
   value: "Value",
   phase: "Phase",
+  initial: "Before the run",
   gradient: "Gradient",
   gradient_phase: "Gradient phase",
   attention: "Attention",
+};
+
+/** What takes the place of `.out` or `.value` in the expression. */
+const MEMBERS: Partial<Record<Aspect, string>> = {
+  initial: ".initial_value",
+  gradient: ".grad",
+  gradient_phase: ".grad",
+  attention: ".attention_pattern()",
 };
 
 interface Props extends ShownValue {
@@ -217,9 +226,8 @@ function Moves({ model }: { model: Model }) {
 function Slice({ model, expression }: { model: Model; expression: string }) {
   const { aspect, accessor } = model.info;
   const geometry = model.geometry.value;
-  const member = aspect === "attention" ? ".attention_pattern()" : ".grad";
-  const plain = aspect === "value" || aspect === "phase";
-  const tensor = plain ? expression : expression.replace(/\.(out|value)$/, member);
+  const member = MEMBERS[aspect];
+  const tensor = member ? expression.replace(/\.(out|value)$/, member) : expression;
   const cut = geometry ? subscript(geometry.slicing, geometry.onScreen()) : "";
   return (
     <div class="array-slice">

@@ -34,7 +34,7 @@ from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord, Shape
 from torchlens_nb.records.torch_private import version_of
-from torchlens_nb.records.values import ValueKind
+from torchlens_nb.records.values import Slot, ValueKind
 
 TILE_CELLS = 128 * 128
 # Two float64 for each cell, and room for the message around them.
@@ -89,11 +89,13 @@ class ArrayRequests:
         info = ArrayInfo(request.aspect if request.aspect in aspects else "value", aspects)
         # The value may have been given other memory, which no count of writes shows.
         recording.memo(_last_opened).clear()
-        key = _slot_key(target, info.aspect)
-        info.live = recording.slot(*key).live
-        if info.live and self.writes.watch(recording, *key):
+        slot = _slot(recording, target, info.aspect)
+        info.live = slot.live
+        if slot.live and self.writes.watch(recording, *_slot_key(target, info.aspect)):
             since = "it was opened" if target.kind == "op" else "the capture"
             info.notes.append(f"changed since {since}: this is its value now")
+        elif info.aspect == "value" and "initial" in aspects:
+            info.notes.append("this is its value now, which the run may have changed")
         try:
             cells = _cells(recording, target, info.aspect)
         except ValueUnavailableError as error:
@@ -110,7 +112,12 @@ class ArrayRequests:
         # A record describes neither a tensor that can still change nor one that is computed.
         described = not info.live and isinstance(cells, Strided)
         recorded = _recorded_counts(record, info.aspect) if described else None
-        info.nonfinite = recorded or _count(cells, request)
+        try:
+            info.nonfinite = recorded or _count(cells, request)
+        except ValueUnavailableError as error:
+            # A pattern that is worked out is checked as it is read.
+            info.missing = str(error)
+            return info
         if (axis := request.patches) is not None and _suits(request.patches_origin, cells, axis):
             info.patches, cells = axis, Patches(cells, axis)
             info.names[axis : axis + 1] = ["patch row", "patch column"]
@@ -189,6 +196,8 @@ def _aspects(recording: Recording, target: Target) -> list[Aspect]:
         aspects = [aspect for aspect in aspects if not aspect.endswith("phase")]
     if isinstance(record, OpRecord) and record.func == FUSED and record.kind == "op":
         aspects.append("attention")
+    if target.kind == "param" and (copy := recording.initial_params.get(target.index)):
+        aspects += [] if copy.missing else ["initial"]
     return aspects
 
 
@@ -235,6 +244,12 @@ def _start(cells: Cells, counts: Counts | None, record: object) -> Shape | None:
     return _find(cells, whole(cells.shape), magnitude, kinds[0]) if kinds else None
 
 
+def _slot(recording: Recording, target: Target, aspect: Aspect) -> Slot:
+    if aspect == "initial":
+        return recording.slot_as_read(target.index)
+    return recording.slot(*_slot_key(target, aspect))
+
+
 def _slot_key(target: Target, aspect: Aspect) -> tuple[ValueKind, int]:
     if aspect.startswith("gradient"):
         return "op_grad" if target.kind == "op" else "param_grad", target.index
@@ -249,7 +264,7 @@ def _last_opened(recording: Recording) -> dict[object, Cells]:
 def _cells(recording: Recording, target: Target, aspect: Aspect) -> Cells:
     if aspect == "attention":
         return Attention(recording, target.index)
-    slot, opened = recording.slot(*_slot_key(target, aspect)), recording.memo(_last_opened)
+    slot, opened = _slot(recording, target, aspect), recording.memo(_last_opened)
     key = (slot, id(slot.tensor), None if slot.tensor is None else version_of(slot.tensor))
     if slot.missing or (cells := opened.get(key)) is None:
         record = _record(recording, target)

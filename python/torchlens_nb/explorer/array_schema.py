@@ -15,7 +15,8 @@ from torchlens_nb.arrays.stats import Counts, Histogram, Stats
 _Index = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _Spans = list[tuple[_Index, _Index, _Index]]
 
-Aspect = Literal["value", "phase", "gradient", "gradient_phase", "attention"]
+# "initial" is a parameter as the run found it, before an optimizer's step or another write.
+Aspect = Literal["value", "phase", "initial", "gradient", "gradient_phase", "attention"]
 Landmark = Literal["nonfinite", "max", "min", "nan", "posinf", "neginf", "masked"]
 
 

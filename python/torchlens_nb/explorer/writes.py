@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import torch
 
+from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.capture.tensors import is_dense
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.torch_private import version_of
@@ -32,7 +33,7 @@ class Writes:
         now = _fingerprint(slot)
         first, checked = self.watched.pop(key, (now, now))
         self.watched = dict([*self.watched.items(), (key, (first, checked))][-MAX_WATCHED:])
-        return slot.changed or now != first
+        return slot.changed or now != first or (kind == "param" and has_changed(recording, index))
 
     def happened(self) -> bool:
         """Whether any watched value has changed since this was last asked."""
@@ -48,11 +49,20 @@ def _fingerprint(slot: Slot) -> Hashable:
     """Differs after a write. Torch counts none through `.data` or NumPy, so cells are read too."""
     if slot.missing or slot.tensor is None:
         return slot.missing
-    sample = tensor = slot.get()
+    tensor = slot.get()
     if not is_dense(tensor) or tensor.is_meta or not tensor.numel():
         return version_of(slot.tensor)
+    try:
+        return version_of(slot.tensor), tensor.shape, tensor.dtype, _checksum(tensor)
+    except RuntimeError:
+        # A device that has failed, or is full, must not add our error to the output of every cell.
+        return version_of(slot.tensor)
+
+
+def _checksum(sample: torch.Tensor) -> int:
     while sample.numel() > SAMPLE_CELLS:
         longest = sample.shape.index(max(sample.shape))
         sample = sample[(slice(None),) * longest + (slice(None, None, 2),)]
-    raw = sample.resolve_conj().resolve_neg().reshape(-1).contiguous().view(torch.uint8)
-    return version_of(slot.tensor), tensor.shape, tensor.dtype, zlib.crc32(raw.cpu().numpy().data)
+    # A copy, because only cells that lie side by side can be viewed as bytes.
+    cells = sample.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return zlib.crc32(cells.view(-1).view(torch.uint8).numpy().data)
