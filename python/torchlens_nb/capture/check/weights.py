@@ -89,13 +89,16 @@ class WeightCheck(OpListener):
         record = self._inventory.params[index]
         if index in self._met or record.kind == "constant" or record.dtype not in FLOATING:
             return
-        self._met.add(index)
         if tensor is self._inventory.tensors[index]:
             self._open[index] = tensor
             self._in_memory[memory].append(index)
-        else:
+        elif self._inventory.is_temporary(index, tensor):
             # It was gathered or loaded for this call, and will be gone by the end.
             self._look(index, tensor, None, copy=True)
+        else:
+            # This is one rank's shard, on its way to be gathered. The whole weight comes next.
+            return
+        self._met.add(index)
 
     def before_write(self, tensor: torch.Tensor, binding: Binding) -> None:
         for index in self._in_memory.get(binding.memory, ()):
