@@ -1,17 +1,19 @@
 """The model as a table: one row per module, with repeated blocks folded into one.
 
-Ops and parameters are added up bottom-up in a single pass, so the cost is linear in the trace.
+Ops and parameters are added up bottom-up, so the cost is linear in the trace.
 A tied weight counts once in every row that holds it, however many addresses it has there.
 """
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from math import prod
+from itertools import chain, groupby
+from math import inf, prod
+from typing import Any
 
 from torchlens_nb.records.metrics import FLOPS, OUTPUT_BYTES, SECONDS, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import OpRecord, Shape
+from torchlens_nb.records.schema import Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,19 +63,6 @@ class SummaryTable:
     output_bytes: int
     # How many ops of each function are missing from `flops`, commonest first.
     without_formula: dict[str, int]
-
-
-@dataclass(slots=True)
-class _Node:
-    children: list[int] = field(default_factory=list)
-    params: set[int] = field(default_factory=set)
-    ops: list[OpRecord] = field(default_factory=list)
-    # These include the modules below it.
-    op_count: int = 0
-    totals: dict[str, float | None] = field(default_factory=dict)
-    ops_without_formula: int = 0
-    # Equal for modules that are alike all the way down.
-    pattern: int = 0
 
 
 def summary_of(recording: Recording) -> SummaryTable:
@@ -134,111 +123,146 @@ def _subtree(recording: Recording, module: int) -> list[int]:
 
 
 def _summarise(recording: Recording) -> SummaryTable:
-    document = recording.document
-    nodes = [_Node() for _ in document.modules]
-    without_formula: Counter[str] = Counter()
-    for op in document.ops:
-        if op.kind in ("input", "output"):
-            continue
-        node = nodes[document.calls[op.call].module]
-        node.ops.append(op)
-        if FLOPS.of(op) is None:
-            node.ops_without_formula += 1
-            without_formula[op.func] += 1
-    sizes = [prod(p.shape) if p.kind == "parameter" else 0 for p in document.params]
-    _add_up(recording, nodes, sizes)
-    rows = _rows(recording, nodes, sizes)
-    trainable = sum(size for size, p in zip(sizes, document.params, strict=True) if p.requires_grad)
+    tree = _Tree(recording)
+    rows = tuple(tree.rows())
+    params = recording.document.params
+    trainable = sum(size for size, p in zip(tree.sizes, params, strict=True) if p.requires_grad)
     root = rows[0]
+    without_formula = dict(tree.without_formula.most_common())
     return SummaryTable(
-        rows,
-        root.params,
-        trainable,
-        root.flops,
-        root.output_bytes,
-        dict(without_formula.most_common()),
+        rows, root.params, trainable, root.flops, root.output_bytes, without_formula
     )
 
 
-def _add_up(recording: Recording, nodes: list[_Node], sizes: list[int]) -> None:
-    """Links each module to the nearest one above its address, and totals from the leaves up."""
-    modules = recording.document.modules
-    positions = {module.address: index for index, module in enumerate(modules)}
-    for index, module in enumerate(modules[1:], 1):
-        above = module.address.rpartition(".")[0]
-        while above and above not in positions:
-            above = above.rpartition(".")[0]
-        nodes[positions.get(above, 0)].children.append(index)
-    nodes[0].params.update(range(len(sizes)))
-    patterns: dict[object, int] = {}
-    metrics = metrics_of(recording.document)
-    for index in sorted(range(len(nodes)), key=lambda index: -len(modules[index].address)):
-        node = nodes[index]
-        node.params.update(modules[index].params)
-        node.op_count = len(node.ops)
-        children = [nodes[child] for child in node.children]
-        for child in children:
-            node.params |= child.params
-            node.op_count += child.op_count
-            node.ops_without_formula += child.ops_without_formula
-        calls = [recording.document.calls[call] for call in recording.calls_of[index]]
-        for metric in metrics:
-            below = [child.totals[metric.name] for child in children]
-            node.totals[metric.name] = metric.combine([metric.total(node.ops, calls), *below])
-        pattern = (
-            modules[index].type,
-            len(recording.calls_of[index]),
-            _shape_of(recording, index),
-            node.totals[FLOPS.name] or 0,
-            tuple(sizes[param] for param in modules[index].params),
-            tuple(child.pattern for child in children),
+class _Tree:
+    """The modules by address, with lists that give each one's total, those below it included.
+
+    A model may have 50,000 modules, and an object for each would cost more than all the adding up.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        document = self._document = recording.document
+        self.sizes = [prod(p.shape) if p.kind == "parameter" else 0 for p in document.params]
+        self._children: dict[int, list[int]] = defaultdict(list)
+        self._links = self._link()
+        module_of_call = [call.module for call in document.calls]
+        ran = [op for op in document.ops if op.kind not in ("input", "output")]
+        owners = [module_of_call[op.call] for op in ran]
+        self._ops = self._summed(Counter(owners).items())
+        flops = list(map(FLOPS.of, ran))
+        unknown = [at for at, amount in enumerate(flops) if amount is None]
+        self.without_formula = Counter([ran[at].func for at in unknown])
+        self._uncounted = self._summed(Counter([owners[at] for at in unknown]).items())
+        self._metrics = metrics_of(document)
+        self._totals: dict[str, list[Any]] = {}
+        for metric in self._metrics:
+            amounts = zip(owners, flops if metric is FLOPS else map(metric.of, ran), strict=True)
+            calls = document.calls if metric.between_ops else ()
+            between = ((call.module, metric.of_call(call)) for call in calls)
+            add_up = self._summed if metric.adds_up_by == "sum" else self._largest
+            self._totals[metric.name] = add_up(chain(amounts, between))
+        self._patterns = self._find_patterns()
+
+    def _link(self) -> list[tuple[int, int]]:
+        """Each module with the nearest one above its address, from the leaves up."""
+        addresses = [module.address for module in self._document.modules]
+        positions = {address: index for index, address in enumerate(addresses)}
+        links = []
+        for index, address in enumerate(addresses[1:], 1):
+            above = address.rpartition(".")[0]
+            while above and above not in positions:
+                above = above.rpartition(".")[0]
+            links.append((index, positions.get(above, 0)))
+            self._children[links[-1][1]].append(index)
+        return sorted(links, key=lambda link: -len(addresses[link[0]]))
+
+    def _summed(self, amounts: Iterable[tuple[int, float | None]]) -> list[Any]:
+        totals: list[float] = [0] * len(self._document.modules)
+        for module, amount in amounts:
+            if amount:
+                totals[module] += amount
+        for module, above in self._links:
+            totals[above] += totals[module]
+        return totals
+
+    def _largest(self, amounts: Iterable[tuple[int, float | None]]) -> list[Any]:
+        largest = [-inf] * len(self._document.modules)
+        for module, amount in amounts:
+            if amount is not None and amount > largest[module]:
+                largest[module] = amount
+        for module, above in self._links:
+            if largest[module] > largest[above]:
+                largest[above] = largest[module]
+        return [None if amount == -inf else amount for amount in largest]
+
+    def _find_patterns(self) -> list[int]:
+        """A number for each module, which is equal for those that are alike all the way down."""
+        recording, modules, flops = (
+            self._recording,
+            self._document.modules,
+            self._totals[FLOPS.name],
         )
-        node.pattern = patterns.setdefault(pattern, len(patterns))
-
-
-def _rows(recording: Recording, nodes: list[_Node], sizes: list[int]) -> tuple[SummaryRow, ...]:
-    modules = recording.document.modules
-    metrics = metrics_of(recording.document)
-    rows: list[SummaryRow] = []
-    pending = [([0], 0, "")]
-    while pending:
-        run, depth, above = pending.pop()
-        first = modules[run[0]]
-        members = [nodes[index] for index in run]
-        held = set[int]().union(*(node.params for node in members))
-        totals = {m.name: m.combine([node.totals[m.name] for node in members]) for m in metrics}
-        rows.append(
-            SummaryRow(
-                address=first.address,
-                name=first.address[len(above) + 1 :] if above else first.address,
-                type=first.type,
-                depth=depth,
-                members=tuple(modules[index].address for index in run),
-                calls=len(recording.calls_of[run[0]]),
-                shape=_shape_of(recording, run[0]),
-                ops=sum(node.op_count for node in members),
-                params=sum(sizes[param] for param in held),
-                flops=int(totals[FLOPS.name] or 0),
-                output_bytes=int(totals[OUTPUT_BYTES.name] or 0),
-                ops_without_formula=sum(node.ops_without_formula for node in members),
-                used=bool(members[0].op_count or recording.calls_of[run[0]])
-                or any(recording.users_of[param] for param in held),
-                metrics=totals,
+        numbers: dict[object, int] = {}
+        patterns = [0] * len(modules)
+        for index, _ in self._links:
+            pattern = (
+                modules[index].type,
+                len(recording.calls_of[index]),
+                _shape_of(recording, index),
+                flops[index],
+                tuple(map(self.sizes.__getitem__, modules[index].params)),
+                tuple(map(patterns.__getitem__, self._children.get(index, ()))),
             )
+            patterns[index] = numbers.setdefault(pattern, len(numbers))
+        return patterns
+
+    def rows(self) -> Iterator[SummaryRow]:
+        modules, patterns = self._document.modules, self._patterns
+        pending = [([0], 0, "")]
+        while pending:
+            run, depth, above = pending.pop()
+            yield self._row(run, depth, above)
+            children = self._children.get(run[0], ())
+            runs = groupby(children, lambda child: (patterns[child], _stem(modules[child].address)))
+            address = modules[run[0]].address
+            pending += reversed([(list(alike), depth + 1, address) for _, alike in runs])
+
+    def _row(self, run: list[int], depth: int, above: str) -> SummaryRow:
+        recording, modules = self._recording, self._document.modules
+        first, calls, held = modules[run[0]], recording.calls_of[run[0]], self._params_of(run)
+        totals = {
+            metric.name: metric.combine(map(self._totals[metric.name].__getitem__, run))
+            for metric in self._metrics
+        }
+        uncounted = sum(map(self._uncounted.__getitem__, run))
+        if uncounted and not totals[FLOPS.name]:
+            totals[FLOPS.name] = None
+        return SummaryRow(
+            address=first.address,
+            name=first.address[len(above) + 1 :] if above else first.address,
+            type=first.type,
+            depth=depth,
+            members=tuple(modules[index].address for index in run),
+            calls=len(calls),
+            shape=_shape_of(recording, run[0]),
+            ops=sum(map(self._ops.__getitem__, run)),
+            params=sum(map(self.sizes.__getitem__, held)),
+            flops=int(totals[FLOPS.name] or 0),
+            output_bytes=int(totals[OUTPUT_BYTES.name] or 0),
+            ops_without_formula=uncounted,
+            used=bool(self._ops[run[0]] or calls) or any(recording.users_of[p] for p in held),
+            metrics=totals,
         )
-        runs: list[list[int]] = []
-        for child in members[0].children:
-            last = runs[-1][-1] if runs else None
-            if (
-                last is not None
-                and nodes[last].pattern == nodes[child].pattern
-                and _stem(modules[last].address) == _stem(modules[child].address)
-            ):
-                runs[-1].append(child)
-            else:
-                runs.append([child])
-        pending += [(run, depth + 1, first.address) for run in reversed(runs)]
-    return tuple(rows)
+
+    def _params_of(self, run: list[int]) -> Collection[int]:
+        if run == [0]:
+            return range(len(self.sizes))
+        # The list grows as it is walked.
+        below = list(run)
+        for index in below:
+            below += self._children.get(index, ())
+        return {param for index in below for param in self._document.modules[index].params}
 
 
 def _stem(address: str) -> str:

@@ -1,5 +1,7 @@
 """The weights of torch's quantized layers, which are packed for a kernel and not registered."""
 
+from functools import lru_cache
+
 import torch
 from torch import nn
 from torch.ao.nn import quantized
@@ -16,8 +18,16 @@ _RECURRENT = (
 )
 
 
+@lru_cache(maxsize=1024)
+def _is_packed(kind: type) -> bool:
+    return issubclass(kind, (*_PACKED, *_RECURRENT, quantized.PReLU))
+
+
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Unpacked copies, under the names that the layer's parameters had before quantization."""
+    # This runs for every module of every capture, so most are turned away cheaply.
+    if not _is_packed(type(module)):
+        return {}
     if isinstance(module, _RECURRENT):
         found = module.get_weight() | module.get_bias()  # type: ignore[no-untyped-call]
     elif isinstance(module, _PACKED):

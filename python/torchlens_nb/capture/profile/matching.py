@@ -26,6 +26,8 @@ class Matcher:
         self._root = document.calls[0]
         # Whether some repeat did not make the very calls that were recorded.
         self.paths_differed = False
+        # The recorder leaves out the ops that FSDP and DDP make for themselves.
+        self._is_distributed = document.conditions.rank is not None
         own_ops: dict[int, list[OpRecord]] = defaultdict(list)
         steps: list[tuple[int, str, Record]] = [
             (call.start, document.modules[call.module].type + MODULE_MARK, call)
@@ -58,7 +60,8 @@ class Matcher:
         """The record of each step. One that was not recorded counts for the call around it."""
         named = [step for step, name in enumerate(names) if name]
         pairs = _pair_up([names[step] for step in named], self._names)
-        self.paths_differed |= len(pairs) < max(len(named), len(self._names))
+        has_extras = len(pairs) < len(named) and not self._is_distributed
+        self.paths_differed |= has_extras or len(pairs) < len(self._names)
         matched = {named[ours]: self._records[theirs] for ours, theirs in pairs}
         records: list[Record] = [self._root]
         for step in range(1, len(names)):

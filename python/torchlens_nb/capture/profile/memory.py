@@ -29,6 +29,7 @@ from torchlens_nb.capture.tensors import memory_of, value_of
 from torchlens_nb.records.schema import Document, Held, HeldAs, Memory, MemoryLevel, OpRecord
 from torchlens_nb.records.torch_private import (
     DispatchMode,
+    base_of,
     dispatch_mode_installed,
     function_mode_installed,
     next_node_number,
@@ -136,7 +137,9 @@ class Ledger(Steps):
         # Unobserved, and detached because a node that held its own result would never be freed.
         with without_function_modes():
             saved = _Saved(tensor.detach())
-        if not self.in_backward:
+            # FSDP gathers a weight into a parameter that the recorded run does not list.
+            is_weight = any(isinstance(it, torch.nn.Parameter) for it in (tensor, base_of(tensor)))
+        if not (self.in_backward or is_weight):
             self._saving[saved] = self._saver()
         return saved
 
