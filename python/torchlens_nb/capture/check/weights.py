@@ -87,17 +87,17 @@ class WeightCheck(OpListener):
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         record = self._inventory.params[index]
-        if index in self._met or record.kind == "constant" or record.dtype not in FLOATING:
+        if record.kind == "constant" or record.dtype not in FLOATING:
             return
-        if tensor is self._inventory.tensors[index]:
-            self._open[index] = tensor
-            self._in_memory[memory].append(index)
-        elif self._inventory.is_temporary(index, tensor):
-            # It was gathered or loaded for this call, and will be gone by the end.
+        if not self._inventory.is_temporary(index, tensor):
+            if index not in self._met:
+                self._open[index] = tensor
+                self._in_memory[memory].append(index)
+        elif index not in self._met or index in self._open:
+            # It was gathered or loaded for this call, and will be gone by the end. It is the whole
+            # weight, so it takes the place of a shard that was met on its way to be gathered.
+            self._open.pop(index, None)
             self._look(index, tensor, None, copy=True)
-        else:
-            # This is one rank's shard, on its way to be gathered. The whole weight comes next.
-            return
         self._met.add(index)
 
     def before_write(self, tensor: torch.Tensor, binding: Binding) -> None:
@@ -293,6 +293,9 @@ class WeightCheck(OpListener):
         readers: dict[int, list[OpRecord]] = {index: [] for index in self._at_start}
         views: dict[int, int] = {}
         for op in self._ops if readers else ():
+            # A collective only passes a weight on, to the op that then uses it.
+            if op.collective:
+                continue
             for position, arg in enumerate(op.args):
                 index = arg.param if arg.op is None else views.get(arg.op)
                 if index in readers and index is not None:
