@@ -21,6 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The separate configuration folder keeps out personal settings, which may turn the token off.
 demo: $(VENV)/.demo
 	JUPYTER_CONFIG_DIR=$(VENV)/jupyter $(BIN)/jupyter lab notebooks/tour.ipynb --allow-root \
+		--LabApp.default_url=/lab/tree/tour.ipynb \
 		--config="$(CURDIR)/jupyter-config/jupyter_lab_config.py" $(ARGS)
 
 test: lint typecheck js-test pytest

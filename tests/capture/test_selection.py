@@ -138,3 +138,146 @@ def test_slips_with_selectors_and_actions_are_named(model):
 def test_a_nan_from_an_intervention_is_blamed_on_it(model):
     log = tl.trace(model, X, intervene=tl.when(tl.func("relu"), tl.scale(float("nan"))))
     assert str(log.health).splitlines()[0].endswith("after the intervention scale")
+
+
+class Scaled(nn.Linear):
+    pass
+
+
+@pytest.fixture
+def layers():
+    """Two residual blocks, each given its input by keyword, and a head that runs twice."""
+    torch.manual_seed(0)
+
+    def block():
+        return Net(lambda s, x: x + s.mlp(input=x), mlp=nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
+
+    def run(self, x):
+        return self.head(self.head(self.h[1](self.h[0](x))))
+
+    return Net(run, h=nn.ModuleList([block(), block()]), head=Scaled(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        (tl.module("h.*.mlp"), ["tanh_1_2", "tanh_2_5"]),
+        (tl.module("h.*"), ["add_1_3", "add_2_6"]),
+        (tl.module("*.[1-9].m*"), ["tanh_2_5"]),
+        (tl.module(nn.Linear), ["linear_1_1", "linear_2_4", "linear_3_7:1", "linear_3_7:2"]),
+        (tl.module(Scaled), ["linear_3_7:1", "linear_3_7:2"]),
+        (tl.module("head:2"), ["linear_3_7:2"]),
+        (tl.in_module("head:1"), ["linear_3_7:1"]),
+        (tl.in_module("*.1") & tl.func("tanh"), ["tanh_2_5"]),
+        (tl.in_module("h") & ["head", "h.0"], ["add_1_3"]),
+        (tl.module_input("h.*.mlp"), ["input_1", "add_1_3"]),
+        (tl.module_input("head:2"), ["linear_3_7:1"]),
+        (["h.1", nn.Tanh], ["tanh_1_2", "tanh_2_5", "add_2_6"]),
+    ],
+    ids=str,
+)
+def test_modules_are_named_alike_during_capture_after_it_and_in_a_file(
+    layers, selector, expected, tmp_path
+):
+    log = tl.trace(layers, X, save=selector)
+    assert [op.label for op in log.ops if op.has_saved_activation] == expected
+    for trace in (log, tl.load(log.save(tmp_path / "log.tl"))):
+        assert [op.label for op in trace.find(selector)] == expected
+
+
+@pytest.mark.parametrize("key", ["*", "a:1", "[a]"])
+def test_an_exact_address_wins_over_a_pattern(key):
+    parts = nn.ModuleDict({"a": nn.ReLU(), key: nn.Tanh()})
+    log = tl.trace(Net(lambda s, x: s.parts[key](s.parts["a"](x)), parts=parts), X)
+    assert [op.label for op in log.find(tl.module(f"parts.{key}"))] == ["tanh_1_2"]
+
+
+def test_a_class_is_not_confused_with_another_of_its_name():
+    other = type("Linear", (nn.Tanh,), {})
+    log = tl.trace(nn.Sequential(other(), nn.Linear(3, 1)), X)
+    assert [op.label for op in log.find(tl.module(nn.Linear))] == ["linear_1_2"]
+
+
+def test_a_module_lists_its_inputs_call_after_call(layers):
+    log = tl.trace(layers, X)
+    assert [op.label for op in log.modules["head"].inputs] == ["add_2_6", "linear_3_7:1"]
+    assert [op.label for op in log.modules["h.1.mlp"].inputs] == ["add_1_3"]
+    assert [op.label for op in log.modules[""].inputs] == ["input_1"]
+
+
+def test_changing_an_input_spares_the_residual_beside_it(layers):
+    log = tl.trace(layers, X, intervene=tl.when(tl.module_input("h.0.mlp"), tl.scale(2)))
+    assert torch.equal(log["h.0"].out, X + layers.h[0].mlp(2 * X))
+    assert torch.equal(log.modules["h.0.mlp"].inputs[0].out, 2 * X)
+    assert torch.equal(log["input_1"].out, X)
+    assert log.verify().ok
+
+
+def test_modules_that_share_an_input_each_get_their_own_change():
+    model = Net(lambda s, x: s.a(x) + s.b(x) + x, a=nn.Identity(), b=nn.Identity())
+    log = tl.trace(model, X, intervene=tl.when(tl.module_input("*"), tl.scale(10)))
+    assert torch.equal(log.output, 21 * X)
+
+
+COLUMN = (slice(None), 1)
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        (tl.zero_ablate(at=COLUMN), [[0, 0, 2], [3, 0, 5]]),
+        (tl.scale(2, at=1), [[0, 1, 2], [6, 8, 10]]),
+        (tl.add([1, 2, 3]), [[1, 3, 5], [4, 6, 8]]),
+        (tl.add([10, 20], at=COLUMN), [[0, 11, 2], [3, 24, 5]]),
+        (tl.replace_with(-X, at=(..., [0, 2])), [[0, 1, -2], [-3, 4, -5]]),
+        (tl.replace_with(9, at=X > 3), [[0, 1, 2], [3, 9, 9]]),
+        (tl.mean_ablate(at=COLUMN), [[0, 2.5, 2], [3, 2.5, 5]]),
+        (tl.mean_ablate(dim=1), [[1, 1, 1], [4, 4, 4]]),
+    ],
+)
+def test_an_action_changes_only_its_part(action, expected):
+    log = tl.trace(torch.clone, X, intervene=tl.when(tl.func("clone"), action))
+    assert log.output.tolist() == expected
+
+
+def test_a_mean_of_one_row_warns_and_a_bad_index_is_named():
+    with pytest.warns(tl.TorchLensWarning, match="changes nothing"):
+        tl.mean_ablate()(X[:1])
+    with pytest.raises(tl.UsageError, match=r"at=7 does not index a value of shape \[2, 3\]"):
+        tl.zero_ablate(at=7)(X)
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [tl.module("h.*.mlp"), tl.module_input("h.*.mlp"), tl.func("tanh"), ["h.0.mlp", "h.1.mlp"]],
+    ids=str,
+)
+def test_a_trace_gives_each_site_its_own_value(layers, selector):
+    clean = tl.trace(layers, X)
+    patched = tl.trace(layers, -X, intervene=tl.when(selector, tl.replace_with(clean)))
+    torch.testing.assert_close(patched["h.1"].out, clean["h.1"].out - 2 * X)
+
+
+def test_a_trace_of_another_length_gives_its_own_last_row_and_one_without_the_value_says_so(layers):
+    patch = tl.when(["head:2"], tl.replace_with(clean := tl.trace(layers, X), at=-1))
+    output = tl.trace(layers, torch.zeros(5, 3), intervene=patch).output
+    assert torch.equal(output[-1], clean.output[-1])
+    assert torch.equal(output[:-1], layers(torch.zeros(5, 3))[:-1])
+    for other, cause in [
+        (tl.trace(layers, X, save="none"), "the output of head has no value"),
+        (tl.trace(torch.relu, X), "does not have the output of head"),
+    ]:
+        with pytest.raises(tl.TorchLensError, match=cause):
+            tl.trace(layers, X, intervene=tl.when(["head"], tl.replace_with(other)))
+
+
+def test_an_input_that_was_written_through_a_view_is_not_patched_with_its_older_value():
+    def run(self, x):
+        x = x + 1
+        x[0].zero_()
+        return self.act(x)
+
+    model = Net(run, act=nn.Tanh())
+    patch = tl.when(tl.module_input("act"), tl.replace_with(tl.trace(model, X)))
+    with pytest.raises(tl.UsageError, match="does not have the input of act"):
+        tl.trace(model, X, intervene=patch)

@@ -2,14 +2,51 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
 from torchlens_nb.records.errors import UsageError
-from torchlens_nb.records.selectors import Selector
+from torchlens_nb.records.module_calls import ModuleCall
+from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.selectors import Selectable, Selector, as_selector
 
 Action = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Place(NamedTuple):
+    """Where a value arises, in terms that also hold for another run of the same model."""
+
+    kind: Literal["op", "input", "output"]
+    # The label of an op without its pass, or the address of a module.
+    name: str
+    # The op's pass or the module's call, from 1.
+    number: int
+    # Which of the module's outputs it is.
+    position: int = 0
+
+    @classmethod
+    def of_op(cls, op: OpRecord) -> Self:
+        layer, _, number = op.label.partition(":")
+        return cls("op", layer, int(number or 1))
+
+    @classmethod
+    def of_call(cls, call: ModuleCall, kind: Literal["input", "output"], position: int = 0) -> Self:
+        return cls(kind, call.addresses[0], call.number, position)
+
+    def __str__(self) -> str:
+        key = self.name if self.number == 1 else f"{self.name}:{self.number}"
+        return key if self.kind == "op" else f"the {self.kind} of {key or 'the model'}"
+
+
+class PlacedAction:
+    """An action that is also told where it is applied."""
+
+    def __init__(self, name: str, change: Callable[[torch.Tensor, Any], torch.Tensor]) -> None:
+        self.__name__, self._change = name, change
+
+    def __call__(self, tensor: torch.Tensor, place: Place | None = None) -> torch.Tensor:
+        return self._change(tensor, place)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,71 +60,51 @@ class Intervention:
     def name(self) -> str:
         return getattr(self.action, "__name__", type(self.action).__name__)
 
-    def apply(self, tensor: torch.Tensor, label: str) -> torch.Tensor:
+    def apply(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         # The action gets a copy, so it may write in place without reaching other values.
-        changed = self.action(tensor.clone())
+        action, copy = self.action, tensor.clone()
+        changed = action(copy, place) if isinstance(action, PlacedAction) else action(copy)
         if not isinstance(changed, torch.Tensor):
             kind = type(changed).__name__
-            raise UsageError(f"intervention {self.name} at {label} returned {kind}, not a tensor")
+            raise UsageError(f"intervention {self.name} at {place} returned {kind}, not a tensor")
         if changed.shape != tensor.shape:
             raise UsageError(
-                f"intervention {self.name} at {label} returned shape {list(changed.shape)} "
+                f"intervention {self.name} at {place} returned shape {list(changed.shape)} "
                 f"for a value of shape {list(tensor.shape)}"
             )
         # It may be a tensor of the user's, which the model must not go on to write.
         return changed.to(tensor.device, tensor.dtype, copy=True)
 
 
-def when(selector: Selector, action: Action) -> Intervention:
+class Visit(Intervention):
+    """Hands each value to a `PlacedAction` as it is, since most go on unchanged."""
+
+    def apply(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        assert isinstance(self.action, PlacedAction)
+        return self.action(tensor, place)
+
+
+def when(selector: Selectable, action: Action) -> Intervention:
     """Replace the value of each selected op with `action(value)`, a tensor of the same shape."""
-    if not isinstance(selector, Selector):
-        raise UsageError(f"tl.when takes a selector such as tl.module('fc'), not {selector!r}")
-    if not callable(action):
-        raise UsageError(f"tl.when takes a function of the tensor, not {action!r}")
-    factories: tuple[object, ...] = (zero_ablate, scale, replace_with)
-    if action in factories:
-        raise UsageError(f"tl.when takes the result of tl.{action.__name__}(...); call it")
-    if selector.shuns_outputs:
-        raise UsageError(
-            "an intervention cannot use ~tl.module(...): whether a value is a module's output is "
-            "known only after it has been used; try ~tl.in_module(...)"
-        )
+    selector = as_selector(selector)
+    check_action(action)
+    check_known_in_time(selector)
     return Intervention(selector, action)
 
 
-def zero_ablate() -> Action:
-    """The action that sets every cell to zero."""
-
-    def zero_ablate(tensor: torch.Tensor) -> torch.Tensor:
-        # Unlike `zeros_like`, this stays in the autograd graph.
-        return tensor.zero_()
-
-    return zero_ablate
+def check_action(action: Any) -> None:
+    if not callable(action):
+        raise UsageError(f"an action is a function of the tensor, not {action!r}")
+    if getattr(action, "__module__", "") == f"{__package__}.actions":
+        raise UsageError(f"an action is the result of tl.{action.__name__}(...); call it")
 
 
-def scale(factor: float) -> Action:
-    """The action that multiplies by `factor`."""
-
-    def scale(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor * factor
-
-    return scale
-
-
-def replace_with(value: Any) -> Action:
-    """The action that puts `value`, or another trace's op, in the op's place, broadcast to fit."""
-    value = getattr(value, "out", value)
-
-    def replace_with(tensor: torch.Tensor) -> torch.Tensor:
-        replacement = torch.as_tensor(value, dtype=tensor.dtype, device=tensor.device)
-        try:
-            return tensor.copy_(replacement)
-        except RuntimeError as error:
-            raise UsageError(
-                f"replace_with: shape {list(replacement.shape)} does not fit {list(tensor.shape)}"
-            ) from error
-
-    return replace_with
+def check_known_in_time(selector: Selector) -> None:
+    if selector.shuns_outputs or selector.shuns_inputs:
+        raise UsageError(
+            "an intervention cannot use ~tl.module(...) or ~tl.module_input(...): whether a value "
+            "is one of those is known only after it has been used; try ~tl.in_module(...)"
+        )
 
 
 def as_rules(intervene: Intervention | Iterable[Intervention] | None) -> list[Intervention]:

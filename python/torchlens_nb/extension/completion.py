@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core.error import TryNext
 
-from torchlens_nb.extension.names import variables
+from torchlens_nb.explorer.names import variables
 from torchlens_nb.handles.trace import Trace
 
 COMMANDS = ("explore", "report", "status", "treescope")

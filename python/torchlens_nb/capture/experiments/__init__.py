@@ -1,0 +1,1 @@
+"""Many runs of one model, which read or change chosen values and record nothing else."""
