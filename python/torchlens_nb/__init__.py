@@ -14,19 +14,23 @@ if TYPE_CHECKING:
     from torchlens_nb.analysis.findings.silencing import silence
     from torchlens_nb.api.capture import record, trace
     from torchlens_nb.api.check import check
+    from torchlens_nb.api.collect import collect
     from torchlens_nb.api.compare import compare
     from torchlens_nb.api.explain import explain
     from torchlens_nb.api.explore import explore
     from torchlens_nb.api.load import load
     from torchlens_nb.api.profile import profile
+    from torchlens_nb.api.sweep import sweep
     from torchlens_nb.bridge.torchlens import from_torchlens
-    from torchlens_nb.capture.interventions import replace_with, scale, when, zero_ablate
+    from torchlens_nb.capture.actions import add, mean_ablate, replace_with, scale, zero_ablate
+    from torchlens_nb.capture.interventions import when
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
     from torchlens_nb.handles.finding import Finding, Findings
     from torchlens_nb.handles.findings import Health, Summary, Verification
     from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
     from torchlens_nb.handles.param import Param
+    from torchlens_nb.handles.sweep import Sweep
     from torchlens_nb.handles.trace import Trace
     from torchlens_nb.records.errors import (
         FileFormatError,
@@ -38,29 +42,41 @@ if TYPE_CHECKING:
         UsageError,
         ValueUnavailableError,
     )
-    from torchlens_nb.records.selectors import Selector, func, in_module, label, module, where
+    from torchlens_nb.records.selectors import (
+        Selector,
+        func,
+        in_module,
+        label,
+        module,
+        module_input,
+        where,
+    )
 
 _HOMES = {
     "analysis.findings.silencing": "silence",
     "api.capture": "record trace",
     "api.check": "check",
+    "api.collect": "collect",
     "api.compare": "compare",
     "api.explain": "explain",
     "api.explore": "explore",
     "api.load": "load",
     "api.profile": "profile",
+    "api.sweep": "sweep",
     "bridge.torchlens": "from_torchlens",
-    "capture.interventions": "replace_with scale when zero_ablate",
+    "capture.actions": "add mean_ablate replace_with scale zero_ablate",
+    "capture.interventions": "when",
     "extension": "load_ipython_extension unload_ipython_extension",
     "handles.finding": "Finding Findings",
     "handles.findings": "Health Summary Verification",
     "handles.module": "Module",
     "handles.op": "Layer Op",
     "handles.param": "Param",
+    "handles.sweep": "Sweep",
     "handles.trace": "Trace",
     "records.errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
     "TorchVersionError UsageError ValueUnavailableError",
-    "records.selectors": "Selector func in_module label module where",
+    "records.selectors": "Selector func in_module label module module_input where",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
@@ -77,6 +93,7 @@ __all__ = [
     "Selector",
     "SpillError",
     "Summary",
+    "Sweep",
     "TorchLensError",
     "TorchLensWarning",
     "TorchVersionError",
@@ -85,7 +102,9 @@ __all__ = [
     "ValueUnavailableError",
     "Verification",
     "__version__",
+    "add",
     "check",
+    "collect",
     "compare",
     "explain",
     "explore",
@@ -96,13 +115,16 @@ __all__ = [
     "label",
     "load",
     "load_ipython_extension",
+    "mean_ablate",
     "module",
+    "module_input",
     "options",
     "profile",
     "record",
     "replace_with",
     "scale",
     "silence",
+    "sweep",
     "testing",
     "trace",
     "unload_ipython_extension",

@@ -5,7 +5,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torchlens_nb.api.load import load
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
@@ -15,13 +15,13 @@ from torchlens_nb.export.report.write import write_report, write_svg
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.selectors import Selector
+from torchlens_nb.records.selectors import Selectable, as_selector
 
 
 def html(
     log: Trace | object,
     path: PathLike = "report.html",
-    arrays: ArrayPolicy | Selector = "frontier",
+    arrays: ArrayPolicy | Selectable = "frontier",
     graph: GraphPolicy = "collapsed",
     options: HtmlReportOptions | None = None,
 ) -> Path:
@@ -30,7 +30,8 @@ def html(
     `arrays` chooses the tensors that get a thumbnail: "frontier" those around a fault or an
     intervention, "flagged" every non-finite one, a selector its sites, and "none" none.
     """
-    return write_report(_recording(log), path, arrays, graph, _options(options))
+    chosen: Any = as_selector(arrays) if isinstance(arrays, list | tuple) else arrays
+    return write_report(_recording(log), path, chosen, graph, _options(options))
 
 
 def svg(

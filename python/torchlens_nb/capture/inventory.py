@@ -77,6 +77,11 @@ class Inventory:
                 self.throwaways.add(len(self.modules) - 1)
         return self.module_index[id(module)]
 
+    def class_of(self, index: int) -> type | None:
+        """A scripted module keeps only the name of its class, and a function has none."""
+        module = self.objects[index]
+        return None if isinstance(module, torch.jit.ScriptModule | None) else type(module)
+
     def _add_tree(self, module: nn.Module, address: str, above: tuple[int, ...]) -> None:
         self._module_addresses.add(address)
         index = self.module_index.setdefault(id(module), len(self.modules))

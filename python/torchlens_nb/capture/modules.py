@@ -10,17 +10,22 @@ import torch
 from torch import nn
 
 from torchlens_nb.capture.containers import find_inputs, find_tensors
+from torchlens_nb.capture.interventions import Place
 from torchlens_nb.capture.kernels import KernelListener
+from torchlens_nb.capture.module_values import (
+    replace_in_arguments,
+    replace_in_output,
+    tensors_given,
+)
 from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.values.keeping import ValueKeeper
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.module_calls import ModuleCall
 from torchlens_nb.records.schema import CallRecord
 from torchlens_nb.records.torch_private import (
     awaits_lazy_initialisation,
     is_compiled_in_place,
     keywords_of_module_call,
-    map_tensors,
 )
 
 _FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -52,6 +57,10 @@ class ModuleListener(Listener):
         self._flush_checks = flush_checks
         self._gradients = gradients
         self._selects = bool(recorder.selection.rules) or values.selector is not None
+        selectors = [values.selector, *(rule.selector for rule in recorder.selection.rules)]
+        self._selects_inputs = any(
+            each is not None and (each.wants_inputs or each.shuns_inputs) for each in selectors
+        )
         self._call_counts: dict[int, int] = defaultdict(int)
 
     def module_ran_elsewhere(self, module: nn.Module, args: Args) -> None:
@@ -61,7 +70,7 @@ class ModuleListener(Listener):
             if id(module) in recorder.inventory.module_index or any(map(recorder.flow.known, args)):
                 self.ran_elsewhere = True
 
-    def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+    def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> Args | None:
         recorder, inventory = self._recorder, self._recorder.inventory
         parent = recorder.stack[-1]
         if self._kernels.region:
@@ -70,8 +79,9 @@ class ModuleListener(Listener):
         if index is None:
             self._on_adopt(module)
             index = inventory.adopt(module, parent.module)
+        keywords = keywords_of_module_call(frame)
         if recorder.open_ended and len(recorder.stack) == 1:
-            for name, tensor in find_inputs(module.forward, args, keywords_of_module_call(frame)):
+            for name, tensor in find_inputs(module.forward, args, keywords):
                 if not self._kernels.claim(tensor):
                     recorder.add_input(name, tensor, recorder.locate(frame), rules=())
         if awaits_lazy_initialisation(module):
@@ -80,19 +90,60 @@ class ModuleListener(Listener):
             recorder.locator.saw_compiled = True
         if isinstance(module, _FUSABLE):
             self._notice_fused_path(module)
-        if index == 0 and parent.index == 0:
-            # The first call record already stands for the root, however often it runs.
+        # The first call record already stands for the root, however often it runs.
+        is_root = index == 0 and parent.index == 0
+        self._call_counts[index] += not is_root
+        number = 1 if is_root else self._call_counts[index] + (index == 0)
+        given = self._made_by_ops(args, keywords)
+        if self._selects_inputs and given:
+            entered = recorder.selection.sites.modules.call(index, number)
+            first = given[0][0]
+            if (result := self._select_input(first, entered, frame)) is not first:
+                args = replace_in_arguments(args, keywords, first, result)
+                given = self._made_by_ops(args, keywords)
+        inputs = tuple([op for _, op in given])
+        if is_root:
+            recorder.calls[0].inputs = inputs
             recorder.stack.append(OpenCall(0, 0, frame))
-            return
-        self._call_counts[index] += 1
+            return args
         call = OpenCall(len(recorder.calls), index, frame, parent.autograd_function, [])
         if self._gradients and not torch.is_grad_enabled():
             call.autograd_function = (
                 recorder.locate(frame).autograd_function or call.autograd_function
             )
         recorder.stack.append(call)
-        number = self._call_counts[index] + (index == 0)
-        recorder.calls.append(CallRecord(index, parent.index, number, len(recorder.ops), 0))
+        start = len(recorder.ops)
+        recorder.calls.append(CallRecord(index, parent.index, number, start, 0, (), inputs))
+        return args
+
+    def _made_by_ops(self, args: Args, keywords: Kwargs) -> list[tuple[torch.Tensor, int]]:
+        known = self._recorder.flow.known
+        return [
+            (tensor, binding.op)
+            for tensor in tensors_given(args, keywords)
+            if (binding := known(tensor)) and binding.op is not None
+        ]
+
+    def _select_input(
+        self, tensor: torch.Tensor, call: ModuleCall, frame: FrameType
+    ) -> torch.Tensor:
+        """Apply the selectors again, now that the tensor is known to be a module's input."""
+        recorder, selection = self._recorder, self._recorder.selection
+        binding = recorder.flow.lookup(tensor)
+        assert binding.op is not None
+        op = recorder.ops[binding.op]
+        rules = [rule for rule in selection.rules_for(op, (call,)) if rule.selector.wants_inputs]
+        if not rules:
+            selection.sites.mark_input(op.index, call)
+            if recorder.flow.is_current(tensor, binding):
+                self._values.select_again(op, tensor, binding.memory)
+            return tensor
+        # Other ops may yet read the old value, so the new one needs a record of its own.
+        arguments = recorder.flow.encode((tensor,), {})
+        op = recorder.new_op("intervene", arguments, recorder.locate(frame))
+        selection.sites.mark_input(op.index, call)
+        selection.places[op.index] = Place.of_call(call, "input")
+        return recorder.add_result(op, tensor, arguments, rules=rules)
 
     def _notice_fused_path(self, module: nn.Module) -> None:
         learning = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
@@ -126,7 +177,7 @@ class ModuleListener(Listener):
         recorder, flow = self._recorder, self._recorder.flow
         found = [("", output)] if isinstance(output, torch.Tensor) else find_tensors(output)
         replaced: dict[int, torch.Tensor] = {}
-        outputs = []
+        outputs: list[int] = []
         for _, tensor in found:
             binding = flow.known(tensor) or self._kernels.claim(tensor)
             if binding is None or id(tensor) in replaced:
@@ -135,7 +186,7 @@ class ModuleListener(Listener):
                 recorder.add_alias(tensor, recorder.locate(call.frame))
                 binding = flow.lookup(tensor)
             if self._selects and binding.op is not None:
-                result = self._select(tensor, call)
+                result = self._select(tensor, call, len(outputs))
                 if result is not tensor:
                     replaced[id(tensor)] = result
                 binding = flow.lookup(result)
@@ -143,13 +194,8 @@ class ModuleListener(Listener):
                 outputs.append(binding.op)
         recorder.calls[call.index].outputs = tuple(outputs)
         if replaced:
-            output = map_tensors(lambda tensor: replaced.get(id(tensor), tensor), output)
-            if any(id(tensor) in replaced for _, tensor in find_tensors(output)):
-                raise UsageError(
-                    "an intervention cannot replace a tensor inside the object that "
-                    f"{recorder.inventory.modules[call.module].address or 'the model'} returns; "
-                    "narrow the selector with tl.where or tl.func"
-                )
+            address = recorder.inventory.modules[call.module].address
+            output = replace_in_output(output, replaced, address)
         if call.rebound:
             self._undo_rebinding(call, outputs)
         if recorder.open_ended and len(recorder.stack) == 2:
@@ -157,13 +203,15 @@ class ModuleListener(Listener):
             self.last_output = output
         return output if replaced else None
 
-    def _select(self, tensor: torch.Tensor, call: OpenCall) -> torch.Tensor:
+    def _select(self, tensor: torch.Tensor, call: OpenCall, position: int) -> torch.Tensor:
         """Apply the selectors again, now that the tensor is known to be a module's output."""
         recorder, selection = self._recorder, self._recorder.selection
         binding = recorder.flow.lookup(tensor)
         assert binding.op is not None
         op = recorder.ops[binding.op]
-        selection.mark_output(op.index, call.module)
+        returned = selection.sites.inside(call.index)[-1]
+        place = Place.of_call(returned, "output", position)
+        selection.sites.mark_output(op.index, returned)
         rules = [rule for rule in selection.rules_for(op) if rule.selector.wants_outputs]
         if not rules:
             self._values.select_again(op, tensor, binding.memory)
@@ -174,9 +222,11 @@ class ModuleListener(Listener):
         if not made_here or any(op.index in other.parents for other in later):
             # Other ops have seen the old value, so the new one needs a record of its own.
             op = recorder.new_op("intervene", arguments, recorder.locate(call.frame))
-            selection.mark_output(op.index, call.module)
+            selection.sites.mark_output(op.index, returned)
+            selection.places[op.index] = place
             return recorder.add_result(op, tensor, arguments, rules=rules)
         self._flush_checks()
+        selection.places[op.index] = place
         op.nonfinite = op.reason = op.absmax = op.aliases = None
         op.returns_operand = False
         written = () if op.mutates is None else (tensor,)

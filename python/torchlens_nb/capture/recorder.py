@@ -54,7 +54,7 @@ class Recorder:
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
         self.locator = Locator()
-        self.selection = Selection(inventory.modules, self.calls, rules)
+        self.selection = Selection(inventory, self.calls, rules)
         self.listeners: list[OpListener] = []
         # The ops whose values left the graph for Python or for the model's state.
         self.escaped: set[int] = set()

@@ -4,40 +4,27 @@ from collections.abc import Sequence
 
 import torch
 
-from torchlens_nb.capture.interventions import Intervention
-from torchlens_nb.records.schema import CallRecord, ModuleRecord, OpRecord
-from torchlens_nb.records.selectors import Site, site_of
+from torchlens_nb.capture.interventions import Intervention, Place
+from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.records.module_calls import ModuleCall, ModuleTable
+from torchlens_nb.records.schema import CallRecord, OpRecord
+from torchlens_nb.records.selectors import Sites
 from torchlens_nb.records.torch_private import spare_saved_result
 
 
 class Selection:
     def __init__(
-        self, modules: list[ModuleRecord], calls: list[CallRecord], rules: list[Intervention]
+        self, inventory: Inventory, calls: list[CallRecord], rules: list[Intervention]
     ) -> None:
         self.rules = rules
         # The ops that each rule has changed.
         self.applied: dict[Intervention, set[int]] = {rule: set() for rule in rules}
-        self._modules = modules
-        self._calls = calls
-        self._output_of: dict[int, frozenset[str]] = {}
+        self.sites = Sites(ModuleTable(inventory.modules, inventory.class_of), calls)
+        # The ops that are being changed as the input or the output of a module.
+        self.places: dict[int, Place] = {}
 
-    def site(self, op: OpRecord) -> Site:
-        inside: set[str] = set()
-        call: int | None = op.call
-        while call is not None:
-            module = self._modules[self._calls[call].module]
-            inside.update((module.address, *module.aliases))
-            call = self._calls[call].parent
-        address = self._modules[self._calls[op.call].module].address
-        return site_of(op, address, frozenset(inside), self._output_of.get(op.index, frozenset()))
-
-    def mark_output(self, index: int, module: int) -> None:
-        record = self._modules[module]
-        names = frozenset((record.address, *record.aliases))
-        self._output_of[index] = names | self._output_of.get(index, names)
-
-    def rules_for(self, op: OpRecord) -> list[Intervention]:
-        site = self.site(op)
+    def rules_for(self, op: OpRecord, input_of: tuple[ModuleCall, ...] = ()) -> list[Intervention]:
+        site = self.sites.of(op, input_of)
         return [
             rule
             for rule in self.rules
@@ -48,8 +35,9 @@ class Selection:
         self, op: OpRecord, tensor: torch.Tensor, rules: Sequence[Intervention], in_place: bool
     ) -> torch.Tensor:
         """The op's result after the rules. An op that works in place keeps its tensor."""
+        place = self.places.pop(op.index, None) or Place.of_op(op)
         for rule in rules:
-            changed = rule.apply(tensor, op.label)
+            changed = rule.apply(tensor, place)
             if in_place:
                 spare_saved_result(tensor)
             tensor = tensor.copy_(changed) if in_place else changed

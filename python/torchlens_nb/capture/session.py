@@ -245,6 +245,11 @@ class Session:
         values.add_live_params()
         document = self._document(failure, backward)
         recording = Recording(document, values.values, values.initial_params, recorder.invocations)
+        recording.module_classes = {
+            index: kind
+            for index in range(len(document.modules))
+            if (kind := recorder.inventory.class_of(index))
+        }
         # The parts refer to each other, which would keep tensors alive until a collection.
         flow = recorder.flow
         for part in (flow, recorder, self._kernels, self._failures, self._modules, self._check):

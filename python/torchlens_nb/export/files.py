@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -101,6 +101,6 @@ def write_text(
     return target
 
 
-def progress(items: Collection[T], doing: str, unit: str) -> Iterable[T]:
+def progress(items: Iterable[T], doing: str, unit: str) -> Iterable[T]:
     """The items, with a bar on standard error once they have taken two seconds."""
     return tqdm(items, doing, unit=unit, delay=2, leave=False)

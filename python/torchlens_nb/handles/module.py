@@ -42,6 +42,17 @@ class Module(Handle):
         return tuple(Op(self.trace, index) for index in ops_inside(self.recording, self.index))
 
     @property
+    def inputs(self) -> tuple[Op, ...]:
+        """The ops whose values it was given as arguments, call after call."""
+        document = self.recording.document
+        if self.index == 0:
+            return tuple(Op(self.trace, op.index) for op in document.ops if op.kind == "input")
+        mine = self.recording.calls_of[self.index]
+        return tuple(
+            Op(self.trace, index) for call in mine for index in document.calls[call].inputs
+        )
+
+    @property
     def outputs(self) -> tuple[Op, ...]:
         """The ops whose values it returned, call after call."""
         calls = self.recording.document.calls

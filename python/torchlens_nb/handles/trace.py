@@ -26,7 +26,7 @@ from torchlens_nb.records.errors import KeyLookupError, UsageError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Outcome
-from torchlens_nb.records.selectors import Selector, select
+from torchlens_nb.records.selectors import Selectable, select
 
 UNFILLED = "this trace is still being recorded; use it after the `with tl.record(...)` block"
 _serials = itertools.count()
@@ -208,7 +208,7 @@ class Trace(Shown):
         """Replays each op from its saved operands and compares the results."""
         return Verification(self, verify(self.recording))
 
-    def find(self, selector: Selector) -> list[Op]:
+    def find(self, selector: Selectable) -> list[Op]:
         """The ops that match, in execution order."""
         return [Op(self, index) for index in select(self.recording, selector)]
 

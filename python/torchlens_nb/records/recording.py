@@ -44,6 +44,8 @@ class Recording:
     # False for a snapshot, which holds the architecture alone.
     has_values: bool = True
     notes: Notes = field(default_factory=Notes)
+    # By position in `document.modules`. Like `invocations`, they are not saved.
+    module_classes: dict[int, type] = field(default_factory=dict)
     _memo: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
     def slot(self, kind: ValueKind, index: int) -> Slot:

@@ -207,6 +207,8 @@ class CallRecord(Struct, gc=False, omit_defaults=True):
     stop: int
     # The ops that produced its tensor outputs; they lie before `start` when it only hands one on.
     outputs: tuple[int, ...] = ()
+    # The ops that produced its tensor arguments.
+    inputs: tuple[int, ...] = ()
     # Measured by a profile: what the module spent outside its ops and the calls inside it.
     seconds: float | None = None
     backward_seconds: float | None = None

@@ -187,8 +187,12 @@ def awaits_lazy_initialisation(module: nn.Module) -> bool:
 
 
 def keywords_of_module_call(frame: FrameType) -> dict[str, Any]:
-    """Global pre-hooks are not given keyword arguments, but the frame that calls them has them."""
-    return dict(frame.f_locals.get("kwargs", {}))
+    """Global pre-hooks are not given keyword arguments, but the frame that calls them has them.
+
+    This is the call's own dictionary, so a change to it reaches the module.
+    """
+    keywords: dict[str, Any] = frame.f_locals.get("kwargs", {})
+    return keywords
 
 
 def is_higher_order(func: object) -> bool:

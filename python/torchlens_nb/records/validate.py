@@ -56,7 +56,7 @@ def check_document(document: Document, max_levels: int | None = None) -> None:
         where = f"call {index}"
         check_refs(where, "module", [call.module], len(document.modules))
         check_refs(where, "parent call", [call.parent], len(calls))
-        check_refs(where, "op", call.outputs, len(ops))
+        check_refs(where, "op", (*call.inputs, *call.outputs), len(ops))
         require(0 <= call.start <= call.stop <= len(ops), f"{where} spans ops that do not exist")
         require(index == 0 or call.parent is not None, f"{where} has no parent")
         # A parent comes first, which rules out every cycle.

@@ -12,10 +12,10 @@ from torchlens_nb.capture.values.store import ValueStore
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.schema import OpRecord, Saving
-from torchlens_nb.records.selectors import Selector
+from torchlens_nb.records.selectors import Selectable, Selector, as_selector
 from torchlens_nb.records.values import Slot, ValueKind
 
-SavePolicy = Literal["all", "none"] | Selector
+SavePolicy = Literal["all", "none"] | Selectable
 
 # A buffer up to this size is copied at the end, since the next call may well change it.
 SMALL_BUFFER_BYTES = 1 << 20
@@ -26,6 +26,8 @@ FAULT_BYTES = 1 << 30
 
 class ValueKeeper(OpListener):
     def __init__(self, recorder: Recorder, policy: SavePolicy, options: CaptureOptions) -> None:
+        if isinstance(policy, list | tuple):
+            policy = as_selector(policy)
         if not isinstance(policy, Selector) and not (
             isinstance(policy, str) and policy in ("all", "none")
         ):
@@ -38,7 +40,7 @@ class ValueKeeper(OpListener):
         self._policy = str(policy)
         self._flow = recorder.flow
         self._inventory = recorder.inventory
-        self._site = recorder.selection.site
+        self._site = recorder.selection.sites.of
         self._written: set[int | None] = set()
         self._faults: set[int] = set()
         self._around_fault: list[int] = []
