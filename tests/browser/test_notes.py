@@ -216,7 +216,7 @@ def test_a_comparison_with_an_older_snapshot_leaves_notes_and_drafts(view, kept,
     expect(page.get_by_role("alert")).to_contain_text("Cannot compare with report.html")
     reader.click("After")
     expect(page.locator(".compare-headline")).to_contain_text("Showing After")
-    reader.select("tanh_1_5")
+    reader.select("input_1")
     page.get_by_role("tab", name="Inspector").click()
     expect(page.locator(".compare-verdict")).to_contain_text("a snapshot holds no values")
     reader.click("Close comparison")

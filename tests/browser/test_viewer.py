@@ -72,7 +72,7 @@ def test_other_files_are_named_with_what_to_do(tab, tmp_path):
     log, weights = trace_net(), {"w": torch.ones(1)}
     for number, (write, words) in enumerate(
         [
-            (log.save, "a saved trace, which holds values. Write a snapshot of it in Python"),
+            (log.save, "a saved trace or a saved run, which holds values. Write a snapshot"),
             (lambda path: tl.export.html(log, path), "Open it in the browser itself"),
             (lambda path: save_file(weights, path), "a safetensors file"),
             (lambda path: torch.save(weights, path), "such as torch.save writes"),

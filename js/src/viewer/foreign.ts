@@ -2,11 +2,16 @@
 
 export const HEAD_BYTES = 1024;
 export const FROM_MODEL = "Write one from the model with tl.export.snapshot(tl.trace(model, x)).";
-const CONVERT = "Write a snapshot of it in Python with tl.export.snapshot(tl.load(path)).";
+const CONVERT =
+  "Write a snapshot of it in Python with tl.export.snapshot(tl.load(path)), " +
+  "or for a run with tl.export.snapshot(tl.load(path).fault.trace).";
 
 /** By how the file begins. The first that fits counts. */
 export const OTHER_FILES: [RegExp, string][] = [
-  [/\0{4}\{.*"torchlens_nb\.trace"/s, `a saved trace, which holds values. ${CONVERT}`],
+  [
+    /\0{4}\{.*"torchlens_nb\.trace"/s,
+    `a saved trace or a saved run, which holds values. ${CONVERT}`,
+  ],
   [/\0{4}\{"/, `a safetensors file, which holds weights and no graph. ${FROM_MODEL}`],
   [
     /^\s*<.*base-uri 'none'; form-action 'none'/s,

@@ -27,6 +27,8 @@ from torchlens_nb.records.values import Slot
 _KEPT_CELLS = 256
 # Notes that have not been carried to another trace yet, oldest first. They outlive their traces.
 _uncarried: dict["SharedNotes", None] = {}
+# Each holds a document, so a script that annotates traces in a loop must not keep them all.
+_MAX_UNCARRIED = 64
 
 
 class _Edit(msgspec.Struct, tag="notes_edit"):
@@ -115,6 +117,8 @@ class SharedNotes:
             _uncarried.pop(self, None)
             if notes:
                 _uncarried[self] = None
+                if len(_uncarried) > _MAX_UNCARRIED:
+                    del _uncarried[next(iter(_uncarried))]
                 remains.values = remains.values or {"param": _first_cells(recording)}
         offer = self._offer()
         for widget in list(self._widgets):

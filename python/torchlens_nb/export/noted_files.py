@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from torchlens_nb.explorer.notes_sync import shared_notes
+from torchlens_nb.explorer.notes_sync import SharedNotes
 from torchlens_nb.export.privacy import without_homes
 from torchlens_nb.records.errors import warn
 from torchlens_nb.records.notes import Notes, Writing
@@ -26,7 +26,7 @@ class _Noted(msgspec.Struct):
 
 def begin_save(recording: Recording, target: Path) -> Set[Writing]:
     """Tells the explorers of a save, and returns what the user has removed on purpose."""
-    shared = shared_notes(recording)
+    shared = recording.memo(SharedNotes)
     shared.announce_save(target)
     return shared.removed
 

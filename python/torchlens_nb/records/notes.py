@@ -139,7 +139,7 @@ class Notes(Struct, frozen=True, dict=True):
         )
 
 
-N = TypeVar("N", View, Thread)
+N = TypeVar("N", bound=View | Thread)
 
 
 def merged(current: Notes, base: Notes, edited: Notes) -> Notes:
@@ -160,7 +160,7 @@ def _merged_list(
     if edited == base:
         return current
     now, was, mine = ({note.id: note for note in notes} for notes in (current, base, edited))
-    kept = []
+    kept: list[N] = []
     for key in {**mine, **now}:
         if mine.get(key) == was.get(key):
             note = now.get(key)
@@ -168,10 +168,14 @@ def _merged_list(
             # A deletion gives way to what was written in the note meanwhile.
             note = None if now[key] == was[key] else now[key]
         else:
-            note, other = mine[key], now.get(key)
-            if isinstance(note, Thread) and other:
-                added = (message for message in note.messages if message not in other.messages)
-                note = replace(note, messages=(*other.messages, *added))
+            note = _with_replies(mine[key], now.get(key))
         if note:
             kept.append(note)
     return tuple(kept)
+
+
+def _with_replies(note: N, other: View | Thread | None) -> N:
+    if not (isinstance(note, Thread) and isinstance(other, Thread)):
+        return note
+    added = [message for message in note.messages if message not in other.messages]
+    return replace(note, messages=(*other.messages, *added))
