@@ -1,0 +1,65 @@
+"""The verdict on a watched run, as its card, its report and `TrainingFault` give it."""
+
+from dataclasses import dataclass
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.trends import growth_before
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.run import FaultRecord, RunState
+
+GROWING_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class RunVerdict:
+    headline: str
+    # From the verdict of the fault's trace.
+    of_trace: tuple[str, ...] = ()
+    # What the watcher knows beside that.
+    of_run: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join((self.headline, *self.of_trace, *self.of_run))
+
+
+def run_verdict(state: RunState, trace: Recording | None) -> RunVerdict:
+    if (fault := state.fault) is not None:
+        return fault_verdict(state, fault, trace)
+    steps = f"{state.steps:,} step{'' if state.steps == 1 else 's'}"
+    if not state.steps:
+        return RunVerdict(f"Watching {state.name}" if state.is_running else "Not checked: no step")
+    applied = state.steps > state.skipped or state.is_running
+    headline = f"No NaN or infinity in {steps}" if applied else f"No update was applied in {steps}"
+    if state.skipped and applied:
+        headline = f"No harmful NaN or infinity in {steps}"
+    return RunVerdict(headline + " so far" * state.is_running)
+
+
+def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) -> RunVerdict:
+    where = f"Step {fault.step:,}"
+    if fault.began_on:
+        ranks = ", ".join(map(str, fault.began_on[:8])) + ", …" * (len(fault.began_on) > 8)
+        where += f", on rank{'s' * (len(fault.began_on) > 1)} {ranks}"
+    of_trace: tuple[str, ...] = ()
+    of_run = []
+    if fault.verdict_there:
+        what = fault.verdict_there
+        here = f"Here, {fault.seen}" if fault.seen else "Nothing is wrong here yet"
+        of_run.append(f"The fault began there, and this is rank {state.rank}. {here}.")
+    elif fault.kind == "optimizer":
+        what = f"{fault.seen}: {fault.cause}"
+        of_run.append("That update has been applied, so the weight is no longer good.")
+    elif trace is None or fault.unexplained:
+        what = fault.seen + ("; the replay did not reproduce it" if trace else "")
+        of_run.append(f"{fault.unexplained}.")
+    else:
+        verdict = verdict_of(trace)
+        what, of_trace = verdict.headline, verdict.details
+        of_run.append(f"{fault.seen[:1].upper()}{fault.seen[1:]}.")
+    if fault.micro_batch is not None and fault.micro_batches > 1:
+        of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
+    growing = growth_before(state.history, fault.step)
+    for position, growth in enumerate(growing[:GROWING_SHOWN]):
+        layer = growth.layer or state.name
+        of_run.append(f"{layer} {'also grew' if position else 'began to grow first'}: {growth}.")
+    return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run))

@@ -1,0 +1,152 @@
+"""What only the history of a run shows: which layer began to grow and when, and which died."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.run import QUANTITY_NAMES, History, Quantity
+
+# The factor from which growth before a fault is worth a line. Weights come first among equals,
+# since activations and gradients grow because of them.
+NOTABLE: dict[Quantity, float] = {"weight_norm": 1.5, "activation": 4, "grad_norm": 10}
+# The factor from which steady growth is a finding. Healthy training grows too, but ever slower.
+ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
+FEWEST_POINTS, FEWEST_STEPS = 5, 12
+# A layer has died when its share of dead units went from below the first to above the second.
+ALIVE, DEAD = 0.6, 0.9
+DEAD_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Growth:
+    layer: str
+    quantity: Quantity
+    since: int
+    until: int
+    before: float
+    after: float
+    # Whether it grew in every quarter of that time, and was not slowing down at the end.
+    is_steady: bool
+
+    @property
+    def factor(self) -> float:
+        return self.after / self.before
+
+    def __str__(self) -> str:
+        return (
+            f"its {QUANTITY_NAMES[self.quantity]} went from {self.before:.3g} at step "
+            f"{self.since:,} to {self.after:.3g} at step {self.until:,}"
+        )
+
+
+def growth_before(history: History, step: int) -> list[Growth]:
+    """For each layer that was growing up to this step its first sign, the earliest layer first."""
+    order = list(NOTABLE)
+    found = [each for each in _growths(history, step, NOTABLE) if each.until >= step - 10]
+    if not found:
+        return []
+    # The start of a curve is uncertain by a share of its length.
+    earliest = min(each.since for each in found)
+    slack = max(2, (step - earliest) // 4)
+    found.sort(key=lambda g: (max(g.since, earliest + slack), order.index(g.quantity), -g.factor))
+    return _first_of_each_layer(found)
+
+
+def history_findings(history: History) -> list[FindingRecord]:
+    return [*_growing(history), *_dying(history)]
+
+
+def _first_of_each_layer(found: list[Growth]) -> list[Growth]:
+    first: dict[str, Growth] = {}
+    for growth in found:
+        first.setdefault(growth.layer, growth)
+    return list(first.values())
+
+
+def _growths(history: History, last: int, factors: dict[Quantity, float]) -> Iterator[Growth]:
+    for quantity, factor in factors.items():
+        for layer, column in zip(history.layers, history[quantity].T, strict=True):
+            known = np.isfinite(column) & (column > 0) & (history.last_steps <= last)
+            values, steps = column[known].astype(float), history.last_steps[known]
+            if len(values) < 2 or values[-1] < factor * values.min():
+                continue
+            start = _onset(np.log(values))
+            before = float(np.median(values[max(0, start - 8) : start + 1]))
+            if values[-1] >= factor * before:
+                steady = _is_steady(steps[start:], np.log(values[start:]))
+                span = int(steps[start]), int(steps[-1])
+                yield Growth(layer, quantity, *span, before, float(values[-1]), steady)
+
+
+def _onset(logs: NDArray[np.float64]) -> int:
+    """The corner of the best fit that is level at first and then rises along a straight line."""
+    count = len(logs)
+    rest = np.arange(count - 1, 0, -1.0)
+    # For each corner, sums over the ramp 1, 2, ... that follows it.
+    ramp, squares = rest * (rest + 1) / 2, rest * (rest + 1) * (2 * rest + 1) / 6
+    products = (logs - logs.mean())[::-1].cumsum().cumsum()[::-1][1:]
+    return int(np.argmax(products / np.sqrt(squares - ramp**2 / count)))
+
+
+def _is_steady(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> bool:
+    if len(steps) < FEWEST_POINTS or steps[-1] - steps[0] < FEWEST_STEPS:
+        return False
+    # The medians of four parts, so that one spike does not pass for a trend.
+    parts = np.array_split(np.interp(np.linspace(steps[0], steps[-1], 40), steps, logs), 4)
+    rises = np.diff([np.median(part) for part in parts])
+    whole = logs[-1] - logs[0]
+    return bool(rises.min() > whole / 12 and rises[-1] > rises[0] * 0.6)
+
+
+def _growing(history: History) -> Iterator[FindingRecord]:
+    if not len(history):
+        return
+    order, last = list(ALARMING), int(history.last_steps[-1])
+    found = [each for each in _growths(history, last, ALARMING) if each.is_steady]
+    found.sort(key=lambda growth: (order.index(growth.quantity), growth.since))
+    if not found:
+        return
+    # What follows a growing layer grows with it, so only weights get a finding each.
+    causes = [each for each in found if each.quantity == "weight_norm"][:3] or found[:1]
+    others = len({each.layer for each in found} - {each.layer for each in causes})
+    for growth in causes:
+        doubling = (growth.until - growth.since) * math.log(2) / math.log(growth.factor)
+        yield FindingRecord(
+            "growing",
+            f"The {QUANTITY_NAMES[growth.quantity]} of a layer grows steadily and is not slowing",
+            "lower the learning rate, add weight decay, or normalise what the layer puts out",
+            place=growth.layer,
+            evidence=f"{str(growth).capitalize()}, doubling every {doubling:.3g} steps"
+            + (f"; {others:,} more layers grow too" if others > 1 else ""),
+            numbers={"since_step": growth.since, "factor": growth.factor},
+            module=growth.layer,
+        )
+
+
+def _dying(history: History) -> Iterator[FindingRecord]:
+    died: list[tuple[int, int, float, float]] = []
+    for position, column in enumerate(history["dead_share"].T):
+        shares, steps = column[np.isfinite(column)], history.steps[np.isfinite(column)]
+        alive = np.flatnonzero(shares < DEAD)
+        if len(alive) and shares.min() < ALIVE and len(shares) - alive[-1] > DEAD_SAMPLES:
+            died.append((int(steps[alive[-1] + 1]), position, shares.min(), shares[-1]))
+    if not died:
+        return
+    # A dead layer passes no gradient, so the layers before it seem dead as well.
+    since = min(died)[0]
+    _, position, least, latest = max(each for each in died if each[0] == since)
+    layer, others = history.layers[position], len(died) - 1
+    yield FindingRecord(
+        "dead_units",
+        "Nearly all units of a layer have died during training",
+        "lower the learning rate or warm it up, or use an activation such as LeakyReLU",
+        place=layer,
+        evidence=f"{latest:.0%} of its units are dead, up from {least:.0%}, and have been since "
+        f"step {since:,}" + (f"; so are those of {others:,} more" if others else ""),
+        numbers={"since_step": since, "dead_share": float(latest)},
+        module=layer,
+    )
