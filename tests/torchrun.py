@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+
 
 def outcomes_on_two_ranks(script, folder):
     """Runs the script in the folder, and gives what each rank has written to `<rank>.json`."""
@@ -13,7 +15,7 @@ def outcomes_on_two_ranks(script, folder):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         # The ranks meet in files, because torch's TCP store listens on every interface.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "python"))),
     }
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import torchlens_nb as tl
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_trainer_of_transformers(tmp_path):
     pytest.importorskip("accelerate")
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -45,6 +46,7 @@ def test_the_trainer_of_transformers(tmp_path):
             per_device_train_batch_size=2,
             gradient_accumulation_steps=2,
             gradient_checkpointing=True,
+            lr_scheduler_type="constant",
             logging_steps=1,
             save_strategy="no",
             report_to=[],
@@ -53,9 +55,9 @@ def test_the_trainer_of_transformers(tmp_path):
         )
         return Trainer(model, arguments, train_dataset=InOrder())
 
-    plain, watched = trainer(3), trainer(8)
-    watched.args.lr_scheduler_type = plain.args.lr_scheduler_type = "constant"
+    plain = trainer(3)
     plain.train()
+    watched = trainer(8)
     with pytest.raises(tl.TrainingFault), tl.watch(watched.model) as run:
         watched.train()
     assert (run.fault.step, run.fault.micro_batch) == (3, 1)

@@ -58,8 +58,6 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
         of_run.append(f"{fault.seen[:1].upper()}{fault.seen[1:]}.")
     if fault.micro_batch is not None and fault.micro_batches > 1:
         of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
-    growing = growth_before(state.history, fault.step)
-    for position, growth in enumerate(growing[:GROWING_SHOWN]):
-        layer = growth.layer or state.name
-        of_run.append(f"{layer} {'also grew' if position else 'began to grow first'}: {growth}.")
+    growing = growth_before(state.history, fault.step, fault.module)
+    of_run += [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
     return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run))

@@ -36,35 +36,37 @@ class Growth:
     def factor(self) -> float:
         return self.after / self.before
 
-    def __str__(self) -> str:
+    def describe(self, name: str) -> str:
         return (
-            f"its {QUANTITY_NAMES[self.quantity]} went from {self.before:.3g} at step "
-            f"{self.since:,} to {self.after:.3g} at step {self.until:,}"
+            f"{name} began to grow at step {self.since:,}: its {QUANTITY_NAMES[self.quantity]} "
+            f"went from {self.before:.3g} to {self.after:.3g} by step {self.until:,}."
         )
 
 
-def growth_before(history: History, step: int) -> list[Growth]:
-    """For each layer that was growing up to this step its first sign, the earliest layer first."""
+def growth_before(history: History, step: int, near: str = "") -> list[Growth]:
+    """For each layer that was growing up to this step its first sign, the earliest layer first.
+
+    Of those that began at about the same time, the ones in the module `near` come first.
+    """
     order = list(NOTABLE)
     found = [each for each in _growths(history, step, NOTABLE) if each.until >= step - 10]
-    if not found:
-        return []
     # The start of a curve is uncertain by a share of its length.
-    earliest = min(each.since for each in found)
-    slack = max(2, (step - earliest) // 4)
-    found.sort(key=lambda g: (max(g.since, earliest + slack), order.index(g.quantity), -g.factor))
-    return _first_of_each_layer(found)
+    earliest = min((each.since for each in found), default=0)
+    about_then = earliest + max(2, (step - earliest) // 4)
+
+    def rank(growth: Growth) -> tuple[float, ...]:
+        is_near = growth.layer.startswith(f"{near}.") or growth.layer == near
+        since = max(growth.since, about_then)
+        return since, order.index(growth.quantity), not is_near, -growth.factor
+
+    first: dict[str, Growth] = {}
+    for growth in sorted(found, key=rank):
+        first.setdefault(growth.layer, growth)
+    return list(first.values())
 
 
 def history_findings(history: History) -> list[FindingRecord]:
     return [*_growing(history), *_dying(history)]
-
-
-def _first_of_each_layer(found: list[Growth]) -> list[Growth]:
-    first: dict[str, Growth] = {}
-    for growth in found:
-        first.setdefault(growth.layer, growth)
-    return list(first.values())
 
 
 def _growths(history: History, last: int, factors: dict[Quantity, float]) -> Iterator[Growth]:
@@ -107,24 +109,23 @@ def _growing(history: History) -> Iterator[FindingRecord]:
         return
     order, last = list(ALARMING), int(history.last_steps[-1])
     found = [each for each in _growths(history, last, ALARMING) if each.is_steady]
-    found.sort(key=lambda growth: (order.index(growth.quantity), growth.since))
     if not found:
         return
-    # What follows a growing layer grows with it, so only weights get a finding each.
-    causes = [each for each in found if each.quantity == "weight_norm"][:3] or found[:1]
-    others = len({each.layer for each in found} - {each.layer for each in causes})
-    for growth in causes:
-        doubling = (growth.until - growth.since) * math.log(2) / math.log(growth.factor)
-        yield FindingRecord(
-            "growing",
-            f"The {QUANTITY_NAMES[growth.quantity]} of a layer grows steadily and is not slowing",
-            "lower the learning rate, add weight decay, or normalise what the layer puts out",
-            place=growth.layer,
-            evidence=f"{str(growth).capitalize()}, doubling every {doubling:.3g} steps"
-            + (f"; {others:,} more layers grow too" if others > 1 else ""),
-            numbers={"since_step": growth.since, "factor": growth.factor},
-            module=growth.layer,
-        )
+    # What follows a growing layer grows with it, so one finding stands for all.
+    growth = min(found, key=lambda each: (order.index(each.quantity), -each.factor))
+    others = len({each.layer for each in found}) - 1
+    doubling = (growth.until - growth.since) * math.log(2) / math.log(growth.factor)
+    yield FindingRecord(
+        "growing",
+        f"The {QUANTITY_NAMES[growth.quantity]} of a layer grows steadily and is not slowing",
+        "lower the learning rate, add weight decay, or normalise what the layer puts out",
+        place=growth.layer,
+        evidence=f"It went from {growth.before:.3g} at step {growth.since:,} to {growth.after:.3g} "
+        f"at step {growth.until:,}, doubling every {doubling:.3g} steps"
+        + (f"; {others:,} more grow in this way" if others else ""),
+        numbers={"since_step": growth.since, "factor": growth.factor},
+        module=growth.layer,
+    )
 
 
 def _dying(history: History) -> Iterator[FindingRecord]:
@@ -132,6 +133,10 @@ def _dying(history: History) -> Iterator[FindingRecord]:
     for position, column in enumerate(history["dead_share"].T):
         shares, steps = column[np.isfinite(column)], history.steps[np.isfinite(column)]
         alive = np.flatnonzero(shares < DEAD)
+        outputs = history["activation"][np.isfinite(column), position]
+        # Weights that put out nothing but zeros are fed by the layer that died.
+        if np.isfinite(history["weight_norm"][:, position]).any() and not outputs[-1:].any():
+            continue
         if len(alive) and shares.min() < ALIVE and len(shares) - alive[-1] > DEAD_SAMPLES:
             died.append((int(steps[alive[-1] + 1]), position, shares.min(), shares[-1]))
     if not died:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -40,6 +41,8 @@ def diagnose(watcher: Watcher, symptoms: Symptoms) -> tuple[FaultRecord, Trace |
         trace = _find_pass(watcher, symptoms, fault)
         if symptoms.ruined:
             trace = _explain_update(watcher, symptoms, fault)
+    if trace is not None and (first_bad := verdict_of(trace.recording).first_bad) is not None:
+        fault.module = trace.recording.module_of(trace.recording.document.ops[first_bad]).address
     if symptoms.is_shared:
         _find_rank(watcher, symptoms, fault, trace)
     if trace is not None and fault.unexplained and not fault.verdict_there:
@@ -152,13 +155,17 @@ def _is_tracked_input(trace: Trace) -> bool:
 def _explain_update(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
     held, optimizer = symptoms.ruined[0], symptoms.optimizer
     weight = held.get()
-    fault.parameter, fault.cause = held.address, _cause_of_update(weight, optimizer)
+    group = next((each for each in symptoms.groups if any(p is weight for p in each["params"])), {})
+    fault.parameter, fault.cause = held.address, _cause_of_update(weight, optimizer, group)
     fault.unexplained = "The update could not be made again"
     if optimizer is None or hasattr(weight, "placements") or is_capturing():
         return None
     if type(optimizer).__module__.startswith("torch.distributed"):
         return None
-    with update_of(weight, optimizer) as step, record(*watcher.roots, options=_OPTIONS) as trace:
+    with (
+        update_of(weight, optimizer, group) as step,
+        record(*watcher.roots, options=_OPTIONS) as trace,
+    ):
         step()
     if trace.outcome == "failed" or trace.health.ok is not False:
         return None
@@ -171,9 +178,9 @@ def _explain_update(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) ->
     return trace
 
 
-def _cause_of_update(weight: torch.Tensor, optimizer: torch.optim.Optimizer | None) -> str:
-    groups = optimizer.param_groups if optimizer else []
-    group = next((each for each in groups if any(p is weight for p in each["params"])), {})
+def _cause_of_update(
+    weight: torch.Tensor, optimizer: torch.optim.Optimizer | None, group: dict[str, Any]
+) -> str:
     dtype = name_of(weight.dtype)
     settings = {
         name: float(value)

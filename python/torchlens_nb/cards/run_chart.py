@@ -57,11 +57,11 @@ class Chart(Struct):
 
 
 def chart_of(state: RunState, all_panels: bool = True) -> Chart | None:
-    history = state.history
+    history, fault = state.history, state.fault
     measured = [each for each in QUANTITIES if not np.isnan(history[each]).all()]
     if not measured:
         return None
-    growing = growth_before(history, state.fault.step) if state.fault else []
+    growing = growth_before(history, fault.step, fault.module) if fault else []
     first = growing[0].quantity if growing else measured[0]
     starts = _starts(len(history), MAX_COLUMNS)
     ends = np.append(starts[1:], len(history)) - 1

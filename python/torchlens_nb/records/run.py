@@ -39,6 +39,8 @@ class FaultRecord(Struct, omit_defaults=True):
     # Why the optimizer ruined a weight.
     cause: str = ""
     parameter: str | None = None
+    # The address of the module in which the trace shows it begin.
+    module: str = ""
     # Which backward pass of the step was traced, from 0, and how many had run.
     micro_batch: int | None = None
     micro_batches: int = 0
@@ -84,7 +86,7 @@ class History:
         self._size = 0
         self._steps = np.zeros((0, 3), np.int64)
         self._loss = np.zeros(0, np.float32)
-        self._values = np.zeros((0, len(QUANTITIES), 0), np.float32)
+        self._cells = np.zeros((0, len(QUANTITIES), 0), np.float32)
 
     @property
     def steps(self) -> NDArray[np.int64]:
@@ -108,7 +110,7 @@ class History:
             return self.loss
         if quantity not in QUANTITIES:
             raise KeyError(f"{quantity!r} is not one of loss, {', '.join(QUANTITIES)}")
-        return self._values[: self._size, QUANTITIES.index(quantity)]
+        return self._cells[: self._size, QUANTITIES.index(quantity)]
 
     def __len__(self) -> int:
         return self._size
@@ -118,7 +120,7 @@ class History:
 
     def add_layers(self, layers: Sequence[str]) -> None:
         widths = ((0, 0), (0, 0), (0, len(layers)))
-        self._values = np.pad(self._values, widths, constant_values=np.nan)
+        self._cells = np.pad(self._cells, widths, constant_values=np.nan)
         self.layers += layers
 
     def set_loss(self, step: int, loss: float) -> None:
@@ -128,7 +130,7 @@ class History:
     def set_layers(self, step: int, quantity: Quantity, values: NDArray[np.floating]) -> None:
         """A NaN among the values leaves its layer as it is."""
         row = self._row(step)
-        cells = self._values[row, QUANTITIES.index(quantity), : len(values)]
+        cells = self._cells[row, QUANTITIES.index(quantity), : len(values)]
         with np.errstate(over="ignore"):
             np.copyto(cells, values, where=~np.isnan(values))
 
@@ -141,15 +143,15 @@ class History:
             if self._size == len(self._loss):
                 self._grow()
             self._steps[self._size] = new
-            self._loss[self._size] = self._values[self._size] = np.nan
+            self._loss[self._size] = self._cells[self._size] = np.nan
             self._size += 1
         return self._size - 1 - max(latest - step, 0)
 
     def _grow(self) -> None:
         rows = min(MAX_ROWS, max(32, 2 * self._size))
-        self._steps, self._loss, self._values = (
+        self._steps, self._loss, self._cells = (
             np.resize(array, (rows, *array.shape[1:]))
-            for array in (self._steps, self._loss, self._values)
+            for array in (self._steps, self._loss, self._cells)
         )
 
     def _thin(self) -> None:
@@ -166,13 +168,13 @@ class History:
         for array, merged in (
             (self._steps, steps),
             (self._loss, np.fmax.reduceat(self._loss[:old], starts)),
-            (self._values, np.fmax.reduceat(self._values[:old], starts)),
+            (self._cells, np.fmax.reduceat(self._cells[:old], starts)),
         ):
             array[:size] = np.concatenate([merged, array[old : self._size]])
         self._size = size
 
     def pack(self) -> PackedHistory:
-        arrays = ((self._steps, "<i8"), (self._loss, "<f4"), (self._values, "<f4"))
+        arrays = ((self._steps, "<i8"), (self._loss, "<f4"), (self._cells, "<f4"))
         packed = (array[: self._size].astype(dtype).tobytes() for array, dtype in arrays)
         return PackedHistory(list(self.layers), *packed)
 
@@ -187,7 +189,7 @@ class History:
             raise FileFormatError("the history of the saved run is damaged")
         history._steps = np.frombuffer(packed.steps, "<i8").reshape(rows, 3)
         history._loss = np.frombuffer(packed.loss, "<f4")
-        history._values = np.frombuffer(packed.values, "<f4").reshape(shape)
+        history._cells = np.frombuffer(packed.values, "<f4").reshape(shape)
         return history
 
 

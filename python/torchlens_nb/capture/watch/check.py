@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,6 +52,8 @@ class Symptoms:
     # The weights that an update made non-finite, and the optimizer that applied it.
     ruined: list[Held] = field(default_factory=list)
     optimizer: torch.optim.Optimizer | None = None
+    # Its parameter groups at that time. A scheduler may have changed them since.
+    groups: list[dict[str, Any]] = field(default_factory=list)
     error: BaseException | None = None
     # Whether every rank is looking at this step now, so that they may wait for each other.
     is_shared: bool = False
@@ -64,6 +67,7 @@ class Symptoms:
 class _Update:
     step: int
     optimizer: torch.optim.Optimizer | None
+    groups: list[dict[str, Any]]
     sample: Sample
     sizes: Reading
     weights: Reading
@@ -205,7 +209,8 @@ class Checker:
             after = self.readings.add(_norms(self._measured(sample.held)))
             before = np.array([self._weight_norms.get(h.address, np.nan) for h in sample.held])
             sizes = self.readings.add(sample.sizes())
-            self._updates.append(_Update(step, optimizer, sample, sizes, after, before))
+            groups = list(map(dict, optimizer.param_groups)) if optimizer else []
+            self._updates.append(_Update(step, optimizer, groups, sample, sizes, after, before))
 
     @unobserved
     def check_updates(self) -> Symptoms | None:
@@ -230,7 +235,8 @@ class Checker:
                     each for each, is_spoiled in zip(held, spoiled, strict=True) if is_spoiled
                 ]
                 if ruined := [each for each in suspects if self._is_spoiled(each, each.get())]:
-                    symptoms = Symptoms(update.step, [], ruined=ruined, optimizer=update.optimizer)
+                    symptoms = Symptoms(update.step, [], ruined=ruined, groups=update.groups)
+                    symptoms.optimizer = update.optimizer
         return symptoms
 
     def _confirm(self, step: int, passes: list[Pass], gradients: Sequence[Held]) -> Symptoms:

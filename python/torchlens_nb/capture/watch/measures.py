@@ -233,10 +233,12 @@ class Layers:
     def measure_idle_rows(self) -> None:
         """A unit whose row of weights gets no gradient is dead, whichever function follows it."""
         for column, module in self._by_gradient:
-            weight = own_parameters(module).get("weight")
-            grad = None if weight is None or weight.grad is None else cells(weight.grad)
+            grad, of_bias = (_gradient(module, name) for name in ("weight", "bias"))
             if grad is not None and grad.ndim > 1 and grad.numel() and column in self._calls:
                 rows = torch.linalg.vector_norm(grad.flatten(1), dim=1)
+                # An input of zeros leaves the weights without a gradient, but not the bias.
+                if of_bias is not None and of_bias.shape == rows.shape:
+                    rows = rows + of_bias.abs()
                 self._dead.append((column, (rows == 0).float().mean()))
 
     def take_outputs(self, readings: Readings) -> list[tuple[list[int], Reading]]:
@@ -252,6 +254,11 @@ class Layers:
         found = np.full(len(self._history.layers), np.nan)
         np.fmax.at(found, columns, np.where(np.isnan(sizes), np.inf, np.abs(sizes)))
         return found
+
+
+def _gradient(module: nn.Module, name: str) -> torch.Tensor | None:
+    weight = own_parameters(module).get(name)
+    return None if weight is None or weight.grad is None else cells(weight.grad)
 
 
 def _is_one_sided_by_name(module: nn.Module) -> bool:

@@ -181,7 +181,7 @@ def as_if_alone() -> Iterator[None]:
 
 @contextmanager
 def update_of(
-    weight: torch.Tensor, optimizer: torch.optim.Optimizer
+    weight: torch.Tensor, optimizer: torch.optim.Optimizer, group: dict[str, Any]
 ) -> Iterator[Callable[..., Any]]:
     """A function that makes the optimizer's step again, on a stand-in for one weight.
 
@@ -193,8 +193,7 @@ def update_of(
         return tensor.detach().nan_to_num(0, 0, 0) if tensor.is_floating_point() else tensor.clone()
 
     copy = without_step_hooks(optimizer)
-    holding = [each for each in optimizer.param_groups if any(p is weight for p in each["params"])]
-    copy.param_groups = [holding[0] | {"params": [weight]}]
+    copy.param_groups = [group | {"params": [weight]}]
     state = rebuild(optimizer.state.get(weight, {}), torch.Tensor, repaired)
     copy.state = defaultdict(dict, {weight: state})
     value, grad = weight.data, weight.grad
