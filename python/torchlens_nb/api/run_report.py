@@ -49,7 +49,7 @@ def public_verdict(run: Run, share_safe: bool) -> RunVerdict:
 
 def _public_state(run: Run, share_safe: bool) -> RunState:
     """With `share_safe`, only counts and positions: the history and the messages hold values."""
-    record = run.as_recording().run
+    record = run.recording.run
     assert record is not None
     if not share_safe:
         return RunState.unpack(record)

@@ -121,9 +121,10 @@ class Run(Shown):
         """
         from torchlens_nb.export.saved import save
 
-        return save(self.as_recording(), path, parameters=parameters)
+        return save(self.recording, path, parameters=parameters)
 
-    def as_recording(self) -> Recording:
+    @property
+    def recording(self) -> Recording:
         """The fault's recording, or an empty one, with the run in it."""
         record = self.state.pack()
         record.fault = record.fault and without_homes(record.fault)
