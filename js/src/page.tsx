@@ -2,10 +2,12 @@
 
 import { mountDiff } from "./compare/mount";
 import { mountReport } from "./report/mount";
+import { mountReportChart } from "./run/mount";
 import { mountViewer } from "./viewer/mount";
 
 const APPS: Record<string, (host: HTMLElement, data: unknown) => void> = {
   report: mountReport,
+  run: () => mountReportChart(),
   diff: mountDiff,
   viewer: mountViewer,
 };

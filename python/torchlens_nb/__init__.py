@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torchlens_nb.api.load import load
     from torchlens_nb.api.profile import profile
     from torchlens_nb.api.sweep import sweep
+    from torchlens_nb.api.watch import watch
     from torchlens_nb.bridge.torchlens import from_torchlens
     from torchlens_nb.capture.actions import add, mean_ablate, replace_with, scale, zero_ablate
     from torchlens_nb.capture.interventions import when
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
     from torchlens_nb.handles.param import Param
+    from torchlens_nb.handles.run import Run, TrainingFault
     from torchlens_nb.handles.sweep import Sweep
     from torchlens_nb.handles.trace import Trace
     from torchlens_nb.records.errors import (
@@ -63,6 +65,7 @@ _HOMES = {
     "api.load": "load",
     "api.profile": "profile",
     "api.sweep": "sweep",
+    "api.watch": "watch",
     "bridge.torchlens": "from_torchlens",
     "capture.actions": "add mean_ablate replace_with scale zero_ablate",
     "capture.interventions": "when",
@@ -73,6 +76,7 @@ _HOMES = {
     "handles.op": "Layer Op",
     "handles.param": "Param",
     "handles.sweep": "Sweep",
+    "handles.run": "Run TrainingFault",
     "handles.trace": "Trace",
     "records.errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
     "TorchVersionError UsageError ValueUnavailableError",
@@ -90,6 +94,7 @@ __all__ = [
     "Module",
     "Op",
     "Param",
+    "Run",
     "Selector",
     "SpillError",
     "Summary",
@@ -98,6 +103,7 @@ __all__ = [
     "TorchLensWarning",
     "TorchVersionError",
     "Trace",
+    "TrainingFault",
     "UsageError",
     "ValueUnavailableError",
     "Verification",
@@ -128,6 +134,7 @@ __all__ = [
     "testing",
     "trace",
     "unload_ipython_extension",
+    "watch",
     "when",
     "where",
     "zero_ablate",

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from torchlens_nb.api.progress import Steps, steps_to_open
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
@@ -21,7 +21,7 @@ EXIT_STATUS = (
     "2 nothing could be written"
 )
 TARGET = (
-    "a saved trace, or package.module:build or file.py:build, "
+    "a saved trace or run, or package.module:build or file.py:build, "
     "where build() returns (model, args) or (model, args, kwargs)"
 )
 
@@ -188,6 +188,8 @@ def _write_report(arguments: argparse.Namespace) -> int:
     reports = len(targets) if "{rank}" in arguments.output else 1
     steps.expected = sum(map(steps_to_open, targets)) + reports
     recordings = [open_target(target, steps, backward=arguments.backward) for target in targets]
+    if any(recording.run for recording in recordings):
+        return _report_run(arguments, recordings, options)
     several = len(targets) > 1 or targets != arguments.targets
     ranks = order_ranks(recordings) if several else None
     first = ranks.recordings[0] if ranks else recordings[0]
@@ -212,6 +214,27 @@ def _write_report(arguments: argparse.Namespace) -> int:
     if arguments.check:
         return int(not all(map(passes, recordings)))
     return int(any(recording.document.failure for recording in recordings))
+
+
+def _report_run(
+    arguments: argparse.Namespace, recordings: list[Any], options: HtmlReportOptions
+) -> int:
+    from torchlens_nb.api.run_report import order_runs, public_facts, public_text, write_run_report
+
+    runs = order_runs(recordings)
+    arguments.steps.close()
+    print(public_text(runs[0], options.share_safe))
+    if arguments.json:
+        facts = [public_facts(run, options.share_safe) for run in runs]
+        arguments.facts = facts[0] | ({"ranks": facts} if runs[1:] else {})
+    for run in runs if "{rank}" in arguments.output else runs[:1]:
+        path = write_run_report(run, arguments.output, arguments.arrays, arguments.graph, options)
+        print(f"Wrote {path}")
+    if arguments.save_trace:
+        print(f"Wrote {runs[0].save(arguments.save_trace, parameters=True)}")
+    if arguments.check:
+        return int(any(run.fault or run.findings or not run.steps for run in runs))
+    return int(any(run.fault and run.fault.kind == "exception" for run in runs))
 
 
 def _compare(arguments: argparse.Namespace) -> int:

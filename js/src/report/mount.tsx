@@ -4,6 +4,7 @@ import { mount } from "../app/mount";
 import type { Details, Embedded } from "../generated/graph/schema";
 import type { Source } from "../generated/records/schema";
 import { reportNotes } from "../notes/file";
+import { mountReportChart } from "../run/mount";
 import { EmbeddedSource } from "../sources/embedded";
 
 /** Each line of code is in the file once, and `source_of` gives its position for each op. */
@@ -24,6 +25,10 @@ export function mountReport(host: HTMLElement, data: unknown): void {
   });
   // Only now, so that a browser which cannot run the explorer still has the picture.
   document.getElementById("static-graph")?.remove();
+  mountReportChart((address) => {
+    document.getElementById("graph")?.scrollIntoView();
+    void app.select(address);
+  });
   if (!embedded.document) return;
 
   for (const table of document.querySelectorAll("#modules table, #ops table")) {

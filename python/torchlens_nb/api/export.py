@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchlens_nb.api.load import load
+from torchlens_nb.api.run_report import write_run_report
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
 from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.report.write import write_report, write_svg
+from torchlens_nb.handles.run import Run
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
@@ -25,13 +27,16 @@ def html(
     graph: GraphPolicy = "collapsed",
     options: HtmlReportOptions | None = None,
 ) -> Path:
-    """Write one HTML file that needs no network, no other file and no Python.
+    """Write a trace or a run as one HTML file that needs no network, no other file and no Python.
 
     `arrays` chooses the tensors that get a thumbnail: "frontier" those around a fault or an
     intervention, "flagged" every non-finite one, a selector its sites, and "none" none.
     """
     chosen: Any = as_selector(arrays) if isinstance(arrays, list | tuple) else arrays
     return write_report(_recording(log), path, chosen, graph, _options(options))
+    if isinstance(log, Run):
+        return write_run_report(log, path, arrays, graph, _options(options))
+    return write_report(_recording(log), path, arrays, graph, _options(options))
 
 
 def svg(

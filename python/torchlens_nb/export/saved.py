@@ -27,6 +27,7 @@ from torchlens_nb.records.file_ranges import read_range
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.run import RunRecord
 from torchlens_nb.records.schema import Document
 from torchlens_nb.records.validate import (
     check_document,
@@ -53,7 +54,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
     changed: bool = False
 
 
-class Index(Struct):
+class Index(Struct, omit_defaults=True):
     """`tables` maps the position of an op or parameter to its place in `entries`."""
 
     document: Document
@@ -63,6 +64,7 @@ class Index(Struct):
     has_values: bool
     # What each rule found, so that the card of a loaded trace reads no value.
     findings: dict[str, RuleResult] = {}
+    run: RunRecord | None = None
 
 
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
@@ -96,7 +98,7 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
         public = for_sharing(with_findings(recording))
         document, found = without_rules(public.document)
         index = msgspec.json.encode(
-            Index(document, public.notes, entries, refs, recording.has_values, found)
+            Index(document, public.notes, entries, refs, recording.has_values, found, recording.run)
         )
         file.write(index)
         file.seek(0)
@@ -125,6 +127,7 @@ def read_saved(path: Path) -> Recording:
     ]
     recording = Recording(index.document, has_values=index.has_values, notes=index.notes)
     remember(recording, index.findings)
+    recording.run = index.run
     for name, refs in index.tables.items():
         table = {position: slots[place] for position, place in refs.items()}
         if name == "initial_param":

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct
 
 from torchlens_nb.records.notes import Notes
+from torchlens_nb.records.run import RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord
 from torchlens_nb.records.values import Slot, ValueKind
 
@@ -46,6 +47,8 @@ class Recording:
     notes: Notes = field(default_factory=Notes)
     # By position in `document.modules`. Like `invocations`, they are not saved.
     module_classes: dict[int, type] = field(default_factory=dict)
+    # Set in the file of a watched run, whose document is that of its fault.
+    run: RunRecord | None = None
     _memo: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
     def slot(self, kind: ValueKind, index: int) -> Slot:

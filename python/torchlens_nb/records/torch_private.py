@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import cache, wraps
+from operator import attrgetter
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +14,12 @@ from torch import nn
 from torchlens_nb.records.errors import TorchVersionError
 
 OLDEST_TORCH = "2.6.0.dev0"
+P = ParamSpec("P")
+T = TypeVar("T")
+
 COMPILER = "torch._dynamo"
+# Where `module.compile()` puts what `module(...)` is to call.
+_CALL = "_compiled_call_impl"
 
 # torch's version is a string that compares as a version.
 if torch.__version__ < OLDEST_TORCH:
@@ -42,6 +48,12 @@ try:
     _DisableAutocast = torch._C._DisableAutocast
     _DisableSubclassFunctions = torch._C.DisableTorchFunctionSubclass
     _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+    _frames: Any = torch._C._dynamo.eval_frame
+    _NoFunctionModes = torch._C.DisableTorchFunction
+    _NoDispatchModes = torch._C._DisableTorchDispatch
+    _forward_gradients_enabled = torch._C._is_fwd_grad_enabled
+    foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+    foreach_mul: Callable[..., list[torch.Tensor]] = torch._foreach_mul  # type: ignore[assignment]
 except (ImportError, AttributeError) as error:
     raise TorchVersionError(
         f"torch {torch.__version__} lacks something that torchlens-nb needs ({error}); "
@@ -225,7 +237,8 @@ def force_eager() -> AbstractContextManager[None]:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    return "_compiled_call_impl" in module.__dict__
+    call = module.__dict__.get(_CALL)
+    return (call.replaced if isinstance(call, CallWrapper) else call) is not None
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -258,3 +271,127 @@ def spare_saved_result(tensor: torch.Tensor) -> None:
         # It refuses when checkpointing has its own hooks there, and then keeps no tensor anyway.
         with suppress(RuntimeError):
             saved.register_hooks(lambda result: result.detach().clone(), lambda copy: copy)
+
+
+class CallWrapper:
+    """Stands around a module's call, in the place that `module.compile()` uses.
+
+    Unlike a hook, it runs outside the module's own hooks and its compiled code, and it does not
+    turn off the fused paths of torch's transformer layers. Copies of the module leave it behind.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced = module.__dict__.get(_CALL)
+        self.call: Callable[..., Any] = self.replaced or module._call_impl
+        module.__dict__[_CALL] = self
+
+    def remove(self) -> None:
+        if self.module.__dict__.get(_CALL) is self:
+            del self.module.__dict__[_CALL]
+            if self.replaced is not None:
+                self.module.__dict__[_CALL] = self.replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def call_wrapper_of(module: object) -> CallWrapper | None:
+    call = getattr(module, "__dict__", {}).get(_CALL)
+    return call if isinstance(call, CallWrapper) else None
+
+
+# These are no Python functions, which the compiler would take for the user's and compile.
+unwrapped_call: Callable[[Any], Callable[..., Any]] = attrgetter("_call_impl")
+forward_hooks_of: Callable[[nn.Module], Mapping[int, Any]] = attrgetter("_forward_hooks")
+
+
+def never_compiled(func: Callable[P, T]) -> Callable[P, T]:
+    """The compiler leaves this function's own frame alone, but not the frames that it calls."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+        _frames.set_code_exec_strategy(func.__code__, skip)
+    else:
+        _frames.skip_code(func.__code__)
+    return func
+
+
+def unobserved(func: Callable[P, T]) -> Callable[P, T]:
+    """The function runs out of sight of the compiler, of autograd and of every mode."""
+
+    @never_compiled
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True
+        compiler = _frames.set_eval_frame(None)
+        try:
+            with _NoFunctionModes(), _NoDispatchModes(), _DisableAutocast(), torch.no_grad():
+                return func(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return wraps(func)(hidden)
+
+
+def outside_compiler(func: Callable[P, T]) -> Callable[P, T]:
+    """As `torch.compiler.disable`, which would spend a second importing the compiler."""
+
+    @never_compiled
+    def eager(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    # With this mark, a compiled caller ends its graph here without trying to look inside.
+    eager._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return wraps(func)(eager)
+
+
+def compiled_wrapper_class() -> type[nn.Module] | None:
+    """The class of what `torch.compile(module)` returns, once the compiler is loaded."""
+    return getattr(sys.modules.get(COMPILER), "OptimizedModule", None)
+
+
+def function_modes() -> list[Any]:
+    """From the bottom of the stack to its top."""
+    return [torch._C._get_function_stack_at(at) for at in range(_count_function_modes())]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(_count_function_modes()):
+        _pop_function_mode()
+    for mode in modes:
+        _push_function_mode(mode)
+
+
+def may_be_in_custom_function() -> bool:
+    """The `forward` of a custom autograd function runs with both kinds of gradient turned off."""
+    return not _forward_gradients_enabled()
+
+
+def scaler_round(scaler: torch.amp.GradScaler) -> object:
+    """An object that the scaler replaces in each `update()`. Reading it waits for no device."""
+    return scaler._per_optimizer_states
+
+
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The wrapper whose forward pass is running."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def allows_uneven_steps(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """A shallow copy whose steps neither the optimizer's hooks nor its scheduler hear of."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(copy).pop("step", None)
+    return copy

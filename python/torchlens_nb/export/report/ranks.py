@@ -62,7 +62,7 @@ def order_ranks(recordings: Sequence[Recording]) -> Ranks:
     sizes = {recording.document.conditions.world_size or 0 for recording in recordings}
     if len(sizes) > 1:
         raise UsageError(f"the traces are of different runs, with world sizes {sorted(sizes)}")
-    moments = {recording: _moment(recording) for recording in recordings}
+    moments = {recording: moment_of(recording) for recording in recordings}
     ordered = sorted(recordings, key=lambda recording: (moments[recording], rank_of(recording)))
     earliest = moments[ordered[0]]
     first = [rank_of(recording) for recording in ordered if moments[recording] == earliest]
@@ -80,7 +80,7 @@ def order_ranks(recordings: Sequence[Recording]) -> Ranks:
     return Ranks(tuple(ordered), headline)
 
 
-def _moment(recording: Recording) -> Moment:
+def moment_of(recording: Recording) -> Moment:
     document = recording.document
     verdict = verdict_of(recording)
     faults = [min(verdict.harmful)] if verdict.harmful else []

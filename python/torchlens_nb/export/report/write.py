@@ -31,6 +31,7 @@ from torchlens_nb.export.page import json_script, render_page, template
 from torchlens_nb.export.privacy import for_sharing, text_for_sharing, without_process
 from torchlens_nb.export.report.arrays import end_statistics, figures_of
 from torchlens_nb.export.report.ranks import Ranks
+from torchlens_nb.export.report.run_part import RunPart
 from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
@@ -52,6 +53,7 @@ def write_report(
     graph: GraphPolicy,
     options: HtmlReportOptions,
     ranks: Ranks | None = None,
+    run: RunPart | None = None,
 ) -> Path:
     if not isinstance(arrays, Selector):
         _check_choice("arrays", arrays, get_args(ArrayPolicy), " or a selector")
@@ -108,6 +110,7 @@ def write_report(
         facts=facts,
         notices=notices,
         ranks=ranks,
+        run=run,
         table=table,
         costs=reported_costs(public),
         svg=Markup(picture.svg if picture.facts.status != "omitted" else ""),
@@ -122,8 +125,8 @@ def write_report(
         manifest_text=msgspec.json.format(msgspec.json.encode(manifest)).decode(),
     )
     body += json_script("tl-manifest", manifest) + json_script("tl-notes", public.notes)
-    title = f"{document.name}: {headline_of(public)}"
-    app = "report" if explorer else ""
+    title = f"{document.name}: {run.sheet.heading if run else headline_of(public)}"
+    app = "report" if explorer else "run" if run and run.chart else ""
     page = render_page(title, body, css=template("report.css"), app=app, data=_compact(explorer))
     return write_text(target, page, removed=removed)
 
