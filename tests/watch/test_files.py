@@ -1,5 +1,6 @@
 """Runs in files, in reports and on the command line."""
 
+import json
 import shutil
 
 import numpy as np
@@ -75,6 +76,15 @@ def test_the_command_reports_a_run(failed, tmp_path, capsys):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Step 5: NaN began at log_1_1" in page.partition("<h1>")[2].partition("</h1>")[0]
     assert 'id="tl-chart"' in page
+
+
+def test_check_fails_on_a_fault_and_json_gives_its_step(failed, tmp_path, capsys):
+    output = str(tmp_path / "report.html")
+    assert main(["report", str(failed[1]), "--check", "--json", "-o", output]) == 1
+    fault = json.loads(capsys.readouterr().out)["fault"]
+    assert (fault["step"], fault["trace"]["first_bad"]["func"]) == (5, "log")
+    with pytest.raises(AssertionError, match="Step 5"):
+        tl.testing.assert_healthy(failed[1])
 
 
 def test_a_share_safe_report_has_no_history_and_no_value(failed, tmp_path):

@@ -2,12 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from torchlens_nb.analysis.findings.silencing import split_silenced
+from torchlens_nb.analysis.findings.survey import with_findings
 from torchlens_nb.analysis.run_verdict import RunVerdict, run_verdict
 from torchlens_nb.cards.run import run_sheet
 from torchlens_nb.cards.run_chart import chart_of
+from torchlens_nb.export.facts import FACTS_SCHEMA, facts_of
 from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.privacy import for_sharing, text_for_sharing
@@ -15,6 +21,7 @@ from torchlens_nb.export.report.run_part import RunPart, write_run_page
 from torchlens_nb.export.report.write import write_report
 from torchlens_nb.handles.run import Run
 from torchlens_nb.records.errors import UsageError
+from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
 from torchlens_nb.records.selectors import Selector
@@ -29,10 +36,8 @@ def write_run_report(
 ) -> Path:
     state = _public_state(run, options.share_safe)
     # The report has a place of its own for the details and the findings of the trace.
-    verdict = dataclasses.replace(public_verdict(run, options.share_safe), of_trace=())
-    findings, silenced = split_silenced(run.findings_over_time())
-    if options.share_safe:
-        findings = [type(f)(f.code, f.what, f.advice) for f in findings]
+    verdict = dataclasses.replace(_public_verdict(run, options.share_safe), of_trace=())
+    findings, silenced = split_silenced(_public(run.findings_over_time(), options.share_safe))
     part = RunPart(
         run_sheet(state, verdict, None, findings, silenced, picture=False), chart_of(state)
     )
@@ -41,7 +46,42 @@ def write_run_report(
     return write_report(run.fault.trace.recording, path, arrays, graph, options, run=part)
 
 
-def public_verdict(run: Run, share_safe: bool) -> RunVerdict:
+def public_text(run: Run, share_safe: bool) -> str:
+    """The verdict, and then a line for each finding and each notice."""
+    findings = map(str, _public(run.findings.records, share_safe))
+    return "\n".join([str(_public_verdict(run, share_safe)), *findings, *run.notices])
+
+
+def public_facts(run: Run, share_safe: bool) -> dict[str, Any]:
+    """The same for programs."""
+    verdict, fault = _public_verdict(run, share_safe), run.fault
+    trace = None if fault is None or fault.trace is None else with_findings(fault.trace.recording)
+    return {
+        "schema": FACTS_SCHEMA,
+        "ok": False if fault else True if run.steps else None,
+        "headline": verdict.headline,
+        "details": [*verdict.of_trace, *verdict.of_run],
+        "steps": run.steps,
+        "skipped_steps": run.skipped_steps,
+        "fault": fault
+        and {
+            **{name: getattr(fault, name) for name in ("step", "kind", "reproduced", "ranks")},
+            "trace": trace and facts_of(for_sharing(trace, share_safe)),
+        },
+        "findings": msgspec.to_builtins(_public(run.findings.records, share_safe)),
+        "notices": list(run.notices),
+        "rank": run.state.rank,
+    }
+
+
+def _public(findings: Sequence[FindingRecord], share_safe: bool) -> list[FindingRecord]:
+    if not share_safe:
+        return list(findings)
+    place = partial(text_for_sharing, share_safe=True)
+    return [FindingRecord(f.code, place(f.what), f.advice, place(f.place)) for f in findings]
+
+
+def _public_verdict(run: Run, share_safe: bool) -> RunVerdict:
     trace = run.fault and run.fault.trace
     public = for_sharing(trace.recording, share_safe) if trace else None
     return run_verdict(_public_state(run, share_safe), public)

@@ -91,8 +91,9 @@ class Run(Shown):
         """What only time shows, and then the findings of the fault's trace."""
         records = self.findings_over_time()
         trace = self._trace if self.fault and self.fault.kind != "optimizer" else None
-        if (found := getattr(trace, "findings", None)) is None:
+        if trace is None:
             return Findings(records)
+        found = trace.findings
         of_trace = [finding.record for finding in (*found, *found.silenced)]
         return Findings([*records, *of_trace], trace, found.not_checked)
 
