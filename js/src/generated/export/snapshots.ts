@@ -10,4 +10,5 @@ export interface Snapshot {
   document: Document;
   overview: Overview;
   scopes: Scope[];
+  fingerprints: string[] | null;
 }
