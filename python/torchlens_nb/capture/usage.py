@@ -24,6 +24,8 @@ class ModuleUsage(Listener):
         self._known = {id(module) for model in models for module in model.modules()}
         # For each running module, whether it is in eval mode, and whether it runs inside a model.
         self._stack: list[tuple[nn.Module | None, bool, bool]] = [(None, False, False)]
+        # The unknown modules that ran inside a model. The inventory keeps them alive.
+        self._strangers: set[int] = set()
         self._in_eval: Spans = []
         self._in_model: Spans = []
         self._since = 0
@@ -35,8 +37,11 @@ class ModuleUsage(Listener):
         if not inside and id(module) not in self._known:
             self._models[id(module)] = module
             self._known.update(map(id, module.modules()))
+        is_stranger = id(module) not in self._known
+        if is_stranger:
+            self._strangers.add(id(module))
         # `eval()` does not reach a module that no model lists, so it follows the one that calls it.
-        in_eval = not module.training or (outer_eval and id(module) not in self._known)
+        in_eval = not module.training or (outer_eval and is_stranger)
         if in_eval != outer_eval or not inside:
             self._close_span()
         self._stack.append((module, in_eval, True))
@@ -87,5 +92,8 @@ class ModuleUsage(Listener):
         }
         spans = self._in_model if strays else ()
         used = {arg.param for start, stop in spans for op in ops[start:stop] for arg in op.args}
+        # No op reads the weights of a layer that `forward` makes, only the ops that filled them.
+        for module, record in zip(inventory.objects, inventory.modules, strict=True):
+            used.update(record.params if id(module) in self._strangers else ())
         self._models.clear()
         return Usage(tuple(sorted(strays & used)), tuple(self._in_eval), *steps.finish())

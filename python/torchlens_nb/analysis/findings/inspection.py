@@ -31,7 +31,7 @@ REARRANGES = (
 )
 CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 _LAYERS = CONVOLUTIONS | words("linear addmm embedding bilinear")
-_PRODUCTS = words("matmul mm bmm einsum")
+PRODUCTS = words("matmul mm bmm einsum")
 
 
 class CannotCheck(Exception):
@@ -90,7 +90,7 @@ class Inspection:
         """The ops that apply a matrix of weights, by position."""
         return {
             op.index: op
-            for op in self.calling(_LAYERS | _PRODUCTS)
+            for op in self.calling(_LAYERS | PRODUCTS)
             if op.func in _LAYERS or self.weight_of(op) is not None
         }
 

@@ -14,7 +14,7 @@ from torchlens_nb.analysis.findings.inspection import (
 )
 from torchlens_nb.analysis.health import describe_place
 from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.records.schema import OpRecord, Shape
+from torchlens_nb.records.schema import Arg, OpRecord, Shape
 
 _WANT_LOGITS = words(
     "cross_entropy cross_entropy_loss binary_cross_entropy_with_logits multilabel_soft_margin_loss"
@@ -28,7 +28,7 @@ _KEEP_PROBABILITIES = REARRANGES | words("clamp clip index_select dropout")
 _ARITHMETIC = words("add sub rsub mul div subtract multiply divide")
 _CELLWISE = (_ARITHMETIC | CASTS) | words(
     "pow square abs neg sqrt exp log log1p cosh relu softplus sigmoid log_sigmoid tanh clamp clip "
-    "clamp_min clamp_max min max minimum maximum where"
+    "clamp_min clamp_max min max minimum maximum where lt le gt ge"
 )
 _TOTALS = words("mean sum nanmean nansum norm linalg_norm linalg_vector_norm")
 # A loss is a few ops long. Looking further would make a long chain of such ops quadratic.
@@ -123,18 +123,22 @@ def _is_unasked(look: Inspection, op: OpRecord) -> bool:
     lineage = list(_lineage(look, column))
     if {step.index for step in lineage} & {step.index for step in _lineage(look, row)}:
         return False
-    return not any(_adds_axis(look, step) for step in lineage)
+    cells = prod(first)
+    return not any(_adds_axis(look, it) for it in lineage if prod(it.shape or ()) == cells)
 
 
 def _lineage(look: Inspection, op: OpRecord | None) -> Iterator[OpRecord]:
-    """The op, and those above it that have the same cells in the same order."""
+    """The op, and those above it that have its cells."""
     waiting = [op] if op else []
     for step in waiting:
         yield step
         follows = step.func in _CELLWISE or step.func in REARRANGES
         if follows and len(waiting) < _REACH:
             above = (look.ops[index] for index in step.parents)
-            waiting += [it for it in above if prod(it.shape or ()) == prod(step.shape or ())]
+            cells = prod(step.shape or ())
+            waiting += [
+                it for it in above if step.func == "getitem" or prod(it.shape or ()) == cells
+            ]
 
 
 def _adds_axis(look: Inspection, op: OpRecord) -> bool:
@@ -151,27 +155,34 @@ def _ends_in_loss(look: Inspection, op: OpRecord) -> bool:
 
     Deliberate pairs meet a matrix of the same size, or are searched, masked or normalised.
     """
-    reached = {op.index: op}
-    waiting, totalled = [op], False
+    reached, waiting, totalled = {op.index}, [op], False
     for step in waiting:
         for child in look.children(step):
-            if child.index in reached:
+            if child.index in reached or len(reached) >= _REACH:
                 continue
-            if child.func in LOSSES or (child.func in _TOTALS and child.shape == ()):
+            reached.add(child.index)
+            if child.func in _COMPARING_LOSSES or (child.func in _TOTALS and child.shape == ()):
                 totalled |= _is_last(look, child)
-            elif (
-                child.func in _CELLWISE and child.shape != op.shape
-            ) or child.func not in _CELLWISE | _TOTALS | {"lt", "le", "gt", "ge"}:
-                return False
-            elif len(waiting) < _REACH:
-                reached[child.index] = child
+            elif child.func in _TOTALS or (child.func in _CELLWISE and child.shape == step.shape):
                 waiting.append(child)
-    meets_matrix = any(
-        parent not in reached and look.ops[parent].shape == op.shape
-        for step in waiting[1:]
-        for parent in step.parents
+            else:
+                return False
+    others = (
+        arg for index in reached - {op.index} for arg in look.ops[index].args if arg.is_tensor
     )
-    return totalled and not meets_matrix
+    return totalled and not any(
+        _is_own_matrix(look, arg, op.shape) for arg in others if arg.op not in reached
+    )
+
+
+def _is_own_matrix(look: Inspection, arg: Arg, shape: Shape | None) -> bool:
+    """Whether the operand has the shape of the pairs, other than by the same mistake."""
+    if arg.op is None:
+        return look.params[arg.param or 0].shape == shape
+    return look.ops[arg.op].shape == shape and not any(
+        step.func in _ARITHMETIC and _pairs_all_with_all(_shapes(look, step))
+        for step in _lineage(look, look.ops[arg.op])
+    )
 
 
 def _is_last(look: Inspection, total: OpRecord) -> bool:

@@ -22,8 +22,15 @@ _DROPOUTS = words(
 def unregistered(look: Inspection) -> Iterator[FindingRecord]:
     """Trainable weights ran that `parameters()` does not list."""
     params = look.usage.unregistered
-    users = sorted({op for index in params for op in look.recording.users_of[index][:1]})
-    if users:
+    if params:
+        calls = (
+            look.document.calls[call]
+            for module, calls in zip(look.document.modules, look.recording.calls_of, strict=True)
+            if not set(params).isdisjoint(module.params)
+            for call in calls[:1]
+        )
+        read = {op for index in params for op in look.recording.users_of[index][:1]}
+        users = sorted(read or {call.start for call in calls if call.start < call.stop})
         weights = sum(prod(look.params[index].shape) for index in params)
         yield look.finding(
             "unregistered",

@@ -28,7 +28,7 @@ _FILLS = words(
     "new_tensor scalar_tensor setitem scatter pad nan_to_num clamp clamp_min clip max maximum"
 )
 # These may make a mask from 0 and 1, or apply a stored one.
-_CARRIERS = REARRANGES | words("input add sub rsub mul triu tril baddbmm repeat cat")
+_CARRIERS = REARRANGES | words("input add sub rsub mul neg triu tril baddbmm repeat cat")
 
 
 def near_overflow(look: Inspection) -> Iterator[FindingRecord]:
@@ -101,12 +101,17 @@ def _makes_mask(look: Inspection, op: OpRecord) -> bool:
 
 
 def _holds_mask(look: Inspection, slot: Slot, least: float) -> bool:
-    """Whether the large cells all hold one negative number. When in doubt, they do."""
+    """Whether the large cells all hold one number. When in doubt, they do."""
     value = look.value(slot)
     if value is None or not look.charge(value):
         return True
     large = value[(value.abs() >= least) & value.isfinite()]
-    if not len(large) or large.max() >= 0:
+    if not len(large):
         return False
+    if large.max() > 0:
+        # A mask to subtract holds nothing else but zeros.
+        return bool(
+            large.min() == large.max() and value.count_nonzero() == len(large) < value.numel()
+        )
     # Added to a score, a mask in 16 bits is off by a few steps of rounding.
     return bool(large.max() <= large.min() * 0.99)

@@ -1,8 +1,7 @@
 """The rule `dead_units`: most units of a layer never fire, or are saturated.
 
-Trained networks are sparse, and on a short input most of their units are silent. So silence alone
-is no evidence. A unit is dead only when its input stays far from firing, measured against how much
-that input varies, and over rows that really differ.
+Trained networks are sparse: on a short input over nine tenths of a layer of T5 may be silent. So
+silence alone is no evidence, and `_are_dead` asks for more.
 """
 
 import math
@@ -35,8 +34,10 @@ FLAT_BEYOND = {"tanh": 3.0, "sigmoid": 6.0}
 FEWEST_ROWS = 32
 FEWEST_UNITS = 4
 MOST_ROWS = 256
-# A dead unit's mean input is this many standard deviations short of firing.
-MARGIN = 4.0
+# How many standard deviations a unit's mean input is short of firing. Layers of pretrained T5 and
+# Whisper reach the first, and do not reach the second.
+FAR = 4.0
+VERY_FAR = 10.0
 # A saturated unit is flat in this share of the rows.
 MOSTLY = 0.85
 
@@ -150,22 +151,29 @@ def _count_stuck(look: Inspection, passes: list[Activation]) -> tuple[int, int, 
         if (value := look.value(look.recording.slot("op", activation.before.index))) is None:
             return None
         values.append(value.movedim(_unit_axis(activation), -1))
-    if (sample := _sample(look, values, rows, FEWEST_ROWS)) is None:
-        return None
-    # Nearly every layer is cleared by these few rows.
-    if 2 * int(_is_stuck(func, sample, lenient=True).sum()) <= units:
-        return None
-    if (sample := _sample(look, values, rows, MOST_ROWS)) is None:
-        return None
-    stuck = _is_stuck(func, sample, lenient=False)
-    if func in SILENT_BELOW and _is_telling(func, sample, stuck):
+    # Nearly every layer is cleared by a few rows.
+    for count, mostly in ((FEWEST_ROWS, MOSTLY - 0.15), (MOST_ROWS, MOSTLY)):
+        if (sample := _sample(look, values, rows, count)) is None:
+            return None
+        if func in FLAT_BEYOND:
+            stuck = (sample.abs() > bound).float().mean(0) >= mostly
+        else:
+            stuck = sample.amax(0) <= -bound
+        if 2 * int(stuck.sum()) <= units:
+            return None
+    if func in SILENT_BELOW:
+        assert sample is not None
+        if not _are_dead(look, passes[0], sample, stuck):
+            return None
         # The sample may have missed the one row in which a unit fires.
         for value in values:
             if not look.charge(value):
                 return None
             highest = value.amax(tuple(range(value.dim() - 1))) if value.dim() > 1 else value
-            stuck &= highest.cpu() <= SILENT_BELOW[func]
-    return (int(stuck.sum()), units, rows) if _is_telling(func, sample, stuck) else None
+            stuck &= highest.cpu() <= -bound
+        if not _are_dead(look, passes[0], sample, stuck):
+            return None
+    return int(stuck.sum()), units, rows
 
 
 def _sample(
@@ -191,36 +199,61 @@ def _sample(
     return torch.cat(parts)
 
 
-def _is_stuck(func: str, sample: torch.Tensor, lenient: bool) -> torch.Tensor:
-    if func in FLAT_BEYOND:
-        flat = (sample.abs() > FLAT_BEYOND[func]).float().mean(0)
-        return flat >= (MOSTLY - 0.15 if lenient else MOSTLY)
-    silent = sample.amax(0) <= SILENT_BELOW[func]
-    return silent if lenient else silent & (sample.mean(0) + MARGIN * sample.std(0) <= 0)
-
-
-def _is_telling(func: str, sample: torch.Tensor, stuck: torch.Tensor) -> bool:
-    """Whether so many stuck units could not have come from chance or from dull rows."""
-    count, units = int(stuck.sum()), len(stuck)
-    if 2 * count <= units:
-        return False
-    if func in FLAT_BEYOND or count == units:
+def _are_dead(
+    look: Inspection, activation: Activation, sample: torch.Tensor, silent: torch.Tensor
+) -> bool:
+    """Whether these silent units would stay so on other inputs. Any of four signs will do."""
+    count, units = int(silent.sum()), len(silent)
+    if count == units:
         return True
+    mean, spread = sample.mean(0), sample.std(0)
     # Deep in an untrained network the rows look alike, and each unit is on or off by chance.
-    always_on = int((sample.mean(0) - MARGIN * sample.std(0) > 0).sum())
-    if count - always_on < max(units / 2, 3 * math.sqrt(count + always_on)):
+    always_on = int((sample.amin(0) > 0).sum())
+    if count - always_on <= max(units / 2, 3 * math.sqrt(count + always_on)):
         return False
-    return _stands_apart(sample.mean(0)[stuck]) or _distinct_rows(sample) >= FEWEST_ROWS / 2
+    gap = SILENT_BELOW[activation.func] - mean
+    far = silent & (mean + FAR * spread <= 0)
+    if 2 * int(far.sum()) > units and _is_cluster(-mean[far]):
+        return True
+    very_far = silent & (gap >= VERY_FAR * spread)
+    if int(very_far.sum()) >= 2 / 3 * units and _distinct_rows(sample) >= 0.75 * FEWEST_ROWS:
+        return True
+    return count >= 0.75 * units and _blocks_the_way(look, activation, sample)
 
 
-def _stands_apart(means: torch.Tensor) -> bool:
-    """Whether the silent units form a cluster far below zero, unlike the tail of a sparse code."""
-    middle = means.median()
-    return bool(middle < -8 * (means - middle).abs().median())
+def _is_cluster(gaps: torch.Tensor) -> bool:
+    """Whether the units lie together far below zero, unlike the tail of a sparse code."""
+    middle = gaps.median()
+    return bool(middle >= VERY_FAR * (gaps - middle).abs().median())
 
 
 def _distinct_rows(sample: torch.Tensor) -> float:
     """Rows that are nearly alike, as those of padding, count as one."""
-    centred = sample - sample.mean(0)
-    distances = torch.cdist(centred, centred)
-    return float((distances <= 0.1 * distances.max()).sum(1).clamp(min=1).reciprocal().sum())
+    distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist")
+    return float((distances <= 0.1 * distances.max()).sum(1).reciprocal().sum())
+
+
+def _blocks_the_way(look: Inspection, activation: Activation, sample: torch.Tensor) -> bool:
+    """Whether many examples all pass through the few live units, with no way around them."""
+    op, shape = activation.layer, activation.before.shape or ()
+    examples = shape[0] if op.func in CONVOLUTIONS else len(sample)
+    firings = (sample > 0).sum(0)
+    # In a sparse code many units fire just once, and more rows would wake more of them.
+    if examples < 2 * FEWEST_ROWS or 3 * int((firings == 1).sum()) > int((firings > 0).sum()):
+        return False
+    first = op
+    for _ in range(16):
+        if not op.parents:
+            break
+        op = look.ops[op.parents[0]]
+        first = op if op.index in look.layers else first
+        later = (child for child in look.children(op) if child.index > activation.op.index)
+        if any(child.func in ("add", "cat") or child.index in look.layers for child in later):
+            return False
+    # Copies of one example prove nothing. An early layer shows whether the examples differ.
+    value = look.value(look.recording.slot("op", first.index))
+    if value is None or not value.numel():
+        return False
+    value = value.movedim(_unit_axis(activation._replace(layer=first, before=first)), -1)
+    early = _sample(look, [value], value.numel() // value.shape[-1], 2 * FEWEST_ROWS)
+    return early is not None and len(early.unique(dim=0)) >= FEWEST_ROWS

@@ -9,6 +9,7 @@ import torch
 
 from torchlens_nb.analysis.findings.inspection import (
     CONVOLUTIONS,
+    PRODUCTS,
     REARRANGES,
     RESHAPES,
     Inspection,
@@ -85,7 +86,7 @@ class Effect:
             if reshape := self._scrambling_reshape(parent, noise):
                 return reshape
         disagree = len({layout for it, layout in placed if it.shape == op.shape}) > 1
-        if not (disagree or op.kind == "output"):
+        if not ((disagree and op.func not in PRODUCTS) or op.kind == "output"):
             return None
         origins = [self._last_rearranged(parent, noise) for parent, _ in placed]
         moves = [it for it in origins if it.func in REARRANGES or op.kind == "output"]

@@ -68,7 +68,10 @@ class LeakSearch:
             if not outputs:
                 axis = "rows" if code == "batch_leak" else "positions"
                 raise CannotCheck(f"no output has an axis for the {axis}, or the same shape twice")
-            output, movement = max(outputs, key=lambda pair: pair[1].share)
+            # The first output that moved by more than rounding is the one that users know best.
+            output, movement = max(
+                outputs, key=lambda it: min(it[1].share, 2 * self._rounding or 1)
+            )
             if movement.share == 0:
                 if all(it.scale == 0 for _, it in outputs) and code == "batch_leak":
                     gap = "the outputs did not change with the input"
@@ -118,7 +121,7 @@ class LeakSearch:
 def _advice(code: Code, op: OpRecord) -> str:
     if op.func in RESHAPES or op.func in TRANSPOSES:
         return "check the order of the axes here: transpose to move an axis, and reshape only after"
-    if op.func in _ATTENTION or op.func in _RECURRENT:
+    if op.func in _ATTENTION | _RECURRENT or (op.func, code) == ("softmax", "padding_leak"):
         if code == "batch_leak":
             return "check which axis this takes for the sequence, as set by batch_first"
         if op.func in _RECURRENT:
