@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchlens_nb.analysis.findings.survey import headline_of
+from torchlens_nb.analysis.findings.survey import headline_of, with_findings
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.export.privacy import for_sharing
@@ -39,7 +39,8 @@ class Ranks:
 
     def without_values(self) -> "Ranks":
         """For share_safe, which shows the verdict of every rank."""
-        return Ranks(tuple(for_sharing(it, True) for it in self.recordings), self.headline)
+        shared = (for_sharing(with_findings(it), True) for it in self.recordings)
+        return Ranks(tuple(shared), self.headline)
 
     def __str__(self) -> str:
         lines = (f"  rank {rank_of(r)}: {headline_of(r)}" for r in self.recordings)
