@@ -35,7 +35,7 @@ def assert_healthy(log: Any, /) -> None:
             "assert_healthy takes a trace, a run or the path of one, "
             f"not a {type(log).__name__}; record a model with tl.trace first"
         )
-    elif log.fault is not None or log.findings:
+    elif log.fault is not None or log.findings or not log.steps:
         raise AssertionError(str(log))
 
 

@@ -10,8 +10,9 @@ import torch
 
 from torchlens_nb.analysis.findings.inspection import Inspection, argument, literal, words
 from torchlens_nb.analysis.replay import operand_value
+from torchlens_nb.capture.actions import replace_with
 from torchlens_nb.capture.fixed_statistics import Statistics
-from torchlens_nb.capture.interventions import Intervention, replace_with
+from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.selectors import label
 
