@@ -1,7 +1,11 @@
 import re
 
 import pytest
+import torch
 from playwright.sync_api import expect
+
+import torchlens_nb as tl
+from tests.analysis.compare.ports import Port, reference
 
 SETUP = """
 import copy, torch, torchlens_nb as tl
@@ -52,6 +56,21 @@ def test_the_file_works_offline(comparison, open_file, tmp_path):
     tab.page.locator('[data-label="relu_1_3"]').click()
     expect(tab.page.locator(".compare-heatmap")).to_be_visible()
     assert (tab.requests, tab.errors) == ([], [])
+
+
+def test_the_switch_follows_pairs_made_by_values(open_file, tmp_path):
+    model, ids = reference(layers=2), torch.arange(5)[None]
+    logs = tl.trace(model, ids), tl.trace(Port(model, bug="transposed"), ids)
+    comparison = tl.compare(*logs)
+    tab = open_file(comparison.save(tmp_path / "diff.html"))
+    banner, title = tab.page.locator(".compare-banner"), tab.page.locator(".inspector h2")
+    banner.get_by_role("button", name="First divergence").click()
+    expect(title).to_have_text(logs[1]["layers.1.out"].label)
+    expect(tab.page.locator(".compare-heatmap")).to_be_visible()
+    banner.get_by_role("button", name="Before").click()
+    expect(title).to_have_text(comparison.matches[comparison.first_divergence])
+    expect(tab.page.locator(".compare-pair")).to_contain_text("transformer.h.1.attn.c_proj")
+    assert tab.errors == []
 
 
 def test_the_widget_switches_sides_and_draws_the_difference(lab):

@@ -61,7 +61,9 @@ class Layer(nn.Module):
     def attend(self, q, k, v):
         scale = 1.0 if self.bug == "scale" else 1 / math.sqrt(q.shape[-1])
         if self.style == "fused":
-            return F.scaled_dot_product_attention(q, k, v, is_causal=self.bug != "mask", scale=scale)
+            return F.scaled_dot_product_attention(
+                q, k, v, is_causal=self.bug != "mask", scale=scale
+            )
         hidden = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool)
         scores = ((q * scale) @ k.mT).masked_fill(hidden.triu(1 + (self.bug == "mask")), -1e9)
         return scores.softmax(-1) @ v

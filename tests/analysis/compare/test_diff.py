@@ -186,3 +186,65 @@ def test_a_bad_tolerance_is_refused(tolerance):
 def test_a_model_is_refused():
     with pytest.raises(tl.TorchLensError, match="not a ReLU"):
         tl.compare(nn.ReLU(), nn.ReLU())
+
+
+def test_a_comparison_is_true_only_when_it_is_equal():
+    log = tl.trace(torch.relu, X)
+    assert tl.compare(log, log)
+    assert not tl.compare(log, tl.trace(torch.relu, -X))
+    assert not tl.compare(log, tl.trace(torch.relu, X, save="none"))
+
+
+def test_a_buffer_that_is_filled_before_it_is_read_leaves_no_doubt():
+    def unsort(x):
+        order = x.flatten().argsort(descending=True)
+        inverse = torch.empty_like(order)
+        inverse[order] = torch.arange(8)
+        return x.flatten()[inverse]
+
+    assert tl.compare(tl.trace(unsort, X), tl.trace(unsort, X))
+
+
+def test_compiled_code_that_did_not_run_is_no_evidence():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    compiled = copy.deepcopy(model)
+    compiled.compile(backend="eager")
+    result = tl.compare(tl.trace(model, X), tl.trace(compiled, X))
+    assert not result
+    assert result.diff.headline.endswith("compiled code was not run")
+    assert "parts of after were traced eagerly" in str(result)
+
+
+def test_operands_of_another_shape_are_not_said_to_agree():
+    logs = (tl.trace(nn.Linear(4, width), X) for width in (2, 3))
+    cause = tl.compare(*logs).diff.findings["cause"]
+    assert "[2, 4] to [3, 4]" in cause or "[2, 4] → [3, 4]" in cause
+
+
+@pytest.mark.filterwarnings("ignore:.*different names")
+def test_outputs_that_agree_do_not_speak_for_a_loss_that_differs():
+    model = nn.Linear(4, 4)
+
+    def block(target):
+        with tl.record(model) as log:
+            (model(X) - target).square().mean()
+        return log
+
+    traced = (tl.trace(model, X, backward=lambda y, t=t: (y - t).square().mean()) for t in (1, 2))
+    for logs in (traced, (block(1), block(2))):
+        result = tl.compare(*logs)
+        assert result.first_divergence.startswith("sub")
+        assert "outputs differ by" not in result.diff.headline
+
+
+@pytest.mark.parametrize("match", ["structure", "values"])
+def test_a_crash_is_in_the_headline(match):
+    def run(x, width):
+        return x.exp().reshape(width, -1).sum()
+
+    options = tl.options.CaptureOptions(on_error="return")
+    logs = [tl.trace(run, X, width, options=options) for width in (2, 3)]
+    for name, sides in (("After", logs), ("Before", logs[::-1])):
+        result = tl.compare(*sides, match=match)
+        assert result.diff.headline.startswith(f"{name} crashed at reshape_1_2")
+        assert result.equal is False

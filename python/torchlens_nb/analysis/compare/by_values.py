@@ -28,8 +28,7 @@ def compare_by_values(found: Diff, twins: Twins) -> list[ParamPair]:
     twins.find_counterparts()
     outputs = Outputs(twins)
     divergence = Divergence(twins, outputs)
-    # A counterpart that disagrees, and after which the runs agree again, was no true partner.
-    passing = [at for at in twins.pairs if not twins.agrees(at) and at not in divergence.unsettled]
+    passing = divergence.passing()
     dropped = {*passing}
     for root, twin in twins.pairs.items():
         if root not in dropped:
@@ -177,6 +176,9 @@ def _note_passing(found: Diff, divergence: Divergence, passing: list[int]) -> No
         place = describe_place(found.after, flow.ops[min(layers)])
         more = f" and {count(len(layers) - 1, 'more layer')}" * (len(layers) > 1)
         found.notices.append(f"The runs differ at {place}{more}, and agree again afterwards.")
+    if divergence.rounded and divergence.first is None:
+        ops = count(len(divergence.rounded), "op")
+        found.notices.append(f"Rounding takes some cells of {ops} beyond the tolerance on the way.")
 
 
 def _judge(found: Diff, divergence: Divergence) -> None:

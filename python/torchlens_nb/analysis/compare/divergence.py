@@ -27,6 +27,8 @@ class Divergence:
         self.carried: dict[int, float] = {}
         # The first agreeing op whose error is far beyond the rounding before it.
         self.onset: int | None = None
+        # Ops with some cells beyond the tolerance, but no more error in all than rounding explains.
+        self.rounded: set[int] = set()
         self._hidden: list[int] = []
         self._follow_errors()
         # The ops from which a disagreement or a lack of twins leads on to a result.
@@ -46,20 +48,32 @@ class Divergence:
             return new.is_float or root == 0
         return new.is_float and not (new.size > 1 and old.is_constant and new.is_constant)
 
+    def passing(self) -> list[int]:
+        """The counterparts that disagree to no effect, and so are no true partners."""
+        felt = {self.first}
+        for root, parents in self.flow.parents.items():
+            if not felt.isdisjoint(parents):
+                felt.add(root)
+        kept = felt | self.unsettled | self.rounded
+        return [at for at, twin in self.twins.pairs.items() if not (twin.agrees or at in kept)]
+
     def _follow_errors(self) -> None:
         rounding = 0.0
         for root, parents in self.flow.parents.items():
             origin = max((self.carried.get(parent, 0.0) for parent in parents), default=0.0)
             twin = self.twins.pairs.get(root)
             if twin and self.disagrees(root):
-                origin = origin or twin.error.relative
+                if twin.error.relative <= min(_ROUNDING_GROWTH * rounding, twin.error.rtol):
+                    self.rounded.add(root)
+                else:
+                    origin = origin or twin.error.relative
             elif root in self.twins.covered:
                 origin = 0.0
             elif twin and twin.agrees and twin.fit.new.is_float and twin.fit.new.fingerprint.rms:
                 error = twin.error
                 gone = _ROUNDING_GROWTH * rounding, _SHARE_OF_RTOL * error.rtol
                 if origin and self._only_hides(root, twin):
-                    self._hidden += [parent for parent in parents if self.disagrees(parent)]
+                    self._hidden += [parent for parent in parents if parent in self.carried]
                 elif not origin or error.relative <= max(*gone, _SHARE_OF_ORIGIN * origin):
                     if self.onset is None and error.relative > 10 * max(gone):
                         self.onset = root
@@ -73,7 +87,8 @@ class Divergence:
             return False
         terms = self.twins.before.parents[self.twins.partner(root)]
         return any(
-            self.disagrees(parent)
+            parent in self.carried
+            and parent in self.twins.pairs
             and self.twins.partner(parent) in terms
             and _error_norm(twin) >= _error_norm(self.twins.pairs[parent]) / 2
             for parent in self.flow.parents[root]
@@ -109,7 +124,7 @@ class Divergence:
             ):
                 harmless.add(root)
         suspects = [at for at in sorted(self.unsettled) if flow.varies[at] or at not in harmless]
-        paired = (at for at in suspects if self.disagrees(at))
+        paired = iter(sorted(filter(self.disagrees, suspects), key=self.rounded.__contains__))
         # With no counterpart anywhere, the blame falls on the first op that nothing explains.
         alone = (
             at

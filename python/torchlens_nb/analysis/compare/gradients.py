@@ -57,7 +57,7 @@ class _Gradients:
         error = cells.measure(self.rtol, self.atol)
         scale = max((_rms(after.document.ops[reader]) for reader in readers), default=0.0)
         small = max(_rms(old), _rms(new)) <= _ROUNDING_SHARE * min(self.rtol, 1e-2) * scale
-        if error.differing and small and error.relative < 10:
+        if error.differing and small:
             self.negligible += 1
             return None
         return error
@@ -76,7 +76,8 @@ def compare_gradients(
     compared: set[int] = set()
     differing: dict[int, str] = {}
     for b, a in found.pairs.items():
-        if b in found.errors and math.prod(ops[b].shape or ()) == math.prod(old_ops[a].shape or ()):
+        same_size = math.prod(ops[b].shape or ()) == math.prod(old_ops[a].shape or ())
+        if same_size and (b in found.errors or not ops[b].placements):
             alignment, readers = found.alignments.get(b), found.after.children[b]
             if (result := gradients.check("op_grad", a, b, alignment, readers)) is not None:
                 compared.add(b)

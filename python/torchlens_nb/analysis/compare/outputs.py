@@ -48,8 +48,12 @@ class Outputs:
     def unchecked(self, flow: Flow) -> list[int]:
         """The left-over results of one run that the other did not compute."""
         if flow is self.twins.after:
-            return [b for b in self.new if not self.twins.agrees(flow.root[b])]
+            return [b for b in self.new if not self._computed_in_before(flow.root[b])]
         return [a for a in self.old if flow.root[a] not in self.twins.agreeing]
+
+    def _computed_in_before(self, root: int) -> bool:
+        after, agrees = self.twins.after, self.twins.agrees
+        return agrees(root) or (after.is_piece(root) and agrees(after.parents[root][0]))
 
     def _pair_nearest(self, old: list[int], new: list[int], limit: float = float("inf")) -> None:
         fits = [found for b in new for a in old for found in self._fits(a, b)]

@@ -14,7 +14,7 @@ from torchlens_nb.analysis.compare.arrangement import fit
 from torchlens_nb.analysis.compare.changes import mode_of
 from torchlens_nb.analysis.compare.divergence import Divergence
 from torchlens_nb.analysis.compare.flow import Flow
-from torchlens_nb.analysis.compare.side import literal
+from torchlens_nb.analysis.compare.side import is_quantized, literal
 from torchlens_nb.analysis.compare.twins import NEAR, Twin
 from torchlens_nb.analysis.compare.values import LARGE_MASK
 from torchlens_nb.analysis.compare.weights import wrong_weight
@@ -57,6 +57,9 @@ class Suspects:
         if self.twin is None:
             steps = f"nothing in before matches {_steps(self.after, self.new)}"
             return Cause(f"From here on, {steps}." if self.new else "Before goes on from here.")
+        for name, op in zip(("after", "before"), self._ends(), strict=False):
+            if is_quantized(op) and not all(map(is_quantized, self._ends())):
+                return Cause(f"It is quantized in {name} only.")
         if found := wrong_weight(self.before, self.old, self.after, self.new):
             return Cause(*found)
         return self._rearranged() or Cause(
@@ -187,7 +190,8 @@ class Suspects:
 
     def _other_steps(self) -> str:
         old, new = _steps(self.before, self.old), _steps(self.after, self.new)
-        if old == new:
+        families = [*map(self.before.family, self.old), *map(self.after.family, self.new)]
+        if old == new or families == ["weighted"] * 2:
             return ""
         if not (self.old and self.new):
             name, steps = ("after", new) if self.new else ("before", old)

@@ -169,7 +169,7 @@ class Twins:
         inside: dict[object, Value] = {}
         for root in self._downstream(sources):
             for old in self.before.values(root):
-                if not old.is_float or old.is_constant:
+                if old.size == new.size or not old.is_float or old.is_constant:
                     continue
                 if new.size < old.size <= _MAX_PIECES * new.size:
                     for piece in pieces(old, new, slack):
@@ -202,7 +202,8 @@ class Twins:
     def _downstream(self, sources: list[int]) -> list[int]:
         """The roots of `before` without a partner that follow the partners of these."""
         starts = {*map(self.partner, sources)}
-        return self.before.walk(starts, self.before.children, self.taken.__contains__)[0]
+        starts.update(at for root in sources for at in self.covered.get(root, ()))
+        return self.before.walk(sorted(starts), self.before.children, self.taken.__contains__)[0]
 
     def _fits(self, ops: Iterable[int], root: int) -> list[Fit]:
         return [
