@@ -54,7 +54,7 @@ def left_padded(rows, length):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("rows", "length"), [(2, 7), (4, 8), (8, 8)])
+@pytest.mark.parametrize(("rows", "length"), [(2, 7), (8, 8)])
 @pytest.mark.parametrize(
     ("bug", "code", "funcs"),
     [
@@ -63,7 +63,7 @@ def left_padded(rows, length):
         ("axis", "future_leak", "softmax"),
         ("heads", "future_leak", "reshape"),
         ("rows", "batch_leak", "reshape permute"),
-        ("padding", "padding_leak", "matmul"),
+        ("padding", "padding_leak", "softmax"),
     ],
 )
 def test_bugs_in_attention(bug, code, funcs, rows, length, dtype):

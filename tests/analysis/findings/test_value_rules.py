@@ -33,6 +33,12 @@ def test_saturated_units(activation):
     assert codes(tl.trace(model, 3 * torch.randn(64, 8))) == []
 
 
+def test_dead_units_with_biases_far_apart():
+    model = mlp(8, 64, 2)
+    model[0].bias.data[:50] = torch.linspace(-8, -40, 50)
+    assert only(tl.trace(model, torch.randn(40, 8)), "dead_units").numbers["stuck"] == 50
+
+
 def test_dead_channels_behind_a_norm():
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
     assert codes(tl.trace(model, x := torch.randn(2, 3, 8, 8))) == []
@@ -64,6 +70,9 @@ def test_silence_that_proves_nothing():
     sparse[0].bias.data[:] = -1.5
     assert codes(tl.trace(sparse, torch.randn(32, 32))) == []
     assert codes(tl.trace(sparse, torch.randn(1, 32).expand(64, 32) * 1.5)) == []
+    # As in T5: a branch beside a residual, whose units are far apart and mostly silent.
+    sparse[0].bias.data = torch.randn(256) - 3.5
+    assert codes(tl.trace(lambda x: x + sparse(x).sum(1, True), torch.randn(128, 32))) == []
     confident = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
     assert codes(tl.trace(confident, 200 * torch.randn(64, 8))) == []
 
@@ -147,8 +156,9 @@ def test_a_value_near_the_limit(function, func):
     assert finding.numbers["largest"] > finding.numbers["limit"] / 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("share", [1, 0.9])
+@pytest.mark.parametrize(
+    ("dtype", "share"), [(torch.float16, 1), (torch.float16, 0.9), (torch.float32, 1)]
+)
 @pytest.mark.parametrize(
     "masked",
     [

@@ -216,7 +216,9 @@ def _are_dead(
     if 2 * int(far.sum()) > units and _is_cluster(-mean[far]):
         return True
     very_far = silent & (gap >= VERY_FAR * spread)
-    if int(very_far.sum()) >= 2 / 3 * units and _distinct_rows(sample) >= 0.75 * FEWEST_ROWS:
+    # The rows must differ enough to switch the live units on and off.
+    varied = 2 * always_on <= units - count and _distinct_rows(sample) >= 0.75 * FEWEST_ROWS
+    if varied and int(very_far.sum()) >= 2 / 3 * units:
         return True
     return count >= 0.75 * units and _blocks_the_way(look, activation, sample)
 
