@@ -36,6 +36,7 @@ def _read(recording: Recording) -> Flow:
         ends.append(len(parents))
         if op.check in by_check:
             by_check[op.check].append(op.index)
-    counts = np.diff(np.fromiter(ends, np.int64, len(ends)))
+    bounds = np.fromiter(ends, np.int64, len(ends))
+    counts = bounds[1:] - bounds[:-1]
     children = np.repeat(np.arange(len(counts)), counts)
     return Flow(np.fromiter(parents, np.int64, len(parents)), children, by_check)
