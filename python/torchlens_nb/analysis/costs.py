@@ -92,11 +92,15 @@ def weight_bytes(recording: Recording) -> int:
     return sum(p.nbytes for p in document.params if p.kind != "constant" and p.device == device)
 
 
-def _line_of(document: Document, op: OpRecord) -> Hashable:
-    """A model of torch's own modules has only the caller's line, which is split by function."""
+def is_at_callers_line(document: Document, op: OpRecord) -> bool:
+    """Whether its line is the call of `tl.profile`, as in a model of torch's own modules alone."""
     first = document.ops[0]
-    is_the_callers = first.kind == "input" and op.source == first.source
-    return str(op.source), op.func if is_the_callers else ""
+    return first.kind == "input" and str(op.source) == str(first.source)
+
+
+def _line_of(document: Document, op: OpRecord) -> Hashable:
+    """The caller's line says nothing of where the costs are, so it is split by function."""
+    return str(op.source), op.func if is_at_callers_line(document, op) else ""
 
 
 def _times(records: Iterable[OpRecord | CallRecord]) -> tuple[float, float]:

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchlens_nb.analysis.costs import lines_at_peak, slowest_lines, slowest_modules, weight_bytes
+from torchlens_nb.analysis.costs import (
+    is_at_callers_line,
+    lines_at_peak,
+    slowest_lines,
+    slowest_modules,
+    weight_bytes,
+)
 from torchlens_nb.analysis.summary import total_inside
 from torchlens_nb.cards.blocks import (
     Block,
@@ -170,10 +176,12 @@ def _memory_rows(keys: Keys, memory: Memory, most_lines: int) -> list[tuple[str,
 
 def _line(keys: Keys, indices: Sequence[int]) -> Text:
     """The line of these ops, with the key of the costliest, which is the first."""
-    op = keys.recording.document.ops[indices[0]]
+    document = keys.recording.document
+    op = document.ops[indices[0]]
     more = f"and {counted(len(indices) - 1, 'more op')}" if len(indices) > 1 else ""
     place = clip(op.source.brief, 60) if op.source else ""
-    code = Span(clip(op.source.text, 70), "mono") if op.source and op.source.text else ""
+    text = op.source.text if op.source and not is_at_callers_line(document, op) else ""
+    code = text and Span(clip(text, 70), "mono")
     return joined([joined([keys.op(op.index), more], " "), joined([place, code], " ")])
 
 

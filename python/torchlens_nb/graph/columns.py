@@ -4,7 +4,6 @@ A box may hold 100,000 ops, and so may each box around it. This way the records 
 """
 
 from collections.abc import Iterable
-from itertools import chain
 from math import isfinite, prod
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from torchlens_nb.records.metrics import Metric, metrics_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Check, Document
+from torchlens_nb.records.schema import Document
 
 Column = NDArray[Any]
 
@@ -21,11 +20,7 @@ Column = NDArray[Any]
 class Columns(NamedTuple):
     # For each op, by the name of the metric. Unknown is NaN.
     metrics: dict[str, Column]
-    checks: list[Check]
-    # For each edge, in the order of the ops that read.
-    parent: Column
-    child: Column
-    # For each use of a parameter, in the same order; and the cells of each parameter.
+    # For each use of a parameter, in the order of the ops; and the cells of each parameter.
     user: Column
     param: Column
     sizes: Column
@@ -59,20 +54,14 @@ def columns_of(recording: Recording) -> Columns:
 def _read(recording: Recording) -> Columns:
     document = recording.document
     ops, params, metrics = document.ops, document.params, metrics_of(document)
-    checks, parents = [], []
     uses: list[int] = []
     for op in ops:
-        checks.append(op.check)
-        parents.append(op.parents)
         for arg in op.args:
             if arg.param is not None:
                 uses += op.index, arg.param
     user, param = np.array(uses, np.int64).reshape(-1, 2).T
     return Columns(
         {metric.name: _column(map(metric.of, ops)) for metric in metrics},
-        checks,
-        np.fromiter(chain.from_iterable(parents), np.int64),
-        np.repeat(np.arange(len(ops)), np.fromiter(map(len, parents), np.int64)),
         user.copy(),
         param,
         np.array([prod(it.shape) if it.kind == "parameter" else 0 for it in params], np.int64),
@@ -83,7 +72,7 @@ def _read(recording: Recording) -> Columns:
 
 def _column(amounts: Iterable[float | None]) -> Column:
     # Floats, because the sums of a large model on the meta device can overflow 64 bits.
-    return np.array(list(amounts), float)
+    return np.fromiter(amounts, float)
 
 
 def _between_ops(document: Document, metric: Metric) -> Column:

@@ -34,6 +34,11 @@ def test_a_report_has_the_costs_and_the_same_bytes_each_time(log, tmp_path):
     assert page.count("<th>saved for backward") == 2
 
 
+def test_a_snapshot_keeps_the_costs(log, tmp_path):
+    loaded = tl.load(tl.export.snapshot(log, tmp_path / "model.lens.json"))
+    assert (loaded.seconds, loaded.peak_bytes) == (log.seconds, log.peak_bytes)
+
+
 def test_the_cards_of_an_op_and_a_module_have_their_costs(log):
     for record in (log["tanh_1_2"], log.modules["1"]):
         assert "saved for backward 2.05 kB" in str(record)
