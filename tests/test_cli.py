@@ -78,6 +78,17 @@ def test_targets_that_build_a_model(target, label, capsys):
     assert "Tracing" in printed.err
 
 
+def test_a_profile_is_printed_and_reported(capsys, monkeypatch):
+    monkeypatch.setattr("torchlens_nb.capture.profile.measure.PATIENCE_SECONDS", 0)
+    flags = ["--profile", "--share-safe", "--save-trace", "run.tl"]
+    assert main(["report", "my_nets:bare_tensor", *flags]) == 0
+    assert "s forward, 32 B at the peak" in capsys.readouterr().out
+    assert "48 B for backward" in Path("report.html").read_text("utf-8")
+    assert main(["report", "my_nets:fails", "--profile"]) == 1
+    assert main(["report", "run.tl", "--profile"]) == 2
+    assert "--profile needs a model" in capsys.readouterr().err
+
+
 def test_a_failing_model_gets_its_report_and_status_1():
     command = [sys.executable, "-m", "torchlens_nb", "report", "my_nets.py:fails"]
     command += ["--save-trace", "run.tl"]

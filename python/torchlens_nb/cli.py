@@ -90,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--backward", action="store_true", help="also record gradients of a scalar output or .loss"
     )
+    report.add_argument(
+        "--profile", action="store_true", help="measure time and memory, and keep no values"
+    )
     report.add_argument("--save-trace", metavar="PATH", help="also save the trace, with values")
 
     about = "write one offline HTML file about what differs between two runs"
@@ -177,6 +180,7 @@ def _write_report(arguments: argparse.Namespace) -> int:
 
     from torchlens_nb.analysis.findings.survey import with_findings
     from torchlens_nb.api.targets import expand_ranks, open_target
+    from torchlens_nb.cards.costs import costs_headline
     from torchlens_nb.export.facts import facts_of, passes, verdict_text
     from torchlens_nb.export.privacy import for_sharing
     from torchlens_nb.export.report.ranks import order_ranks
@@ -187,7 +191,10 @@ def _write_report(arguments: argparse.Namespace) -> int:
     steps = arguments.steps
     reports = len(targets) if "{rank}" in arguments.output else 1
     steps.expected = sum(map(steps_to_open, targets)) + reports
-    recordings = [open_target(target, steps, backward=arguments.backward) for target in targets]
+    recordings = [
+        open_target(target, steps, backward=arguments.backward, profiled=arguments.profile)
+        for target in targets
+    ]
     if any(recording.run for recording in recordings):
         return _report_run(arguments, recordings, options)
     several = len(targets) > 1 or targets != arguments.targets
@@ -199,6 +206,8 @@ def _write_report(arguments: argparse.Namespace) -> int:
     if ranks and options.share_safe:
         ranks = ranks.without_values()
     print(verdict_text(public, str(ranks or ""), gaps=arguments.check))
+    if costs := costs_headline(public.document):
+        print(costs)
     if arguments.json:
         shared = (for_sharing(with_findings(it), options.share_safe) for it in recordings)
         arguments.facts = facts_of(public) | ({"ranks": [*map(facts_of, shared)]} if ranks else {})
