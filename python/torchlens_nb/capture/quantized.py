@@ -1,7 +1,5 @@
 """The weights of torch's quantized layers, which are packed for a kernel and not registered."""
 
-from functools import lru_cache
-
 import torch
 from torch import nn
 from torch.ao.nn import quantized
@@ -16,17 +14,13 @@ _RECURRENT = (
     *(quantized.dynamic.LSTM, quantized.dynamic.GRU),
     *(quantized.dynamic.RNNCell, quantized.dynamic.LSTMCell, quantized.dynamic.GRUCell),
 )
-
-
-@lru_cache(maxsize=1024)
-def _is_packed(kind: type) -> bool:
-    return issubclass(kind, (*_PACKED, *_RECURRENT, quantized.PReLU))
+_QUANTIZED = (*_PACKED, *_RECURRENT, quantized.PReLU)
 
 
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Unpacked copies, under the names that the layer's parameters had before quantization."""
     # This runs for every module of every capture, so most are turned away cheaply.
-    if not _is_packed(type(module)):
+    if not issubclass(type(module), _QUANTIZED):
         return {}
     if isinstance(module, _RECURRENT):
         found = module.get_weight() | module.get_bias()  # type: ignore[no-untyped-call]
@@ -35,5 +29,5 @@ def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
             name: read() for name in ("weight", "bias") if (read := getattr(module, name, None))
         }
     else:
-        found = {"weight": module.weight} if isinstance(module, quantized.PReLU) else {}
+        found = {"weight": getattr(module, "weight", None)}
     return {name: tensor.detach() for name, tensor in found.items() if tensor is not None}

@@ -186,6 +186,19 @@ class Ledger(Steps):
             if gradient is not None and (key := memory_of(value_of(gradient))) in self._alive:
                 self._alive[key][0].held_as = "gradient"
 
+    def _saving_step(self, at_work: int, wanted_by: int, records: list[Record]) -> int:
+        """The first step from `wanted_by` on that does work, if it lies directly in `at_work`."""
+        for step in range(wanted_by, len(records)):
+            if self.parents[step] != at_work:
+                break
+            # In older torch a checkpoint saves through a function that only makes an empty tensor.
+            record = records[step]
+            if self.names[step] and not (
+                isinstance(record, OpRecord) and 0 in (record.shape or ())
+            ):
+                return step
+        return at_work
+
     def write(self, document: Document, matcher: Matcher) -> Memory:
         """Give each record the bytes that it saved, and describe the run's memory as a whole."""
         records = matcher.records_of(self.names, self.parents)
@@ -194,9 +207,8 @@ class Ledger(Steps):
             for record in all_records(document):
                 record.saved_for_backward_bytes = 0
             for at_work, wanted_by, nbytes in self._saved.values():
-                record = records[at_work]
-                if self.parents[wanted_by : wanted_by + 1] == [at_work] and self.names[wanted_by]:
-                    record = document.ops[op_of(wanted_by)]
+                step = self._saving_step(at_work, wanted_by, records)
+                record = records[step] if step == at_work else document.ops[op_of(step)]
                 record.saved_for_backward_bytes = (record.saved_for_backward_bytes or 0) + nbytes
         levels = [MemoryLevel(op_of(step), nbytes, back) for step, back, nbytes in self._levels]
         peak = max(range(len(levels)), key=lambda at: levels[at].nbytes, default=None)
