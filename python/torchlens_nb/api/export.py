@@ -33,10 +33,9 @@ def html(
     intervention, "flagged" every non-finite one, a selector its sites, and "none" none.
     """
     chosen: Any = as_selector(arrays) if isinstance(arrays, list | tuple) else arrays
-    return write_report(_recording(log), path, chosen, graph, _options(options))
     if isinstance(log, Run):
-        return write_run_report(log, path, arrays, graph, _options(options))
-    return write_report(_recording(log), path, arrays, graph, _options(options))
+        return write_run_report(log, path, chosen, graph, _options(options))
+    return write_report(_recording(log), path, chosen, graph, _options(options))
 
 
 def svg(
