@@ -75,6 +75,18 @@ def ports() -> None:
     print_table(["GPT-2 against", "forward passes", "answer"], rows)
 
 
+@torch.no_grad()
+def growth_by_values() -> None:
+    rows = []
+    for ops in (1_000, 8_000):
+        model, x = blocks(ops // 4)
+        run = partial(tl.compare, tl.trace(model, x), tl.trace(model, x), match="values")
+        seconds = interleaved({"values": run}, rounds=1)["values"]
+        rows.append([f"{ops:,}", f"{seconds / ops * 1e6:.0f} µs"])
+    print("For each op. Target: flat as the trace grows.")
+    print_table(["ops", "compare by values"], rows)
+
+
 def growth() -> None:
     rows = []
     for ops in (1_000, 40_000):
@@ -85,7 +97,6 @@ def growth() -> None:
             before, path = tl.trace(model, x), Path(folder, "model.lens.json")
             runs = {
                 "compare, same model": partial(tl.compare, before, tl.trace(model, x)),
-                "by values": partial(tl.compare, before, tl.trace(model, x), match="values"),
                 "compare, one block inserted": partial(tl.compare, before, tl.trace(longer, x)),
                 "write a snapshot": partial(tl.export.snapshot, before, path),
                 "load it": partial(tl.load, path),
@@ -99,6 +110,7 @@ def growth() -> None:
 
 def main() -> None:
     ports()
+    growth_by_values()
     growth()
 
 

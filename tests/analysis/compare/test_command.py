@@ -44,7 +44,7 @@ def test_flags_for_a_part_and_for_values_and_gradients(capsys):
     assert capsys.readouterr().out.startswith("Equal by values on x[2:3, :]")
     sums = checkout("c", "(x * x).sum()"), checkout("d", "(x * x.detach()).sum()")
     assert main(["compare", *sums, "--match", "values", "--backward"]) == 0
-    assert capsys.readouterr().out.startswith("Gradients first diverge at input_1")
+    assert capsys.readouterr().out.startswith("Gradients first diverge at detach_1_1")
     assert main(["compare", *sums, "--module", "h.*=layers.*"]) == 2
     assert "no module of before matches 'h.*'" in capsys.readouterr().err
 
