@@ -1,9 +1,8 @@
 """The explorer in JupyterLab, in Chromium: opening, clicking, panning, and what is sent.
 
 Opening runs from the call in the kernel to the frame that shows the graph, on a trace of which
-nothing has been worked out yet. The totals of a very large trace follow that frame. Clicks
-run from the event to the frame that shows its result.
-Every figure is a median.
+nothing has been worked out yet. The totals of a very large trace follow that frame. Clicks run
+from the event to the frame that shows its result. Every figure is a median.
 """
 
 from statistics import median
@@ -79,7 +78,7 @@ def opening(notebook, cell):
     notebook.run(cell, wait=False)
     end = notebook.page.evaluate("opened")
     size = sum(notebook.received)
-    totals = notebook.page.evaluate("shown('.facts dt:nth-of-type(3)')")
+    totals = notebook.page.evaluate("shown('[aria-label=Overlay]:enabled')")
     start = 1000 * notebook.evaluate("start")
     return end - start, size, totals - start
 

@@ -63,9 +63,11 @@ def test_cells_that_are_not_stored_cost_nothing():
     assert (stats.zeros, stats.min, stats.max) == (10**14 - 1, -2, 0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float4_e2m1fn_x2, torch.bits8, torch.uint4])
-def test_dtypes_that_torch_cannot_convert_show_their_bits(dtype):
-    tensor = torch.tensor([1, 7], dtype=torch.uint8).view(dtype)
+@pytest.mark.parametrize("name", ["float4_e2m1fn_x2", "bits8", "uint4"])
+def test_dtypes_that_torch_cannot_convert_show_their_bits(name):
+    if not hasattr(torch, name):
+        pytest.skip(f"this torch has no {name}")
+    tensor = torch.tensor([1, 7], dtype=torch.uint8).view(getattr(torch, name))
     assert compute_stats(tensor).max == 7
     assert "raw bits" in cells_of(tensor).note
 

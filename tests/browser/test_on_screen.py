@@ -44,7 +44,7 @@ SHOWN, OTHER = 1, 2
 
 @pytest.fixture(scope="module")
 def notebook(lab_server):
-    notebook = lab_server.open(SOURCE, "None", code_cell("None", raises=True))
+    notebook = lab_server.open(SOURCE, "None", code_cell("None", raises=True), fresh=True)
     notebook.run(0)
     yield notebook
     notebook.close()
