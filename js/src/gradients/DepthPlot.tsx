@@ -8,7 +8,7 @@ const WIDTH = 360;
 const LEFT = 38;
 const CHART = 112;
 const TITLE = 26;
-const HEIGHT = 2 * (TITLE + CHART) + 32;
+const HEIGHT = 2 * (TITLE + CHART) + 40;
 const LETTER = 6;
 const MOST_COLUMNS = 320;
 
