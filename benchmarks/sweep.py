@@ -1,6 +1,7 @@
 """`tl.sweep` against a loop of forward hooks, and `tl.collect` against the plain passes."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -29,37 +30,31 @@ def patch_with_hooks(model, other, clean):
     return values
 
 
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
 def sweeping(model):
+    """A loop takes many seconds, so each way is timed once, after the trace has warmed it up."""
     ids = torch.randint(50257, (1, POSITIONS))
-    other = ids.index_fill(1, torch.tensor([9]), 5335)
     clean = tl.trace(model, ids, save=["transformer.h.*"])
     settings = {"sites": "transformer.h.*", "action": tl.replace_with(clean), "metric": gap}
-    ways = {
-        "a loop of hooks": lambda: patch_with_hooks(model, other, clean),
-        "batch_dim=0": lambda: tl.sweep(model, other, over=1, batch_dim=0, **settings).values,
-    }
-    results = {}
-    seconds = interleaved(
-        {name: lambda name=name: results.update({name: ways[name]()}) for name in ways}, rounds=1
-    )
-    hooks, stacked = seconds.values()
-    error = (results["a loop of hooks"] - results["batch_dim=0"]).abs().max()
-    print_table(
-        ["GPT-2, 12 blocks × 14 positions", "Hooks", "tl.sweep", "Times faster", "Largest error"],
-        [
-            [
-                "patching",
-                f"{hooks:.1f} s",
-                f"{stacked:.1f} s",
-                f"{hooks / stacked:.1f}",
-                f"{error:.1e}",
-            ]
-        ],
-    )
+    rows = []
+    # Patches before the first difference change nothing, and a sweep does not run those.
+    for position in (9, 0):
+        other = ids.index_fill(1, torch.tensor([position]), 5335)
+        expected, hooks = timed(patch_with_hooks, model, other, clean)
+        sweep, ours = timed(tl.sweep, model, other, over=1, batch_dim=0, **settings)
+        times = [f"{hooks:.1f} s", f"{ours:.1f} s", f"{hooks / ours:.1f}"]
+        error = (sweep.values - expected).abs().max()
+        rows.append([f"prompts differ at position {position}", *times, f"{error:.1e}"])
+    header = ["Patching GPT-2 at 12 blocks × 14 positions", "A loop of hooks", "tl.sweep"]
+    print_table([*header, "Times faster", "Largest difference"], rows)
 
 
 def collecting(model, folder):
-    batches = torch.randint(50257, (32, POSITIONS)).split(8)
+    batches = torch.randint(50257, (24, POSITIONS)).split(8)
     site, path = "transformer.h.6", folder / "values.safetensors"
 
     def plain():

@@ -87,13 +87,21 @@ def test_stacking_spares_passes_and_earlier_modules_and_leaves_the_model_as_it_w
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_a_try_that_changes_nothing_needs_no_pass(model):
+    action = tl.replace_with(tl.trace(model, CLEAN))
+    sweep = zeroing(model, sites="embed", action=action, over=1)
+    # The trace, the baseline, and the two positions at which the prompts differ.
+    assert len(model.batches) == 4
+    torch.testing.assert_close(sweep.values, patched_by_hooks(model, ["embed"]))
+
+
 def test_a_metric_with_answers_for_each_row_still_stacks(model):
     def answers(logits):
         return logits[[0, 1], -1, [2, 0]]
 
     action = tl.replace_with(tl.trace(model, CLEAN))
     sweep = zeroing(model, sites=["h.2"], action=action, metric=answers, over=1, batch_dim=0)
-    assert max(model.batches) == 10
+    assert max(model.batches) == 8
     torch.testing.assert_close(sweep.values, patched_by_hooks(model, ["h.2"], answers))
 
 
@@ -157,14 +165,22 @@ def test_stacks_keep_to_the_free_memory(model, monkeypatch):
     torch.testing.assert_close(sweep.values, zeroing(model, over=1).values)
 
 
-def test_an_interrupt_keeps_what_is_done(model):
+def test_a_function_around_a_model_leaves_its_buffers_too():
+    norm = nn.BatchNorm1d(4)
+    sweep = zeroing(lambda ids: norm(ids.float()), sites=nn.BatchNorm1d, metric=torch.sum)
+    assert (sweep.sites, sweep.values.tolist()) == (["BatchNorm1d"], [0])
+    assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("sites", ["h.*.mlp", tl.func("tanh")])
+def test_an_interrupt_keeps_what_is_done(model, sites):
     def interrupt(module, args):
         if len(model.batches) == 7:
             raise KeyboardInterrupt
 
     model.head.register_forward_pre_hook(interrupt)
     with pytest.warns(tl.TorchLensWarning, match="after 5 of 24"):
-        sweep = zeroing(model, over=1)
+        sweep = zeroing(model, sites=sites, over=1)
     assert_nothing_installed()
     assert not sweep.complete
     assert "Interrupted after 5 of 24 tries" in str(sweep)
@@ -208,6 +224,7 @@ def test_the_card_and_the_table_name_sites_and_tokens():
         ({"action": tl.mean_ablate}, "call it"),
         ({"action": torch.sum, "batch_dim": 0}, "returned shape"),
         ({"metric": lambda logits: logits}, "one number for each row"),
+        ({"action": torch.sum, "sites": tl.func("tanh")}, "at tanh_1_6 returned shape"),
         ({"metric": lambda logits: None}, "NoneType"),
         ({"over": 3}, r"over=3, but the output of h.0.mlp has shape \[2, 4, 6\]"),
         ({"batch_dim": 2}, "no tensor among the inputs"),

@@ -281,3 +281,10 @@ def test_an_input_that_was_written_through_a_view_is_not_patched_with_its_older_
     patch = tl.when(tl.module_input("act"), tl.replace_with(tl.trace(model, X)))
     with pytest.raises(tl.UsageError, match="does not have the input of act"):
         tl.trace(model, X, intervene=patch)
+
+
+def test_a_sparse_value_can_be_scaled_and_zeroed():
+    for action, expected in [(tl.scale(2), 2 * X), (tl.zero_ablate(), 0 * X)]:
+        rule = tl.when(tl.func("to_sparse"), action)
+        log = tl.trace(lambda x: x.to_sparse().to_dense(), X, intervene=rule)
+        assert torch.equal(log.output, expected)

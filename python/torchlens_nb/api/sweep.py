@@ -76,7 +76,7 @@ def sweep(
         done=done,
         baseline=sweeper.baseline,
         planned=len(sweeper.tries),
-        stacked=sweeper.stacked,
+        alone=sweeper.alone,
         obstacle=sweeper.obstacle,
     )
     if grid.interruption:

@@ -15,7 +15,7 @@ from torchlens_nb.records.recording import Recording
 
 def zero_ablate(*, at: Any = None) -> Action:
     """The action that sets cells to zero."""
-    return _action("zero_ablate", at, lambda tensor, part, place: part.new_zeros(()))
+    return _action("zero_ablate", at, lambda tensor, part, place: part.clone().zero_())
 
 
 def scale(factor: Any, *, at: Any = None) -> Action:
@@ -68,9 +68,11 @@ def _action(
     name: str, at: Any, new_part: Callable[[torch.Tensor, torch.Tensor, Place | None], torch.Tensor]
 ) -> Action:
     def change(tensor: torch.Tensor, place: Place | None) -> torch.Tensor:
-        changed = tensor.clone()
         # Writing into a copy keeps even a constant in the autograd graph.
-        changed[... if at is None else at] = new_part(tensor, _part(tensor, at), place).to(tensor)
+        changed, new = tensor.clone(), new_part(tensor, _part(tensor, at), place)
+        if at is None:
+            return changed.copy_(new)
+        changed[at] = new.to(tensor)
         return changed
 
     return PlacedAction(name, change)

@@ -27,8 +27,8 @@ class Grid:
     done: "Tensor"
     baseline: float
     planned: int
-    stacked: int
-    # Why the other tries were not stacked, when they were meant to be.
+    # How many tries ran one at a time, and why if they were meant to be stacked.
+    alone: int
     obstacle: str
 
     @property
@@ -40,7 +40,7 @@ class Grid:
 
     @property
     def stacking(self) -> str:
-        alone = counted(int(self.done.sum()) - self.stacked, "try", "tries")
+        alone = counted(self.alone, "try", "tries")
         return f"{alone} ran one at a time, because {self.obstacle}"
 
     def column(self, index: int, width: int = 40) -> str:

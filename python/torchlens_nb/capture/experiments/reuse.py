@@ -5,7 +5,7 @@ Those got the same inputs then. No hook can skip a module, so for the length of 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -19,9 +19,13 @@ from torchlens_nb.records.torch_private import map_tensors
 
 
 class Survey(Listener):
-    """Finds the modules that can be skipped, and how large the values of a run are."""
+    """Finds the modules that can be skipped, and how large the values of a run are.
 
-    def __init__(self) -> None:
+    on_model: gets each outermost module before it runs.
+    """
+
+    def __init__(self, on_model: Callable[[nn.Module], None]) -> None:
+        self._on_model = on_model
         self.output_bytes = 0
         self._calls: Counter[nn.Module] = Counter()
         self._enclosing: dict[nn.Module, set[nn.Module]] = {}
@@ -29,6 +33,8 @@ class Survey(Listener):
         self._with_plain_output: set[nn.Module] = set()
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+        if not self._stack:
+            self._on_model(module)
         self._calls[module] += 1
         self._stack.append(module)
         self._enclosing.setdefault(module, set()).update(self._stack)

@@ -14,7 +14,7 @@ from torch import nn
 
 from torchlens_nb.capture.experiments.reuse import Reuse, Survey
 from torchlens_nb.capture.experiments.visiting import Runner
-from torchlens_nb.capture.interventions import Action, Intervention, Place
+from torchlens_nb.capture.interventions import Action, Intervention, Place, PlacedAction
 from torchlens_nb.capture.module_values import tensors_given
 from torchlens_nb.capture.observer import Args, Kwargs
 from torchlens_nb.capture.state import SavedState
@@ -57,16 +57,19 @@ class Sweeper:
         self._state = SavedState()
         if root is not None:
             self._state.add(root)
-        # Why some tries were not stacked, and how many were.
+        # How many tries ran one at a time, and why if they were meant to be stacked.
         self.obstacle = ""
-        self.stacked = 0
+        self.alone = 0
         # Holds False once a try has agreed with its own run, and True once one has with reuse.
         self._checked_with: set[bool] = set()
         self._failures = 0
 
         self._shapes: dict[Place, torch.Size] = {}
+        self.tries: list[Try] = []
+        # Those that leave the value as it is, such as a patch before the prompts first differ.
+        self._idle: set[Try] = set()
         self._precision = torch.finfo(torch.float64).eps
-        self._survey = Survey()
+        self._survey = Survey(self._state.add)
         output = self._run(inputs, self._note_site, self._survey)
         self.keys = runner.keys_of(list(self._shapes))
         self._output_shapes: list[torch.Size] = []
@@ -75,25 +78,37 @@ class Sweeper:
         self.baseline = self._baseline.mean().item()
         self._scale = self._baseline.nan_to_num(0, 0, 0).abs().max().item()
         self._reuse = Reuse(set() if runner.needs_ops else self._survey.skippable())
-        self.tries = [Try(place, part) for place in self._shapes for part in self._parts(place)]
 
     def results(self, batch_dim: int | None) -> Iterator[tuple[Try, float]]:
-        width = 1 if batch_dim is None else self._width(batch_dim)
-        for start in range(0, len(self.tries), width):
-            tries = self.tries[start : start + width]
+        to_run = [one for one in self.tries if one not in self._idle]
+        width = 1 if batch_dim is None else self._width(to_run, batch_dim)
+        yield from ((one, self.baseline) for one in self._idle)
+        for start in range(0, len(to_run), width):
+            tries = to_run[start : start + width]
             stacked = None
             if batch_dim is not None and width > 1 and self._failures < MAX_FAILURES:
                 stacked = self._stack_if_possible(tries, width + 1, batch_dim)
             for at, one in enumerate(tries):
                 rows = self._alone(one) if stacked is None else stacked[at]
-                self.stacked += stacked is not None
+                self.alone += stacked is None
                 yield one, rows.mean().item()
 
     def _note_site(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         self._shapes[place] = tensor.shape
         if tensor.is_floating_point():
             self._precision = max(self._precision, torch.finfo(tensor.dtype).eps)
+        tries = [Try(place, part) for part in self._parts(place)]
+        self.tries += tries
+        # A function of the user's may give another result each time.
+        if isinstance(self._rule.action, PlacedAction):
+            same = self._rule.apply(tensor, place) == tensor
+            self._idle.update(one for one in tries if self._part_of(same, one).all())
         return tensor
+
+    def _part_of(self, value: torch.Tensor, one: Try) -> torch.Tensor:
+        if self._over is None or one.part is None:
+            return value
+        return value.select(self._over, one.part)
 
     def _note_output(self, tensor: torch.Tensor) -> torch.Tensor:
         self._output_shapes.append(tensor.shape)
@@ -132,10 +147,7 @@ class Sweeper:
     def _change(self, value: torch.Tensor, one: Try) -> None:
         """The action sees the whole value of one try, and its part of the result is written."""
         changed = self._rule.apply(value, one.place)
-        if self._over is None or one.part is None:
-            value.copy_(changed)
-        else:
-            value.select(self._over, one.part).copy_(changed.select(self._over, one.part))
+        self._part_of(value, one).copy_(self._part_of(changed, one))
 
     def _alone(self, one: Try) -> torch.Tensor:
         reached = []
@@ -154,7 +166,7 @@ class Sweeper:
             )
         return self._rows(output)
 
-    def _width(self, batch_dim: int) -> int:
+    def _width(self, tries: Sequence[Try], batch_dim: int) -> int:
         """How many tries go in a pass: whole sites if they fit in half of the free memory."""
         given = tensors_given(*self._inputs)
         batched = [tensor for tensor in given if -tensor.ndim <= batch_dim < tensor.ndim]
@@ -168,10 +180,10 @@ class Sweeper:
         if room < 2:
             self.obstacle = "two would not fit in half of the free memory"
             return 1
-        group = len(self._parts(self.tries[0].place)) if self.tries else 1
+        group = sum(one.place == tries[0].place for one in tries) or 1
         group *= max(MAX_STACKED // 2 // group, 1)
         passes = -(-group // room)
-        return max(min(-(-group // passes), len(self.tries)), 1)
+        return max(min(-(-group // passes), len(tries)), 1)
 
     def _stack_if_possible(
         self, tries: Sequence[Try], copies: int, batch_dim: int

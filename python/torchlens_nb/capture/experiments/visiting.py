@@ -118,7 +118,7 @@ class Runner:
         return {place: keys[place] for place in sorted(places, key=ranks.__getitem__)}
 
     def _address_asked_for(self, call: ModuleCall, kind: Literal["input", "output"]) -> str:
-        for address in call.addresses if len(call.addresses) > 1 else ():
+        for address in call.addresses if not self.needs_ops else ():
             if self.selector.matches(_site((), call._replace(addresses=(address,)), kind)):
                 return address
         return call.addresses[0]
