@@ -1,6 +1,7 @@
 """The bridge against real treescope. test_real_packages.py runs this file again on 0.1.10."""
 
 import os
+from importlib.metadata import version
 
 import IPython.display
 import pytest
@@ -16,7 +17,7 @@ from torchlens_nb.bridge import treescope_arrays
 from torchlens_nb.handles.op import Op
 
 RICH_BOX = "Rich HTML representation"
-VERSION = os.environ.get("EXPECTED_TREESCOPE", "0.1.11")
+VERSION = os.environ.get("EXPECTED_TREESCOPE") or version("treescope")
 
 
 def html_of(value):

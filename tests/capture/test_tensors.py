@@ -55,7 +55,7 @@ KINDS = {
 def test_every_dtype(dtype):
     log = tl.trace(lambda x: x.view(dtype).t(), torch.zeros(2, 16, dtype=torch.uint8))
     assert log["t_1"].dtype == log["output_1"].out.dtype == dtype
-    assert log.health.ok is (None if dtype == torch.float4_e2m1fn_x2 else True)
+    assert log.health.ok is (None if str(dtype) == "torch.float4_e2m1fn_x2" else True)
     assert not log.verify().mismatches
 
 

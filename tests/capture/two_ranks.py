@@ -41,6 +41,10 @@ def tensor_parallel():
 
 
 WRAPPED = {ddp: "broadcast", fsdp: "all_gather", tensor_parallel: "all_reduce"}
+# In torch 2.6, FSDP needs an accelerator.
+FSDP_RUNS = hasattr(torch.cpu.Stream, "record_event")
+if not FSDP_RUNS:
+    del WRAPPED[fsdp]
 
 
 def collectives_started():
@@ -76,6 +80,10 @@ def check_local_shards(rank):
     assert log["linear_2"].record.placements == "Partial(sum)"
     torch.testing.assert_close(log["linear_1"].out, mlp()[0](X)[:, rows])
     assert torch.equal(log.params["0.weight"].value, mlp()[0].weight[rows])
+
+
+def check_the_shards_of_fsdp(rank):
+    rows = slice(4 * rank, 4 * rank + 4)
     log = tl.trace(fsdp(), X)
     assert torch.equal(log.params["0.weight"].value, mlp()[0].weight[rows])
     assert not any(op.has_saved_activation for op in log.ops if op.record.collective)
@@ -136,7 +144,11 @@ def check_weights_that_fsdp_has_freed_are_never_read(rank):
     log.save("freed-{rank}.tl")
 
 
-CHECKS = {name: check for name, check in list(globals().items()) if name.startswith("check_")}
+CHECKS = {
+    name: check
+    for name, check in list(globals().items())
+    if name.startswith("check_") and (FSDP_RUNS or "fsdp" not in name)
+}
 
 if __name__ == "__main__":
     rank, outcomes = int(os.environ["RANK"]), {}
