@@ -12,7 +12,7 @@ from torchlens_nb.api.capture import record
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.capture.tensors import name_of
 from torchlens_nb.capture.watch.check import Symptoms
-from torchlens_nb.capture.watch.measures import cells
+from torchlens_nb.capture.watch.norms import cells
 from torchlens_nb.capture.watch.replay import Replay, update_of
 from torchlens_nb.capture.watch.tape import Entry
 from torchlens_nb.capture.watch.watcher import Watcher

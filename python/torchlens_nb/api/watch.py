@@ -15,7 +15,7 @@ from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.capture.watch.check import Symptoms
 from torchlens_nb.capture.watch.interception import innermost
-from torchlens_nb.capture.watch.measures import Numbers
+from torchlens_nb.capture.watch.norms import Numbers
 from torchlens_nb.capture.watch.peers import own_rank
 from torchlens_nb.capture.watch.watcher import SAMPLE_EVERY, Watcher
 from torchlens_nb.export.files import PathLike, output_path

@@ -1,22 +1,22 @@
 """The check of one step: it measures, fills the history, and says what is not finite."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from torchlens_nb.capture.watch.measures import (
+from torchlens_nb.capture.watch.layers import Layers
+from torchlens_nb.capture.watch.norms import (
     Held,
-    Layers,
     Numbers,
     Reading,
     Readings,
-    Sample,
+    Tensors,
     cells,
-    norms,
     stacked,
 )
 from torchlens_nb.capture.watch.peers import Peers, copies_of
@@ -24,7 +24,8 @@ from torchlens_nb.capture.watch.tape import Entry
 from torchlens_nb.records.run import Quantity
 from torchlens_nb.records.torch_private import unobserved
 
-Measured = list[tuple[Held, torch.Tensor]]
+# The ids of some weights, or None for all.
+Among = Container[int] | None
 
 
 @dataclass
@@ -68,11 +69,12 @@ class _Update:
     step: int
     optimizer: torch.optim.Optimizer | None
     groups: list[dict[str, Any]]
-    sample: Sample
-    sizes: Reading
-    weights: Reading
-    # The norms before the update, of the same weights.
+    weights: Tensors
+    recorded: NDArray[np.bool_]
+    # The norms of the weights before and after, and those of the changes of their samples.
     before: Numbers
+    after: Reading
+    changes: Reading
 
 
 class Checker:
@@ -85,20 +87,28 @@ class Checker:
         self._layers, self._peers, self._record = layers, peers, record
         # The tensors whose infinities are intended, as those of a mask. Only a NaN counts in them.
         self._tolerated: set[str] = set()
-        self._weight_norms: dict[str, float] = {}
-        self._sample: Sample | None = None
+        self._trained = self._buffers = Tensors([], (), None)
+        self._weight_norms: Numbers = np.empty(0)
+        # A sample of the trained weights before an update, and their norms then.
+        self._before: tuple[list[torch.Tensor], Numbers] | None = None
         self._updates: list[_Update] = []
 
     @unobserved
     def tolerate_initial_infinities(self) -> None:
         """An observer's range begins at infinity, and a forbidden transition has weight -inf."""
-        for held, value in self._measured(self._layers.buffers):
-            if value.isinf().any():
+        for held in self._layers.buffers:
+            if (value := cells(held.get())) is not None and value.isinf().any():
                 self._tolerated.add(held.address)
-        weights = self._measured(self._layers.weights)
-        for (held, value), norm in zip(weights, _norms(weights).tolist(), strict=True):
-            if norm == math.inf and value.isneginf().any() and not value.isposinf().any():
+        weights = Tensors(self._layers.weights, (), None)
+        for held, norm in zip(weights.held, weights.norms().tolist(), strict=True):
+            value = cells(held.get()) if norm == math.inf else None
+            if value is not None and value.isneginf().any() and not value.isposinf().any():
                 self._tolerated.add(held.address)
+
+    def _trained_now(self) -> Tensors:
+        if not self._trained.is_current(self._layers.weights):
+            self._trained = Tensors(self._layers.weights, self._tolerated, trained=True)
+        return self._trained
 
     @unobserved
     def check(
@@ -106,8 +116,8 @@ class Checker:
         step: int,
         passes: list[Pass],
         *,
-        gradients: Sequence[Held],
-        recorded: Callable[[Held], bool] = lambda held: True,
+        gradients: Among,
+        recorded: Among = None,
         is_sampled: bool = False,
         overflow: torch.Tensor | None = None,
         scale: torch.Tensor | None = None,
@@ -115,54 +125,53 @@ class Checker:
     ) -> tuple[Symptoms | None, bool]:
         """What is wrong, if anything is on any rank, and whether a scaler skips the step.
 
+        gradients, recorded: the weights whose gradients count, and those that go in the history.
         overflow, scale: what a scaler hands to an optimizer that does the unscaling itself.
         together: every rank makes this very check now.
         """
-        layers, readings = self._layers, self.readings
-        trained = [held for held in layers.weights if is_sampled or _is_trained(held)]
-        weights, buffers = self._measured(trained), self._measured(layers.buffers)
-        graded = self._measured(filter(_is_trained, gradients))
-        grads = [None if (grad := held.get().grad) is None else cells(grad) for held, _ in graded]
-        # Every rank must send as many numbers, also where it has no gradient.
-        grad_norms = norms(
-            [w.new_empty(0) if g is None else g for g, (_, w) in zip(grads, graded, strict=True)]
-        )
+        layers, readings, trained = self._layers, self.readings, self._trained_now()
+        if not self._buffers.is_current(layers.buffers):
+            self._buffers = Tensors(layers.buffers, self._tolerated, trained=None)
+        # A frozen weight does not change, and to read a large model takes time.
+        frozen = Tensors(layers.weights, self._tolerated, trained=False) if is_sampled else None
+        grad_norms, has_gradient = trained.gradient_norms(trained.among(gradients))
         if scale is not None:
             grad_norms = grad_norms / scale.to(grad_norms.device)
         if overflow is not None:
             grad_norms = grad_norms.where(overflow.to(grad_norms.device) == 0, 0)
-        if is_sampled and gradients and overflow is None:
+        if is_sampled and has_gradient.any():
             layers.measure_idle_rows()
         unread = [each for each in passes if each.value is None and each.loss is not None]
         losses = readings.add(stacked([each.loss for each in unread if each.loss is not None]))
-        own = [readings.add(found) for found in (grad_norms, _norms(weights), _norms(buffers))]
+        measured = [trained, trained, frozen] if frozen else [trained, trained]
+        sizes = [readings.add(grad_norms), *(readings.add(each.norms()) for each in measured[1:])]
         skips = readings.add(stacked([] if overflow is None else [overflow.sum()]))
         outputs = layers.take_outputs(readings)
-        checked = [losses, *own, *(update.weights for update in self._updates)]
-        shared = self._share(checked, own[:2], together)
+        buffers = readings.add(self._buffers.norms())
+        checked = [losses, *sizes, buffers, *(update.after for update in self._updates)]
+        shared = self._share(checked, sizes, together)
         readings.fetch()
 
-        for each, value in zip(unread, losses.values, strict=True):
-            each.value, each.loss = float(value), None
+        for each, value in zip(unread, losses.values.tolist(), strict=True):
+            each.value, each.loss = value, None
         is_skipped = bool(skips.values.any())
-        grad_sizes, weight_sizes = own[0].values, own[1].values
-        self._weight_norms = dict(zip((h.address for h, _ in weights), weight_sizes, strict=True))
-        if shared is not None and self._peers.is_sharded:
-            ranks = len(self._peers.ranks)
-            copies = [copies_of(held.get(), ranks) for held, _ in (*graded, *weights)]
-            grad_sizes, weight_sizes = np.split(np.sqrt(shared.values[1:] / copies), [len(graded)])
-        kept = [at for at, (h, _) in enumerate(graded) if grads[at] is not None and recorded(h)]
-        if kept and not is_skipped:
-            sizes = layers.by_layer([graded[at][0] for at in kept], grad_sizes[kept])
-            self._record(step, "grad_norm", sizes)
-        kept = [at for at, (held, _) in enumerate(weights) if recorded(held)]
-        sizes = layers.by_layer([weights[at][0] for at in kept], weight_sizes[kept])
-        self._record(step, "weight_norm", sizes)
+        self._weight_norms = sizes[1].values
+        whole = self._whole_norms(measured, sizes, shared)
+        kept = trained.among(recorded)
+        if not is_skipped and (graded := kept & has_gradient).any():
+            self._record(
+                step, "grad_norm", layers.by_layer(trained.layers[graded], whole[0][graded])
+            )
+        if frozen and recorded is None:
+            columns, found = np.append(trained.layers, frozen.layers), np.append(*whole[1:])
+        else:
+            columns, found = trained.layers[kept], whole[1][kept]
+        self._record(step, "weight_norm", layers.by_layer(columns, found))
         self._record_outputs(step, outputs)
         ruined = self._record_updates()
 
         alarm = any(each.is_bad for each in passes)
-        alarm |= not all(np.isfinite(reading.values).all() for reading in checked)
+        alarm |= not np.isfinite(np.concatenate([reading.values for reading in checked])).all()
         if not (self.confirms and (alarm if shared is None else shared.values[0])):
             return None, is_skipped
         symptoms = ruined or self._confirm(step, passes, () if is_skipped else gradients)
@@ -186,31 +195,46 @@ class Checker:
         squares = [size.tensor.to(alarm.device) ** 2 for size in sizes if peers.is_sharded]
         return self.readings.add(peers.total(torch.cat([alarm, *squares])))
 
+    def _whole_norms(
+        self, measured: list[Tensors], sizes: list[Reading], shared: Reading | None
+    ) -> list[Numbers]:
+        """Where weights are sharded, the norms over all ranks."""
+        if shared is None or not self._peers.is_sharded:
+            return [size.values for size in sizes]
+        ranks = len(self._peers.ranks)
+        copies = [copies_of(weight, ranks) for each in measured for weight in each.objects]
+        ends = np.cumsum([len(each.objects) for each in measured])
+        return np.split(np.sqrt(shared.values[1:] / copies), ends[:-1])
+
     def _record_outputs(self, step: int, outputs: list[tuple[list[int], Reading]]) -> None:
         quantities: tuple[Quantity, ...] = ("activation", "dead_share")
-        for quantity, (columns, reading) in zip(quantities, outputs, strict=True):
+        for quantity, (columns, reading) in zip(quantities, outputs, strict=False):
             if columns:
                 self._record(step, quantity, self._layers.greatest(columns, reading.values))
 
     @unobserved
-    def before_update(self, weights: Iterable[Held]) -> None:
-        self._sample = Sample([held for held, _ in self._measured(filter(_is_trained, weights))])
+    def before_update(self, is_just_checked: bool) -> None:
+        trained = self._trained if is_just_checked else self._trained_now()
+        self._before = trained.sample(), self._weight_norms
 
     @unobserved
     def has_update(self) -> bool:
         """Whether the weights have changed since the sample. This waits for their device."""
-        sample = self._sample
-        return sample is not None and bool(sample.sizes().any())
+        changes = self._before and self._trained_now().change_since(self._before[0])
+        return changes is not None and bool(changes.any())
 
     @unobserved
-    def after_update(self, step: int, optimizer: torch.optim.Optimizer | None) -> None:
-        sample, self._sample = self._sample, None
-        if sample is not None and sample.held:
-            after = self.readings.add(_norms(self._measured(sample.held)))
-            before = np.array([self._weight_norms.get(h.address, np.nan) for h in sample.held])
-            sizes = self.readings.add(sample.sizes())
+    def after_update(
+        self, step: int, optimizer: torch.optim.Optimizer | None, recorded: Among = None
+    ) -> None:
+        before, self._before, weights = self._before, None, self._trained_now()
+        if before is None or len(before[1]) != len(weights.held) or not weights.held:
+            return
+        if (changes := weights.change_since(before[0])) is not None:
             groups = list(map(dict, optimizer.param_groups)) if optimizer else []
-            self._updates.append(_Update(step, optimizer, groups, sample, sizes, after, before))
+            norms = before[1], self.readings.add(weights.norms()), self.readings.add(changes)
+            update = _Update(step, optimizer, groups, weights, weights.among(recorded), *norms)
+            self._updates.append(update)
 
     @unobserved
     def check_updates(self) -> Symptoms | None:
@@ -222,36 +246,34 @@ class Checker:
         updates, self._updates = self._updates, []
         symptoms = None
         for update in updates:
-            held, layers = update.sample.held, self._layers
-            moved = layers.by_layer(held, update.sizes.values * update.sample.factors)
-            before = layers.by_layer(held, update.before)
+            weights, kept = update.weights, update.recorded
+            columns, changes = weights.layers[kept], update.changes.values * weights.factors
+            moved = self._layers.by_layer(columns, changes[kept])
+            before = self._layers.by_layer(columns, update.before[kept])
             # A layer that starts at zero has no ratio yet.
-            with np.errstate(invalid="ignore"):
-                ratios = moved / np.where(before > 0, before, np.nan)
-            self._record(update.step, "update_ratio", ratios)
-            if self.confirms and not symptoms and not np.isfinite(update.weights.values).all():
-                spoiled = np.isfinite(update.before) & ~np.isfinite(update.weights.values)
-                suspects = [
-                    each for each, is_spoiled in zip(held, spoiled, strict=True) if is_spoiled
-                ]
+            before[(before == 0) | (before == np.inf)] = np.nan
+            self._record(update.step, "update_ratio", moved / before)
+            spoiled = np.isfinite(update.before) & ~np.isfinite(update.after.values) & kept
+            if self.confirms and not symptoms and spoiled.any():
+                suspects = [weights.held[position] for position in np.flatnonzero(spoiled)]
                 if ruined := [each for each in suspects if self._is_spoiled(each, each.get())]:
                     symptoms = Symptoms(update.step, [], ruined=ruined, groups=update.groups)
                     symptoms.optimizer = update.optimizer
         return symptoms
 
-    def _confirm(self, step: int, passes: list[Pass], gradients: Sequence[Held]) -> Symptoms:
+    def _confirm(self, step: int, passes: list[Pass], gradients: Among) -> Symptoms:
         """The norm of huge finite numbers overflows too, so now look at the cells themselves."""
-        layers = self._layers
-        for held, value in self._measured(layers.buffers):
-            is_mask = (value == 0) | (value <= torch.finfo(value.dtype).min)
-            if value.any() and is_mask.all():
+        layers, trained = self._layers, self._trained
+        for held in self._buffers.held:
+            if (value := cells(held.get())) is not None and _is_mask(value):
                 self._tolerated.add(held.address)
-        grads = [(held, held.get().grad) for held in gradients if _is_trained(held)]
+                self._buffers = Tensors([], (), None)
+        graded = [trained.held[position] for position in np.flatnonzero(trained.among(gradients))]
         return Symptoms(
             step,
             passes,
             [held.address for held in layers.weights if self._is_spoiled(held, held.get())],
-            [held.address for held, grad in grads if self._is_spoiled(None, grad)],
+            [held.address for held in graded if self._is_spoiled(None, held.get().grad)],
             [held.address for held in layers.buffers if self._is_spoiled(held, held.get())],
         )
 
@@ -261,20 +283,8 @@ class Checker:
         is_tolerated = held is not None and held.address in self._tolerated
         return bool(value.isnan().any() if is_tolerated else not value.isfinite().all())
 
-    def _measured(self, held: Iterable[Held]) -> Measured:
-        found = []
-        for each in held:
-            if (tensor := each.get()) is not None and (value := cells(tensor)) is not None:
-                if each.address in self._tolerated:
-                    value = value.nan_to_num(math.nan, 0, 0).clamp(-1e4, 1e4)
-                found.append((each, value))
-        return found
 
-
-def _norms(measured: Measured) -> torch.Tensor:
-    return norms([value for _, value in measured])
-
-
-def _is_trained(held: Held) -> bool:
-    weight = held.get()
-    return weight is not None and weight.requires_grad
+def _is_mask(value: torch.Tensor) -> bool:
+    """Only zero and the lowest number. One of nothing but -inf may well be an overflow."""
+    shown, hidden = value == 0, value <= torch.finfo(value.dtype).min
+    return bool(shown.any() and hidden.any() and (shown | hidden).all())

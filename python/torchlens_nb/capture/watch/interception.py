@@ -34,10 +34,12 @@ from torchlens_nb.records.torch_private import (
     current_transform,
     forward_hooks_of,
     function_modes,
+    has_compiled_anything,
     is_compiled_in_place,
     may_be_in_custom_function,
     never_compiled,
     outside_compiler,
+    own_buffers,
     set_function_modes,
     unobserved,
     unwrapped_call,
@@ -151,7 +153,7 @@ class Interception:
         self._mode = _Mode(self)
         self._wrappers: list[_Wrapper] = []
         self._compiled_outside: list[nn.Module] = []
-        self._trees: dict[nn.Module, tuple[list[nn.Module], list[RandomSource]]] = {}
+        self._trees: dict[nn.Module, tuple[list[nn.Module], list[Any], list[RandomSource]]] = {}
         self._devices: set[torch.device] = set()
         self._custom_frame: FrameType | None = None
         # The latest result of the scaler, and the loss that it was made from.
@@ -163,7 +165,8 @@ class Interception:
     def wrap_modules(self, search: bool) -> None:
         """`search` also looks for what `torch.compile(model)` has returned somewhere."""
         self.unwrap_modules()
-        if search and (compiled := compiled_wrapper_class()):
+        if search and has_compiled_anything():
+            compiled = compiled_wrapper_class()
             inside = {module for model in self._models for module in model.modules()}
             self._compiled_outside = [
                 found
@@ -250,12 +253,16 @@ class Interception:
         try:
             if module not in self._trees:
                 modules = list(module.modules())
-                self._trees[module] = modules, [*_generators_of(modules)]
-            modules, generators = self._trees[module]
+                self._trees[module] = (
+                    modules,
+                    [*map(own_buffers, modules)],
+                    [*_generators_of(modules)],
+                )
+            modules, buffers, generators = self._trees[module]
             entry = self.latest = self.tape.add_model_call(module, args, kwargs, context)
             given = [item for item in (*args, *kwargs.values()) if type(item) is torch.Generator]
             entry.random = RandomState([*self._random_sources(), *generators, *given], others=True)
-            entry.modules = ModuleState(modules)
+            entry.modules = ModuleState(modules, buffers)
         except Exception as error:
             self._loop.own_error(error)
             return None
@@ -268,13 +275,14 @@ class Interception:
         if self.is_sampling:
             self._loop.layer_returned(module, output)
 
-    @unobserved
+    @outside_compiler
     def model_returned(self, entry: Entry | None, module: nn.Module, output: Any) -> None:
         if entry is not None:
             self.tape.note_results(entry, ((~at, t) for at, t in enumerate(self.hooked or ())))
             self.tape.note_results(entry, enumerate(tensor for _, tensor in find_tensors(output)))
             if self.is_sampling:
-                self._loop.layer_returned(module, output)
+                self.hooked = None
+                self.inner_returned(module, output)
 
     @outside_compiler
     def model_raised(
@@ -324,7 +332,7 @@ class Interception:
         finally:
             self.is_inside = False
         if entry is not None:
-            self._note_results(entry, returned)
+            self.tape.note_results(entry, enumerate(results_of(returned, ())))
         if scaler is not None:
             self.scaler, self._scaled = scaler, (returned, args[0])
         return returned
@@ -333,7 +341,9 @@ class Interception:
     def _add_call(
         self, func: Any, function: Function, args: Args, kwargs: Kwargs, context: Context
     ) -> Entry | None:
-        written = function.written(args, kwargs) + function.side_written(args, kwargs)
+        written = []
+        if function.needs_preparing or kwargs:
+            written = function.written(args, kwargs) + function.side_written(args, kwargs)
         # A replay must not wait for other ranks, so it starts from what they have sent.
         if function.collective or self._is_on_large_outsider(function, args, written):
             self.tape.forget(written)
@@ -353,16 +363,14 @@ class Interception:
         self, function: Function, args: Args, written: list[torch.Tensor]
     ) -> bool:
         """As `labels[rows]` and `grad.zero_()` are. A result is copied if a loss uses it."""
-        whole = written or (results_of(args[:1], ()) if function.name in _TAKES_PART else [])
+        if not (written or function.name in _TAKES_PART):
+            return False
+        whole = written or results_of(args[:1], ())
         return (
             sum(map(bytes_of, whole)) > SMALL_BYTES
             and not any(map(self.tape.knows, whole))
             and not any(tensor.requires_grad for tensor in results_of(args, ()))
         )
-
-    @unobserved
-    def _note_results(self, entry: Entry, returned: Any) -> None:
-        self.tape.note_results(entry, enumerate(results_of(returned, ())))
 
     def _backward(self, func: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         __tracebackhide__ = True

@@ -13,7 +13,7 @@ from torch import nn
 
 from torchlens_nb.capture.invoke import RandomSource, random_state, set_random_state
 from torchlens_nb.capture.tensors import is_dense
-from torchlens_nb.records.torch_private import foreach_mul, own_buffers
+from torchlens_nb.records.torch_private import foreach_mul
 
 # A larger buffer is nearly always a constant, such as a mask or a table of positions.
 COPIED_BUFFER_BYTES = 1 << 22
@@ -91,13 +91,14 @@ class RandomState:
 class ModuleState:
     """The modes and the small buffers of some modules, which their call may go on to change."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], tables: Sequence[Any]) -> None:
+        """`tables` are the modules' dicts of buffers."""
         self.modules = modules
         self.training = [module.training for module in modules]
         self.buffers: list[tuple[MutableMapping[str, Any], str, torch.Tensor]] = []
         found: list[tuple[Any, str, torch.Tensor]] = [
             (table, name, buffer)
-            for table in filter(None, map(own_buffers, modules))
+            for table in filter(None, tables)
             for name, buffer in table.items()
             if buffer is not None and is_dense(buffer) and buffer.nbytes <= COPIED_BUFFER_BYTES
         ]

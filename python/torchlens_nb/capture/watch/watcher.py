@@ -21,9 +21,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchlens_nb.capture.watch.check import Checker, Pass, Symptoms
+from torchlens_nb.capture.watch.check import Among, Checker, Pass, Symptoms
 from torchlens_nb.capture.watch.interception import Interception, innermost
-from torchlens_nb.capture.watch.measures import Held, Layers, Numbers
+from torchlens_nb.capture.watch.layers import Layers
+from torchlens_nb.capture.watch.norms import Numbers
 from torchlens_nb.capture.watch.peers import Peers
 from torchlens_nb.capture.watch.tape import Entry
 from torchlens_nb.capture.watch.zeroing import Zeroing
@@ -81,6 +82,7 @@ class Watcher:
         self._updated: set[int] = set()
         # The optimizer that is stepping, the frame of its call, and its step.
         self._stepping: tuple[Optimizer, FrameType, int] | None = None
+        self._recorded: Among = None
         self._is_skipping = False
         self._scaler_round: object = None
         self._has_seen_model = self._has_seen_loss = False
@@ -119,7 +121,7 @@ class Watcher:
         symptoms = self.checker.check_updates()
         self._end_unannounced_step(together=False, symptoms=symptoms)
         if self._passes and not symptoms:
-            self._report(self._check(state.steps, () if self._is_scaled else self._layers.weights))
+            self._report(self._check(state.steps, () if self._is_scaled else None))
         if error is not None and state.fault is None and interception.latest is not None:
             # The loss code has raised, or the loop has because of what it saw in the loss.
             raised = error if error is interception.raised else None
@@ -215,10 +217,10 @@ class Watcher:
         by_hand = not (self._optimizers or self._is_scaled or self.peers.is_parallel)
         is_full = interception.tape.copied_bytes > CHECKED_BYTES and not self._is_scaled
         if by_hand or (is_cheap and (is_full or _is_bad(loss))):
-            self._report(self._check(step, () if self._is_scaled else self._layers.weights))
+            self._report(self._check(step, () if self._is_scaled else None))
             self._forget_passes(keep=1)
             if by_hand:
-                self.checker.before_update(self._layers.weights)
+                self.checker.before_update(is_just_checked=True)
         elif interception.tape.copied_bytes > KEPT_BYTES or len(self._passes) > KEPT_PASSES:
             self._forget_passes(keep=len(self._passes) // 2)
 
@@ -258,10 +260,9 @@ class Watcher:
         step = state.steps - joins
         self._updated = self._updated | ids if joins else ids
         self._stepping = optimizer, _step_frame(), step
-        own = [held for held in self._layers.weights if id(held.get()) in ids]
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._before_update(optimizer, step, own, True)
+            self._before_update(optimizer, step, ids, True)
             return None
         calls = 0
 
@@ -273,7 +274,7 @@ class Watcher:
             loss = closure(*args, **kwargs)
             calls += 1
             self.interception.remove_mode()
-            self._before_update(optimizer, step, own, calls == 1)
+            self._before_update(optimizer, step, ids, calls == 1)
             return loss
 
         if len(args) > 1:
@@ -296,19 +297,20 @@ class Watcher:
         return optimizer in self._optimizers
 
     def _before_update(
-        self, optimizer: Optimizer, step: int, own: list[Held], is_first: bool
+        self, optimizer: Optimizer, step: int, own: set[int], is_first: bool
     ) -> None:
         __tracebackhide__ = True
         joins = step < self._state.steps
         self._is_skipping = False
-        if self._passes or self._is_scaled or not joins:
-            addresses = {held.address for held in own}
+        # An optimizer that joins a step must leave the history of the other weights as it is.
+        self._recorded = own if joins else None
+        if is_due := bool(self._passes or self._is_scaled or not joins):
             loss = self._loss
             symptoms = self._check(
                 step,
                 # A scaler has unscaled the gradients of this optimizer alone.
-                own if self._is_scaled else self._layers.weights,
-                recorded=lambda held: is_first and (not joins or held.address in addresses),
+                own if self._is_scaled else None,
+                recorded=self._recorded if is_first else (),
                 overflow=getattr(optimizer, "found_inf", None),
                 scale=getattr(optimizer, "grad_scale", None),
                 together=True,
@@ -318,7 +320,7 @@ class Watcher:
             self._passes = []
         if is_first:
             self._zeroing.judge(optimizer, step)
-            self.checker.before_update(own)
+            self.checker.before_update(is_just_checked=is_due)
 
     @outside_compiler
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -326,13 +328,13 @@ class Watcher:
         if self._stepping is None or self._stepping[1] is not _step_frame():
             return
         step, self._stepping = self._stepping[2], None
-        self.checker.after_update(step, optimizer)
+        self.checker.after_update(step, optimizer, self._recorded)
         self._zeroing.choose_probe(optimizer, self._layers.weights)
         symptoms = self.checker.check_updates() if self._waits_for_free else None
         self._end_step(step, self._is_skipping)
         self._report(symptoms)
 
-    def _check(self, step: int, gradients: Sequence[Held], **options: Any) -> Symptoms | None:
+    def _check(self, step: int, gradients: Among, **options: Any) -> Symptoms | None:
         unread = [each for each in self._passes if each.value is None]
         symptoms, self._is_skipping = self.checker.check(
             step, self._passes, gradients=gradients, is_sampled=step % SAMPLE_EVERY == 0, **options

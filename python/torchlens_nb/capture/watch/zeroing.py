@@ -2,7 +2,7 @@
 
 from torch.optim import Optimizer
 
-from torchlens_nb.capture.watch.measures import Held, Reading, Readings, cells, norms
+from torchlens_nb.capture.watch.norms import Held, Reading, Readings, cells, norms
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.run import RunState
 from torchlens_nb.records.torch_private import unobserved

@@ -1,13 +1,8 @@
-"""The numbers of a step, taken with a few kernels and left on their device until all are fetched.
+"""The layers of the watched models, and what their outputs show on sampled steps."""
 
-A norm is not finite when one of its cells is not, so the norms that the history needs are also the
-check. Nothing is copied but a sample of each weight, from which its update is estimated.
-"""
-
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,147 +11,16 @@ from torch import nn
 
 from torchlens_nb.capture.containers import find_tensors
 from torchlens_nb.capture.inventory import type_name
-from torchlens_nb.capture.tensors import ORDINARY, cells_of
+from torchlens_nb.capture.watch.norms import Held, Numbers, Reading, Readings, cells, stacked
 from torchlens_nb.records.run import History
-from torchlens_nb.records.torch_private import (
-    children_of,
-    foreach_norm,
-    local_part,
-    own_buffers,
-    own_parameters,
-)
+from torchlens_nb.records.torch_private import children_of, own_buffers, own_parameters
 
-# The cells of each weight from which its update is estimated. A smaller weight is measured whole.
-SAMPLED_CELLS = 4096
 # A layer that runs many times in a step, as a recurrent cell does, is measured this often.
 CALLS_MEASURED = 4
 
-Numbers = NDArray[np.float64]
-
-_PLAIN = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ONE_SIDED = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
-
-
-class Held(NamedTuple):
-    """A parameter or a buffer, found anew in each step because wrappers replace the tensor."""
-
-    address: str
-    layer: int
-    table: Mapping[str, Any]
-    name: str
-
-    def get(self) -> Any:
-        return self.table.get(self.name)
-
-
-class Reading:
-    """A vector on its device, and after the fetch its `values`."""
-
-    values: Numbers
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-
-class Readings:
-    def __init__(self) -> None:
-        self._waiting: dict[torch.device, list[Reading]] = {}
-
-    def add(self, tensor: torch.Tensor) -> Reading:
-        reading = Reading(tensor)
-        self._waiting.setdefault(tensor.device, []).append(reading)
-        return reading
-
-    def fetch(self) -> None:
-        """The one place that waits for a device."""
-        waiting, self._waiting = self._waiting, {}
-        for readings in waiting.values():
-            values = np.array(torch.cat([reading.tensor for reading in readings]).tolist())
-            for reading in readings:
-                reading.values, values = np.split(values, [len(reading.tensor)])
-
-
-def cells(tensor: torch.Tensor) -> torch.Tensor | None:
-    """This process's numbers of a tensor, as real floats. None when it has none to read."""
-    if type(tensor) not in ORDINARY:
-        tensor = local_part(tensor)
-        if type(tensor) not in ORDINARY:
-            return None
-    if tensor.is_meta:
-        return None
-    if tensor.dtype in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested:
-        # Offloading leaves a tensor its shape and takes its memory.
-        return tensor if tensor.data_ptr() or not tensor.numel() else None
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        return None
-    found = cells_of(tensor)
-    return torch.view_as_real(found.resolve_conj()) if found.is_complex() else found
-
-
-def stacked(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One vector, on an accelerator if any of the scalars is there."""
-    if not scalars:
-        return torch.zeros(0)
-    devices = {scalar.device for scalar in scalars}
-    if len(devices) > 1:
-        device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    return torch.stack(list(scalars)).float()
-
-
-def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for position, tensor in enumerate(tensors):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(position)
-    found = list(tensors)
-    for (_, dtype), positions in groups.items():
-        wide = torch.float32 if dtype.itemsize < 4 else None
-        group = foreach_norm([tensors[position] for position in positions], 2, dtype=wide)
-        for position, norm in zip(positions, group, strict=True):
-            found[position] = norm
-    return stacked(found)
-
-
-class Sample:
-    """Evenly spread cells of some weights, as they were before an update."""
-
-    def __init__(self, held: list[Held]) -> None:
-        self.held = held
-        self._before = self._take()
-
-    def _take(self) -> list[torch.Tensor]:
-        """One tensor for each run of weights that share a device."""
-        runs: list[list[torch.Tensor]] = []
-        self._lengths: list[list[int]] = []
-        # What turns the norm of each sample into an estimate for its whole weight.
-        self.factors: list[float] = []
-        for each in self.held:
-            weight = cells(each.get())
-            assert weight is not None
-            size = weight.numel()
-            stride = -(-size // SAMPLED_CELLS) or 1
-            # A stride that shares a factor with the length of a row would miss whole columns.
-            while stride > 1 and math.gcd(stride, size) > 1:
-                stride += 1
-            count = -(-size // stride)
-            dense = weight if weight.is_contiguous() or 0 not in weight.stride() else weight.clone()
-            if not runs or runs[-1][0].device != weight.device:
-                runs.append([])
-                self._lengths.append([])
-            runs[-1].append(dense.as_strided((count,), (stride,)))
-            self._lengths[-1].append(count)
-            self.factors.append(math.sqrt(size / count) if count else 0)
-        return [torch.cat(run) for run in runs]
-
-    def sizes(self) -> torch.Tensor:
-        """The norm of each sample's change since it was taken."""
-        changes: list[torch.Tensor] = []
-        for old, new, lengths in zip(self._before, self._take(), self._lengths, strict=True):
-            # An intended infinity has not moved, though its difference is NaN.
-            changes += (new - old).where(new != old, 0).split(lengths)
-        return norms(changes)
 
 
 class Layers:
@@ -206,9 +70,9 @@ class Layers:
             prefix = name if names[name] == 1 else f"{name}_{names[name]}"
             yield from model.named_modules(prefix=prefix if len(self._models) > 1 else "")
 
-    def by_layer(self, held: Sequence[Held], sizes: Numbers) -> Numbers:
+    def by_layer(self, columns: NDArray[np.int64], sizes: Numbers) -> Numbers:
         """The norm over each layer's tensors; NaN for a layer that has none among these."""
-        columns, width = np.array([each.layer for each in held], int), len(self._history.layers)
+        width = len(self._history.layers)
         squares = np.bincount(columns, np.where(np.isnan(sizes), np.inf, sizes) ** 2, width)
         return np.where(np.bincount(columns, None, width), np.sqrt(squares), np.nan)
 
@@ -243,6 +107,8 @@ class Layers:
 
     def take_outputs(self, readings: Readings) -> list[tuple[list[int], Reading]]:
         """The extremes and the dead shares since the last time, each with its layers."""
+        if not self._calls:
+            return []
         taken = [
             ([column for column, _ in found], readings.add(stacked([size for _, size in found])))
             for found in (self._extremes, self._dead)
