@@ -322,12 +322,15 @@ def unobserved(func: Callable[P, T]) -> Callable[P, T]:
     @never_compiled
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
-        compiler = _frames.set_eval_frame(None)
-        try:
-            with _NoFunctionModes(), _NoDispatchModes(), _DisableAutocast(), torch.no_grad():
+        compiler, learning = _frames.set_eval_frame(None), torch.is_grad_enabled()
+        with _NoFunctionModes(), _NoDispatchModes(), _DisableAutocast():
+            try:
+                # `torch.no_grad()` would take longer than many of the functions.
+                torch._C._set_grad_enabled(False)
                 return func(*args, **kwargs)
-        finally:
-            _frames.set_eval_frame(compiler)
+            finally:
+                torch._C._set_grad_enabled(learning)
+                _frames.set_eval_frame(compiler)
 
     return wraps(func)(hidden)
 
@@ -352,6 +355,12 @@ def outside_compiler(func: Callable[P, T]) -> Callable[P, T]:
 def compiled_wrapper_class() -> type[nn.Module] | None:
     """The class of what `torch.compile(module)` returns, once the compiler is loaded."""
     return getattr(sys.modules.get(COMPILER), "OptimizedModule", None)
+
+
+def has_compiled_anything() -> bool:
+    """transformers loads the compiler whether or not anyone calls `torch.compile`."""
+    frames = sys.modules.get(f"{COMPILER}.eval_frame")
+    return frames is not None and any(frames.cached_backends.values())
 
 
 def function_modes() -> list[Any]:
