@@ -8,6 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.export.runs import RETURN, Report
 from tests.export.snapshot_models import thread_on
+from torchlens_nb.analysis.findings.survey import with_findings
 from torchlens_nb.export.allowed_fields import SHARE_SAFE, SNAPSHOT, only_allowed
 from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.records.notes import Camera, Notes, View
@@ -111,6 +112,17 @@ def test_share_safe_does_not_make_a_bad_weight_healthy():
         False,
         str(log.health).splitlines()[0],
     )
+
+
+def test_share_safe_keeps_findings_without_their_numbers():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1))
+    x, labels = torch.ones(3, 4), torch.tensor([0, 1, 2])
+    with tl.record(model) as log:
+        nn.functional.cross_entropy(model(x), labels)
+    safe = tl.Trace(for_sharing(with_findings(log.recording), share_safe=True))
+    assert [it.code for it in safe.findings] == [it.code for it in log.findings] != []
+    kept = [it for result in safe.recording.document.surveyed.values() for it in result.findings]
+    assert not any(it.evidence or it.numbers for it in kept)
 
 
 def keyed_model(keys):

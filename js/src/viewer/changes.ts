@@ -2,12 +2,13 @@
 
 import type { Entry, View } from "../generated/explorer/compare_view";
 import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
-import { type Graph, type Pairs, stem } from "./pairs";
+import { type Graph, type Pairs, stem, type Unpaired } from "./pairs";
 
 const REDACTED = "<redacted>";
 const DEVICE = /^(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b/;
 // How many paired ancestors are remembered for an op that has no partner.
 const MAX_ANCESTORS = 32;
+const MAX_NAMED = 8;
 
 const show = (value: unknown) =>
   Array.isArray(value) ? `[${value.join(", ")}]` : `${value || "none"}`;
@@ -119,10 +120,25 @@ class Changes {
   }
 
   private unpaired(): void {
-    for (const { side, item, certain } of this.pairs.unpaired) {
+    // Neighbouring ops make one record, and each module call one of its own.
+    const runs: (Unpaired & { items: number[] })[] = [];
+    for (const each of this.pairs.unpaired) {
+      const last = runs.at(-1);
+      const graph = this.pairs.graphs[each.side];
+      const follows = last && last.item >= 0 && last.item + last.items.length === each.item;
+      const alike = follows && last.side === each.side && last.certain === each.certain;
+      if (alike && graph.op(last.item).call === graph.op(each.item).call)
+        last.items.push(each.item);
+      else runs.push({ ...each, items: [each.item] });
+    }
+    for (const { side, item, items, certain } of runs) {
       const graph = this.pairs.graphs[side];
-      const [span, sort] = [graph.span(item), graph.sortOf(item)];
-      const subject = item < 0 ? graph.module(~item).address : placeOf(graph, graph.op(item));
+      const span = items.flatMap((each) => graph.span(each));
+      const sort =
+        items.slice(0, MAX_NAMED).map(graph.sortOf).join(", ") +
+        (items.length > MAX_NAMED ? ", …" : "");
+      const subject =
+        item < 0 ? graph.module(~item).address : placeOf(graph, graph.op(item), items.length);
       const ops = side ? [[], span] : [span, []];
       if (certain) {
         this.add("computation", side ? "added" : "removed", subject, sort, ops);
@@ -261,9 +277,9 @@ class Changes {
 /** Positions in `before`; undefined for what descends from an unmatched op. */
 type Origins = number[] | undefined;
 
-function placeOf(graph: Graph, { label, call }: OpRecord): string {
+function placeOf(graph: Graph, { label, call }: OpRecord, count = 1): string {
   const [layer, { address }] = [label.split(":")[0], graph.module(call)];
-  return `${layer} in ${address || graph.document.name}`;
+  return `${count > 1 ? counted(count, "op") : layer} in ${address || graph.document.name}`;
 }
 
 function describe(graph: Graph, arg?: Arg): string {

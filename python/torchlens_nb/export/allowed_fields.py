@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from torchlens_nb.records import metrics, schema
+from torchlens_nb.records import findings, metrics, schema
 
 T = TypeVar("T", bound=Struct)
 Fields = Mapping[type[Struct], tuple[str, ...]]
+_PLAIN = frozenset({int, float, bool, type(None)})
 
 # What the model computes. `Arg.text` and `Failure.message` may quote values, so each kind of file
 # rewrites them before it applies its list.
@@ -30,7 +31,7 @@ _ARCHITECTURE: dict[type[Struct], str] = {
     schema.Geometry: "shape stride offset",
     schema.Source: "file line function",
     schema.ModuleRecord: "address type params training aliases",
-    schema.CallRecord: "module parent number start stop outputs",
+    schema.CallRecord: "module parent number start stop outputs inputs",
     schema.ParamRecord: "address kind shape dtype device nbytes requires_grad aliases placements",
     schema.Notice: "code text",
     schema.Failure: "type message op",
@@ -49,9 +50,11 @@ _METRICS: dict[type[Struct], str] = {
     schema.MemoryLevel: "op nbytes backward",
     schema.Held: "op held_as nbytes tensors",
 }
-# Where a run went wrong, as counts and positions.
+# Where a run went wrong, as counts, positions and sentences that quote no value.
 _HEALTH: dict[type[Struct], str] = {
-    schema.Document: "backward",
+    schema.Document: "backward surveyed",
+    findings.RuleResult: "findings not_checked",
+    findings.FindingRecord: "code what advice place op module params also",
     schema.OpRecord: "nonfinite harmed_by grad reason",
     schema.Reason: "text operand cell",
     schema.ParamRecord: "grad fault",
@@ -89,7 +92,12 @@ def only_allowed(record: T, fields: Fields, rewrite: Callable[[str], str]) -> T:
         if kind is dict:
             return {copy(key): copy(item) for key, item in value.items()}
         if isinstance(value, Struct):
-            return kind(**{name: copy(getattr(value, name)) for name in fields[kind]})
+            kept = {}
+            for name in fields[kind]:
+                item = getattr(value, name)
+                # Most fields are plain, and a call for each would take most of the time.
+                kept[name] = copy(item) if type(item) not in _PLAIN else item
+            return kind(**kept)
         return value
 
     allowed: T = copy(record)
