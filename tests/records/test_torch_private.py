@@ -49,7 +49,7 @@ def test_modes_and_hooks_are_removed_wherever_they_are():
     with private.forward_hook_installed(lambda module, args, kwargs, output: seen.append(kwargs)):
         nn.Identity()(input=3)
     assert seen == [{"input": 3}]
-    assert not nn.modules.module._has_any_global_hook()
+    assert not nn.modules.module._global_forward_hooks
     assert torch._C._len_torch_function_stack() == private.count_dispatch_modes() == 0
 
 

@@ -30,6 +30,8 @@ _READERS = tuple(
     f"{_OURS}{folder}{os.sep}"
     for folder in "analysis arrays bridge cards explorer export graph handles".split()
 )
+# The compiler of torch 2.6 tries out operators when it is imported, which may be during a run.
+_READERS += (str(TORCH_FOLDER / "_dynamo" / "variables"),)
 _MAX_LINE = 200
 
 
