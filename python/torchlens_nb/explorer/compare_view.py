@@ -33,7 +33,7 @@ class Heatmap(Struct):
     caption: str
 
 
-class View(Struct):
+class View(Struct, omit_defaults=True):
     """Ops are given by their position in `after`, except in `Entry.before`."""
 
     status: Status
@@ -51,6 +51,8 @@ class View(Struct):
     diverging: list[int]
     skipped: dict[str, list[int]]
     heatmaps: dict[int, Heatmap]
+    # Then computation and wiring were not compared.
+    by_values: bool = False
 
 
 def view_of(diff: Diff, heatmaps: int = 0) -> View:
@@ -87,6 +89,7 @@ def view_of(diff: Diff, heatmaps: int = 0) -> View:
         [i for i in range(len(new)) if diff.diverges(i) or i == diff.first_divergence],
         skipped,
         _heatmaps(diff, heatmaps),
+        diff.match == "values",
     )
 
 

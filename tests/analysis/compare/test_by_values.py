@@ -189,6 +189,14 @@ def test_what_was_not_checked_is_never_equal(model, before):
     assert (unsaved.equal, unsaved.first_divergence) == (None, None)
 
 
+def test_blank_outputs_prove_nothing_and_another_shape_is_recorded():
+    assert not by_values(
+        lambda x: x.exp().sum(0).cos() * 0, lambda x: x[0].neg().neg()[:, None] * 0
+    )
+    (record,) = by_values(lambda x: x.exp(), lambda x: x.T.exp()).observations
+    assert record.detail == "[4, 6] → [6, 4], with its axes in another order"
+
+
 def test_other_inputs_and_a_nan_are_named(model, before):
     assert tl.compare(before, tl.trace(Port(model), IDS.flip(1))).first_divergence == "input_1"
     result = by_values(lambda x: x.abs().sqrt() * 2, lambda x: x.sqrt() * 2)

@@ -46,6 +46,7 @@ def test_norms_tell_where_gradients_were_not_kept():
 
 def test_a_parameters_gradient_alone():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    assert tl.compare(*(tl.trace(model, X, backward=loss) for _ in range(2)))
     frozen = copy.deepcopy(model)
     frozen[0].bias.requires_grad_(False)
     result = tl.compare(*(tl.trace(m, X, backward=loss) for m in (model, frozen)))

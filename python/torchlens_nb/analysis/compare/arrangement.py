@@ -25,6 +25,8 @@ _PROBED_CELLS = 128
 # Five axes have 120 orders. A tensor with more is tried only in the order that it has.
 _MAX_AXES = 5
 _PIECES_TRIED = 4
+# A probe leaves out cells whose squares would overflow.
+_TOO_LARGE = 1e150
 
 Probe = NDArray[np.float64]
 
@@ -128,7 +130,7 @@ class Value:
     def _cells_at(self, coordinates: tuple[Tensor, ...]) -> Probe:
         picked = self.tensor[coordinates] if coordinates else self.tensor.reshape(1, 1)
         cells = _real(picked).cpu().double().numpy()
-        return np.where((cells > self._floor) & (cells < math.inf), cells, 0.0)
+        return np.where((cells > self._floor) & (cells < _TOO_LARGE), cells, 0.0)
 
 
 class Fit(NamedTuple):
@@ -195,9 +197,9 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _distances(old: Probe, new: Probe) -> Probe:
-    with np.errstate(all="ignore"):
-        apart, size = np.square(new - old).sum(-1), np.square(old).sum(-1)
-        return np.sqrt(np.where(apart == 0, 0.0, np.fmin(apart / size, 1e30)))
+    gaps = new - old
+    apart, size = (gaps * gaps).sum(-1), (old * old).sum(-1)
+    return np.sqrt(apart / (size + 1e-12 * apart + 1e-300))
 
 
 @lru_cache

@@ -43,6 +43,7 @@ def compare_by_values(found: Diff, twins: Twins) -> list[ParamPair]:
     _pair_calls(found, twins)
     found.records += changed_conditions(twins.before.side, twins.after.side)
     _note_leftovers(found, divergence)
+    _note_outputs(found, outputs)
     _note_passing(found, divergence, passing)
     _judge(found, divergence)
     return _pair_params(found, twins)
@@ -161,6 +162,23 @@ def _note_leftovers(found: Diff, divergence: Divergence) -> None:
         names = _names(twins.after, outputs.totals)
         notes = found.notices if outputs.pairs else found.caveats
         notes.append(f"Not compared: {names}, which in before covers more than the part.")
+
+
+def _note_outputs(found: Diff, outputs: Outputs) -> None:
+    before, after = outputs.twins.before, outputs.twins.after
+    for b, twin in outputs.pairs.items():
+        old, new = before.ops[twin.fit.old.op], after.ops[b]
+        if old.shape != new.shape and not before.part:
+            detail = f"{list(old.shape or ())} → {list(new.shape or ())}"
+            detail += "" if twin.fit.in_order else ", with its axes in another order"
+            name = new.name or new.label
+            found.records.append(
+                Change("observation", "shape", name, detail, [old.label], [new.label])
+            )
+    values = [twin.fit.new for twin in outputs.pairs.values()]
+    blank = values and all(new.is_float and not new.fingerprint.rms for new in values)
+    if blank and any(after.varies[at] and at not in found.pairs for at in after.members):
+        found.caveats.append("The outputs hold only zeros or NaN, so their agreement says little.")
 
 
 def _names(flow: Flow, ops: list[int]) -> str:

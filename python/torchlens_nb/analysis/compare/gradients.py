@@ -86,13 +86,14 @@ def compare_gradients(
                 if isinstance(result, str) or result.differing:
                     differing[b] = str(result)
     spoiled: dict[int, str] = {}
+    records = []
     for a, b, reader, alignment in params:
         result = gradients.check("param_grad", a, b, alignment, [reader])
         if isinstance(result, str) or (result and result.differing):
             address = found.after.document.params[b].address
             spoiled.setdefault(reader, f"{address}: {result}")
             labels = [old_ops[found.pairs[reader]].label], [ops[reader].label]
-            found.records.append(Change("observation", "gradient", address, str(result), *labels))
+            records.append(Change("observation", "gradient", address, str(result), *labels))
     if found.match == "values":
         differing = _lasting(ops, compared, differing, spoiled)
     for reason, number in gradients.skipped.most_common():
@@ -105,7 +106,10 @@ def compare_gradients(
             [old_ops[found.pairs[b]].label for b in differing],
             [ops[b].label for b in differing],
         )
-        found.records.append(Change("observation", "gradient", "results", "differ", *labels))
+        records.insert(0, Change("observation", "gradient", "results", "differ", *labels))
+    # Once the values differ, so does nearly every gradient, and a list of them tells nothing.
+    if found.first_divergence is None:
+        found.records += records
     if (first := max((*differing, *spoiled), default=None)) is not None:
         found.first_gradient_divergence = first
         text = f"first differ, going backward, at {describe_place(found.after, ops[first])}; "

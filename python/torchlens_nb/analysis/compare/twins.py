@@ -7,6 +7,7 @@ plays the same part but holds other numbers.
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import islice
 from math import prod
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from torchlens_nb.analysis.compare.values import Error, Tolerance
 
 # Of the values that sort next to one by fingerprint: how many are looked at, and how many probed.
 _NEIGHBOURS, _PROBED = 32, 6
+# How many ops of the right size are tried as a counterpart. A formula seldom has more steps.
+_CANDIDATES = 16
 # Fewer cells than this agree by chance too often to be paired on their values alone.
 _MIN_CELLS = 4
 # Values are related when their probes are nearer than this. Unrelated ones are about 1.4 apart.
@@ -206,13 +209,14 @@ class Twins:
         return self.before.walk(sorted(starts), self.before.children, self.taken.__contains__)[0]
 
     def _fits(self, ops: Iterable[int], root: int) -> list[Fit]:
-        return [
+        fits = (
             fit(old, new)
             for new in self.after.values(root)
             for at in ops
             for old in self.before.values(at)
             if old.size == new.size and old.is_float == new.is_float
-        ]
+        )
+        return [*islice(fits, _CANDIDATES)]
 
     def _counterparts(self, root: int) -> list[Fit]:
         """The likeliest counterparts, under the first rule that finds any."""
@@ -227,7 +231,8 @@ class Twins:
         if not after.varies[root] or not sources:
             like = self._by_size.get(prod(after.ops[root].shape or ()), [])[: 4 * _NEIGHBOURS]
             nearby += [v.op for v in like if not before.varies[v.op] and v.op not in self.taken]
-        fits = self._fits([at for at in sorted({*nearby}) if self.hints.allow(at, root)], root)
+        allowed = (at for at in dict.fromkeys(nearby) if self.hints.allow(at, root))
+        fits = self._fits(allowed, root)
         if not fits:
             return []
         best = min(fits, key=lambda found: found.distance * self._handicap(found))
@@ -260,7 +265,10 @@ class Twins:
             for new in self.after.values(root)
             if new.size == found.old.size
         )
-        return any(rival.distance * self._handicap(rival) < to_beat for rival in rivals)
+        return any(
+            rival.distance * self._handicap(rival) < to_beat
+            for rival in islice(rivals, _CANDIDATES)
+        )
 
     def _same_function(self, a: int, b: int) -> bool:
         family = self.after.family(b)
