@@ -1,5 +1,6 @@
 """Checks that run on both ranks of `torchrun`. Each leaves its outcome in the working directory."""
 
+import inspect
 import json
 import os
 import traceback
@@ -43,6 +44,7 @@ def tensor_parallel():
 WRAPPED = {ddp: "broadcast", fsdp: "all_gather", tensor_parallel: "all_reduce"}
 # In torch 2.6, FSDP needs an accelerator.
 FSDP_RUNS = hasattr(torch.cpu.Stream, "record_event")
+SEES_COLLECTIVES = "has_torch_function" in inspect.getsource(distributed.all_reduce)
 if not FSDP_RUNS:
     del WRAPPED[fsdp]
 
@@ -128,7 +130,9 @@ def check_a_nan_from_the_other_rank(rank):
 
     for async_op in (False, True):
         log = tl.trace(run, X + 1.5, async_op)
-        assert log.health.first_bad.func_name == ("all_reduce", "sqrt")[rank]
+        first_bad = log.health.first_bad
+        assert first_bad.record.collective if rank == 0 else first_bad.func_name == "sqrt"
+        assert rank == 1 or first_bad.func_name == ("all_reduce" if SEES_COLLECTIVES else "opaque")
         assert rank == 1 or log["sqrt_1"].out.isfinite().all()
 
 

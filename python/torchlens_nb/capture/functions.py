@@ -111,10 +111,12 @@ def _tensors_at(
 ) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
     for position, keyword in places:
-        value = args[position] if position < len(args) else kwargs.get(keyword)
-        for item in value if isinstance(value, list | tuple) else (value,):
+        items = [args[position] if position < len(args) else kwargs.get(keyword)]
+        for item in items:
             if isinstance(item, torch.Tensor):
                 found[id(item)] = item
+            elif isinstance(item, list | tuple):
+                items += item
     return list(found.values())
 
 
@@ -125,6 +127,9 @@ def describe(func: Callable[..., Any]) -> Function:
         if namespace == "profiler":
             return Function(name, Role.QUERY)
         collective = "c10d" in namespace and name not in ("wait_tensor", "_wrap_tensor_autograd")
+        if namespace == "c10d" and name.endswith("_"):
+            # An older torch shows `all_reduce` only as this kernel, whose schema omits the write.
+            writes = _FIRST
         return Function(_plain(name), writes=writes, random=_draws(name), collective=collective)
     name = getattr(func, "__name__", type(func).__name__)
     if is_higher_order(func):

@@ -32,6 +32,7 @@ class _Region:
     last: weakref.ref[torch.Tensor] | None = None
     arguments: Arguments | None = None
     results: int = 0
+    collective: bool = False
 
 
 class KernelListener(Listener):
@@ -79,6 +80,8 @@ class KernelListener(Listener):
 
     def _note_operands(self, call: Call) -> None:
         region = self.region or self._open()
+        if call.function.collective:
+            region.collective, region.reason = True, "is a collective that this torch hides"
         for tensor in _operands(call):
             if self._region_of(tensor) is not region:
                 region.reads[id(tensor)] = tensor
@@ -167,7 +170,7 @@ class KernelListener(Listener):
         recorder = self._recorder
         assert region.arguments is not None
         op = recorder.new_op("opaque", region.arguments, region.location, region.results, "opaque")
-        op.name = region.name
+        op.name, op.collective = region.name, region.collective
         region.results += 1
         # The tensor is already in the model's hands, so an intervention has to write into it.
         written = (tensor,) if recorder.selection.rules else tuple(region.written.values())
