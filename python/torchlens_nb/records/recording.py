@@ -88,7 +88,11 @@ class Recording:
         """The module's address, with the call's number when the module ran several times."""
         record = self.document.calls[call]
         address = self.document.modules[record.module].address
-        return f"{address}:{record.number}" if len(self.calls_of[record.module]) > 1 else address
+        return f"{address}:{record.number}" if record.module in self._called_again else address
+
+    @cached_property
+    def _called_again(self) -> set[int]:
+        return {call.module for call in self.document.calls if call.number > 1}
 
     @cached_property
     def children(self) -> list[list[int]]:
