@@ -330,9 +330,9 @@ def measure(grad: torch.Tensor) -> Size:
         grad = (grad.coalesce() if grad.is_sparse else grad).values()
     if grad.is_complex():
         grad = grad.abs()
-    if grad.is_cpu and grad.dtype in (torch.float32, torch.float64):
-        if 1e-15 < (quick := _quick_norm(grad)) < math.inf:
-            return quick, 0
+    is_common = grad.is_cpu and grad.dtype in (torch.float32, torch.float64)
+    if is_common and 1e-15 < (quick := _quick_norm(grad)) < math.inf:
+        return quick, 0
     finite = grad.isfinite()
     wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
     norm = torch.linalg.vector_norm(grad.where(finite, 0), dtype=wide)

@@ -51,7 +51,10 @@ class ValueStore:
     def copy(self, value: _Copyable) -> _Copyable | None:
         """None when the copy does not fit in memory, which must not end the user's run."""
         try:
-            return self._copier.copy(value) if isinstance(value, torch.Tensor) else value.clone()
+            if isinstance(value, torch.UntypedStorage):
+                whole: torch.UntypedStorage = value.clone()
+                return whole
+            return self._copier.copy(value)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
