@@ -1,4 +1,4 @@
-"""What findings cost: the rules against the trace that they read, and `tl.check` against a trace."""
+"""What the rules and `tl.check` cost, against a plain trace."""
 
 import time
 

@@ -224,6 +224,7 @@ def packed(m, ids):
     [
         (masked_mean, None),
         (packed, None),
+        (lambda m, ids: F.cross_entropy(m.table(ids).mT, ids % 8, ignore_index=0), None),
         (lambda m, ids: m.table(ids)[:, ::2], None),
         (lambda m, ids: m.head(m.table(ids)[:, 0]), None),
         (lambda m, ids: m.head(m.table(ids).mean(1)), "mean"),
@@ -290,6 +291,7 @@ def test_what_cannot_be_checked_is_said():
     assert "batch_leak (the batch has one row)" in gaps(torch.tanh, x[:1])
     assert "future_leak (there is one position)" in gaps(torch.tanh, x[:, :1], causal_dim=1)
     assert "padding_leak (nothing is padded)" in gaps(torch.tanh, x, padding=torch.zeros(3, 4))
+    assert "did not change with the input" in gaps(torch.zeros_like, x)
     assert "batch_leak (no output has an axis for the rows" in gaps(torch.sum, x)
     pooled = Net(lambda m, x: m.head(x.mean(1)), head=nn.Linear(2, 4))
     assert "future_leak (no output has an axis" in gaps(pooled, x, causal_dim=1)

@@ -10,7 +10,8 @@ from tests.browser.explorer import View
 
 def test_stepping_through_findings(open_file, tmp_path):
     view = View(open_file(tl.export.html(dead_layer(), tmp_path / "r.html")).page)
-    expect(view.root.locator(".badge")).to_have_text(["! dead_units", "! double_softmax"])
+    expect(view.root.locator(".badge")).to_have_text(["!", "!"])
+    expect(view.node("relu_1_2").locator(".badge")).to_be_visible()
     banner = view.root.locator(".findings-banner")
     for button, number, label in [
         ("Next", 1, "cross_"),
@@ -32,4 +33,5 @@ def test_a_finding_about_weights_is_marked_where_they_are_read(open_file, tmp_pa
     model = mlp(4, 4, 1, activation=torch.nn.Tanh)
     log = step(model, torch.optim.SGD(model[2].parameters(), 0.1), torch.ones(2, 4))
     view = View(open_file(tl.export.html(log, tmp_path / "r.html")).page)
-    expect(view.node("linear_1_1").locator(".badge")).to_have_text("! not_updated")
+    expect(view.node("linear_1_1").locator(".badge")).to_have_text("!")
+    expect(view.root.locator(".badge")).to_have_count(1)

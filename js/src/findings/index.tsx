@@ -96,8 +96,7 @@ export const feature: Feature = (app) => {
     badge: (node) => {
       // An open box leaves the mark to what is inside it.
       if (node.scope && app.open.value.has(node.scope)) return undefined;
-      const codes = [...new Set(all().flatMap((it) => (touches(it, node) ? it.code : [])))];
-      return codes.length ? `! ${codes.length > 1 ? codes.length : codes[0]}` : undefined;
+      return all().some((finding) => touches(finding, node)) ? "!" : undefined;
     },
   };
 };

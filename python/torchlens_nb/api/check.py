@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torchlens_nb.records.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Notice
 
 _RESTORING = CaptureOptions(restore_state=True)
 
@@ -68,17 +68,29 @@ def check(
         return log
 
     log = run(model, {})
-    look = Inspection(log.recording, None)
+    document = log.recording.document
+    document.surveyed = _search(log.recording, plan, model, run)
+    document.notices += [
+        Notice("leak_not_checked", f"Not checked: {code} ({result.not_checked}).")
+        for code, result in document.surveyed.items()
+        if result.not_checked
+    ]
+    return log
+
+
+def _search(
+    recording: Recording, plan: Plan, model: Callable[..., Any], run: Callable[..., Trace]
+) -> dict[str, RuleResult]:
+    look = Inspection(recording, None)
     held = held_values(look)
     try:
         statistics = batch_statistics(look)
     except ValueUnavailableError:
         unsaved = RuleResult((), "the values did not fit in memory; use a smaller input")
-        log.recording.document.surveyed = dict.fromkeys(plan.asked, unsaved)
-        return log
+        return dict.fromkeys(plan.asked, unsaved)
 
     def with_fixed_statistics(*args: Any, **kwargs: Any) -> Any:
-        with FixedStatistics(statistics) if any(statistics) else nullcontext():
+        with FixedStatistics(statistics):
             return model(*args, **kwargs)
 
     def rerun(replaced: Mapping[int, torch.Tensor]) -> Recording:
@@ -90,8 +102,7 @@ def check(
                 f"the model raised {type(error).__name__} on changed inputs"
             ) from None
 
-    log.recording.document.surveyed = LeakSearch(look, plan, rerun, any(statistics)).results()
-    return log
+    return LeakSearch(look, plan, rerun, any(statistics)).results()
 
 
 def _copied(

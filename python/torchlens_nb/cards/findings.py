@@ -24,10 +24,11 @@ def finding_blocks(
         blocks.append(Line([Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)]))
         rows: list[tuple[str, Text]] = [("where", clip(finding.place, 300))]
         if keys and finding.op is not None:
-            source = keys.recording.document.ops[finding.op].source
+            op = keys.recording.document.ops[finding.op]
+            source, rest = op.source, clip(finding.place.removeprefix(op.label), 300)
+            rows = [("where", [keys.op(op.index), rest])]
             rows.append(("line", Span(source.text, "mono") if source and source.text else ""))
-            if keys.root is not None or finding.also:
-                rows.append(("ops", keys.ops((finding.op, *finding.also), 4)))
+            rows.append(("also at", keys.ops(finding.also, 4) if finding.also else ""))
         rows += [("evidence", clip(finding.evidence, 500)), ("try", clip(finding.advice, 300))]
         blocks.append(Rows([(name, text) for name, text in rows if text]))
     if len(findings) > limit:
@@ -51,7 +52,9 @@ def survey_rows(survey: Survey) -> list[tuple[str, Text]]:
     """For a trace's card: that leaks were looked for in vain, and what was not looked for."""
     clear = ", ".join(code for code in survey.clear if code in LEAK_CODES)
     rows: list[tuple[str, Text]] = [("NOT FOUND", clear)] if clear else []
-    return rows + caveat_rows(survey.silenced, survey.not_checked)
+    # A gap in the search for leaks is a notice, which has a row of its own.
+    gaps = [line for line in survey.not_checked if not line.startswith(LEAK_CODES)]
+    return rows + caveat_rows(survey.silenced, gaps)
 
 
 def findings_sheet(

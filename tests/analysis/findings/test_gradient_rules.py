@@ -48,7 +48,7 @@ def test_the_cut_is_named(between, cause, func, recorded):
     else:
         log = tl.trace(model, X, backward=torch.sum)
     finding = only(log, "no_gradient")
-    assert f"reaches body, because {cause}" in str(finding)
+    assert f"reaches body.*, because {cause}" in str(finding)
     assert finding.op.func_name == func
     assert finding.params == ("body.0.weight", "body.0.bias", "body.2.weight", "body.2.bias")
 
@@ -171,6 +171,11 @@ def test_steps_that_are_meant_to_leave_weights():
         model(X).sum().backward()
     assert codes(accumulating) == []
     assert "not_updated (no optimizer step)" in accumulating.findings.not_checked
+
+
+def test_a_branch_behind_a_layer_scale():
+    model = Net(lambda m, x: m.head(x + 1e-7 * m.body(x)), body=mlp(4, 64, 4), head=mlp(4, 1))
+    assert codes(step(model, torch.optim.SGD(model.parameters(), 1e-3), X)) == []
 
 
 def test_other_ways_to_update():

@@ -44,7 +44,7 @@ def test_rules_run_once_and_only_when_asked(monkeypatch):
     monkeypatch.setitem(rules.RULES, "broadcast", lambda look: calls.append(1) or ())
     log = clean()
     assert not calls
-    assert not (log.findings or log.findings)
+    assert log.findings == log.findings == []
     log.card()
     assert calls == [1]
 

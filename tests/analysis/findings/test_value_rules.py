@@ -134,6 +134,19 @@ def test_depth_that_does_no_harm():
         assert codes(tl.trace(model, torch.randn(8, 32), backward=loss)) == []
 
 
+def test_untrained_batch_norm_in_eval_mode():
+    model, x = stack(12, lambda: nn.BatchNorm1d(32), 0.1, False).eval(), torch.randn(8, 32)
+    log = tl.trace(model, x)
+    assert codes(log) == []
+    assert "batch norm has no statistics yet" in str(log)
+
+
+def test_uninitialised_memory_is_no_overflow():
+    garbage = tl.when(tl.func("empty_like"), tl.replace_with(torch.tensor([3e38, 1, -2e38])))
+    log = tl.trace(lambda x: torch.empty_like(x).copy_(x), torch.ones(3), intervene=garbage)
+    assert codes(log) == []
+
+
 SCORES = torch.linspace(-40, 40, 16).view(4, 4)
 HIDDEN = torch.ones(4, 4, dtype=torch.bool).triu(1)
 

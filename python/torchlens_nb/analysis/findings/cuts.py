@@ -124,7 +124,7 @@ def _cause(op: OpRecord) -> tuple[str, str]:
 
 def _is_deliberate(look: Inspection, cut: OpRecord, params: list[int]) -> bool:
     """Teachers, target networks and a GAN's generator are cut off on purpose."""
-    if cut.autograd_function or cut.func in _STEPS:
+    if cut.autograd_function or cut.func in _STEPS or not any(it.grad for it in look.params):
         return False
     updates = look.document.usage.updates if look.document.usage else {}
     if any(update.optimizer for update in updates.values()):

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchlens_nb.analysis.findings.inspection import CannotCheck, Inspection
+from torchlens_nb.analysis.findings.inspection import CannotCheck, Inspection, argument, literal
+from torchlens_nb.analysis.replay import operand_slots
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 
@@ -109,11 +110,25 @@ def _steepest(look: Inspection, sizes: dict[int, float], forward: bool) -> Climb
     return steepest
 
 
+def _has_idle_norm(look: Inspection, start: int, stop: int) -> bool:
+    """An untrained batch norm does nothing in eval mode, and will keep sizes steady in training."""
+    for op in look.calling({"batch_norm"}):
+        variance = argument(op, 2, "running_var")
+        if start < op.index < stop and variance and variance.param is not None:
+            if literal(op, 5, "training") == "True":
+                return False
+            value = look.value(operand_slots(look.recording, variance)[0])
+            return value is None or not look.charge(value.nbytes) or bool((value == 1).all())
+    return False
+
+
 def _finding(
     look: Inspection, code: str, what: str, measure: str, climb: Climb, grows: bool, advice: str
 ) -> FindingRecord:
     chain = climb.from_top()[:: -1 if grows else 1]
     first, last = chain[0], chain[-1]
+    if _has_idle_norm(look, *sorted((first.op.index, last.op.index))):
+        raise CannotCheck("batch norm has no statistics yet; trace in train mode")
     onset = next(it for it in chain if not 1 / ONSET < it.size / first.size < ONSET)
 
     def named(step: Climb) -> str:

@@ -16,6 +16,7 @@ from torchlens_nb.records.values import Slot
 NAMES_SHOWN = 4
 # Reading even a few cells takes about as long as reading this many bytes.
 SMALLEST_READ = 1 << 16
+_PAST_BUDGET = "past the card's budget; .findings reads the rest"
 
 
 def words(text: str) -> frozenset[str]:
@@ -109,7 +110,7 @@ class Inspection:
     def value(self, slot: Slot) -> torch.Tensor | None:
         """The value, not yet read; `charge` what is read of it. None leaves a gap."""
         if self.over_budget:
-            self.gap = "past the card's budget; .findings reads the rest"
+            self.gap = _PAST_BUDGET
         elif slot.missing:
             self.gap = "values were not saved"
         elif is_dense(value := slot.get()) and not value.is_meta:
@@ -118,13 +119,13 @@ class Inspection:
             self.gap = "some values are not dense tensors"
         return None
 
-    def charge(self, cells: torch.Tensor) -> bool:
-        """Whether the budget allows these cells to be read."""
+    def charge(self, nbytes: int) -> bool:
+        """Whether the budget allows this much to be read."""
         if self._budget is not None:
-            self._budget -= max(cells.nbytes, SMALLEST_READ)
+            self._budget -= max(nbytes, SMALLEST_READ)
             if self._budget < 0:
                 self.over_budget = True
-                self.gap = "past the card's budget; .findings reads the rest"
+                self.gap = _PAST_BUDGET
         return not self.over_budget
 
     def finding(
@@ -152,7 +153,7 @@ class Inspection:
         )
 
     def owners(self, params: Sequence[int]) -> str:
-        """A few short addresses that cover these parameters and no other trainable one."""
+        """A few patterns, such as `blocks.*`, that cover these trainable parameters alone."""
         chosen = set(params)
         mixed = {
             prefix
@@ -161,7 +162,7 @@ class Inspection:
             for prefix in _prefixes(param.address)
         }
         return listed(
-            next((p for p in _prefixes(address) if p not in mixed), address)
+            next((f"{p}.*" for p in _prefixes(address) if p not in mixed and p != address), address)
             for address in (self.params[index].address for index in params)
         )
 

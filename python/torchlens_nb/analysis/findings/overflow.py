@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from torchlens_nb.analysis.findings.inspection import REARRANGES, Inspection, number, words
+from torchlens_nb.analysis.replay import operand_slots
+from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
@@ -82,7 +84,8 @@ def _magnitude(look: Inspection, op: OpRecord) -> float:
 
 
 def _makes_mask(look: Inspection, op: OpRecord) -> bool:
-    if op.func in _FILLS:
+    # Memory that has not been written yet may hold any number.
+    if op.func in _FILLS or op.func in UNINITIALISED:
         return True
     if op.func not in _CARRIERS and op.func not in ("softmax", "log_softmax"):
         return False
@@ -94,7 +97,7 @@ def _makes_mask(look: Inspection, op: OpRecord) -> bool:
         if arg.op is not None and "float" in look.ops[arg.op].dtype:
             slots.append(recording.slot("op", arg.op))
         elif arg.param is not None and "float" in look.params[arg.param].dtype:
-            slots.append(recording.slot("param", arg.param))
+            slots.append(operand_slots(recording, arg)[0])
         elif op.func in ("add", "sub") and abs(number(arg.text) or 0) >= least:
             return True
     return any(_holds_mask(look, slot, least) for slot in slots)
@@ -103,7 +106,7 @@ def _makes_mask(look: Inspection, op: OpRecord) -> bool:
 def _holds_mask(look: Inspection, slot: Slot, least: float) -> bool:
     """Whether the large cells all hold one number. When in doubt, they do."""
     value = look.value(slot)
-    if value is None or not look.charge(value):
+    if value is None or not look.charge(value.nbytes):
         return True
     large = value[(value.abs() >= least) & value.isfinite()]
     if not len(large):

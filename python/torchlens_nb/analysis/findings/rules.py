@@ -26,5 +26,5 @@ RULES: dict[str, Rule] = {
 }
 # These take more than one trace: `tl.check` finds the first, and `tl.watch` the second.
 LEAK_CODES = ("batch_leak", "future_leak", "padding_leak")
-RUN_CODES = ("growing", "never_zeroed")
+RUN_CODES = ("growing", "never_zeroed", "steps_skipped")
 CODES = (*LEAK_CODES, *RULES, *RUN_CODES)

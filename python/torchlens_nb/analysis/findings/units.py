@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from torchlens_nb.analysis.findings.inspection import (
@@ -167,7 +168,7 @@ def _count_stuck(look: Inspection, passes: list[Activation]) -> tuple[int, int, 
             return None
         # The sample may have missed the one row in which a unit fires.
         for value in values:
-            if not look.charge(value):
+            if not look.charge(value.nbytes):
                 return None
             highest = value.amax(tuple(range(value.dim() - 1))) if value.dim() > 1 else value
             stuck &= highest.cpu() <= -bound
@@ -182,20 +183,16 @@ def _sample(
     """About `count` rows, spread over all passes, as a matrix on the CPU."""
     parts = []
     for value in values[:: max(1, len(values) // count)]:
-        value = value if value.dim() > 1 else value[None]
-        own = value.numel() // value.shape[-1]
+        width = value.shape[-1]
+        own = value.numel() // width
         wanted = min(own, max(1, count * own // rows))
-        # A prime stride does not fall in step with the width of an image or a sequence.
-        flat = (
-            torch.arange(wanted, device="cpu") * (1 if wanted == own else 1_000_003) % max(own, 1)
-        )
-        if not look.charge(value.new_empty((), device="meta").expand(wanted, value.shape[-1])):
+        if not look.charge(wanted * width * value.element_size()):
             return None
-        index = []
-        for size in reversed(value.shape[:-1]):
-            index.append(flat % max(size, 1))
-            flat = flat // max(size, 1)
-        parts.append(value[tuple(reversed(index))].cpu().float())
+        if wanted < own:
+            # A prime stride does not fall in step with the width of an image or a sequence.
+            flat = np.arange(wanted) * 1_000_003 % own
+            value = value[tuple(map(torch.from_numpy, np.unravel_index(flat, value.shape[:-1])))]
+        parts.append(value.reshape(wanted, width).cpu().float())
     return torch.cat(parts)
 
 
@@ -217,7 +214,7 @@ def _are_dead(
         return True
     very_far = silent & (gap >= VERY_FAR * spread)
     # The rows must differ enough to switch the live units on and off.
-    varied = 2 * always_on <= units - count and _distinct_rows(sample) >= 0.75 * FEWEST_ROWS
+    varied = 8 * always_on <= units - count and _distinct_rows(sample) >= 0.75 * FEWEST_ROWS
     if varied and int(very_far.sum()) >= 2 / 3 * units:
         return True
     return count >= 0.75 * units and _blocks_the_way(look, activation, sample)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from math import prod
-from statistics import median
 
 from torchlens_nb.analysis.findings.inspection import CannotCheck, Inspection, listed
 from torchlens_nb.records.findings import FindingRecord, Update
 
 # A tensor counts as stuck when at most this share of its cells with a gradient moved.
 STUCK_SHARE = 0.25
-# A gradient this far below the usual one is rounding noise, as that of the bias of attention keys.
+# A gradient this far below the largest need not move its weights, as behind a layer scale.
 NEGLIGIBLE = 0.03
 
 
@@ -97,14 +96,15 @@ def _rounded_away(look: Inspection, held: dict[int, Update]) -> list[int]:
         for at, update in held.items()
         if update.pushed and update.rate != 0 and not update.scheduled_low
     }
-    stuck = [at for at, update in pushed.items() if update.moved <= STUCK_SHARE * update.pushed]
-    if not stuck or 2 * _size(look, stuck) >= _size(look, list(pushed)):
-        return stuck
+    matrices = [it for at, it in pushed.items() if len(look.params[at].shape) > 1]
+    usual = max((it.gradient or 0 for it in matrices or pushed.values()), default=0)
+    telling = [at for at, it in pushed.items() if (it.gradient or 0) >= NEGLIGIBLE * usual]
+    stuck = {at for at, it in pushed.items() if it.moved <= STUCK_SHARE * it.pushed}
+    if 2 * _size(look, [at for at in telling if at in stuck]) > _size(look, telling):
+        return sorted(stuck)
     # In 32 bits some tensor often has too small a gradient for one step, which is no harm.
-    usual = median(update.gradient or 0 for update in pushed.values())
     return [
         at
-        for at in stuck
+        for at in telling
         if "16" in look.params[at].dtype and not pushed[at].moved and pushed[at].pushed >= 8
-        if (pushed[at].gradient or 0) >= NEGLIGIBLE * usual
     ]

@@ -16,12 +16,12 @@ from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.selectors import label
 
-_COMPARISONS = words("eq ne gt ge lt le bool isin isnan isfinite logical_not sign count_nonzero")
+_COMPARISONS = words("eq ne gt ge lt le bool isin isnan isfinite logical_not count_nonzero")
 _REDUCTIONS = words("mean sum var std var_mean std_mean")
 
 
 def held_values(look: Inspection) -> list[Intervention]:
-    ops = [*_masks(look), *_written_out_statistics(look)]
+    ops = [*_masks(look), *_labels(look), *_written_out_statistics(look)]
     slots = [(op, look.recording.slot("op", op.index)) for op in ops]
     return [
         Intervention(label(op.label), replace_with(slot.get()))
@@ -41,11 +41,19 @@ def _masks(look: Inspection) -> Iterator[OpRecord]:
         elif op.kind == "input":
             raw.add(op.index)
         elif sources := [look.ops[parent] for parent in op.parents if parent in raw]:
-            is_mask = op.dtype == "bool" and (op.func in _COMPARISONS or op.func in ("to", "any"))
+            is_mask = op.func in _COMPARISONS or (op.dtype == "bool" and op.func in ("to", "any"))
             if len(sources) == 1 and sources[0].dtype != "bool" and is_mask:
                 yield op
             else:
                 raw.add(op.index)
+
+
+def _labels(look: Inspection) -> Iterator[OpRecord]:
+    """The classes that a loss is given, among which `ignore_index` marks the padding."""
+    for loss in look.calling(("cross_entropy", "nll_loss")):
+        target = look.operand(loss, 1, "target")
+        if target and "int" in target.dtype and look.children(target) == [loss]:
+            yield target
 
 
 def _written_out_statistics(look: Inspection) -> Iterator[OpRecord]:

@@ -1,5 +1,6 @@
 """Compares the run of a probe with the plain run: did a protected result move, and since where."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from math import prod
@@ -22,6 +23,7 @@ from torchlens_nb.capture.tensors import is_dense
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 
+_CACHE = re.compile(r"cache|past_key_values")
 _END_IN_FEATURES = words("linear addmm embedding embedding_bag lstm gru rnn_tanh rnn_relu")
 
 
@@ -51,7 +53,10 @@ class Effect:
 
     def of_outputs(self) -> Iterator[tuple[OpRecord, Movement]]:
         """Each output that can show this leak."""
-        for op in self._look.calling({"output"}):
+        outputs = self._look.calling({"output"})
+        # A cache holds the latest positions, or a summary of all, in a layout of its own.
+        results = [op for op in outputs if not _CACHE.search(op.name)] or outputs
+        for op in results:
             candidates = self._output_layouts(op)
             if not candidates and self._probe.code != "padding_leak":
                 continue

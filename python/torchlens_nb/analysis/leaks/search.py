@@ -67,13 +67,13 @@ class LeakSearch:
             outputs = list(effect.of_outputs())
             if not outputs:
                 axis = "rows" if code == "batch_leak" else "positions"
-                raise CannotCheck(f"no output has an axis for the {axis}, or the same shape twice")
+                raise CannotCheck(f"no output has an axis for the {axis}")
             # The first output that moved by more than rounding is the one that users know best.
             output, movement = max(
                 outputs, key=lambda it: min(it[1].share, 2 * self._rounding or 1)
             )
             if movement.share == 0:
-                if all(it.scale == 0 for _, it in outputs) and code == "batch_leak":
+                if all(it.scale == 0 for _, it in outputs) and code != "padding_leak":
                     gap = "the outputs did not change with the input"
                 continue
             if finding := self._finding(probe, effect, output, movement):
