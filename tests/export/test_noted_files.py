@@ -46,8 +46,9 @@ def test_a_reply_that_only_the_file_has_is_noticed(path):
     thread = NOTES.threads[0]
     answered = replace(thread, messages=(*thread.messages, Message("Bo", "No", "")))
     tl.export.snapshot(annotated(replace(NOTES, threads=(answered,))), path)
-    with pytest.warns(tl.TorchLensWarning, match="has 1 note that"):
+    with pytest.warns(tl.TorchLensWarning, match="has 1 note that") as caught:
         tl.export.snapshot(annotated(), path)
+    assert caught[0].filename == __file__
 
 
 def test_any_kind_of_file_that_leaves_notes_out_keeps_the_old_one(path):
