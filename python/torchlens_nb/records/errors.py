@@ -53,6 +53,7 @@ def warn(code: str, message: str) -> None:
     warning.code = code
     # The warning points at the user's line, however deep inside this package it is raised.
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torchlens_nb."):
+    inside = ("torchlens_nb.", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inside):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
