@@ -48,7 +48,13 @@ def test_a_correct_port_is_equal_either_way_round(model, before, style):
         ("fused", "scale", "1", "scaled_dot_product_attention", "Argument scale is 1.0 in after"),
         ("fused", "mask", "1", "scaled_dot_product_attention", "Argument is_causal is False"),
         ("written out", "mask", "1", "matmul", "triu(2)"),
-        ("fused", "swapped", "1", "scaled_dot_product_attention", "0 is what before has as"),
+        (
+            "fused",
+            "swapped",
+            "1",
+            "scaled_dot_product_attention",
+            "operand 0 holds before's split_5",
+        ),
         ("fused", "merge", "1", "reshape", "in another order"),
         ("fused", "gelu", "1", "gelu", "GELU has an exact form"),
         ("fused", "tanh", "1", "tanh", "after computes tanh"),
@@ -116,6 +122,29 @@ def test_sequence_first_attention_against_batch_first():
     assert result
     assert result.matches["linear_1_1"].startswith("linear_1")
     assert result.difference("linear_1_1").abs().max() < 1e-5
+
+
+def test_rows_in_the_wrong_order_are_blamed_where_they_are_mixed():
+    layer = nn.Linear(3, 3)
+
+    def run(*axes):
+        return lambda x: x + layer(x.exp().permute(axes).reshape(x.shape))
+
+    result = by_values(run(0, 1, 2), run(1, 0, 2), X.reshape(2, 4, 3))
+    assert result.after[result.first_divergence].func_name in ("permute", "reshape")
+
+
+def test_a_gate_and_its_input_swapped():
+    def run(order):
+        return lambda x: F.silu((halves := x.exp().chunk(2, -1)[::order])[0]) * halves[1]
+
+    assert by_values(run(1), run(-1)).first_divergence.startswith("silu")
+
+
+def test_dropout_that_was_left_on_is_named():
+    result = by_values(torch.tanh, nn.Sequential(nn.Tanh(), nn.Dropout()))
+    assert result.first_divergence.startswith("dropout")
+    assert "call .eval()" in result.diff.findings["cause"]
 
 
 def test_a_norm_folded_into_its_convolution_is_equal():

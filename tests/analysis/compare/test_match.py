@@ -78,6 +78,9 @@ def test_a_peft_model_is_one_wrapper_and_its_adapters(trained):
     if trained:
         assert after[result.first_divergence].module == layers[0]
         assert "an adapter around base_layer" in result.diff.findings["cause"]
+        merged = tl.trace(copy.deepcopy(adapted).merge_and_unload(), torch.arange(6)[None])
+        outputs = tl.compare(after, merged).errors[merged["transformer.h.0.attn.c_attn"].label]
+        assert not outputs.differing
     else:
         assert (result.first_divergence, result.status) == (None, "close")
 

@@ -31,7 +31,7 @@ _UNINITIALISED = "it may hold uninitialised memory"
 def compare_by_structure(found: Diff, matching: Matching, tolerance: Tolerance) -> list[ParamPair]:
     """Fills in `found`, and gives the paired parameters."""
     before, after, changes = found.before, found.after, Changes(matching)
-    found.pairs = dict(sorted((matching.results | matching.ops).items()))
+    found.pairs = dict(sorted((matching.ops | matching.results).items()))
     for b, a in matching.calls.items():
         found.keys[after.call_key(b)] = before.call_key(a)
     for a, b in changes.params:

@@ -84,10 +84,10 @@ class Flow:
         return op.func
 
     def is_piece(self, root: int) -> bool:
-        op = self.ops[root]
-        return (
-            op.aliases is not None and op.mutates is None and len(self.parents.get(root, ())) == 1
-        )
+        """Whether this is a view of some of its operand's cells, as a split or a slice gives."""
+        op, parents = self.ops[root], self.parents.get(root, [])
+        is_view = op.aliases is not None and op.mutates is None and len(parents) == 1
+        return is_view and self.ops[parents[0]].dtype == op.dtype
 
     def walk(
         self, starts: Iterable[int], edges: dict[int, list[int]], stops: Callable[[int], bool]

@@ -36,8 +36,8 @@ class Matching:
     adapters: dict[int, tuple[Side, int]] = field(default_factory=dict)
     # Calls of `after` that are quantized in one run only, and call no other module in that run.
     quantized: set[int] = field(default_factory=set)
-    # Ops of `after` that have no partner, but are the result of a call that has: with the op that
-    # is the result of that call in `before`.
+    # The results of paired calls that end in different ways, as with an adapter or another class.
+    # Their values are compared with each other, whatever the partners of their ops.
     results: dict[int, int] = field(default_factory=dict)
     # Calls of `before`, and of `after`, in a row of like modules that is longer in one run, where
     # no weights tell which is which. They are paired in order, and so is everything in them.

@@ -6,6 +6,7 @@ below looks for one common mistake among them, and the first that finds it answe
 
 import math
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from torchlens_nb.analysis.compare.arrangement import fit
 from torchlens_nb.analysis.compare.changes import mode_of
 from torchlens_nb.analysis.compare.divergence import Divergence
-from torchlens_nb.analysis.compare.flow import Flow
+from torchlens_nb.analysis.compare.flow import ARITHMETIC, Flow
 from torchlens_nb.analysis.compare.side import is_quantized, literal
 from torchlens_nb.analysis.compare.twins import NEAR, Twin
 from torchlens_nb.analysis.compare.values import LARGE_MASK
@@ -62,34 +63,36 @@ class Suspects:
                 return Cause(f"It is quantized in {name} only.")
         if found := wrong_weight(self.before, self.old, self.after, self.new):
             return Cause(*found)
-        return self._rearranged() or Cause(
+        return (
             self._training()
+            or self._rearranged(self.old, self.new)
             or self._swapped()
-            or self._operand()
-            or self._masks_or_rows()
-            or self._outside_part()
-            or " ".join(filter(None, (self._arguments() or self._other_steps(), self._scale())))
-            or self._fallback()
+            or Cause(
+                self._operand()
+                or self._masks_or_rows()
+                or self._outside_part()
+                or " ".join(filter(None, (self._arguments() or self._other_steps(), self._scale())))
+                or self._fallback()
+            )
         )
 
-    def _training(self) -> str:
+    def _training(self) -> Cause | None:
         for name, flow, roots in (
             ("after", self.after, self.new),
             ("before", self.before, self.old),
         ):
             for op in (flow.ops[root] for root in roots):
                 if "dropout" in op.func and mode_of(flow.side.module(op.call)) == "train":
-                    return f"In {name}, {op.label} drops cells at random; call .eval() first."
-        return ""
+                    text = f"In {name}, {op.label} drops cells at random; call .eval() first."
+                    return Cause(text, op.index if flow is self.after else None)
+        return None
 
-    def _rearranged(self) -> Cause | None:
+    def _rearranged(self, old_ops: list[int], new_ops: list[int], depth: int = 8) -> Cause | None:
         """A reshape in place of a transpose keeps every number, and the next op is wrong."""
         assert self.twin is not None
         before, after = self.before, self.after
-        read = [at for root in self.old for at in before.ops[root].parents] or [
-            self.twin.fit.old.op
-        ]
-        operands = [at for root in self.new for at in after.ops[root].parents]
+        read = [at for root in old_ops for at in before.ops[root].parents] or [self.twin.fit.old.op]
+        operands = [at for root in new_ops for at in after.ops[root].parents]
         for index in operands or [self.twin.fit.new.op]:
             root, op = after.root[index], after.ops[index]
             # Attention that is written out transposes its keys, and the fused kind does not.
@@ -105,6 +108,14 @@ class Suspects:
                 if old.size == new.size and _same_rows(old.shape, new.shape)
             ]
             if fits and self.twin.fit.in_order and all(f.distance > NEAR / 2 for f in fits):
+                # A layer that treats all rows alike hands on their wrong order, and seems to agree.
+                handed_on = not self.twins.pairs[root].fit.in_order and after.parents[root]
+                if (
+                    handed_on
+                    and depth
+                    and (earlier := self._rearranged([self.twins.partner(root)], [root], depth - 1))
+                ):
+                    return earlier
                 while after.root[op.index] != op.index and _keeps_rows(
                     op, after.ops[op.parents[0]]
                 ):
@@ -118,17 +129,36 @@ class Suspects:
         fused = any(self.before.ops[at].func.startswith("scaled_dot") for at in self.old)
         return fused and not self.op.func.startswith("scaled_dot")
 
-    def _swapped(self) -> str:
-        if not (self.old and self.new) or self.op.func in ("add", "mul"):
-            return ""
-        partner = self.before.ops[self.old[-1]]
-        old = {a.name: self.before.root[a.op] for a in partner.args if a.op is not None}
-        for arg in self.op.args if partner.func == self.op.func else ():
-            if arg.op is not None and self.twins.agrees(root := self.after.root[arg.op]):
-                names = [name for name, at in old.items() if at == self.twins.partner(root)]
-                if names and arg.name in old and arg.name not in names:
-                    return f"Its operand {arg.name} is what before has as operand {names[0]}."
-        return ""
+    def _swapped(self) -> Cause | None:
+        """The right function on the wrong one of two right values, as with a gate and its input."""
+        before, after, twins = self.before, self.after, self.twins
+        partners = {before.ops[at].func: before.ops[at] for at in self.old}
+        counts = Counter(
+            [*(before.ops[at].func for at in self.old), *(after.ops[at].func for at in self.new)]
+        )
+        for op in (after.ops[at] for at in self.new):
+            if op.func not in partners or counts[op.func] != 2 or op.func in ("add", "mul"):
+                continue
+            old = {
+                arg.name: before.root[arg.op]
+                for arg in partners[op.func].args
+                if arg.op is not None
+            }
+            for arg in op.args:
+                if arg.op is not None and old.get(arg.name) in twins.agreeing:
+                    root = after.root[arg.op]
+                    if (
+                        twins.agrees(root)
+                        and after.varies[root]
+                        and twins.partner(root) != old[arg.name]
+                    ):
+                        read, wanted = (
+                            describe_place(before.side.recording, before.ops[at])
+                            for at in (twins.partner(root), old[arg.name])
+                        )
+                        text = f"Its operand {arg.name} holds before's {read}, not its {wanted}."
+                        return Cause(text, op.index)
+        return None
 
     def _operand(self) -> str:
         """A mask, positions or a cache that differ."""
@@ -176,9 +206,13 @@ class Suspects:
     def _arguments(self) -> str:
         if not (self.old and self.new) or self.before.ops[self.old[-1]].func != self.op.func:
             return ""
+        if self.op.func in ARITHMETIC and len(self.old) != len(self.new):
+            return ""
         old, new = _settings(self.before.ops[self.old[-1]]), _settings(self.op)
+        # An argument that one side leaves at its default is a weaker lead than different steps.
+        names = {**old, **new} if len(self.old) == len(self.new) else [n for n in old if n in new]
         differing = []
-        for name in {**old, **new}:
+        for name in names:
             was, now = old.get(name, _NOT_GIVEN), new.get(name, _NOT_GIVEN)
             # One call may give by position what the other gives by keyword.
             moved = name not in old.keys() & new.keys() and (

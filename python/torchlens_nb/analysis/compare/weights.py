@@ -20,6 +20,8 @@ from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.schema import Arg, OpRecord
 
+_KNOWN_ORIENTATION = {"linear", "addmm", "matmul", "mm", "embedding", "getitem"}
+
 
 @dataclass(eq=False)
 class Weight:
@@ -126,9 +128,9 @@ def _viewed_param(flow: Flow, arg: Arg) -> int | None:
 def _is_same(weight: Weight, other: Weight) -> bool:
     if _holds(weight.tensor, other.tensor):
         return True
-    # Only its equation says which way round an einsum reads a matrix.
-    either_way = "einsum" in (weight.reader.func, other.reader.func) and weight.tensor.ndim == 2
-    return either_way and _holds(weight.tensor.t(), other.tensor)
+    # Other functions, such as einsum and lstm, do not show which way round they read a matrix.
+    known = {weight.reader.func, other.reader.func} <= _KNOWN_ORIENTATION
+    return not known and weight.tensor.ndim == 2 and _holds(weight.tensor.t(), other.tensor)
 
 
 def _holds(one: Tensor | None, other: Tensor) -> bool:
