@@ -23,6 +23,9 @@ BAD_CELLS = {
     "root": (lambda x: x.sqrt(), "square root of a negative number", "the input x[0, 2] is -2.5"),
     "root in place": (lambda x: (x + 0).sqrt_(), "square root of a negative number", ""),
     "power": (lambda x: x**0.5, "a negative number to a fractional power", "x[0, 2] is -2.5"),
+    "literal base": (lambda x: 0**x, "zero to a negative power", "x[0, 2] is -2.5"),
+    "correction": (lambda x: x.var(0, correction=2), "leaves no degrees of freedom", ""),
+    "inside a norm": (lambda x: F.layer_norm(x * 1e20, [3]), "overflow in float32", "is 4e+20"),
     "divisor": (lambda x: x / x.sum(0), "division by zero", "sum_1_1[1] is 0"),
     "reflected": (lambda x: 1 / x, "division by zero", "the input x[0, 1] is 0"),
     "literal divisor": (lambda x: x / 0, "division by zero", "the Python number 0"),
@@ -75,6 +78,8 @@ FAILURES = {
         "dimension 1 has size 3, so the range is -3 to 2",
         "[1] is 1234",
     ),
+    "literal": (lambda x: x[:, [0, 7]], "the range is -3 to 2", "the index is 7"),
+    "index_put": (lambda x: x.index_put((IDS,), x[0]), "-2 to 1", "[1] is 1234"),
     "assignment": (lambda x: x.clone().__setitem__(IDS, 0), "-2 to 1", "[1] is 1234"),
     "probability": (
         lambda x: F.binary_cross_entropy(x, x * 0),
@@ -86,7 +91,7 @@ FAILURES = {
 CASES = BAD_CELLS | FAILURES
 
 
-@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.filterwarnings("ignore:(std|var)")
 @pytest.mark.parametrize(("run", "why", "evidence"), CASES.values(), ids=CASES)
 def test_the_cause_needs_no_saved_value_and_survives_a_file(run, why, evidence, tmp_path):
     log = tl.trace(run, X, save="none", options=RETURN)
@@ -103,10 +108,17 @@ def test_the_cause_needs_no_saved_value_and_survives_a_file(run, why, evidence, 
         lambda x: x.masked_fill(x == 0, -torch.inf) * 0,
         lambda x: x.gather(1, IDS[:1]),
         lambda x: F.cross_entropy(x, torch.tensor([0, 1, 2])),
+        # These fail for their shapes, before any value is looked at.
+        lambda x: x.gather(1, IDS),
+        lambda x: F.cross_entropy(x, torch.tensor([0, 1, 7])),
+        lambda x: F.binary_cross_entropy(x, x[0]),
+        # The zero is overwritten, so nothing tells it from an overflow.
+        lambda x: (x + 0).reciprocal_(),
+        lambda x: (x + 0).pow_(-1),
     ],
 )
 def test_no_cause_is_made_up(run):
-    log = tl.trace(run, X, options=RETURN)
+    log = tl.trace(run, X, save="none", options=RETURN)
     assert log.health.ok is False
     assert not any(op.reason for op in log.recording.document.ops)
 

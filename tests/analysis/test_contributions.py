@@ -219,3 +219,12 @@ def test_a_sparse_operand_has_contributions():
     log = tl.trace(lambda a: torch.sparse.mm(a * 3, torch.ones(2, 1)).sum(), links, backward=True)
     for op in log.ops[:2]:
         assert op.contributions[0].value.equal(op.grad.to_dense())
+
+
+@pytest.mark.parametrize("change", [torch.neg, torch.fliplr])
+def test_a_write_through_data_that_keeps_the_result_and_the_sums_is_refused(change):
+    model = torch.nn.Linear(2, 2)
+    log = tl.trace(model, torch.zeros(2), backward=torch.sum)
+    model.weight.data.copy_(change(model.weight.data))
+    with pytest.raises(tl.ValueUnavailableError, match="weight has changed"):
+        _ = log["input_1"].contributions

@@ -166,6 +166,52 @@ def test_a_step_that_the_scaler_skips_is_ok(settings, tmp_path):
         assert (health.ok, health.first_bad) == (True, None), str(health)
         assert "skipped" in str(health).splitlines()[0]
         assert f"at scale {settings.get('scale', 65536):.6g}" in str(health)
+    assert bool(log.notices) == ("clip" in settings)
+
+
+@pytest.mark.parametrize(
+    "loss_of", [lambda y: (y * 0).sqrt().sum(), Spoil.apply], ids=["unsaved", "custom"]
+)
+def test_a_skip_is_not_called_an_overflow_unless_that_is_known(loss_of):
+    log = scaled_steps(lambda y: loss_of(y).sum(), scale=2.0, save="none")
+    assert "leaves out whether a smaller loss scale would help" in str(log.health)
+    assert "overflow" not in str(log.health)
+
+
+def test_a_skip_does_not_excuse_a_later_backward_pass():
+    model, scaler = nn.Linear(8, 2), torch.amp.GradScaler("cpu")
+    with tl.record(model) as log:
+        scaler.scale(model(torch.ones(8)).half().float().sum()).backward()
+        scaler.step(torch.optim.SGD(model.parameters()))
+        Spoil.apply(torch.ones(1, requires_grad=True)).backward()
+    assert (log.health.ok, log.health.first_bad.func_name) == (False, "cos")
+
+
+def test_a_hook_that_spoils_a_gradient_is_suspected():
+    model = nn.Linear(2, 1)
+    model.weight.register_hook(lambda grad: grad / 0)
+    log = tl.trace(model, torch.ones(2), backward=True)
+    assert "its derivative or a hook" in str(log.health)
+    assert "look for a hook" in log.notices[0]
+
+
+@pytest.mark.parametrize("asked_for", [False, True])
+def test_the_gradient_of_soft_labels_is_harm_only_if_they_require_one(asked_for, tmp_path):
+    model, labels = nn.Linear(2, 2), torch.eye(2).requires_grad_(asked_for)
+
+    def run(x, labels):
+        return F.kl_div(model(x).log_softmax(-1), labels, reduction="sum")
+
+    log = tl.trace(run, torch.ones(2, 2), labels, backward=True)
+    health = tl.load(log.save(tmp_path / "trace")).health
+    assert health.ok is not asked_for
+    assert ": labels" in str(health)
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_the_norm_of_a_gradient_neither_underflows_nor_overflows(size):
+    log = tl.trace(lambda x: x.sum() * size, torch.ones(9, dtype=torch.float64), backward=True)
+    assert log.recording.document.ops[0].grad.norm / size == pytest.approx(3)
 
 
 @pytest.mark.parametrize("save", ["all", "none"])

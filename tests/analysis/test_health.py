@@ -266,3 +266,36 @@ def test_a_nan_that_the_model_tests_for_before_it_raises_is_blamed():
     options = tl.options.CaptureOptions(on_error="return")
     log = tl.trace(lambda x: torch.distributions.Normal(x.sqrt(), 1.0), X, options=options)
     assert (log.outcome, log.health.first_bad.func_name) == ("failed", "sqrt")
+
+
+OUTLASTING = {
+    "in a list": lambda x, kept: kept.append(x.sqrt()),
+    "in a closure": lambda x, kept: (value for value in [x.sqrt()]),
+    "in the input": lambda x, kept: [x.sqrt_().nan_to_num(), None][1],
+    "in a row of the input": lambda x, kept: [x[0].sqrt_(), None][1],
+}
+
+
+@pytest.mark.parametrize("run", OUTLASTING.values(), ids=OUTLASTING)
+def test_a_nan_that_outlasts_the_run_was_not_discarded(run):
+    health = tl.trace(run, -torch.ones(2, 2), []).health
+    assert (health.ok, health.first_bad.func_name) == (False, "sqrt")
+
+
+def test_a_nan_that_is_dropped_or_repaired_does_not_outlast_the_run():
+    def run(x, missing):
+        x.sqrt()
+        x[0].log_()
+        x[0].zero_()
+        return missing.add_(1).nan_to_num()
+
+    assert tl.trace(run, -torch.ones(2, 2), torch.tensor([torch.nan])).health.ok
+
+
+def test_following_a_nan_draws_no_random_number():
+    def next_draw(call):
+        torch.manual_seed(0)
+        call(lambda x: torch.rrelu(x.sqrt(), training=True), torch.tensor([-1.0, 1.0, 4.0]))
+        return torch.rand(())
+
+    assert next_draw(tl.trace) == next_draw(lambda run, x: run(x))

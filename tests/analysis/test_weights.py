@@ -12,6 +12,7 @@ from torch.ao.quantization import observer
 import torchlens_nb as tl
 from tests.capture.architectures import build
 from tests.capture.helpers import Net
+from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.capture.check import weights
 
 X = torch.tensor([[-1.0, 0.5, 2.0], [3.0, 4.0, -5.0]])
@@ -216,3 +217,46 @@ def test_a_tensor_from_outside_may_hold_nan_unless_a_kernel_swallows_it():
     assert tl.trace(lambda x: x * outside.nan_to_num(), X).health.ok
     log = tl.trace(lambda x: F.scaled_dot_product_attention(outside, x, x), X[None, None])
     assert "[0, 0, 0, 0] is nan" in str(log.health)
+
+
+READ_BY_PYTHON = {
+    "item": lambda self, x: x * self.w.item(),
+    "dropped by max": lambda self, x: x * max(1.0, float(self.w)),
+    "branch": lambda self, x: x if self.w else -x,
+    "numpy": lambda self, x: x * len(self.w.numpy()),
+}
+
+
+@pytest.mark.parametrize("run", READ_BY_PYTHON.values(), ids=READ_BY_PYTHON)
+def test_a_weight_that_only_python_reads_is_named(run):
+    model = Net(run, w=nn.Buffer(torch.ones(1)))
+    assert tl.trace(model, X).health.ok
+    model.w[0] = nan
+    health = tl.trace(model, X).health
+    assert health.ok is False
+    assert str(health).splitlines()[0].endswith("buffer w[0] is nan")
+
+
+def test_statistics_that_are_views_of_a_buffer_are_checked():
+    def run(self, x):
+        return F.batch_norm(x, self.both[0], self.both[1], training=True)
+
+    model = Net(run, both=nn.Buffer(torch.ones(2, 3).half()))
+    assert "it wrote inf to buffer both[1, 0]" in str(tl.trace(model, X.half() * 3000).health)
+
+
+def test_a_buffer_is_no_mask_if_its_infinity_never_reaches_the_softmax():
+    model = Net(lambda self, x: (x + self.shift).relu().softmax(-1), shift=MASKS["with a bias"])
+    assert "buffer shift[1] is -inf" in str(tl.trace(model, X).health)
+
+
+def test_a_parameter_that_is_passed_as_an_input_is_checked_whole():
+    health = tl.trace(lambda w: w[0], nn.Parameter(torch.tensor([1, nan]))).health
+    assert "the input w[1] is not finite" in str(health)
+
+
+def test_a_file_without_faults_still_names_a_nan_weight_that_it_has_as_a_cause():
+    model = Net(lambda self, x: (x * self.w).nan_to_num(), w=nn.Buffer(torch.tensor([1, nan, 1])))
+    recording = tl.trace(model, X).recording
+    recording.document.params[0].fault = None
+    assert "buffer w[1] is nan" in verdict_of(recording).headline

@@ -37,6 +37,8 @@ from torchlens_nb.records.schema import Gradient, Notice, OpRecord
 SINGULAR = frozenset(
     {"sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "div", "reciprocal", "exp", "std"}
     | {"acos", "asin", "atan2", "acosh", "atanh", "logit", "xlogy", "norm", "cdist", "logsumexp"}
+    | {"arccos", "arcsin", "arctan2", "arccosh", "arctanh", "erfinv", "divide", "true_divide"}
+    | {"float_power", "linalg_norm", "linalg_vector_norm", "hypot", "tan", "lgamma", "digamma"}
 )
 # A replay that fails leaves one adjoint unknown; it must not cost the whole capture.
 _CANNOT_REPLAY = (ValueUnavailableError, RuntimeError)
@@ -56,9 +58,7 @@ def complete(recording: Recording, keep: Keep) -> None:
     _check_checkpoints(recording, unseen)
     _blame(recording)
     if any(op.nonfinite and op.func == UNSCALE for op in ops):
-        for op in ops:
-            if op.grad and op.grad.began_here:
-                op.grad.singular = _fails_at_any_scale(recording, op)
+        _tell_faults_from_overflow(recording)
     for op in ops:
         if op.kind == "output":
             source = quantity_of(op.args[0])
@@ -184,9 +184,25 @@ def _blame(recording: Recording) -> None:
             if _is_finite(grad := ops[consumer].grad):
                 assert grad is not None
                 grad.began_here = True
+                _look_for_hook(recording, quantity)
             elif (step := Quantity("op", consumer)) not in seen:
                 seen.add(step)
                 stack.append(step)
+
+
+def _look_for_hook(recording: Recording, quantity: Quantity) -> None:
+    """A gradient that its one use does not account for was changed on its way."""
+    document, uses = recording.document, uses_of(recording, quantity)
+    # The gradients of several passes, or of several uses, can overflow when they are added up.
+    if len(uses) > 1 or (document.backward and len(document.backward.seeds) > 1):
+        return
+    text = (
+        f"The derivative of {document.ops[uses[0].consumer].label} is finite when it is replayed, "
+        "so look for a hook that changes the gradient there."
+    )
+    notice = Notice("gradient_hook", text)
+    if notice not in document.notices and _spoils(recording, quantity, uses[0]) is False:
+        document.notices.append(notice)
 
 
 def _culprits(recording: Recording, quantity: Quantity) -> set[int]:
@@ -215,13 +231,33 @@ def _culprits(recording: Recording, quantity: Quantity) -> set[int]:
     return suspects
 
 
-def _fails_at_any_scale(recording: Recording, op: OpRecord) -> bool:
-    """Whether the op's derivative is not finite in itself, so that no loss scale would help."""
+def _tell_faults_from_overflow(recording: Recording) -> None:
+    """A loss scaler skips a step for any bad gradient, also one that no smaller scale cures."""
+    document, unknown = recording.document, []
+    hooked = any(notice.code == "gradient_hook" for notice in document.notices)
+    for op in document.ops:
+        if op.grad and op.grad.began_here:
+            fails = _fails_at_any_scale(recording, op)
+            op.grad.singular = bool(fails)
+            if fails is None or hooked:
+                unknown.append(op.label)
+    if unknown:
+        text = (
+            f"It is not known whether the backward of {unknown[-1]} overflowed or fails at any "
+            "scale. If the scale keeps falling, it fails."
+        )
+        document.notices.append(Notice("scaler_cause_unknown", text))
+
+
+def _fails_at_any_scale(recording: Recording, op: OpRecord) -> bool | None:
+    """Whether the op's derivative is not finite in itself. None when that cannot be told."""
     ops = recording.document.ops
     if any(found.origins for parent in op.parents if (found := ops[parent].nonfinite)):
         return True
     if op.grad is None or op.grad.nonfinite:
         return False
+    if is_custom(op):
+        return None
     try:
         flows = [
             pull_back(recording, quantity_of(arg), Use(op.index, position), scale=0)
@@ -229,8 +265,12 @@ def _fails_at_any_scale(recording: Recording, op: OpRecord) -> bool:
             if arg.is_tensor and quantity_of(arg).record(recording).requires_grad
         ]
     except _CANNOT_REPLAY:
-        # Without values: a modest gradient does not overflow a dtype that has float32's range.
-        return (op.grad.norm or 0) < 1e19 and op.func in SINGULAR and op.dtype != "float16"
+        if op.func not in SINGULAR:
+            return False
+        # A modest gradient does not overflow a dtype that has float32's range.
+        operands = (quantity_of(arg).record(recording) for arg in op.args if arg.is_tensor)
+        is_narrow = any(record.dtype == "float16" for record in (op, *operands))
+        return None if is_narrow or (op.grad.norm or 0) >= 1e19 else True
     return any(flow is not None and not flow.isfinite().all() for flow in flows)
 
 

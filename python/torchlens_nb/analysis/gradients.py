@@ -29,7 +29,18 @@ def gradient_verdict(recording: Recording) -> GradientVerdict | None:
 
 
 def spoiled_leaves(recording: Recording) -> list[Quantity]:
-    """The parameters, inputs and other leaves whose gradient is not finite."""
+    """The parameters, inputs and other leaves whose gradient is not finite, if that is harm.
+
+    In a run that trains parameters, it is no harm when only tracked inputs have such gradients, as
+    soft labels with a zero do. A plain backward pass would not compute those.
+    """
+    document, leaves = recording.document, _nonfinite_leaves(recording)
+    tracked = {Quantity("op", at) for at in document.backward.tracked} if document.backward else ()
+    trains = any(param.grad for param in document.params)
+    return [] if trains and all(leaf in tracked for leaf in leaves) else leaves
+
+
+def _nonfinite_leaves(recording: Recording) -> list[Quantity]:
     document = recording.document
     ops = document.ops
     params = [i for i, param in enumerate(document.params) if param.grad and param.grad.nonfinite]
@@ -49,13 +60,10 @@ def _assess(recording: Recording) -> GradientVerdict:
     trainable = [p for p in document.params if p.kind == "parameter" and p.requires_grad]
     missing = listed("No gradient reached", [p.address for p in trainable if p.grad is None])
     origins = [op for op in reversed(ops) if op.grad and op.grad.began_here]
-    spoiled = [
-        record.name or record.label if isinstance(record, OpRecord) else record.address
-        for record in (leaf.record(recording) for leaf in spoiled_leaves(recording))
-    ]
+    spoiled = _names(recording, spoiled_leaves(recording))
     if harm.skipped_step:
-        where = listed("The overflow began in the backward of", [op.label for op in origins[:1]])
-        return GradientVerdict(True, None, _describe_skip(harm.skipped_step), (*where, *missing))
+        headline, *where = _describe_skip(recording, harm.skipped_step, origins)
+        return GradientVerdict(True, None, headline, (*where, *missing))
     details = []
     forward_origin = None
     if spoiled and _follows_forward_fault(recording, origins):
@@ -74,8 +82,11 @@ def _assess(recording: Recording) -> GradientVerdict:
         return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", ())
     elif not any(op.grad and op.device != "meta" for op in ops):
         headline = "Gradients were not checked: no recorded op has gradient values"
-    elif any(notice.code == "gradients_elsewhere" for notice in document.notices):
+    elif _has_notice(recording, "gradients_elsewhere"):
         headline = "Gradients are not all known: a backward pass ran on another thread"
+    elif tracked := _names(recording, _nonfinite_leaves(recording)):
+        headline = "The gradients of the parameters are finite"
+        details += listed("Non-finite gradient in inputs that require none", tracked)
     else:
         quiet = [op.label for op in ops if op.grad and op.grad.nonfinite]
         headline = f"Gradients are finite{' where it matters' if quiet else ''}"
@@ -85,6 +96,15 @@ def _assess(recording: Recording) -> GradientVerdict:
     details += listed("The gradient is all zero for", zero)
     first_bad = origins[0].index if origins else None
     return GradientVerdict(not spoiled, first_bad, headline, tuple(details), forward_origin)
+
+
+def _names(recording: Recording, leaves: list[Quantity]) -> list[str]:
+    records = (leaf.record(recording) for leaf in leaves)
+    return [it.name or it.label if isinstance(it, OpRecord) else it.address for it in records]
+
+
+def _has_notice(recording: Recording, code: str) -> bool:
+    return any(notice.code == code for notice in recording.document.notices)
 
 
 def _follows_forward_fault(recording: Recording, origins: list[OpRecord]) -> bool:
@@ -119,12 +139,22 @@ def _describe_origin(recording: Recording, op: OpRecord, forward_origin: int | N
         lines.append(f"{already.label} was already not finite in the forward pass{why}")
         lines += evidence_lines(recording.document, op)
     elif op.grad and not op.grad.nonfinite:
-        lines.append(f"{op.label} received a finite gradient and its derivative spoiled it")
+        spoiler = "its derivative"
+        if _has_notice(recording, "gradient_hook"):
+            spoiler += " or a hook"
+        lines.append(f"{op.label} received a finite gradient and {spoiler} spoiled it")
     return lines
 
 
-def _describe_skip(step: SkippedStep) -> str:
+def _describe_skip(recording: Recording, step: SkippedStep, origins: list[OpRecord]) -> list[str]:
     scale = "the loss scale"
     if step.scale is not None:
         scale = f"scale {step.scale:{'.0f' if 100 <= step.scale < 1e9 else '.6g'}}"
-    return f"GradScaler skipped the step, as it is meant to: the gradients overflowed at {scale}"
+    labels = [op.label for op in origins[:1]]
+    if not origins or _has_notice(recording, "scaler_cause_unknown"):
+        headline = f"GradScaler skipped the step: the gradients were not finite at {scale}"
+        return [headline, *listed("That began in the backward of", labels)]
+    return [
+        f"GradScaler skipped the step, as it is meant to: the gradients overflowed at {scale}",
+        *listed("The overflow began in the backward of", labels),
+    ]

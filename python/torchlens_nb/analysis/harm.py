@@ -5,19 +5,18 @@ harmful when its cells reach a result or decide something, and always when they 
 weight. The exception is the overflow that a loss scaler provokes on purpose and then throws away.
 """
 
-import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
+from torchlens_nb.analysis.wording import is_gradient
 from torchlens_nb.capture.check.origins import MAX_ORIGINS, TESTS
+from torchlens_nb.capture.check.weight_uses import NOT_READING
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, OpRecord
 
 # The kernel with which `GradScaler` looks for an overflow, which makes it skip the step.
 UNSCALE = "amp_foreach_non_finite_check_and_unscale"
-
-_GRADIENT = re.compile(r"\.grad(_\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,12 @@ def _assess(recording: Recording) -> Harm:
 
 def _reads_damaged_weight(document: Document, op: OpRecord) -> bool:
     cause = op.nonfinite and op.nonfinite.cause
-    return bool(cause and document.params[cause.param].fault)
+    if not cause:
+        return False
+    param = document.params[cause.param]
+    # The files of the first release have causes, but no faults.
+    is_used_nan = cause.value == "nan" and param.kind != "constant" and op.func not in NOT_READING
+    return is_used_nan or param.fault is not None
 
 
 def _reads_gradient(document: Document, op: OpRecord) -> bool:
@@ -105,7 +109,7 @@ def _reads_gradient(document: Document, op: OpRecord) -> bool:
         return False
     cause = op.nonfinite.cause
     read = [cause.param] if cause else [arg.param for arg in op.args if arg.param is not None]
-    return any(_GRADIENT.search(document.params[index].address) for index in read)
+    return any(is_gradient(document.params[index]) for index in read)
 
 
 def _is_loose_end(recording: Recording, op: OpRecord) -> bool:
@@ -122,9 +126,13 @@ def _skipped_step(recording: Recording, touched: tuple[int, ...]) -> SkippedStep
     """A step that a loss scaler skipped, if nothing but the scale made its gradients overflow."""
     document = recording.document
     ops = document.ops
-    check = next((ops[at] for at in touched if ops[at].func == UNSCALE and ops[at].nonfinite), None)
-    if check is None or any(op.grad and op.grad.singular for op in ops):
+    checks = [ops[at] for at in touched if ops[at].func == UNSCALE and ops[at].nonfinite]
+    if not checks or any(op.grad and op.grad.singular for op in ops):
         return None
+    # No scaler has thrown away the gradients of what ran after its last look.
+    if any(op.grad and op.grad.began_here for op in ops[checks[-1].index :]):
+        return None
+    check = checks[0]
     origins = {index for index in touched if _reads_gradient(document, ops[index])}
     # The scaled loss itself can overflow, although the loss is finite.
     for seed in document.backward.seeds if document.backward else ():

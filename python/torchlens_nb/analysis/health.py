@@ -37,6 +37,9 @@ _GAPS = {
     "gradients_elsewhere": "the gradients made on other threads",
     "opaque": "the inside of opaque ops",
     "other_thread": "the ops on other threads",
+    "parameters_gone": "the weights",
+    "halted": "the rest of the run",
+    "scaler_cause_unknown": "whether a smaller loss scale would help",
 }
 
 
@@ -202,7 +205,9 @@ def _describe_fault(
     if found is None or (at_weight and op.index not in found.origins):
         # The op's result does not show the fault, which is in a weight that it read or wrote.
         if cause:
-            headline = f"{_noun(cause.value == 'nan')} in a weight of {place}: {blamed}"
+            is_operand = any(arg.param == cause.param for arg in op.args)
+            whose = "of" if is_operand else "that Python read near"
+            headline = f"{_noun(cause.value == 'nan')} in a weight {whose} {place}: {blamed}"
         else:
             index, fault = next(
                 (index, param.fault)
@@ -220,6 +225,9 @@ def _describe_fault(
         why = f"after the intervention {op.intervention}"
     elif op.kind == "input":
         why = f"the input {subscripted(op.name, found.first)} is not finite"
+    elif op.func == "buffer" and op.name:
+        # TorchLens records the reading of a buffer as an op.
+        why = f"buffer {subscripted(op.name, found.first)} is not finite"
     elif op.reason:
         why, evidence = op.reason.text, evidence_lines(document, op)
     elif found.mask is not None and found.mask != op.index:

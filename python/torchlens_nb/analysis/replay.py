@@ -7,7 +7,7 @@ import torch
 
 from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
 from torchlens_nb.capture.invoke import invoke, overlay
-from torchlens_nb.capture.tensors import cells_of, is_dense
+from torchlens_nb.capture.tensors import is_dense, stored_numbers
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
@@ -94,9 +94,14 @@ def remember_weights(recording: Recording) -> None:
 
 
 def _checksum(value: torch.Tensor) -> torch.Tensor:
-    """The wrapping sum of the bits of each row, which unlike a floating sum loses no change."""
+    """The wrapping sum of the bits of each row, which unlike a floating sum loses no small change.
+
+    The first row goes in whole, because sums miss columns that change places or signs in pairs.
+    """
     bits = value.view(_INTEGERS[value.element_size()])
-    return bits.sum(-1, dtype=bits.dtype) if bits.dim() > 1 else bits.clone()
+    if bits.dim() < 2 or not bits.numel():
+        return bits.clone()
+    return torch.cat([bits.sum(-1, dtype=bits.dtype).flatten(), bits[(0,) * (bits.dim() - 1)]])
 
 
 def check_replayed(recording: Recording, op: OpRecord, result: torch.Tensor) -> None:
@@ -148,7 +153,7 @@ def difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
         # torch has no arithmetic for packed and placeholder dtypes, but their bytes can be read.
         as_integers = {1: torch.uint8, 2: torch.int16}[saved.element_size()]
         saved, replayed = saved.view(as_integers), replayed.view(as_integers)
-    saved, replayed = cells_of(saved), cells_of(replayed.to(saved.device))
+    saved, replayed = stored_numbers(saved), stored_numbers(replayed.to(saved.device))
     if saved.equal(replayed):
         return ""
     if saved.is_floating_point() or saved.is_complex():

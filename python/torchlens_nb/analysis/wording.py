@@ -1,9 +1,10 @@
 """How the verdicts on the forward and the backward pass name ops, cells and lists of things."""
 
+import re
 from collections.abc import Sequence
 
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Document, OpRecord, Shape
+from torchlens_nb.records.schema import Arg, Document, OpRecord, ParamRecord, Shape
 
 NAMES_SHOWN = 6
 # How many ops back from an operand to look for the one parameter or buffer that it comes from.
@@ -33,7 +34,15 @@ def subscripted(name: str, cell: Shape) -> str:
 
 def describe_param(document: Document, index: int, cell: Shape = ()) -> str:
     param = document.params[index]
-    return f"{param.kind} {subscripted(param.address, cell)}"
+    name = subscripted(param.address, cell)
+    # A tensor that no module holds is addressed by its kind, and a gradient by its weight.
+    says_kind = re.fullmatch(rf"{param.kind}(_\d+)?", param.address) or is_gradient(param)
+    return name if says_kind else f"{param.kind} {name}"
+
+
+def is_gradient(param: ParamRecord) -> bool:
+    """Whether it is the `.grad` of a weight, which an optimizer reads as a constant."""
+    return param.kind == "constant" and bool(re.search(r"\.grad(_\d+)?$", param.address))
 
 
 def describe_operand(document: Document, arg: Arg, cell: Shape = ()) -> str:

@@ -11,7 +11,7 @@ from torchlens_nb.export.files import write_text
 from torchlens_nb.export.page import render_page
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.errors import UsageError
-from torchlens_nb.records.selectors import Selector, select
+from torchlens_nb.records.selectors import Selectable, select
 
 
 class Explanation:
@@ -39,7 +39,7 @@ def explain(
     *,
     notation: Notation = "mathbook",
     mode: Literal["forward_backward", "forward"] = "forward_backward",
-    only: Selector | None = None,
+    only: Selectable | None = None,
     number_format: str = ".4g",
 ) -> Explanation:
     """Works through a trace of at most 60 ops, or through the ops that `only` selects."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torchlens_nb.capture.tensors import cells_of
+from torchlens_nb.capture.tensors import stored_numbers
 
 Notation = Literal["mathbook", "code"]
 Role = Literal["primal", "adjoint", "contribution", "local", "constant"]
@@ -77,7 +77,7 @@ def _bracket(phrase: Phrase, least: int) -> Phrase:
 
 def _norm(value: torch.Tensor) -> float:
     """The cells are scaled to at most 1 first, so that their squares stay in range."""
-    cells = cells_of(value)
+    cells = stored_numbers(value)
     cells = cells.abs() if cells.is_complex() else cells
     cells = cells if cells.dtype == torch.float64 else cells.float()
     largest = float(cells.abs().max()) if cells.numel() else 0.0

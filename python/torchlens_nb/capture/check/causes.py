@@ -6,10 +6,12 @@ quotes a value. Values go in `evidence`, which shared files leave out.
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
+import numpy as np
 import torch
 
 from torchlens_nb.capture.check.call import Call, Operand, number_text
@@ -24,8 +26,16 @@ Rule = Callable[[Call], Reason | None]
 BAD_CELL_RULES: dict[str, list[Rule]] = defaultdict(list)
 FAILURE_RULES: dict[str, list[Rule]] = defaultdict(list)
 
+# The position of an index that is no tensor.
+_LITERAL = -1
 # How many ops back from a zero to look for the small number that was meant to prevent it.
 _EPS_DISTANCE = 4
+# torch checks shapes and dtypes before values, so a call with a bad value may fail for those.
+_ABOUT_VALUES = re.compile(
+    r"out of (range|bounds)|Class values must|between 0 and 1|ZeroDivision|index.* >= ?0|"
+    r"to be (between|in range)|valid range",
+    re.IGNORECASE,
+)
 
 
 def reason_for_bad_cell(
@@ -36,9 +46,13 @@ def reason_for_bad_cell(
     return _first_reason(BAD_CELL_RULES.get(call.func, ()), call)
 
 
-def reason_for_failure(ops: list[OpRecord], op: OpRecord, arguments: Arguments) -> Reason | None:
+def reason_for_failure(
+    ops: list[OpRecord], op: OpRecord, arguments: Arguments, error: BaseException
+) -> Reason | None:
+    if op.func not in FAILURE_RULES or not _ABOUT_VALUES.search(str(error)):
+        return None
     call = Call(ops, op, arguments, {})
-    return _first_reason(FAILURE_RULES.get(call.func, ()), call)
+    return _first_reason(FAILURE_RULES[op.func], call)
 
 
 def _first_reason(rules: Iterable[Rule], call: Call) -> Reason | None:
@@ -149,23 +163,28 @@ def _overwritten_operand(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "pow float_power")
 def _power(call: Call) -> Reason | None:
-    base = call.tensor(0, "input")
-    number, exponent = call.value_at_cell(base), call.number(1, "exponent")
-    if number < 0 and exponent % 1:
-        return _because("a negative number to a fractional power", *call.at(base))
-    if number == 0 and exponent < 0:
-        return _because_of_zero("zero to a negative power", call, base)
-    return None
+    base, exponent = call.number(0, "input"), call.number(1, "exponent")
+    if not (base < 0 and exponent % 1) and not (base == 0 and exponent < 0):
+        return None
+    text = "a negative number to a fractional power" if base else "zero to a negative power"
+    if not call.arg(0, "input")[1].is_tensor:
+        return _because(text, *call.at(call.tensor(1, "exponent")))
+    operand = call.tensor(0, "input")
+    return _because(text, *call.at(operand)) if base else _because_of_zero(text, call, operand)
 
 
 @_rule(BAD_CELL_RULES, "div divide true_divide floor_divide remainder fmod reciprocal addcdiv")
 def _division(call: Call) -> Reason | None:
-    place = ({"reciprocal": 0, "addcdiv": 2}.get(call.func, 1), "other", "tensor2")
+    place = _divisor(call)
     if call.number(*place) != 0:
         return None
     if not call.arg(*place)[1].is_tensor:
         return Reason("division by zero", evidence="the divisor is the Python number 0")
     return _because_of_zero("division by zero", call, call.tensor(*place))
+
+
+def _divisor(call: Call) -> tuple[int, str]:
+    return {"reciprocal": (0, "input"), "addcdiv": (2, "tensor2")}.get(call.func, (1, "other"))
 
 
 _DOMAINS = {
@@ -216,9 +235,12 @@ def _too_few_cells(call: Call) -> Reason | None:
     operand = call.tensor(0, "input")
     if not operand.value.numel():
         return Reason("the mean of an empty tensor is 0 / 0", operand.position, (), "has no cells")
-    if call.func[:3] in ("var", "std") and operand.value.numel() == math.prod(call.op.shape or ()):
+    count = operand.value.numel() // math.prod(call.op.shape or ())
+    if call.func[:3] not in ("var", "std") or count > call.number(None, "correction", default=1):
+        return None
+    if count == 1:
         return Reason("the sample variance of a single number is 0 / 0")
-    return None
+    return Reason("division by zero, because the correction leaves no degrees of freedom")
 
 
 _OF_ONE_CELL = "exp exp2 expm1 sinh cosh square pow add sub mul div addcmul addcdiv reciprocal lerp"
@@ -228,9 +250,11 @@ _OF_MANY_CELLS = (
     "conv_transpose2d conv_transpose3d sum mean cumsum prod cumprod var norm linalg_vector_norm "
     "mse_loss"
 )
+# These go wrong in other ways too, so only a finite result in a wider dtype shows an overflow.
+_OF_SEVERAL_STEPS = "layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention"
 
 
-@_rule(BAD_CELL_RULES, f"{_OF_ONE_CELL} {_CASTS} {_OF_MANY_CELLS}")
+@_rule(BAD_CELL_RULES, f"{_OF_ONE_CELL} {_CASTS} {_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}")
 def _overflow(call: Call) -> Reason | None:
     """From finite operands, overflow is the only way that is left for these to go wrong."""
     if call.from_mask or not call.operands_were_finite:
@@ -240,13 +264,16 @@ def _overflow(call: Call) -> Reason | None:
     exact = call.result_in_wider_dtype() if call.func not in _CASTS.split() else None
     if exact is not None and math.isnan(exact):
         return None
+    is_shown = exact is not None and math.isfinite(exact)
+    if not is_shown and (call.func in _OF_SEVERAL_STEPS.split() or _may_divide_by_zero(call)):
+        return None
     if exact is None and call.is_nan and call.func in _OF_ONE_CELL.split():
         return None
     remark = f"; {dtype} holds at most {number_text(limit)}"
     if exact is not None and limit < abs(exact) < math.inf:
         remark = f", and the result would be {number_text(exact)}{remark}"
     text = f"overflow in {dtype}"
-    if call.func in _OF_MANY_CELLS.split():
+    if call.func in f"{_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}".split():
         cells = [(each, each.value.abs()) for each in call.floating_operands()]
         largest = [(each, first_cell(sizes == sizes.max())) for each, sizes in cells]
     else:
@@ -257,6 +284,18 @@ def _overflow(call: Call) -> Reason | None:
     return _because(text, operand, cell, remark)
 
 
+def _may_divide_by_zero(call: Call) -> bool:
+    """The rules above have found any zero, unless the call has overwritten it."""
+    try:
+        if call.func in ("div", "reciprocal", "addcdiv"):
+            call.number(*_divisor(call))
+        elif call.func == "pow" and call.number(1, "exponent") < 0:
+            call.number(0, "input")
+    except LookupError:
+        return True
+    return False
+
+
 def _out_of_range(
     indices: Operand, size: int, what: str, *, from_end: bool = False, ignored: float | None = None
 ) -> Reason | None:
@@ -264,15 +303,19 @@ def _out_of_range(
     least = -size if from_end else 0
 
     def is_outside(block: torch.Tensor) -> torch.Tensor:
+        block = block.long()
         outside = (block < least) | (block >= size)
         return outside if ignored is None else outside & (block != ignored)
 
-    if indices.value.dtype not in (torch.int64, torch.int32):
+    if indices.value.dtype is torch.bool:
         return None
     if (cell := find_cell(indices.value, is_outside)) is None:
         return None
     valid = f", so the range is {least} to {size - 1}" if size else ""
-    return _because(f"an index is out of range: {what.format(size)}{valid}", indices, cell)
+    text = f"an index is out of range: {what.format(size)}{valid}"
+    if indices.position == _LITERAL:
+        return Reason(text, evidence=f"the index is {indices.value[cell].item()}")
+    return _because(text, indices, cell)
 
 
 @_rule(FAILURE_RULES, "embedding embedding_bag")
@@ -283,7 +326,7 @@ def _row_out_of_range(call: Call) -> Reason | None:
     return _out_of_range(indices, len(table.value), "the table has {} rows")
 
 
-@_rule(FAILURE_RULES, "cross_entropy nll_loss")
+@_rule(FAILURE_RULES, "cross_entropy nll_loss multi_margin_loss")
 def _label_out_of_range(call: Call) -> Reason | None:
     scores, ignored = call.tensor(0, "input").value, call.number(None, "ignore_index", default=-100)
     classes = scores.shape[1 if scores.dim() > 1 else 0]
@@ -311,19 +354,24 @@ def _flat_index(call: Call) -> Reason | None:
     return _out_of_range(call.tensor(1, "index"), size, "the tensor has {} cells", from_end=True)
 
 
-@_rule(FAILURE_RULES, "getitem setitem")
+@_rule(FAILURE_RULES, "getitem setitem index_put")
 def _subscript(call: Call) -> Reason | None:
     shape, key = call.tensor(0).value.shape, call.arguments.args[1]
-    items = [call.resolve(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [
+        Operand(_LITERAL, torch.as_tensor(item, device="cpu"))
+        if isinstance(item, int | list | np.ndarray | np.integer)
+        else call.resolve(item)
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
 
     def dimensions(item: object) -> int:
         if isinstance(item, Operand) and item.value.dtype in (torch.bool, torch.uint8):
             return item.value.dim()
-        return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+        return 0 if item is None or item is Ellipsis else 1
 
     dim = 0
     for item in items:
-        if isinstance(item, Operand) and dimensions(item):
+        if isinstance(item, Operand) and item.value.dtype is not torch.uint8:
             what = f"dimension {dim} has size {{}}"
             if reason := _out_of_range(item, shape[dim], what, from_end=True):
                 return reason
@@ -342,10 +390,6 @@ def _not_a_probability(call: Call) -> Reason | None:
 
 @_rule(FAILURE_RULES, "div floor_divide remainder fmod")
 def _integer_division(call: Call) -> Reason | None:
-    dividend, divisor = call.tensor(0, "input"), call.tensor(1, "other")
-    # This raises if the call failed for its shapes instead.
-    torch.broadcast_tensors(dividend.value, divisor.value)
-    if dividend.value.is_floating_point() or divisor.value.is_floating_point():
-        return None
+    divisor = call.tensor(1, "other")
     cell = find_cell(divisor.value, lambda block: block == 0)
     return None if cell is None else _because("integer division by zero", divisor, cell)

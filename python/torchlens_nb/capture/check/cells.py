@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
+from torchlens_nb.capture.tensors import stored_numbers
 from torchlens_nb.records.schema import BadValue, Shape
 
 # A search stops at the first block with a hit, and never needs a map of a whole large tensor.
 _BLOCK_CELLS = 1 << 20
+
+
+class BadCell(NamedTuple):
+    cell: Shape
+    value: BadValue
+    # Whether every bad cell is -inf, and whether all the others are zero as well.
+    only_negative: bool = False
+    plain_mask: bool = False
 
 
 def first_cell(chosen: torch.Tensor) -> Shape:
@@ -51,3 +61,27 @@ def name_of_bad_value(cell: torch.Tensor) -> BadValue:
 
 def looks_like_mask(cells: torch.Tensor) -> bool:
     return find_cell(cells, lambda block: (block != 0) & (block != -math.inf)) is None
+
+
+def first_bad_cell(value: torch.Tensor) -> BadCell | None:
+    """The first NaN, or else the first infinity."""
+    cells = stored_numbers(value)
+    if not cells.numel() or cells.is_meta:
+        return None
+    corner = (0,) * cells.dim()
+    only_negative = False
+    if cells.is_complex():
+        cell = find_cell(cells, lambda block: ~block.isfinite())
+    elif math.isnan(cells[corner].item()):
+        cell = corner
+    else:
+        ends = cells.aminmax() if cells.is_contiguous() else (cells.amin(), cells.amax())
+        least, greatest = (end.item() for end in ends)
+        if math.isfinite(least) and math.isfinite(greatest):
+            return None
+        cell = find_cell(cells, torch.isnan if math.isnan(least) else torch.isinf)
+        only_negative = least == -math.inf and greatest < math.inf
+    if cell is None:
+        return None
+    name, plain_mask = name_of_bad_value(cells[cell]), only_negative and looks_like_mask(cells)
+    return BadCell(dense_index(value, cell), name, only_negative, plain_mask)

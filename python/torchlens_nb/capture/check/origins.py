@@ -27,7 +27,7 @@ from torchlens_nb.capture.check.reach import (
 from torchlens_nb.capture.dataflow import Binding, OpResult
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.invoke import overlay
-from torchlens_nb.capture.tensors import cells_of, value_of
+from torchlens_nb.capture.tensors import stored_numbers, value_of
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
 from torchlens_nb.records.values import Slot
 
@@ -88,7 +88,8 @@ class OriginFinder:
         if nan == cells.numel() and (origins := _origins_of_every_cell(result, incoming)):
             # After a bad step nearly every op is of this kind, so it is spared all maps.
             result.binding.bad_cells = dict.fromkeys(origins, EVERY_CELL)
-            op.nonfinite = NonFinite(nan, 0, 0, (0,) * cells.dim(), origins)
+            first = dense_index(result.value, (0,) * cells.dim())
+            op.nonfinite = NonFinite(nan, 0, 0, first, origins)
         else:
             self._follow_each_cell(result, cells, incoming, nan)
 
@@ -127,7 +128,7 @@ class OriginFinder:
             nan,
             count - nan - neginf,
             neginf,
-            first_cell(maps.get(op.index, bad)),
+            dense_index(result.value, first_cell(maps.get(op.index, bad))),
             tuple(sorted(origin for origin in maps if origin != MASK)),
             self._mask_source(op) if masked is not None or MASK in maps else None,
             cause,
@@ -251,7 +252,7 @@ def _add_params(result: OpResult, incoming: dict[int, Marked]) -> Cause | None:
     for position, tensor, binding in own_operands(result):
         if binding.op is not None or binding.param is None or position == result.op.mutates:
             continue
-        cells = cells_of(value_of(tensor))
+        cells = stored_numbers(value_of(tensor))
         # A sum is much the quickest way to see that a weight is finite, as most are.
         if bool(cells.sum().isfinite()) or not bool((bad := ~cells.isfinite()).any()):
             continue

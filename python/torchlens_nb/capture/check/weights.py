@@ -2,53 +2,30 @@
 
 What becomes of such a cell downstream does not matter: the model is damaged either way. Reading
 every weight again would cost a good part of a forward pass, so a weight is read only when no op
-has shown it to be finite. A finite result of `linear` shows that, since every cell of the weight
-goes into it and IEEE arithmetic keeps a NaN or an infinity even when it is multiplied by zero.
+has shown it to be finite.
 """
 
-import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from torchlens_nb.capture.aliasing import memory_roots
-from torchlens_nb.capture.check.cells import (
-    dense_index,
-    find_cell,
-    looks_like_mask,
-    name_of_bad_value,
-)
+from torchlens_nb.capture.check.cells import BadCell, first_bad_cell
 from torchlens_nb.capture.check.origins import ATTENTION
+from torchlens_nb.capture.check.weight_uses import NOT_READING, is_mask, readers_of, shown_finite
 from torchlens_nb.capture.dataflow import Binding
 from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.tensors import FLOATING, cells_of, is_dense, value_of
-from torchlens_nb.records.schema import Arg, BadValue, OpRecord, ParamFault, Shape
+from torchlens_nb.capture.tensors import FLOATING, is_dense, value_of
+from torchlens_nb.records.schema import OpRecord, ParamFault, ParamRecord
 from torchlens_nb.records.torch_private import own_buffers, own_parameters, without_autocast
 
 # Weights up to this size are looked at together, which spares a device a wait for each.
 SMALL_CELLS = 1 << 14
 MAX_WAITING = 1024
-
-_CONVOLUTIONS = frozenset("conv1d conv2d conv3d".split())
-_PRODUCTS = frozenset("linear matmul mm bmm addmm".split())
-_NORMS = frozenset("layer_norm rms_norm group_norm".split())
-_SAME_CELLS = frozenset("add sub mul t T transpose permute view reshape float".split())
-_SHOWING = _CONVOLUTIONS | _PRODUCTS | _NORMS | _SAME_CELLS
-# What these read is used as a number, so it is not a mask however it looks.
-_NOT_FOR_MASKS = (
-    _CONVOLUTIONS | _PRODUCTS | _NORMS | {"batch_norm", "instance_norm", "embedding", "div"}
-)
-_TAKING_MASKS = ("softmax", "logsumexp", "attention", "cross_entropy")
-# A weight that meets only these has been overwritten or passed on, but not used.
-_NOT_READING = frozenset(
-    "copy fill zero normal uniform kaiming_uniform constant setitem data detach".split()
-)
 
 
 class _Look(NamedTuple):
@@ -57,14 +34,6 @@ class _Look(NamedTuple):
     param: int
     value: torch.Tensor
     writer: int | None
-
-
-class _BadCell(NamedTuple):
-    cell: Shape
-    value: BadValue
-    # Whether every bad cell is -inf, and whether all the others are zero as well.
-    only_negative: bool = False
-    plain_mask: bool = False
 
 
 class WeightCheck(OpListener):
@@ -82,8 +51,8 @@ class WeightCheck(OpListener):
         # The latest write to each weight: the binding written through, and the op.
         self._last_write: dict[int, tuple[Binding, int]] = {}
         self._waiting: list[_Look] = []
-        self._at_start: dict[int, _BadCell] = {}
-        self._written: dict[int, tuple[int, _BadCell]] = {}
+        self._at_start: dict[int, BadCell] = {}
+        self._written: dict[int, tuple[int, BadCell]] = {}
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         record = self._inventory.params[index]
@@ -106,9 +75,14 @@ class WeightCheck(OpListener):
                 self._close_shown_finite()
             if (weight := self._open.pop(index, None)) is not None:
                 self._look(index, weight, None, copy=True)
-        if binding.param is not None and binding.param in self._met:
-            self._look_at_side_write(binding.param, copy=True)
-            self._last_write[binding.param] = (binding, len(self._ops))
+        written = [binding.param]
+        if binding.param is None and binding.memory is not None:
+            # It may be a view of a weight.
+            written = [*self._in_memory.get(binding.memory, ())]
+        for param in written:
+            if param is not None and param in self._met:
+                self._look_at_side_write(param, copy=True)
+                self._last_write[param] = (binding, len(self._ops))
 
     def finish(self, any_nonfinite: bool) -> None:
         """Put a fault on the record of each weight that has one."""
@@ -137,14 +111,14 @@ class WeightCheck(OpListener):
         for index, writer in self._bad_writes(current):
             self._look(index, current[index], writer)
         self._look_at_waiting()
-        readers = self._readers()
+        readers = readers_of(self._at_start, self._ops)
         for index, (writer, bad) in self._written.items():
             fault = ParamFault(min(writer, len(self._ops) - 1), bad.cell, bad.value, written=True)
             self._inventory.params[index].fault = fault
         for index, bad in self._at_start.items():
-            ops = readers[index]
-            if ops and not self._is_harmless(index, bad, ops, current[index]):
-                self._inventory.params[index].fault = ParamFault(ops[0].index, bad.cell, bad.value)
+            reader = self._first_harmful_read(index, bad, readers[index], current[index])
+            if reader is not None:
+                self._inventory.params[index].fault = ParamFault(reader, bad.cell, bad.value)
 
     def _constants_in_attention(self) -> set[int]:
         """Any other tensor from outside may hold NaN on purpose, so its cells are only followed.
@@ -165,47 +139,13 @@ class WeightCheck(OpListener):
 
     def _close_shown_finite(self) -> None:
         """Strike off the weights that a finite result has vouched for."""
+        inventory = self._inventory
         start, self._ops_examined = self._ops_examined, len(self._ops)
         for op in self._ops[start:] if self._open else ():
-            if op.func in _SHOWING and op.check == "finite" and self._uses_every_cell(op):
-                # A convolution's stride can pass over cells of its input.
-                for arg in op.args[1:] if op.func in _CONVOLUTIONS else op.args:
-                    if arg.param is not None and arg.op is None and not arg.writes:
-                        self._open.pop(arg.param, None)
-
-    def _uses_every_cell(self, op: OpRecord) -> bool:
-        if op.kind != "op" or op.intervention or not op.nbytes or op.layout != "strided":
-            return False
-        if op.func in _NORMS:
-            return True
-        for arg in op.args:
-            if arg.name in ("alpha", "beta", "out"):
-                return False
-            # A sparse operand leaves out the cells that its zeros would meet.
-            if arg.op is not None and self._ops[arg.op].layout != "strided":
-                return False
-            if arg.param is not None and not is_dense(self._inventory.tensors[arg.param]):
-                return False
-        return op.func not in _CONVOLUTIONS or self._has_whole_window(op)
-
-    def _has_whole_window(self, op: OpRecord) -> bool:
-        """Whether some window lies off the padding, which a kernel is free to skip."""
-        args = {arg.name: arg for arg in op.args}
-
-        def largest(*names: str) -> int:
-            text = next((args[name].text for name in names if name in args), "1")
-            return max(map(int, re.findall(r"\b\d+", text or "")))
-
-        def sizes(arg: Arg) -> Shape:
-            records = self._inventory.params if arg.op is None else self._ops
-            shape = records[(arg.param or 0) if arg.op is None else arg.op].shape or ()
-            return shape[-int(op.func[4]) :]
-
-        with suppress(KeyError, ValueError):
-            stride, dilation = largest("3", "stride"), largest("5", "dilation")
-            pairs = zip(sizes(args["0"]), sizes(args["1"]), strict=True)
-            return all(size >= dilation * (kernel - 1) + stride for size, kernel in pairs)
-        return False
+            shown = shown_finite(op, self._ops, inventory.params)
+            if shown and all(is_dense(inventory.tensors[index]) for index in shown):
+                for index in shown:
+                    self._open.pop(index, None)
 
     def _look_at_side_write(self, index: int, copy: bool = False) -> None:
         """No op's result shows what a call wrote beside it, as `batch_norm` does."""
@@ -245,14 +185,13 @@ class WeightCheck(OpListener):
 
     def _examine(self, look: _Look) -> None:
         try:
-            bad = _first_bad_cell(cells_of(look.value))
+            bad = first_bad_cell(look.value)
         except (RuntimeError, TypeError):
             # Packed dtypes and some subclasses have no reductions.
             self._unreadable[self._inventory.params[look.param].address] = None
             return
         if bad is None:
             return
-        bad = bad._replace(cell=dense_index(look.value, bad.cell))
         if look.writer is None:
             self._at_start[look.param] = bad
         else:
@@ -288,57 +227,40 @@ class WeightCheck(OpListener):
         origins = op.nonfinite.origins if op.nonfinite else ()
         return any(self._ops[origin].func not in UNINITIALISED for origin in origins)
 
-    def _readers(self) -> dict[int, list[OpRecord]]:
-        """The ops that used the bad weights as the run found them, directly or through views."""
-        readers: dict[int, list[OpRecord]] = {index: [] for index in self._at_start}
-        views: dict[int, int] = {}
-        for op in self._ops if readers else ():
-            # A collective only passes a weight on, to the op that then uses it.
-            if op.collective:
-                continue
-            for position, arg in enumerate(op.args):
-                index = arg.param if arg.op is None else views.get(arg.op)
-                if index in readers and index is not None:
-                    readers[index].append(op)
-                    if op.aliases == position:
-                        views[op.index] = index
-        return readers
-
-    def _is_harmless(
-        self, index: int, bad: _BadCell, readers: list[OpRecord], current: torch.Tensor
-    ) -> bool:
-        record = self._inventory.params[index]
-        funcs = {op.func for op in readers}
-        if bad.only_negative and funcs.isdisjoint(_NOT_FOR_MASKS):
-            if bad.plain_mask and not record.requires_grad:
-                return True
-            # A mask may also carry a bias for the positions that it lets through.
-            later = (op.func for op in self._ops[readers[0].index :])
-            if record.kind == "buffer" and any(f.endswith(_TAKING_MASKS) for f in later):
-                return True
-        if bad.value == "nan" and not funcs <= _NOT_READING:
-            return False
+    def _first_harmful_read(
+        self, index: int, bad: BadCell, readers: list[OpRecord], current: torch.Tensor
+    ) -> int | None:
+        """None for a weight that is a mask or a starting value, or that nothing has read."""
+        record, by_python = self._inventory.params[index], self._recorder.python_reads.get(index)
+        places = [op.index for op in readers[:1]] + ([] if by_python is None else [by_python])
+        if not (places and self._ops) or is_mask(record, bad, readers, self._ops):
+            return None
+        first = min(*places, len(self._ops) - 1)
+        is_used = by_python is not None or any(op.func not in NOT_READING for op in readers)
+        if bad.value == "nan" and is_used:
+            return first
         # What is left is a starting value, provided that the run has replaced it.
         value = value_of(current)
         is_there = is_dense(value) and not value.is_meta and not record.placements
-        return is_there and not _first_bad_cell(cells_of(value))
+        return None if is_there and not first_bad_cell(value) else first
 
 
-def _first_bad_cell(cells: torch.Tensor) -> _BadCell | None:
-    """The first NaN, or else the first infinity."""
-    if not cells.numel() or cells.is_meta:
-        return None
-    corner = (0,) * cells.dim()
-    if cells.is_complex():
-        cell = find_cell(cells, lambda block: ~block.isfinite())
-        return None if cell is None else _BadCell(cell, name_of_bad_value(cells[cell]))
-    if math.isnan(cells[corner].item()):
-        return _BadCell(corner, "nan")
-    ends = cells.aminmax() if cells.is_contiguous() else (cells.amin(), cells.amax())
-    least, greatest = (end.item() for end in ends)
-    if math.isfinite(least) and math.isfinite(greatest):
-        return None
-    cell = find_cell(cells, torch.isnan if math.isnan(least) else torch.isinf) or ()
-    only_negative = least == -math.inf and greatest < math.inf
-    plain_mask = only_negative and looks_like_mask(cells)
-    return _BadCell(cell, name_of_bad_value(cells[cell]), only_negative, plain_mask)
+def find_faults_afterwards(
+    ops: list[OpRecord], params: list[ParamRecord], weights: Mapping[int, torch.Tensor]
+) -> None:
+    """For a run that TorchLens recorded: its parameters as they are now, and its buffer ops."""
+    # A weight that a result shows to have been finite went bad only after the run.
+    shown = {index for op in ops for index in shown_finite(op, ops, params)}
+    for index, readers in readers_of(weights.keys() - shown, ops).items():
+        bad = (
+            first_bad_cell(weights[index]) if readers and params[index].dtype in FLOATING else None
+        )
+        if bad and not is_mask(params[index], bad, readers, ops):
+            params[index].fault = ParamFault(readers[0].index, bad.cell, bad.value)
+    last_of_name = {op.name: op for op in ops if op.kind == "op"}
+    for op in ops:
+        if op.func == "buffer" and (found := op.nonfinite):
+            # An infinity may be a starting value that the run replaces, or part of a mask.
+            is_kept = last_of_name[op.name] is op and bool(found.posinf or op.parents)
+            if found.nan or is_kept:
+                op.harmed_by = found.origins
