@@ -112,6 +112,16 @@ def test_a_bad_weight_is_named():
     )
 
 
+def test_damaged_weights_are_named_although_no_output_shows_them():
+    table = nn.Sequential(nn.Embedding(4, 2))
+    table[0].weight.data[3, 1] = torch.nan
+    health = tl.from_torchlens(torchlens.trace(table, torch.tensor([0]))).health
+    assert "0.weight[3, 1] is nan" in str(health)
+    norm = nn.Sequential(nn.BatchNorm1d(4)).half()
+    health = tl.from_torchlens(torchlens.trace(norm, X.half() * 3000)).health
+    assert "buffer 0.running_var[0] is not finite" in str(health)
+
+
 def test_what_torchlens_did_not_keep_is_said():
     theirs = torchlens.trace(Model(), X, save=torchlens.func("linear"))
     gc.collect()
@@ -130,7 +140,9 @@ def test_a_nan_that_flows_into_unsaved_ops_is_not_called_discarded():
 
 def test_a_halted_trace_is_partial():
     theirs = torchlens.trace(Model(), X, halt=lambda call: call.func_name == "softmax")
-    assert tl.from_torchlens(theirs).outcome == "partial"
+    log = tl.from_torchlens(theirs)
+    assert log.outcome == "partial"
+    assert "leaves out the rest of the run" in str(log.health)
 
 
 def test_a_failed_trace_names_the_call_that_raised():

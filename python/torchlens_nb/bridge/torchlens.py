@@ -15,6 +15,7 @@ import torch
 
 from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
 from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.check.weights import find_faults_afterwards
 from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
 from torchlens_nb.capture.flops import MOVES_DATA
 from torchlens_nb.capture.functions import Function, describe
@@ -32,6 +33,7 @@ NOTICES = {
     "unsaved_unchecked": "TorchLens saved no value for {count:,} floating ops. They are "
     "unchecked, and a NaN may have begun in one of them.",
     "parameters_gone": "{count:,} parameters have no value, because their model no longer exists.",
+    "halted": "TorchLens was halted before the end of the run.",
 }
 
 
@@ -83,6 +85,8 @@ class _Converter:
         for op in self.their_ops:
             self._add_op(op)
         self.finite.flush()
+        weights = {index: slot.get() for index, slot in self.param_slots.items()}
+        find_faults_afterwards(self.ops, self.params, weights)
         failure = self._add_failure(crash) if crash else None
         self.tree.finish()
         return Recording(self._document(failure), {"op": self.op_slots, "param": self.param_slots})
@@ -240,6 +244,7 @@ class _Converter:
             "from_torchlens": 1,
             "unsaved_unchecked": checks["unchecked"],
             "parameters_gone": len(self.params) - len(self.param_slots),
+            "halted": not self.unfinished and self.trace.halted,
         }
         return schema.Document(
             schema.SCHEMA_ID,

@@ -25,6 +25,7 @@ from torchlens_nb.records.torch_private import any_autocast_enabled, map_tensors
 # Looking up a member of an enum is slow enough to show in the cost of an op.
 _OP = Role.OP
 _OPTIMISERS = str(TORCH_FOLDER / "optim")
+_SCALER = str(TORCH_FOLDER / "amp")
 _READS_NUMBERS = frozenset({"numpy", "array", "item", "tolist", "float", "complex"})
 
 
@@ -190,7 +191,8 @@ class CallListener(Listener):
             return
         tensor = args[0]
         if name in _READS_NUMBERS:
-            if recorder.escape(tensor) and not (_by_optimiser(call) or self.first_python_read):
+            by_torch = call.frame.f_code.co_filename.startswith((_OPTIMISERS, _SCALER))
+            if recorder.escape(tensor) and not (by_torch or self.first_python_read):
                 self.first_python_read = location
         elif role is Role.READ:
             recorder.escape(tensor)

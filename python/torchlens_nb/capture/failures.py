@@ -61,7 +61,7 @@ class FailureListener(Listener):
         op = recorder.new_op(failed.func, failed.arguments, failed.location, kind="failed")
         caller = recorder.locate(sys._getframe()).source
         op.source = op.source or source_of_exception(error.__traceback__) or caller
-        op.reason = reason_for_failure(recorder.ops, op, failed.arguments)
+        op.reason = reason_for_failure(recorder.ops, op, failed.arguments, failed.error)
         drop_own_frames(error)
         while index is not None:
             recorder.calls[index].stop = len(recorder.ops)

@@ -44,6 +44,7 @@ class GradientListener(Listener, OpListener):
         self._hooks: dict[Key | tuple[Node, str], RemovableHandle] = {}
         self._seen: dict[Key, tuple[OpRecord | ParamRecord, Slot | None, Size]] = {}
         self._seeds: list[int] | None = None
+        self._tracked: tuple[int, ...] = ()
         # Where `run` stops: inputs, parameters and leaves that the model made itself.
         self._ends: list[GradientEdge] = []
         # The node of each hooked op, by the op's position.
@@ -131,6 +132,12 @@ class GradientListener(Listener, OpListener):
         self._prepare([seed])
         roots = [get_gradient_edge(loss).node, *(end.node for end in self._ends)]
         added = tracking.added_nodes(roots)
+        ops = self._recorder.ops
+        self._tracked = tuple(
+            index
+            for index, node in self._nodes.items()
+            if ops[index].kind == "input" and node in added
+        )
         plain_ends = [end for end in self._ends if end.node not in added]
         may_try_again = bool(added and plain_ends) and roots[0] not in added
         self._active = True
@@ -218,11 +225,11 @@ class GradientListener(Listener, OpListener):
         for record, _, size in self._seen.values():
             record.grad = as_gradient(next(fetched) if isinstance(size, torch.Tensor) else size)
         self._report_other_threads()
-        seeds = self._seeds
+        seeds, tracked = self._seeds, self._tracked
         vars(self).clear()
         # A hook that another thread has already begun to call finds nothing to do.
         self._active, self._thread, self._made_elsewhere = False, 0, []
-        return None if seeds is None else Backward(tuple(dict.fromkeys(seeds)))
+        return None if seeds is None else Backward(tuple(dict.fromkeys(seeds)), tracked)
 
     def _report_other_threads(self) -> None:
         for record in self._made_elsewhere:
@@ -335,7 +342,10 @@ def measure(grad: torch.Tensor) -> Size:
         return quick, 0
     finite = grad.isfinite()
     wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
-    norm = torch.linalg.vector_norm(grad.where(finite, 0), dtype=wide)
+    cells = grad.where(finite, 0).to(wide)
+    # Unscaled, the squares of very small or very large cells would leave the dtype's range.
+    scale = cells.abs().amax().clamp(min=torch.finfo(wide).tiny) if cells.numel() else 1
+    norm = torch.linalg.vector_norm(cells.div_(scale)) * scale
     others = grad.numel() - finite.sum()
     return (float(norm), int(others)) if grad.is_cpu else torch.stack([norm, others]).float()
 

@@ -84,6 +84,8 @@ def invoke(invocation: Invocation, operand: Callable[[int], torch.Tensor]) -> li
     if copies := {id(tensor): tensor.clone() for tensor in targets}:
         args, kwargs = substitute((args, kwargs), lambda t: copies.get(id(t), t), torch.Tensor)
     with ExitStack() as stack:
+        # On other values, a call that drew no random numbers may draw some, as `rrelu` does.
+        stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
         if invocation.random:
             stack.enter_context(_drawing_from(*invocation.random))
         if invocation.autocast:

@@ -58,6 +58,8 @@ class Recorder:
         self.listeners: list[OpListener] = []
         # The ops whose values left the graph for Python or for the model's state.
         self.escaped: set[int] = set()
+        # For each weight that Python read, as with `item`, how many ops had run before it did.
+        self.python_reads: dict[int, int] = {}
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
         self._labeller = Labeller(self.ops)
@@ -214,6 +216,9 @@ class Recorder:
 
     def escape(self, tensor: torch.Tensor) -> list[int]:
         """Note that the tensor's value left the graph, and return the ops that made it."""
+        param = self.inventory.param_index.get(id(tensor))
+        if param is not None and self.flow.lookup(tensor).op is None:
+            self.python_reads.setdefault(param, len(self.ops))
         ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else []
         self.escaped.update(ops)
         return ops

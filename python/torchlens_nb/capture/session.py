@@ -12,11 +12,11 @@ from torch import nn
 from torchlens_nb.capture import interventions
 from torchlens_nb.capture.calls import CallListener
 from torchlens_nb.capture.check.finite import FiniteCheck
+from torchlens_nb.capture.check.stored import stored_results
 from torchlens_nb.capture.check.weights import WeightCheck
 from torchlens_nb.capture.containers import find_inputs, find_tensors
 from torchlens_nb.capture.failures import FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
-from torchlens_nb.capture.functions import UNINITIALISED
 from torchlens_nb.capture.gradients import GradientListener
 from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.interventions import Intervention, as_rules
@@ -269,24 +269,14 @@ class Session:
         for index in self._check.finish(may_wait=succeeded):
             self._values.slots[index] = Slot(reason="in_flight")
         if self._check.any_nonfinite:
-            self._note_stored()
+            inputs = [tensor for _, tensor in find_tensors(self._held)]
+            recorder.escaped |= stored_results(recorder, inputs)
         self._weights.finish(self._check.any_nonfinite)
         reachable = {id(tensor) for _, tensor in find_tensors((self._held, self.output))}
         if self._grad_mode == "grad" or recorder.open_ended:
             for module in recorder.inventory.objects:
                 reachable.update(map(id, getattr(module, "__dict__", {}).values()))
         self._values.release(reachable)
-
-    def _note_stored(self) -> None:
-        """A value that a module keeps, as a running average or a side loss, was not discarded."""
-        recorder = self.recorder
-        for module in recorder.inventory.objects:
-            held = () if module is None else (*vars(module).values(), *module.buffers(False))
-            for binding in filter(None, map(recorder.flow.known, held)):
-                if binding.op is None or not (found := recorder.ops[binding.op].nonfinite):
-                    continue
-                if not any(recorder.ops[at].func in UNINITIALISED for at in found.origins):
-                    recorder.escaped.add(binding.op)
 
     def _is_training(self, call: schema.CallRecord) -> bool:
         """`eval()` never reaches a module that `forward` makes, so its mode counts only if used."""

@@ -93,7 +93,7 @@ def geometry_of(value: torch.Tensor) -> Geometry:
     return Geometry(tuple(value.shape), value.stride(), int(value.storage_offset()))
 
 
-def cells_of(value: torch.Tensor) -> torch.Tensor:
+def stored_numbers(value: torch.Tensor) -> torch.Tensor:
     """The stored numbers as a strided tensor on which comparisons work."""
     if value.is_sparse:
         value = value.coalesce().values()
@@ -107,3 +107,6 @@ def cells_of(value: torch.Tensor) -> torch.Tensor:
         return value.float()
     narrow = value.is_complex() and value.element_size() == 4
     return value.to(torch.complex64) if narrow else value
+
+
+cells_of = stored_numbers

@@ -287,6 +287,8 @@ class Backward(Struct, omit_defaults=True):
     """The backward passes that were observed. `seeds` are the ops they started from."""
 
     seeds: tuple[int, ...] = ()
+    # The inputs that have gradients only because the capture tracked them.
+    tracked: tuple[int, ...] = ()
 
 
 class MemoryLevel(Struct, frozen=True, gc=False, omit_defaults=True):

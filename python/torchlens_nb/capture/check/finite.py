@@ -17,7 +17,7 @@ from torchlens_nb.capture.check.masks import MASK_MAGNITUDES, magnitude_without_
 from torchlens_nb.capture.check.origins import OriginFinder
 from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
 from torchlens_nb.capture.op_listener import OpListener
-from torchlens_nb.capture.tensors import FLOATING, cells_of
+from torchlens_nb.capture.tensors import FLOATING, stored_numbers
 from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.schema import Notice, OpRecord
 from torchlens_nb.records.torch_private import without_autocast
@@ -38,7 +38,7 @@ def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
 def _extremes(value: torch.Tensor) -> torch.Tensor | None:
     """None for a value with no cells."""
-    value = cells_of(value)
+    value = stored_numbers(value)
     if value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
     return torch.stack(_least_and_greatest(value)) if value.numel() else None
@@ -251,7 +251,7 @@ class FiniteCheck(OpListener):
         if not self._casts.holders.keys().isdisjoint(op.parents):
             self._casts.follow(result)
         if op.check == "nonfinite":
-            self._origins.follow(result, cells_of(result.value))
+            self._origins.follow(result, stored_numbers(result.value))
         elif any(self._ops[parent].nonfinite for parent in op.parents):
             self._origins.follow(result, None)
             if op.harmed_by:
