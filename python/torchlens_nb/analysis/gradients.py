@@ -67,8 +67,10 @@ def _assess(recording: Recording) -> GradientVerdict:
     details = []
     forward_origin = None
     if spoiled and _follows_forward_fault(recording, origins):
-        headline = "The gradients are not finite either"
-    elif origins:
+        [headline] = listed("Non-finite gradient in", spoiled)
+        first_bad = origins[0].index if origins else None
+        return GradientVerdict(False, first_bad, headline, tuple(missing))
+    if origins:
         forward_origin = _forward_origin(ops, origins[0])
         headline, *details = _describe_origin(recording, origins[0], forward_origin)
         roots = (_forward_origin(ops, op) for op in origins)

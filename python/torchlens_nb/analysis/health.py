@@ -234,12 +234,13 @@ def _describe_fault(
         why = f"its cause is the mask from {document.ops[found.mask].label}"
     elif op.func in UNINITIALISED:
         why = "uninitialised memory was used"
+    first = f", first at {list(found.first)}" if found.first else ""
     return [
         f"{_noun(found.nan > 0)} began at {place}{why and ': '}{why}",
         *source_lines(op),
         *evidence,
-        f"{nonfinite_text(found)} in {op.dtype}{list(op.shape or ())}, first at "
-        f"{list(found.first)}; {spread:,} op{'s' if spread != 1 else ''} affected",
+        f"{nonfinite_text(found)} in {op.dtype}{list(op.shape or ())}{first}; "
+        f"{spread:,} op{'s' if spread != 1 else ''} affected",
     ]
 
 
