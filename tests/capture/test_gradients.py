@@ -65,7 +65,7 @@ def test_inputs_can_be_left_untracked():
 
     arguments = torch.zeros(1, requires_grad=True), torch.full((1,), 4.0)
     log = tl.trace(f, *arguments, backward=True)
-    assert (log["input_1"].grad, log["input_2"].requires_grad) == (-2, False)
+    assert (log["input_1"].grad, log["input_2"].record.requires_grad) == (-2, False)
     assert "inputs have no gradients" in log.notices[0]
     options = tl.options.CaptureOptions(track_inputs=False)
     assert tl.trace(f, *arguments, backward=True, options=options)["input_1"].grad == -2

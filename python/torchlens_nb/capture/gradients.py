@@ -344,7 +344,8 @@ def measure(grad: torch.Tensor) -> Size:
     wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
     cells = grad.where(finite, 0).to(wide)
     # Unscaled, the squares of very small or very large cells would leave the dtype's range.
-    scale = cells.abs().amax().clamp(min=torch.finfo(wide).tiny) if cells.numel() else 1
+    largest = torch.linalg.vector_norm(cells, math.inf) if cells.numel() else cells.sum()
+    scale = largest.clamp(min=torch.finfo(wide).tiny)
     norm = torch.linalg.vector_norm(cells.div_(scale)) * scale
     others = grad.numel() - finite.sum()
     return (float(norm), int(others)) if grad.is_cpu else torch.stack([norm, others]).float()
