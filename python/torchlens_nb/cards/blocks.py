@@ -61,7 +61,7 @@ class Fold:
 
 @dataclass(frozen=True)
 class Picture:
-    """An image as a `data:` URI. Text has only the caption."""
+    """An image as a `data:` URI. Text has neither it nor its caption."""
 
     uri: str
     caption: str
@@ -136,8 +136,8 @@ def _lines(block: Block) -> list[str]:
     match block:
         case Line(text):
             return [plain(text)]
-        case Picture(_, caption):
-            return [caption]
+        case Picture():
+            return []
         case Fold(title, blocks):
             return [plain(title), *(f"  {line}" for inner in blocks for line in _lines(inner))]
         case Rows(rows, wrap):
