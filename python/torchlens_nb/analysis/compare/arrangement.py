@@ -199,7 +199,9 @@ def _real(tensor: Tensor) -> Tensor:
 def _distances(old: Probe, new: Probe) -> Probe:
     gaps = new - old
     apart, size = (gaps * gaps).sum(-1), (old * old).sum(-1)
-    return np.sqrt(apart / (size + 1e-12 * apart + 1e-300))
+    # The small terms keep the ratio finite where `old` is all zeros.
+    distances: Probe = np.sqrt(apart / (size + 1e-12 * apart + 1e-300))
+    return distances
 
 
 @lru_cache
