@@ -18,6 +18,10 @@ export function Changes({ comparison }: { comparison: Comparison }) {
   const view = comparison.view.value;
   if (!view) return <p class="muted">Loading the comparison…</p>;
   const findings = Object.entries(view.findings);
+  // Pairing by values compares no computation or wiring, so it must not say that none differs.
+  const sections = Object.entries(TITLES).filter(
+    ([section]) => !view.by_values || view.entries.some((entry) => entry.section === section),
+  );
   return (
     <div class="compare-changes">
       {view.notes.map((line) => (
@@ -25,7 +29,7 @@ export function Changes({ comparison }: { comparison: Comparison }) {
           {line}
         </p>
       ))}
-      {Object.entries(TITLES).map(([section, title]) => (
+      {sections.map(([section, title]) => (
         <Section
           key={section}
           title={title}

@@ -64,7 +64,7 @@ _HEALTH: dict[type[Struct], str] = {
     schema.NonFinite: "nan posinf neginf first origins mask cause",
     schema.Cause: "param index value",
     schema.Gradient: "nonfinite began_here singular",
-    schema.Backward: "seeds",
+    schema.Backward: "seeds tracked",
     schema.Saving: "saved saved_bytes spilled over_budget around_fault budget",
 }
 
