@@ -260,6 +260,13 @@ def test_the_mode_is_one_condition_and_is_named_as_the_cause():
     assert "Its module went from eval to train mode" in str(result)
 
 
+def test_one_module_in_another_mode_is_not_the_whole_run():
+    model = nn.Sequential(nn.Tanh(), nn.GELU()).eval()
+    edited = copy.deepcopy(model)
+    edited[1] = nn.GELU()
+    assert kinds(compare(model, edited).conditions) == [("mode", "1")]
+
+
 def test_it_says_when_the_place_of_a_removed_layer_is_a_guess(tmp_path):
     layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
     logs = tl.trace(layers, X), tl.trace(layers[:2], X)

@@ -303,8 +303,12 @@ class Changes:
                 self.add("wiring", "tied", old.address, detail, [i], [j])
 
     def _conditions(self) -> None:
+        # A run counts as training when any module does, and such a module has its own record.
+        same_root = self.before.module(0).training == self.after.module(0).training
+        named = same_root and any(change.kind == "mode" for change in self.records.values())
         for change in changed_conditions(self.before, self.after):
-            self.add(change.section, change.kind, change.subject, change.detail)
+            if not (named and change.kind == "mode"):
+                self.add(change.section, change.kind, change.subject, change.detail)
 
 
 def changed_conditions(before: Side, after: Side) -> list[Change]:
