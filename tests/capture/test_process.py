@@ -56,8 +56,7 @@ def interrupt_at(moment, run):
         events += 1
         if events == moment:
             sys.setprofile(None)
-            # The signal is handled as if it had arrived in the profiled frame.
-            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+            signal.raise_signal(signal.SIGINT)
 
     sys.setprofile(count)
     try:

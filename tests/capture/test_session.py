@@ -177,6 +177,7 @@ def test_batches_from_workers_are_inputs():
             model(batch)
     assert log.outcome == "complete"
     assert torch.equal(torch.cat([op.out for op in log.ops if op.is_input]), data)
+    assert log.verify().ok
 
 
 def test_the_traceback_has_none_of_the_observers_frames():

@@ -97,9 +97,18 @@ def _on_main_thread() -> bool:
 
 def _is_delicate(frame: FrameType | None) -> bool:
     """Whether the frame works for us, or for the code in which torch switches modes."""
-    while frame is not None and _is_standard_library(frame):
+    while frame is not None and (_is_standard_library(frame) or _is_tracer(frame)):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith((_OURS, _MODE_SWITCHING))
+
+
+def _is_tracer(frame: FrameType) -> bool:
+    """The hook of a debugger or a profiler is given the frame that it has stopped."""
+    code = frame.f_code
+    arguments = code.co_varnames[: code.co_argcount]
+    return frame.f_back is not None and any(
+        frame.f_locals.get(a) is frame.f_back for a in arguments
+    )
 
 
 def _is_standard_library(frame: FrameType) -> bool:

@@ -56,6 +56,7 @@ class KernelListener(Listener):
             return
         if name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
             # A batch from a DataLoader's worker: the tensor is new to this run.
+            recorder.expose(args[0])
             recorder.flow.bindings.pop(id(args[0]), None)
         elif self.region is None and (not _operands(call) or name in _WRAPPERS):
             self._plan = "maybe_nothing"
