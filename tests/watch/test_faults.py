@@ -249,12 +249,32 @@ def in_a_weight_that_the_loop_writes():
     return model, loss_at
 
 
+@case("sqrt")
+def in_a_gradient_penalty():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+
+    def loss_at(step):
+        x = (batch(0) * (step != BAD)).requires_grad_()
+        scores = model(x).square().sum() + model(batch(0)).sum()
+        (slope,) = torch.autograd.grad(scores, x, create_graph=True)
+        return slope.square().sum().sqrt()
+
+    return model, loss_at
+
+
+@case("log")
+def behind_a_scripted_model():
+    model = torch.jit.script(mlp())
+    return model, lambda step: (model(batch(0)).exp() * (1 - 2 * (step == BAD))).log().mean()
+
+
 def facts(log):
     op = log.health.first_bad
     cause = log.health.verdict.headline.partition("): ")[2]
     return op.func_name, str(op.source), cause
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", CASES)
 def test_the_trace_is_that_of_record(name):
     build, func_name = CASES[name]

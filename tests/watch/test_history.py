@@ -96,11 +96,32 @@ def test_the_layer_that_grew_first_comes_first_with_its_step():
 
 @pytest.mark.parametrize(
     "values",
-    [STEPS, STEPS**2, 1 + STEPS, 1 + STEPS**0.5, 1 + 50 * (STEPS > 150), 1 + 1e4 * (STEPS == 199)],
-    ids=["from zero", "in a warm-up", "linear", "slowing", "a jump", "a spike"],
+    [
+        STEPS,
+        STEPS**2,
+        1 + STEPS,
+        1 + STEPS**0.5,
+        1 + 50 * (STEPS > 150),
+        1 + 1e4 * (STEPS == 199),
+        1.01**STEPS,
+    ],
+    ids=["from zero", "in a warm-up", "linear", "slowing", "a jump", "a spike", "slow"],
 )
 def test_growth_as_in_healthy_training_is_no_finding(values):
     assert history_findings(history_of(layer=values * NOISE)) == []
+
+
+def test_a_scaler_that_skips_every_step_is_a_finding():
+    model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu")
+    optimizer = sgd(model)
+    with tl.watch(model) as run:
+        for step in range(26):
+            optimizer.zero_grad()
+            scaler.scale((model(torch.ones(4)) * (step < 2)).square().sum().sqrt()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (run.fault, run.steps, run.skipped_steps) == (None, 26, 24)
+    assert [(f.code, f.numbers["since_step"]) for f in run.findings] == [("steps_skipped", 2)]
 
 
 def test_steady_growth_is_a_finding_and_explains_the_fault():

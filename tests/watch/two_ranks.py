@@ -71,6 +71,22 @@ def ddp_watched_by_one_rank_alone(rank):
     assert not rank or run.fault.trace.health.first_bad.func_name == "log"
 
 
+def ddp_with_an_exception_is_replayed_without_waiting(rank):
+    class Gathers(nn.Linear):
+        def forward(self, x):
+            distributed.all_reduce(x)
+            return super().forward(x[:, rank:])
+
+    model = Gathers(4, 2)
+    with (
+        pytest.raises(RuntimeError, match="shapes") if rank else nullcontext(),
+        tl.watch(model) as run,
+    ):
+        model(batch())
+    assert not rank or str(run.fault).startswith("Step 0, on rank 1: RuntimeError")
+    assert not rank or "would wait" in str(run.fault)
+
+
 def fsdp_has_the_norms_of_the_whole_weights(rank):
     runs = []
     for model in (net(), sharded(net())):

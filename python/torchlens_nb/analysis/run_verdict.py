@@ -17,9 +17,11 @@ class RunVerdict:
     of_trace: tuple[str, ...] = ()
     # What the watcher knows beside that.
     of_run: tuple[str, ...] = ()
+    # The layers that grew before the fault.
+    growing: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return "\n".join((self.headline, *self.of_trace, *self.of_run))
+        return "\n".join((self.headline, *self.of_trace, *self.of_run, *self.growing))
 
 
 def run_verdict(state: RunState, trace: Recording | None) -> RunVerdict:
@@ -41,7 +43,7 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
         ranks = ", ".join(map(str, fault.began_on[:8])) + ", …" * (len(fault.began_on) > 8)
         where += f", on rank{'s' * (len(fault.began_on) > 1)} {ranks}"
     of_trace: tuple[str, ...] = ()
-    of_run = []
+    of_run: list[str] = []
     if fault.verdict_there:
         what = fault.verdict_there
         here = f"Here, {fault.seen}" if fault.seen else "Nothing is wrong here yet"
@@ -55,9 +57,10 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
     else:
         verdict = verdict_of(trace)
         what, of_trace = verdict.headline, verdict.details
-        of_run.append(f"{fault.seen[:1].upper()}{fault.seen[1:]}.")
+        # The verdict of a trace has the type of an exception, but not its message.
+        of_run += [f"{fault.seen}."] * (fault.kind == "exception")
     if fault.micro_batch is not None and fault.micro_batches > 1:
         of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
     growing = growth_before(state.history, fault.step, fault.module)
-    of_run += [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
-    return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run))
+    grown = [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
+    return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run), tuple(grown))

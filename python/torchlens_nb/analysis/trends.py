@@ -13,9 +13,11 @@ from torchlens_nb.records.run import QUANTITY_NAMES, History, Quantity
 # The factor from which growth before a fault is worth a line. Weights come first among equals,
 # since activations and gradients grow because of them.
 NOTABLE: dict[Quantity, float] = {"weight_norm": 1.5, "activation": 4, "grad_norm": 10}
-# The factor from which steady growth is a finding. Healthy training grows too, but ever slower.
+# The factor from which steady growth is a finding.
 ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
-FEWEST_POINTS, FEWEST_STEPS = 5, 12
+# Short of so many times that factor, it must also be even, and double within so many steps.
+BEYOND_DOUBT, FAST_DOUBLING = 5, 40
+FEWEST_POINTS, FEWEST_STEPS = 5, 8
 # A layer has died when its share of dead units went from below the first to above the second.
 ALIVE, DEAD = 0.6, 0.9
 DEAD_SAMPLES = 3
@@ -29,12 +31,16 @@ class Growth:
     until: int
     before: float
     after: float
-    # Whether it grew in every quarter of that time, and was not slowing down at the end.
-    is_steady: bool
+    # Its latest rate of growth over its greatest, or 0 unless it grew all through that time.
+    evenness: float
 
     @property
     def factor(self) -> float:
         return self.after / self.before
+
+    @property
+    def doubling_steps(self) -> float:
+        return (self.until - self.since) / math.log2(self.factor)
 
     def describe(self, name: str) -> str:
         return (
@@ -79,9 +85,9 @@ def _growths(history: History, last: int, factors: dict[Quantity, float]) -> Ite
             start = _onset(np.log(values))
             before = float(np.median(values[max(0, start - 8) : start + 1]))
             if values[-1] >= factor * before:
-                steady = _is_steady(steps[start:], np.log(values[start:]))
+                evenness = _evenness(steps[start:], np.log(values[start:]))
                 span = int(steps[start]), int(steps[-1])
-                yield Growth(layer, quantity, *span, before, float(values[-1]), steady)
+                yield Growth(layer, quantity, *span, before, float(values[-1]), evenness)
 
 
 def _onset(logs: NDArray[np.float64]) -> int:
@@ -94,35 +100,42 @@ def _onset(logs: NDArray[np.float64]) -> int:
     return int(np.argmax(products / np.sqrt(squares - ramp**2 / count)))
 
 
-def _is_steady(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> bool:
+def _evenness(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> float:
     if len(steps) < FEWEST_POINTS or steps[-1] - steps[0] < FEWEST_STEPS:
-        return False
+        return 0
     # The medians of four parts, so that one spike does not pass for a trend.
     parts = np.array_split(np.interp(np.linspace(steps[0], steps[-1], 40), steps, logs), 4)
     rises = np.diff([np.median(part) for part in parts])
-    whole = logs[-1] - logs[0]
-    return bool(rises.min() > whole / 12 and rises[-1] > rises[0] * 0.6)
+    if rises.min() <= (logs[-1] - logs[0]) / 12:
+        return 0
+    return float(rises[-1] / rises.max())
+
+
+def _is_alarming(growth: Growth) -> bool:
+    """A model that learns from small weights also grows a few times over, but not at one rate."""
+    if growth.factor >= ALARMING[growth.quantity] * BEYOND_DOUBT:
+        return growth.evenness > 0.6
+    return growth.evenness > 0.9 and growth.doubling_steps <= FAST_DOUBLING
 
 
 def _growing(history: History) -> Iterator[FindingRecord]:
     if not len(history):
         return
     order, last = list(ALARMING), int(history.last_steps[-1])
-    found = [each for each in _growths(history, last, ALARMING) if each.is_steady]
+    found = [each for each in _growths(history, last, ALARMING) if _is_alarming(each)]
     if not found:
         return
     # What follows a growing layer grows with it, so one finding stands for all.
     growth = min(found, key=lambda each: (order.index(each.quantity), -each.factor))
     others = len({each.layer for each in found}) - 1
-    doubling = (growth.until - growth.since) * math.log(2) / math.log(growth.factor)
     yield FindingRecord(
         "growing",
         f"The {QUANTITY_NAMES[growth.quantity]} of a layer grows steadily and is not slowing",
         "lower the learning rate, add weight decay, or normalise what the layer puts out",
         place=growth.layer,
         evidence=f"It went from {growth.before:.3g} at step {growth.since:,} to {growth.after:.3g} "
-        f"at step {growth.until:,}, doubling every {doubling:.3g} steps"
-        + (f"; {others:,} more grow in this way" if others else ""),
+        f"at step {growth.until:,}, doubling every {growth.doubling_steps:.3g} steps"
+        + (f"; others like it: {others:,}" if others else ""),
         numbers={"since_step": growth.since, "factor": growth.factor},
         module=growth.layer,
     )
@@ -151,7 +164,7 @@ def _dying(history: History) -> Iterator[FindingRecord]:
         "lower the learning rate or warm it up, or use an activation such as LeakyReLU",
         place=layer,
         evidence=f"{latest:.0%} of its units are dead, up from {least:.0%}, and have been since "
-        f"step {since:,}" + (f"; so are those of {others:,} more" if others else ""),
+        f"step {since:,}" + (f"; others like it: {others:,}" if others else ""),
         numbers={"since_step": since, "dead_share": float(latest)},
         module=layer,
     )

@@ -1,6 +1,7 @@
 """From what the check of a step has found to a fault: replay the step, and say what that shows."""
 
 import math
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.capture.tensors import name_of
 from torchlens_nb.capture.watch.check import Symptoms
 from torchlens_nb.capture.watch.norms import cells
-from torchlens_nb.capture.watch.replay import Replay, update_of
+from torchlens_nb.capture.watch.replay import Replay, WouldWaitError, update_of
 from torchlens_nb.capture.watch.tape import Entry
 from torchlens_nb.capture.watch.watcher import Watcher
 from torchlens_nb.export.report.ranks import NEVER, Moment, moment_of
@@ -27,6 +28,7 @@ _NOT_REPRODUCED = (
     "The step may depend on something that a replay does not repeat: compiled or nondeterministic "
     "kernels, Python state, or code between the backward pass and the update"
 )
+_WOULD_WAIT = "The step cannot be replayed, because that would wait for the other ranks"
 _GAP = (
     "The loss uses a tensor whose making was not seen, as of compiled loss code or of code before "
     "the model's call, and the fault may have begun there"
@@ -45,17 +47,29 @@ def diagnose(watcher: Watcher, symptoms: Symptoms) -> tuple[FaultRecord, Trace |
         fault.module = trace.recording.module_of(trace.recording.document.ops[first_bad]).address
     if symptoms.is_shared:
         _find_rank(watcher, symptoms, fault, trace)
+    elif watcher.peers.rank is not None and (_is_own_error(symptoms) or not fault.unexplained):
+        fault.began_on = (watcher.peers.rank,)
     if trace is not None and fault.unexplained and not fault.verdict_there:
         text = f"This replay of step {fault.step:,} did not reproduce the fault of that step."
         trace.recording.document.notices.insert(0, Notice("not_reproduced", text))
     return fault, trace
 
 
-def trace_of(watcher: Watcher, entry: Entry) -> tuple[Trace, Replay]:
+def trace_of(watcher: Watcher, entry: Entry, alone: bool = True) -> tuple[Trace, Replay]:
     replay = Replay(entry, watcher.roots, watcher.interception)
-    with replay.prepared(), record(*watcher.roots, options=_OPTIONS) as trace:
+    with replay.prepared(alone), record(*watcher.roots, options=_OPTIONS) as trace:
         replay.run()
     return trace, replay
+
+
+def _is_own_error(symptoms: Symptoms) -> bool:
+    """As opposed to the error that a rank gets from a collective when another has died."""
+    if symptoms.error is None:
+        return False
+    *_, (frame, _) = traceback.walk_tb(symptoms.error.__traceback__)
+    return not frame.f_globals.get("__name__", "").startswith(
+        ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+    )
 
 
 def _kind(symptoms: Symptoms) -> FaultKind:
@@ -102,6 +116,8 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
     kept = {at for at, each in enumerate(passes) if each.entry and not is_capturing()}
     bad = {at for at, each in enumerate(passes) if each.is_bad}
     fault.unexplained = "The step could not be replayed, because its calls were not seen or kept"
+    if symptoms.error is not None and not passes:
+        fault.unexplained = "The step was not replayed, which would take more memory still"
     if is_capturing():
         fault.unexplained = "The step ran inside a capture, so look for the fault in that trace"
     together = peers.model_communicates and symptoms.is_shared
@@ -110,14 +126,14 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
         kept = set.intersection(*(found for found, _ in everyone))
         bad = set.union(*(found for _, found in everyone))
     elif peers.model_communicates:
-        fault.unexplained = "The step was not replayed, because that would wait for the other ranks"
+        fault.unexplained = _WOULD_WAIT
         return None
     first = None
     for position in sorted(kept, key=lambda at: (at not in bad, at)):
         entry = passes[position].entry
         assert entry is not None
         try:
-            trace, replay = trace_of(watcher, entry)
+            trace, replay = trace_of(watcher, entry, alone=not together)
             why = _why_not_reproduced(trace, replay, symptoms, passes[position].is_bad)
         except Exception as error:
             trace, why = None, f"The replay failed with {type(error).__name__}: {error}"
@@ -134,12 +150,14 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
 
 def _why_not_reproduced(trace: Trace, replay: Replay, symptoms: Symptoms, bad_loss: bool) -> str:
     failure, first_bad = trace.recording.document.failure, trace.health.first_bad
+    if failure and failure.type == WouldWaitError.__name__:
+        return _WOULD_WAIT
     if symptoms.error is not None:
         return "" if failure and failure.type == type(symptoms.error).__name__ else _NOT_REPRODUCED
+    if replay.has_gap and (failure or first_bad is None or _is_tracked_input(trace)):
+        return _GAP
     if failure:
         return f"The replay raised {failure.type}, which the step did not"
-    if replay.has_gap and (first_bad is None or _is_tracked_input(trace)):
-        return _GAP
     loss_is_finite = bool(replay.losses) and all(loss.isfinite().all() for loss in replay.losses)
     if trace.health.ok is not False or (bad_loss and loss_is_finite and not replay.has_gap):
         unread = symptoms.weights and not (bad_loss or symptoms.gradients)

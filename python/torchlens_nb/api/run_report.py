@@ -60,7 +60,7 @@ def public_facts(run: Run, share_safe: bool) -> dict[str, Any]:
         "schema": FACTS_SCHEMA,
         "ok": False if fault else True if run.steps else None,
         "headline": verdict.headline,
-        "details": [*verdict.of_trace, *verdict.of_run],
+        "details": [*verdict.of_trace, *verdict.of_run, *verdict.growing],
         "steps": run.steps,
         "skipped_steps": run.skipped_steps,
         "fault": fault
@@ -125,6 +125,6 @@ def order_runs(recordings: Sequence[Recording]) -> list[Run]:
     def when(run: Run) -> tuple[float, bool, int]:
         fault = run.state.fault
         step = float("inf") if fault is None else fault.step
-        return step, bool(fault and fault.verdict_there), run.state.rank or 0
+        return step, not (fault and run.state.rank in fault.began_on), run.state.rank or 0
 
     return sorted(runs, key=when)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torchlens_nb.api.diagnosis import diagnose, trace_of
 from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.inventory import type_name
+from torchlens_nb.capture.sites import drop_own_frames
 from torchlens_nb.capture.watch.check import Symptoms
 from torchlens_nb.capture.watch.interception import innermost
 from torchlens_nb.capture.watch.norms import Numbers
@@ -80,6 +81,8 @@ class watch:
         reporter = self._reporter
         del self._reporter
         reporter.finish(error)
+        if error is not None:
+            drop_own_frames(error)
 
 
 def _listed(given: Any, kind: type, wanted: str) -> list[Any]:
@@ -143,6 +146,8 @@ class _Reporter:
                 self._view.finish()
             elif self._run.fault is None:
                 self._say(self._run.sheet(picture=False).heading)
+            for finding in self._run.findings if self._view is None else ():
+                self._say(f"{finding.code}: {finding.record.headline}")
             for notice in self._state.notices:
                 self._say(notice)
 

@@ -42,6 +42,9 @@ def run_sheet(
         Line(Span(clip(line, 700), "mono" if line in code else "plain"))
         for line in (*verdict.of_trace, *verdict.of_run)
     ]
+    if verdict.growing:
+        lines = enumerate(verdict.growing)
+        blocks.append(Rows([("" if at else "BEFORE THAT", clip(line, 400)) for at, line in lines]))
     blocks += finding_blocks(findings)
     facts = [
         clip(state.name, 80),

@@ -105,6 +105,10 @@ class Checker:
             if value is not None and value.isneginf().any() and not value.isposinf().any():
                 self._tolerated.add(held.address)
 
+    @property
+    def has_hidden_weights(self) -> bool:
+        return self._trained.has_hidden
+
     def _trained_now(self) -> Tensors:
         if not self._trained.is_current(self._layers.weights):
             self._trained = Tensors(self._layers.weights, self._tolerated, trained=True)

@@ -24,6 +24,7 @@ from torchlens_nb.capture.functions import Function, Role, describe
 from torchlens_nb.capture.invoke import RandomSource, results_of
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.capture.tensors import bytes_of
+from torchlens_nb.capture.watch.norms import cells
 from torchlens_nb.capture.watch.snapshots import ModuleState, RandomState
 from torchlens_nb.capture.watch.tape import Context, Entry, Site, Tape
 from torchlens_nb.records.torch_private import (
@@ -159,6 +160,10 @@ class Interception:
         # The latest result of the scaler, and the loss that it was made from.
         self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
 
+    @property
+    def outermost_wrappers(self) -> list[nn.Module]:
+        return [*self._compiled_outside, *self._models]
+
     def use_devices(self, devices: set[torch.device]) -> None:
         self._devices = {device for device in devices if device.type not in ("cpu", "meta")}
 
@@ -233,8 +238,7 @@ class Interception:
         elif self._is_in_custom_function(frame):
             self.awaits_backward = True
         elif learning or self.awaits_backward or self._is_frozen_part(module):
-            if not self.awaits_backward:
-                self._loop.model_starting()
+            self._loop.model_starting()
             self.awaits_backward = True
             entry = self._add_model_call(module, args, kwargs, self._context(_site_of(frame)))
             self.is_sampling = self.wants_samples and learning
@@ -400,7 +404,8 @@ class Interception:
         """The sum of the scalars that a backward pass starts from, without the scaler's factor."""
         scaled, loss = self._scaled or (None, None)
         found = [loss if root is scaled else root for root in results_of(roots, ())]
-        scalars = [root.detach().sum() for root in found if root is not None and root.numel() == 1]
+        values = [cells(root) for root in found if root is not None and root.numel() == 1]
+        scalars = [value.sum() for value in values if value is not None]
         return sum(scalars[1:], scalars[0]) if scalars else None
 
     def _is_in_custom_function(self, frame: FrameType) -> bool:

@@ -52,6 +52,8 @@ class Layers:
                 self._by_gradient.append((column, module))
             tables = ((own_parameters(module), self.weights), (own_buffers(module), self.buffers))
             for table, found in tables:
+                # A scripted module has a class of its own for these, without `get`.
+                table = table if isinstance(table, dict) else dict(table.items())
                 for name, tensor in table.items():
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchlens_nb.capture.tensors import ORDINARY, cells_of
+from torchlens_nb.capture.tensors import ORDINARY, cells_of, value_of
 from torchlens_nb.records.torch_private import foreach_norm, local_part
 
 # The cells of each weight from which its update is estimated. A smaller weight is measured whole.
@@ -68,7 +68,10 @@ class Readings:
 def cells(tensor: torch.Tensor) -> torch.Tensor | None:
     """This process's numbers of a tensor, as real floats. None when it has none to read."""
     if type(tensor) not in ORDINARY:
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
         tensor = local_part(tensor)
+        tensor = tensor if type(tensor) in ORDINARY else value_of(tensor)
         if type(tensor) not in ORDINARY:
             return None
     if tensor.is_meta:
@@ -133,6 +136,8 @@ class Tensors:
         self.objects: list[torch.Tensor] = []
         self._cells: list[torch.Tensor] = []
         self._is_reusable = True
+        # Whether some keep their values where they cannot be read.
+        self.has_hidden = False
         for each in held:
             tensor = each.get()
             if tensor is None or trained not in (None, tensor.requires_grad):
@@ -143,6 +148,8 @@ class Tensors:
                 self.held.append(each)
                 self.objects.append(tensor)
                 self._cells.append(value)
+            else:
+                self.has_hidden |= tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor)
             self._is_reusable &= value is tensor or (value is None and type(tensor) in ORDINARY)
         self.layers = np.array([each.layer for each in self.held], int)
         self._groups = _groups_of(self._cells)

@@ -63,10 +63,13 @@ class Peers:
             isinstance(module, FSDPModule) for module in modules
         )
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
-        self.model_communicates = self.is_sharded or synced
+        # The first FSDP changes the shapes of its weights as it runs, and each rank in its own way.
+        is_flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
+        self._agree = False if is_flat else self._agree
+        self.model_communicates = self.is_sharded or synced or is_flat
         wrappers = (each for each in modules if type(each) is nn.parallel.DistributedDataParallel)
         self._ddp = self._ddp or ddp or next(wrappers, None)
-        self.is_parallel = self.is_sharded or self._ddp is not None
+        self.is_parallel = self.is_sharded or is_flat or self._ddp is not None
 
     @property
     def group(self) -> Any:

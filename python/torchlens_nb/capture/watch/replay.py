@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 
 from torchlens_nb.capture.containers import find_tensors
 from torchlens_nb.capture.functions import describe
@@ -20,6 +21,7 @@ from torchlens_nb.capture.gradients import accumulators_behind
 from torchlens_nb.capture.invoke import results_of
 from torchlens_nb.capture.tensors import is_dense, memory_of
 from torchlens_nb.capture.watch.interception import Interception
+from torchlens_nb.capture.watch.peers import own_rank
 from torchlens_nb.capture.watch.snapshots import RandomState, rebuild
 from torchlens_nb.capture.watch.tape import Copy, Entry, Result, Site, entries_behind
 from torchlens_nb.records.torch_private import (
@@ -31,6 +33,17 @@ from torchlens_nb.records.torch_private import (
 )
 
 _CALL = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
+
+
+class WouldWaitError(RuntimeError):
+    pass
+
+
+class _NoCollectives(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if describe(func).collective:
+            raise WouldWaitError("the model communicates with other ranks")
+        return func(*args, **(kwargs or {}))
 
 
 class Replay:
@@ -54,13 +67,16 @@ class Replay:
         return any(entry.has_gap for entry in self.entries)
 
     @contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepared(self, alone: bool) -> Iterator[None]:
+        """alone: other ranks do not make this replay, so it must not wait for them."""
         sources = {each for entry in self.entries if entry.random for each in entry.random.sources}
         with as_if_alone(), ExitStack() as undo:
+            if alone and own_rank() is not None:
+                undo.enter_context(_NoCollectives())
             undo.callback(RandomState(sources, others=True).restore)
             for module in self._modules:
                 undo.callback(_restore, module, _attributes(module))
-            self._prepare_tensors()
+            self._prepare_tensors(undo)
             for weight in self._weights:
                 undo.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = None
@@ -68,7 +84,7 @@ class Replay:
             undo.callback(self._copies.clear)
             yield
 
-    def _prepare_tensors(self) -> None:
+    def _prepare_tensors(self, undo: ExitStack) -> None:
         """The modules get copies of whatever a call may write to, as it was before the call."""
         earlier = {
             (id(table), name): value
@@ -80,6 +96,7 @@ class Replay:
         for table in tables:
             for name, tensor in list(table.items()):
                 if type(tensor) is torch.Tensor and not tensor.requires_grad and is_dense(tensor):
+                    undo.callback(table.__setitem__, name, tensor)
                     before = earlier.get((id(table), name), tensor)
                     table[name] = copies.setdefault(id(tensor), before.clone())
         weights = [weight for module in self._modules for weight in module.parameters(False)]

@@ -22,7 +22,8 @@ from torchlens_nb.records.torch_private import version_of
 
 # A sum that a loop keeps adding to would hold on to every batch, so its history is cut here.
 CHAIN_BYTES = 1 << 26
-ENTRY_BYTES = 1 << 10
+# About what an entry takes, and what that of a model takes more for the random state.
+ENTRY_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15
 
 
 class Site(Struct, frozen=True, gc=False):
@@ -106,8 +107,14 @@ class Tape:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context
     ) -> Entry:
         # NumPy may have refilled a tensor since it was copied, which leaves no mark on it.
-        self._copies.clear()
+        # One that requires grad keeps its copy, since `autograd.grad` must find the same tensor.
+        self._copies = {
+            key: known
+            for key, known in self._copies.items()
+            if known[2].requires_grad and known[0]() is not None
+        }
         entry = self._model_calls[module] = self.add(module, args, kwargs, context)
+        entry.held += RANDOM_STATE_BYTES
         return entry
 
     def add_custom(self, kind: Any, args: tuple[Any, ...], context: Context) -> None:

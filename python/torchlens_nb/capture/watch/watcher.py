@@ -21,6 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.watch.check import Among, Checker, Pass, Symptoms
 from torchlens_nb.capture.watch.interception import Interception, innermost
 from torchlens_nb.capture.watch.layers import Layers
@@ -29,6 +30,7 @@ from torchlens_nb.capture.watch.peers import Peers
 from torchlens_nb.capture.watch.tape import Entry
 from torchlens_nb.capture.watch.zeroing import Zeroing
 from torchlens_nb.records.errors import warn
+from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.run import Quantity, RunState
 from torchlens_nb.records.torch_private import (
     outside_compiler,
@@ -43,6 +45,8 @@ SURVEY_EVERY = 50
 # have to wait for that, so it keeps them up to the second.
 CHECKED_BYTES, KEPT_BYTES = 1 << 24, 1 << 30
 KEPT_PASSES = 1024
+# Each skip halves the scale, so by now the usual one is far below 1.
+HOPELESS_SKIPS = 24
 
 
 class Reporter(Protocol):
@@ -66,7 +70,7 @@ class Watcher:
         self.roots = [innermost(model) for model in models]
         self.interception = Interception(models, self)
         self.peers = Peers()
-        self._models, self._state, self._reporter = models, state, reporter
+        self._state, self._reporter = state, reporter
         self._layers = Layers(self.roots, state.history)
         self.checker = Checker(self._layers, self.peers, self._record)
         # The latest backward pass, for whoever wants to draw the model's graph from it.
@@ -84,6 +88,7 @@ class Watcher:
         self._stepping: tuple[Optimizer, FrameType, int] | None = None
         self._recorded: Among = None
         self._is_skipping = False
+        self._skipped_in_a_row = 0
         self._scaler_round: object = None
         self._has_seen_model = self._has_seen_loss = False
         self._zeroing = Zeroing(state)
@@ -109,7 +114,10 @@ class Watcher:
             if isinstance(error, Exception | None):
                 self._check_remains(error)
         finally:
-            self._installed.close()
+            with interrupts.deferred():
+                self._installed.close()
+            # An interrupt inside torch can put the mode back later, and then it must do nothing.
+            self.interception.is_inside = True
             self._add_notices()
             self._passes, self._optimizers, self._zeroing = [], [], Zeroing(self._state)
             self.interception.end_pass()
@@ -125,7 +133,11 @@ class Watcher:
         if error is not None and state.fault is None and interception.latest is not None:
             # The loss code has raised, or the loop has because of what it saw in the loss.
             raised = error if error is interception.raised else None
-            last = [Pass(interception.latest, None)]
+            last = (
+                []
+                if isinstance(error, torch.OutOfMemoryError)
+                else [Pass(interception.latest, None)]
+            )
             self._report(Symptoms(state.steps, last, error=raised))
 
     def stop_looking(self) -> None:
@@ -134,19 +146,23 @@ class Watcher:
 
     def _add_notices(self) -> None:
         state = self._state
+        if self.checker.has_hidden_weights:
+            state.notice(
+                "Some weights hide their values, so they and their gradients were not checked."
+            )
         if not state.steps and state.fault is None:
             state.notice("No step was seen: no optimizer stepped on the model's weights.")
         elif not self._has_seen_model:
             state.notice(
-                "No call of the model was seen, as when a whole step is compiled. Gradients, "
-                "weights and buffers were checked, but not the loss, and no step can be replayed."
+                "No call of the model was seen, as when a whole step is compiled or `forward` is "
+                "called directly. Gradients, weights and buffers were checked, but not the loss."
             )
         elif state.steps and not self._has_seen_loss:
             state.notice("No backward pass from a scalar was seen, so the loss was not checked.")
 
     def _survey(self, search: bool) -> None:
-        self._survey_layers()
         self.interception.wrap_modules(search)
+        self._survey_layers()
         if self.interception.has_compiled_parts:
             self._state.notice("Activations and dead units are not measured inside compiled code.")
 
@@ -155,7 +171,8 @@ class Watcher:
         self.peers.announce()
         self._layers.survey()
         self.interception.use_devices(self._layers.devices)
-        modules = [module for model in self._models for module in model.modules()]
+        outermost = self.interception.outermost_wrappers
+        modules = [module for model in outermost for module in model.modules()]
         self.peers.note_model(modules, running_ddp())
 
     def _record(self, step: int, quantity: Quantity, values: Numbers) -> None:
@@ -173,11 +190,13 @@ class Watcher:
 
     def model_starting(self) -> None:
         __tracebackhide__ = True
-        if not self._has_seen_model:
+        if not self._has_seen_model or (running_ddp() and not self.peers.is_parallel):
             # A trainer moves the model and wraps it between the start of the block and here.
             self._has_seen_model = True
             self._survey_layers()
-        self._end_unannounced_step(together=True)
+        # One rank may evaluate the model by itself.
+        if not self.peers.is_parallel or any(root.training for root in self.roots):
+            self._end_unannounced_step(together=True)
 
     def layer_returned(self, module: nn.Module, output: Any) -> None:
         try:
@@ -187,7 +206,9 @@ class Watcher:
 
     def model_raised(self, entry: Entry, error: Exception) -> None:
         if self._state.fault is None:
-            self._report(Symptoms(self._state.steps, [Pass(entry, None)], error=error))
+            # A replay needs more memory than the call that has just run out of it.
+            passes = [] if isinstance(error, torch.OutOfMemoryError) else [Pass(entry, None)]
+            self._report(Symptoms(self._state.steps, passes, error=error))
 
     def own_error(self, error: Exception) -> None:
         text = (
@@ -221,8 +242,11 @@ class Watcher:
             self._forget_passes(keep=1)
             if by_hand:
                 self.checker.before_update(is_just_checked=True)
-        elif interception.tape.copied_bytes > KEPT_BYTES or len(self._passes) > KEPT_PASSES:
+        elif interception.tape.copied_bytes > KEPT_BYTES:
             self._forget_passes(keep=len(self._passes) // 2)
+        if len(self._passes) > KEPT_PASSES:
+            self._report(self._check(step, ()))
+            del self._passes[: KEPT_PASSES // 2]
 
     def _forget_passes(self, keep: int) -> None:
         for each in self._passes[: -keep or None]:
@@ -352,6 +376,9 @@ class Watcher:
         else:
             state.steps += 1
             state.skipped += is_skipped
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_skipped else 0
+            if self._skipped_in_a_row == HOPELESS_SKIPS:
+                state.findings.append(_endless_skipping(step + 1 - HOPELESS_SKIPS))
         if loss is not None:
             state.history.set_loss(step, loss)
         interception.wants_samples = state.steps % SAMPLE_EVERY == 0
@@ -389,6 +416,16 @@ class Watcher:
             yield
         finally:
             interception.is_inside, interception.hooked = before
+
+
+def _endless_skipping(since: int) -> FindingRecord:
+    return FindingRecord(
+        "steps_skipped",
+        "The loss scaler skips every step, so the gradients are not finite at any scale",
+        "run one step without the scaler, and the watcher will trace where they begin",
+        evidence=f"It skipped {HOPELESS_SKIPS} steps in a row from step {since:,} on",
+        numbers={"since_step": since},
+    )
 
 
 @unobserved

@@ -43,7 +43,8 @@ class Zeroing:
         carried = self._carried.pop(optimizer, [])
         stayed = bool(carried) and all(reading.values[0] > 0 for reading in carried)
         streak = self._streaks[optimizer] = self._streaks.get(optimizer, 0) + 1 if stayed else 0
-        if streak == UNZEROED_STEPS and not self._state.findings:
+        is_said = any(finding.code == "never_zeroed" for finding in self._state.findings)
+        if streak == UNZEROED_STEPS and not is_said:
             probe, since = self._probes[optimizer].address, step - streak + 1
             finding = FindingRecord(
                 "never_zeroed",
