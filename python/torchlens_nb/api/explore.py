@@ -17,6 +17,7 @@ from torchlens_nb.handles.comparison import Comparison
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
+from torchlens_nb.handles.run import Fault, Run
 from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records import schema
 from torchlens_nb.records.errors import UsageError
@@ -44,6 +45,13 @@ def explore(
         return Explorer(_recording_of(target), subject=target, tensor=name, **options)
     if isinstance(target, Comparison):
         return CompareExplorer(target.diff, subject=target, **options)
+    if isinstance(target, Run | Fault):
+        fault = target.fault if isinstance(target, Run) else target
+        if fault is None or fault.trace is None:
+            raise UsageError(
+                "this run has no trace of a fault to explore; its card has the history"
+            )
+        target = fault.trace
     if isinstance(target, Handle):
         trace, options["selected"] = target.trace, _key_of(target)
     elif isinstance(target, Trace):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, wraps
 from operator import attrgetter
 from types import CodeType, FrameType, FunctionType
@@ -28,7 +28,7 @@ if torch.__version__ < OLDEST_TORCH:
     )
 try:
     from torch.nn.modules.module import _global_forward_hooks_with_kwargs
-    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_map_only
 
     any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -50,7 +50,6 @@ try:
     _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
     _frames: Any = torch._C._dynamo.eval_frame
     _NoFunctionModes = torch._C.DisableTorchFunction
-    _NoDispatchModes = torch._C._DisableTorchDispatch
     _forward_gradients_enabled = torch._C._is_fwd_grad_enabled
     foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
     foreach_mul: Callable[..., list[torch.Tensor]] = torch._foreach_mul  # type: ignore[assignment]
@@ -323,7 +322,8 @@ def unobserved(func: Callable[P, T]) -> Callable[P, T]:
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
         compiler, learning = _frames.set_eval_frame(None), torch.is_grad_enabled()
-        with _NoFunctionModes(), _NoDispatchModes(), _DisableAutocast():
+        modes = _disable_current_modes() if count_dispatch_modes() else nullcontext()
+        with _NoFunctionModes(), modes, _DisableAutocast():
             try:
                 # `torch.no_grad()` would take longer than many of the functions.
                 torch._C._set_grad_enabled(False)
