@@ -59,7 +59,9 @@ def display(monkeypatch):
 def test_status_reports_what_this_version_can_do():
     status = bridge.status()
     assert (status.version, status.suppressing) == (VERSION, True)
-    assert status.tensors == {"0.1.10": "numpy", "0.1.11": "native"}[VERSION]
+    # 0.1.10 reads the names of a tensor's axes, which torch no longer has.
+    fails = VERSION == "0.1.10" and not hasattr(torch.Tensor, "names")
+    assert status.tensors == ("numpy" if fails else "native")
     assert "Trace" in status.handlers
 
 
