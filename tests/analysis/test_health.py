@@ -264,7 +264,9 @@ def test_health_is_not_claimed_for_what_was_not_checked():
 
 def test_a_nan_that_the_model_tests_for_before_it_raises_is_blamed():
     options = tl.options.CaptureOptions(on_error="return")
-    log = tl.trace(lambda x: torch.distributions.Normal(x.sqrt(), 1.0), X, options=options)
+    log = tl.trace(
+        lambda x: torch.distributions.Normal(x.sqrt(), 1.0, validate_args=True), X, options=options
+    )
     assert (log.outcome, log.health.first_bad.func_name) == ("failed", "sqrt")
 
 
