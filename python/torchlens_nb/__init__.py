@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torchlens_nb.capture.interventions import when
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
     from torchlens_nb.handles.finding import Finding, Findings
-    from torchlens_nb.handles.findings import Health, Summary, Verification
+    from torchlens_nb.handles.assessments import Health, Summary, Verification
     from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
     from torchlens_nb.handles.param import Param
@@ -71,7 +71,7 @@ _HOMES = {
     "capture.interventions": "when",
     "extension": "load_ipython_extension unload_ipython_extension",
     "handles.finding": "Finding Findings",
-    "handles.findings": "Health Summary Verification",
+    "handles.assessments": "Health Summary Verification",
     "handles.module": "Module",
     "handles.op": "Layer Op",
     "handles.param": "Param",

@@ -12,7 +12,7 @@ from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.proof import notices_of, proof_facts
-from torchlens_nb.handles.findings import Health, Verification
+from torchlens_nb.handles.assessments import Health, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.op import Layer, Op
 from torchlens_nb.handles.param import Param
