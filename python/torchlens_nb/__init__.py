@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from torchlens_nb.capture.actions import add, mean_ablate, replace_with, scale, zero_ablate
     from torchlens_nb.capture.interventions import when
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
-    from torchlens_nb.handles.finding import Finding, Findings
     from torchlens_nb.handles.assessments import Health, Summary, Verification
+    from torchlens_nb.handles.finding import Finding, Findings
     from torchlens_nb.handles.module import Module
     from torchlens_nb.handles.op import Layer, Op
     from torchlens_nb.handles.param import Param

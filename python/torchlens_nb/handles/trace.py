@@ -13,9 +13,9 @@ from torchlens_nb.analysis.frames import op_frame
 from torchlens_nb.analysis.verify import verify
 from torchlens_nb.cards.blocks import Sheet, render
 from torchlens_nb.cards.trace import trace_sheet
+from torchlens_nb.handles.assessments import Health, Summary, Verification
 from torchlens_nb.handles.base import Shown, is_interactive, keys_of
 from torchlens_nb.handles.finding import Findings
-from torchlens_nb.handles.assessments import Health, Summary, Verification
 from torchlens_nb.handles.module import Module
 from torchlens_nb.handles.notes import assign_notes, carry_onto, notes_of
 from torchlens_nb.handles.op import Layer, Op

@@ -30,4 +30,5 @@ export interface View {
   diverging: number[];
   skipped: Record<string, number[]>;
   heatmaps: Record<string, Heatmap>;
+  by_values?: boolean;
 }

@@ -14,6 +14,7 @@ export interface Arg {
 /** The backward passes that were observed. `seeds` are the ops they started from. */
 export interface Backward {
   seeds?: number[];
+  tracked?: number[];
 }
 
 export type BadValue = "-inf" | "inf" | "nan";
