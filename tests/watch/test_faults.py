@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import torchlens_nb as tl
 from tests.watch.loops import Log, everything, fault_of, mlp, seed, sgd, train
 
+pytestmark = pytest.mark.compat
+
 BAD = 3
 CASES = {}
 
@@ -374,6 +376,13 @@ def test_a_fault_that_does_not_come_again_is_said_to_be_so():
     assert "did not reproduce" in str(run.fault).splitlines()[0]
     assert "the loss is" in str(run.fault)
     assert "did not reproduce" in run.fault.trace.notices[0]
+
+
+def test_a_bad_input_is_said_to_come_from_code_that_is_not_replayed():
+    model = nn.Linear(4, 1)
+    run = fault_of(model, lambda step: model(batch(step).log()).sum())
+    assert run.fault.trace.health.first_bad.label == "input_1"
+    assert "the code that made it is not replayed" in str(run.fault)
 
 
 def test_a_fault_born_in_the_optimizer_names_the_weight_and_eps():

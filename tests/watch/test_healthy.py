@@ -16,6 +16,8 @@ import torchlens_nb as tl
 from tests.watch.loops import Log, everything, fault_of, mlp, seed, sgd, train
 from torchlens_nb.records.torch_private import function_modes
 
+pytestmark = pytest.mark.compat
+
 
 def test_a_healthy_run_is_bit_for_bit_the_plain_one():
     def outcome(watched):
@@ -157,6 +159,16 @@ def test_code_compiled_in_the_block_gets_the_graphs_that_it_gets_outside(part):
         return len(graphs), everything(model)
 
     assert outcome(watched=True) == outcome(watched=False)
+
+
+def test_a_function_compiled_before_the_block_is_not_compiled_again():
+    torch.compiler.reset()
+    graphs, model = [], Net()
+    loss_of = torch.compile(lambda x: model(x).sum(), backend=lambda g, _: graphs.append(g) or g)
+    loss_of(torch.ones(3, 4))
+    run = fault_of(model, lambda step: loss_of(torch.full((3, 4), 2.5 - step)))
+    assert (len(graphs), run.fault.step, run.fault.trace) == (1, 3, None)
+    assert "No call of the model was seen" in run.notices[0]
 
 
 def test_masks_and_observers_are_no_fault():

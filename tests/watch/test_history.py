@@ -90,7 +90,7 @@ NOISE = np.exp(np.random.default_rng(0).normal(0, 0.02, 200))
 
 def test_the_layer_that_grew_first_comes_first_with_its_step():
     late, early = (NOISE * np.exp((STEPS - start).clip(0) / 10) for start in (170, 120))
-    found = growth_before(history_of(level=NOISE, late=late**9, early=early), 199)
+    found = growth_before(history_of(level=NOISE, from_zero=STEPS, late=late**9, early=early), 199)
     assert [(each.layer, each.since) for each in found] == [("early", 120), ("late", 170)]
 
 

@@ -57,6 +57,10 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
     else:
         verdict = verdict_of(trace)
         what, of_trace = verdict.headline, verdict.details
+        if verdict.first_bad is not None and trace.document.ops[verdict.first_bad].kind == "input":
+            of_run.append(
+                "It was bad before the model's call; the code that made it is not replayed."
+            )
         # The verdict of a trace has the type of an exception, but not its message.
         of_run += [f"{fault.seen}."] * (fault.kind == "exception")
     if fault.micro_batch is not None and fault.micro_batches > 1:

@@ -83,6 +83,9 @@ def _growths(history: History, last: int, factors: dict[Quantity, float]) -> Ite
             if len(values) < 2 or values[-1] < factor * values.min():
                 continue
             start = _onset(np.log(values))
+            # What starts at zero, as half of a LoRA adapter does, has to grow at first.
+            if start < FEWEST_POINTS and (column[: np.argmax(known)] == 0).any():
+                continue
             before = float(np.median(values[max(0, start - 8) : start + 1]))
             if values[-1] >= factor * before:
                 evenness = _evenness(steps[start:], np.log(values[start:]))

@@ -28,7 +28,7 @@ from torchlens_nb.records.torch_private import call_wrapper_of, unobserved
 
 SAVE_EVERY_SECONDS = 30
 # Saving and drawing each take at most this share of the run's time.
-SHARE_OF_TIME = 0.01
+SHARE_OF_TIME = 0.02
 
 
 class Writer(Protocol):

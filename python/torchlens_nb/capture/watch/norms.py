@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchlens_nb.capture.tensors import ORDINARY, cells_of, value_of
+from torchlens_nb.capture.tensors import ORDINARY, stored_numbers, value_of
 from torchlens_nb.records.torch_private import foreach_norm, local_part
 
 # The cells of each weight from which its update is estimated. A smaller weight is measured whole.
@@ -81,7 +81,7 @@ def cells(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor if tensor.data_ptr() or not tensor.numel() else None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    found = cells_of(tensor)
+    found = stored_numbers(tensor)
     return torch.view_as_real(found.resolve_conj()) if found.is_complex() else found
 
 
