@@ -107,6 +107,3 @@ def stored_numbers(value: torch.Tensor) -> torch.Tensor:
         return value.float()
     narrow = value.is_complex() and value.element_size() == 4
     return value.to(torch.complex64) if narrow else value
-
-
-cells_of = stored_numbers
