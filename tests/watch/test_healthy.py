@@ -240,7 +240,7 @@ def test_two_optimizers_of_one_loss_make_one_step():
             for optimizer in optimizers:
                 optimizer.step()
     assert (run.steps, len(run.history)) == (3, 3)
-    assert (run.history["update_ratio"][:, [0, 4]] > 0).all()
+    assert (run.history["update_ratio"][:, [0, -1]] > 0).all()
 
 
 def test_no_activation_or_data_set_is_held():

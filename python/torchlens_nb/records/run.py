@@ -25,6 +25,7 @@ FaultKind = Literal["loss", "gradient", "weight", "buffer", "optimizer", "except
 MAX_ROWS = 1024
 # So many of the latest steps always have a row each.
 RECENT_ROWS = 256
+_LARGEST = float(np.finfo(np.float32).max)
 # The columns of a history's table of steps.
 _FIRST, _PEAK, _LAST = range(3)
 
@@ -125,14 +126,13 @@ class History:
 
     def set_loss(self, step: int, loss: float) -> None:
         row = self._row(step)
-        self._loss[row] = loss if abs(loss) <= float(np.finfo(np.float32).max) else np.inf
+        self._loss[row] = loss if abs(loss) <= _LARGEST else np.inf
 
     def set_layers(self, step: int, quantity: Quantity, values: NDArray[np.floating]) -> None:
-        """A NaN among the values leaves its layer as it is."""
+        """A NaN among the values, which is not equal to itself, leaves its layer as it is."""
         row = self._row(step)
         cells = self._cells[row, QUANTITIES.index(quantity), : len(values)]
-        with np.errstate(over="ignore"):
-            np.copyto(cells, values, where=~np.isnan(values))
+        np.copyto(cells, np.where(values > _LARGEST, np.inf, values), where=values == values)
 
     def _row(self, step: int) -> int:
         """Steps come in order, but a measure may arrive a step late."""

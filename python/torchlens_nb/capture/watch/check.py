@@ -167,7 +167,7 @@ class Checker:
                 step, "grad_norm", layers.by_layer(trained.layers[graded], whole[0][graded])
             )
         if frozen and recorded is None:
-            columns, found = np.append(trained.layers, frozen.layers), np.append(*whole[1:])
+            columns, found = np.append(trained.layers, frozen.layers), np.hstack(whole[1:])
         else:
             columns, found = trained.layers[kept], whole[1][kept]
         self._record(step, "weight_norm", layers.by_layer(columns, found))

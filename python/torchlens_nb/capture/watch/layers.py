@@ -20,6 +20,8 @@ CALLS_MEASURED = 4
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ONE_SIDED = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
+# These hand on what they get, so they would only repeat the layer before them.
+_PASSIVE = (nn.Dropout, nn.Identity, nn.Flatten)
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 
 
@@ -46,7 +48,7 @@ class Layers:
         seen: set[int] = set()
         for address, module in self._modules():
             column = -1
-            if own_parameters(module) or not children_of(module):
+            if own_parameters(module) or not (children_of(module) or isinstance(module, _PASSIVE)):
                 column = self._column_of[module] = columns.setdefault(address, len(columns))
             if isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
                 self._by_gradient.append((column, module))
@@ -74,9 +76,10 @@ class Layers:
 
     def by_layer(self, columns: NDArray[np.int64], sizes: Numbers) -> Numbers:
         """The norm over each layer's tensors; NaN for a layer that has none among these."""
-        width = len(self._history.layers)
-        squares = np.bincount(columns, np.where(np.isnan(sizes), np.inf, sizes) ** 2, width)
-        return np.where(np.bincount(columns, None, width), np.sqrt(squares), np.nan)
+        found = np.full(len(self._history.layers), np.nan)
+        # `fmin` turns a NaN into infinity.
+        found[columns] = np.fmin(np.bincount(columns, sizes * sizes)[columns] ** 0.5, np.inf)
+        return found
 
     def measure_output(self, module: nn.Module, output: Any) -> None:
         column = self._column_of.get(module)

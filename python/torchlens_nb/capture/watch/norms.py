@@ -59,7 +59,7 @@ class Readings:
         """The one place that waits for a device."""
         waiting, self._waiting = self._waiting, {}
         for readings in waiting.values():
-            values = np.array(torch.cat([reading.tensor for reading in readings]).tolist())
+            values = torch.cat([reading.tensor for reading in readings]).cpu().numpy().astype(float)
             for reading in readings:
                 count = reading.tensor.numel()
                 reading.values, values = values[:count], values[count:]
@@ -153,10 +153,10 @@ class Tensors:
             self._is_reusable &= value is tensor or (value is None and type(tensor) in ORDINARY)
         self.layers = np.array([each.layer for each in self.held], int)
         self._groups = _groups_of(self._cells)
-        self._kinds = [(torch.Tensor, torch.strided, each.dtype) for each in self._cells]
+        self._kinds = [(torch.strided, each.dtype) for each in self._cells]
 
     def _stamp(self) -> list[object]:
-        tensors = [table.get(name) for _, _, table, name in self._candidates]
+        tensors: list[Any] = [table.get(name) for _, _, table, name in self._candidates]
         return [
             (id(each), each.data_ptr(), each.requires_grad)
             if type(each) in ORDINARY and each.layout is torch.strided
@@ -177,14 +177,11 @@ class Tensors:
 
     def gradient_norms(self, wanted: NDArray[np.bool_]) -> tuple[torch.Tensor, NDArray[np.bool_]]:
         """A norm for each weight, since every rank must send as many, and which have a gradient."""
-        grads = [each.grad for each in self.objects]
+        grads: list[Any] = [each.grad for each in self.objects]
         # In nearly every step each has a dense gradient of its own device and dtype.
-        kinds = [
-            (type(each), getattr(each, "layout", None), getattr(each, "dtype", None))
-            for each in grads
-        ]
+        kinds = [type(each) is torch.Tensor and (each.layout, each.dtype) for each in grads]
         if kinds == self._kinds and wanted.all():
-            return norms(grads, self._groups), wanted  # type: ignore[arg-type]
+            return norms(grads, self._groups), wanted
         found = [None if grad is None else cells(grad) for grad in grads]
         exists = wanted & np.array([grad is not None for grad in found], bool)
         filled = [

@@ -275,7 +275,8 @@ class Watcher:
         if not self._is_watched(optimizer):
             return None
         self.interception.remove_mode()
-        self.interception.end_pass()
+        if self.interception.awaits_backward:
+            self.interception.end_pass()
         state = self._state
         if state.steps % SURVEY_EVERY == 0:
             self._survey(search=not (self._has_seen_model or state.steps))
