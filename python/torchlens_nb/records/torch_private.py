@@ -322,15 +322,17 @@ def unobserved(func: Callable[P, T]) -> Callable[P, T]:
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
         compiler, learning = _frames.set_eval_frame(None), torch.is_grad_enabled()
-        modes = _disable_current_modes() if count_dispatch_modes() else nullcontext()
-        with _NoFunctionModes(), modes, _DisableAutocast():
-            try:
-                # `torch.no_grad()` would take longer than many of the functions.
-                torch._C._set_grad_enabled(False)
+        try:
+            # `torch.no_grad()`, or guards that are not needed, would outlast many of the functions.
+            torch._C._set_grad_enabled(False)
+            if not (_count_function_modes() or count_dispatch_modes() or any_autocast_enabled()):
                 return func(*args, **kwargs)
-            finally:
-                torch._C._set_grad_enabled(learning)
-                _frames.set_eval_frame(compiler)
+            modes = _disable_current_modes() if count_dispatch_modes() else nullcontext()
+            with _NoFunctionModes(), modes, _DisableAutocast():
+                return func(*args, **kwargs)
+        finally:
+            torch._C._set_grad_enabled(learning)
+            _frames.set_eval_frame(compiler)
 
     return wraps(func)(hidden)
 
