@@ -139,3 +139,33 @@ def test_mistakes_are_named(model, batches, settings, cause):
     with pytest.raises(tl.UsageError, match=cause):
         tl.collect(model, batches, "embed", **settings)
     assert_nothing_installed()
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.site = nn.Identity()
+
+    def forward(self, x, attention_mask=None):
+        return self.site(x["x"] if isinstance(x, dict) else x)
+
+
+def test_the_mask_is_found_inside_a_dict_and_behind_a_wrapper():
+    x, mask = torch.arange(3.0).view(1, 3, 1), torch.tensor([[1, 1, 0]])
+    in_dict = ({"x": x, "attention_mask": mask},)
+    for model, batch in ((Masked(), in_dict), (nn.DataParallel(Masked()), (x, mask))):
+        (found,) = tl.collect(model, [batch], nn.Identity, reduce="last_token").values()
+        assert found.item() == 1
+
+
+def test_a_reduction_that_would_take_the_wrong_cells_is_refused():
+    x = torch.ones(2, 3, 1)
+    with pytest.raises(tl.TorchLensError, match="mask is additive"):
+        tl.collect(Masked(), [(x, torch.tensor([[0, 0, -1e9]] * 2))], "site", reduce="mean")
+    with pytest.raises(tl.TorchLensError, match="batch axis is not the first"):
+        tl.collect(lambda x: Masked()(x.transpose(0, 1)), [x], nn.Identity, reduce="mean")
+
+
+def test_labels_in_a_batch_are_named_as_the_likely_cause():
+    with pytest.raises(TypeError, match="To leave out labels"):
+        tl.collect(nn.ReLU(), [(torch.ones(2), torch.ones(2))], "")

@@ -235,3 +235,25 @@ def test_mistakes_are_named(model, settings, cause):
     with pytest.raises(tl.UsageError, match=cause):
         zeroing(model, **settings)
     assert_nothing_installed()
+
+
+def test_a_site_whose_rows_interleave_the_tries_is_not_stacked():
+    def run(self, x):
+        hidden = self.first(x)
+        return hidden + self.flat(hidden.flatten(0, 1)).view_as(hidden) / 100
+
+    torch.manual_seed(0)
+    model = Net(run, first=nn.Linear(4, 4), flat=nn.Linear(4, 4))
+    time_first = torch.randn(6, 2, 4)
+    options = dict(sites=nn.Linear, action=tl.zero_ablate(), metric=lambda y: y[-1, :, 0])
+    with pytest.warns(tl.TorchLensWarning, match="differ at the output of flat"):
+        stacked = tl.sweep(model, time_first, batch_dim=1, **options)
+    assert torch.equal(stacked.values, tl.sweep(model, time_first, **options).values)
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 0.1), (torch.float64, 1e9)])
+def test_values_and_the_baseline_have_the_precision_of_the_metric(dtype, offset):
+    x = torch.tensor([[0, 1], [0, 1], [0, 2]], dtype=dtype)
+    options = dict(sites="", action=tl.zero_ablate(), metric=lambda y: y.sum(1) + offset, over=1)
+    effects = tl.sweep(nn.Identity(), x, **options).to_pandas().effect.tolist()
+    assert effects == [0, pytest.approx(-4 / 3)]

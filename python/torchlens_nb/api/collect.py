@@ -97,8 +97,7 @@ def _values_of(
         kwargs = dict(batch)
     else:
         args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-    named = model.forward if isinstance(model, nn.Module) else model
-    inputs = dict(find_inputs(named, args, kwargs)) if isinstance(reduce, str) else {}
+    inputs = find_inputs(_naming_function(model), args, kwargs) if isinstance(reduce, str) else []
     values: dict[Place, torch.Tensor] = {}
 
     def keep(tensor: torch.Tensor, place: Place) -> torch.Tensor:
@@ -114,5 +113,20 @@ def _values_of(
         )
         return tensor
 
-    runner.run(args, kwargs, keep)
+    try:
+        runner.run(args, kwargs, keep)
+    except TypeError as error:
+        if len(args) > 1:
+            error.add_note(
+                f"The model got the {len(args)} items of a batch as its arguments. To leave out "
+                "labels, give tl.collect (batch[0] for batch in batches)."
+            )
+        raise
     return values
+
+
+def _naming_function(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The function that names the arguments, which wrappers only pass on."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    return model.forward if isinstance(model, nn.Module) else model

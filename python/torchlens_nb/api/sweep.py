@@ -72,7 +72,7 @@ def sweep(
         sites=list(sweeper.keys.values()),
         over=over,
         tokens=labels,
-        values=values.float(),
+        values=values.to(sweeper.dtype),
         done=done,
         baseline=sweeper.baseline,
         planned=len(sweeper.tries),

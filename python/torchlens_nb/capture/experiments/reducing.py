@@ -1,6 +1,7 @@
 """The reductions over tokens that `tl.collect` has by name."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,19 +28,26 @@ REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 
 def reduce_tokens(
-    name: str, value: torch.Tensor, place: Place, inputs: Mapping[str, torch.Tensor]
+    name: str, value: torch.Tensor, place: Place, given: Sequence[tuple[str, torch.Tensor]]
 ) -> torch.Tensor:
-    """`inputs` are the tensors of the batch, under the model's names for them."""
+    """`given` are the tensors of the batch, under the model's names for them."""
     problem = f"reduce={name!r} cannot reduce {place}, of shape {list(value.shape)}"
     if value.ndim != 3:
         raise UsageError(f"{problem}: it takes [batch, token, feature]; give a function instead")
+    # A tensor inside a dict or an object, such as `batch['attention_mask']`, goes by its own name.
+    inputs = {re.findall(r"\w+", path)[-1]: tensor for path, tensor in reversed(given)}
     has_decoder = any(key.startswith("decoder_") for key in inputs)
     in_decoder = has_decoder and "encoder" not in place.name.split(".")
     mask = inputs.get("decoder_attention_mask" if in_decoder else "attention_mask")
     if mask is None:
+        rows = {len(tensor) for _, tensor in given if tensor.ndim}
+        if value.shape[0] not in rows and value.shape[1] in rows:
+            raise UsageError(f"{problem}: its batch axis is not the first; give a function instead")
         return REDUCTIONS[name](value, value.new_ones(value.shape[:2], dtype=torch.bool))
     if mask.shape != value.shape[:2]:
         raise UsageError(f"{problem}: the attention mask has shape {list(mask.shape)}")
+    if (mask < 0).any():
+        raise UsageError(f"{problem}: the attention mask is additive, and not 1 for a real token")
     real = mask.to(value.device) != 0
     if not real.any(1).all():
         raise UsageError(f"{problem}: the attention mask leaves no token in one row")

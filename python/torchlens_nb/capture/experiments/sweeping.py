@@ -74,8 +74,10 @@ class Sweeper:
         self.keys = runner.keys_of(list(self._shapes))
         self._output_shapes: list[torch.Size] = []
         map_tensors(self._note_output, output)
+        # That of the results: float32, unless the metric gives float64.
+        self.dtype = torch.float32
         self._baseline = self._rows(output)
-        self.baseline = self._baseline.mean().item()
+        self.baseline = self._baseline.mean().to(self.dtype).item()
         self._scale = self._baseline.nan_to_num(0, 0, 0).abs().max().item()
         self._reuse = Reuse(set() if runner.needs_ops else self._survey.skippable())
 
@@ -92,6 +94,10 @@ class Sweeper:
                 rows = self._alone(one) if stacked is None else stacked[at]
                 self.alone += stacked is None
                 yield one, rows.mean().item()
+
+    @property
+    def _rounding(self) -> float:
+        return min(ROUNDING * self._precision, MAX_ROUNDING)
 
     def _note_site(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
         self._shapes[place] = tensor.shape
@@ -134,6 +140,8 @@ class Sweeper:
     def _rows(self, output: Any) -> torch.Tensor:
         with torch.no_grad():
             result = self._metric(output)
+        if getattr(result, "dtype", None) is torch.float64:
+            self.dtype = torch.float64
         try:
             rows = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
         except (TypeError, ValueError, RuntimeError):
@@ -221,9 +229,16 @@ class Sweeper:
                 if axis is None:
                     raise StackingError(f"{place} has no axis that grows with the batch")
                 tensor = tensor.clone()
-                for value, one in zip(tensor.chunk(copies, axis), tries, strict=False):
-                    if one.place == place:
-                        self._change(value, one)
+                shares = tensor.chunk(copies, axis)
+                own = [at for at, one in enumerate(tries) if one.place == place]
+                # Until its change, a try has the values of the control, if this share is its own.
+                if not _alike(shares[own[0]], shares[-1], self._rounding):
+                    raise StackingError(
+                        f"the copies of a stacked batch differ at {place}, as when its batch axis "
+                        "is merged into another or the model draws random numbers"
+                    )
+                for at in own:
+                    self._change(shares[at], tries[at])
             return tensor
 
         with self._reuse.one_pass():
@@ -247,7 +262,7 @@ class Sweeper:
 
     def _check(self, tries: Sequence[Try], rows: torch.Tensor, reused: bool) -> None:
         self._scale = max(self._scale, rows.nan_to_num(0, 0, 0).abs().max().item())
-        tolerance = self._scale * min(ROUNDING * self._precision, MAX_ROUNDING)
+        tolerance = self._scale * self._rounding
         pairs = [(rows[-1], self._baseline)]
         effects = (rows[: len(tries)] - self._baseline).abs().amax(1).nan_to_num(torch.inf)
         strongest = int(effects.argmax())
@@ -263,6 +278,13 @@ class Sweeper:
                 )
         if telling:
             self._checked_with.add(reused)
+
+
+def _alike(one: torch.Tensor, other: torch.Tensor, rounding: float) -> bool:
+    if torch.equal(one, other):
+        return True
+    largest = other.nan_to_num(0, 0, 0).abs().max().item() if other.is_floating_point() else 0
+    return torch.allclose(one, other, 0, rounding * largest, equal_nan=True)
 
 
 def _grown_axis(stacked: torch.Size, single: torch.Size, copies: int) -> int | None:
