@@ -43,7 +43,8 @@ compat: compat-oldest compat-colab compat-firefox
 
 # What depends on the versions of torch, IPython and the rest, and any other file with the mark.
 COMPAT_TESTS = $(addprefix tests/,compat analysis api arrays capture cards explorer extension \
-	graph handles records bridge/test_treescope.py export/test_saved.py export/test_report.py) \
+	graph handles records watch \
+	bridge/test_treescope.py export/test_saved.py export/test_report.py) \
 	$(shell grep -rl --include='test_*.py' pytest.mark.compat tests)
 
 compat-oldest compat-colab: compat-%: $(COMPAT)/%/.installed chromium
