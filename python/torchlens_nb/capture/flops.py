@@ -5,7 +5,9 @@ As in torch's own counter, products of matrices are counted and elementwise work
 
 import math
 from collections.abc import Callable, Sequence
+from string import digits
 
+import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
 from torchlens_nb.capture.dataflow import Arguments
@@ -65,15 +67,25 @@ def _attention(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
 def _einsum(shapes: list[Shape], result: Shape, args: Sequence[Arg]) -> int | None:
     equation = (args[0].text or "").strip("'").replace(" ", "")
     terms, arrow, kept = equation.partition("->")
-    if len(shapes) != 2 or not arrow:
+    if len(shapes) != 2:
         return None
-    sizes: dict[str, int] = {}
-    for term, shape in zip(terms.split(","), shapes, strict=True):
-        before, _, after = term.partition("...")
-        sizes.update(zip(before, shape, strict=False))
-        sizes.update(zip(after[::-1], shape[::-1], strict=False))
-    summed = [size for axis, size in sizes.items() if axis not in kept]
+    left, right = (_axes(term, shape) for term, shape in zip(terms.split(","), shapes, strict=True))
+    if not arrow:
+        kept = "..." + "".join(axis for axis in terms if terms.count(axis) == 1)
+    # An axis that one operand lacks, or broadcasts, is summed before the product.
+    summed = [
+        min(left[axis], right[axis])
+        for axis in left.keys() & right.keys()
+        if axis.rstrip(digits) not in kept
+    ]
     return 2 * math.prod(result) * math.prod(summed) if summed else None
+
+
+def _axes(term: str, shape: Shape) -> dict[str, int]:
+    """The axes of an ellipsis are numbered from its end, as they broadcast."""
+    before, _, after = term.partition("...")
+    hidden = [f"...{number}" for number in range(len(shape) - len(before + after), 0, -1)]
+    return dict(zip([*before, *hidden, *after], shape, strict=True))
 
 
 def _recurrent(last: int) -> Formula:
@@ -98,6 +110,8 @@ _GROUPED_PRODUCTS = (
     "scaled_grouped_mm",
     "scaled_grouped_mm_v2",
 )
+# The endings are those of quantized kernels.
+_CONVOLUTIONS = [f"{rank}d{ending}" for rank in (1, 2, 3) for ending in ("", "_relu", "_dynamic")]
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(_PRODUCTS, _contracting(0)),
@@ -105,8 +119,8 @@ FORMULAS: dict[str, Formula] = {
     "addbmm": _summed_batches,
     "tensordot": _tensordot,
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _contracting(1)),
-    **{f"conv{rank}d": _convolution(False) for rank in (1, 2, 3)},
-    **{f"conv_transpose{rank}d": _convolution(True) for rank in (1, 2, 3)},
+    **{f"conv{kind}": _convolution(False) for kind in _CONVOLUTIONS},
+    **{f"conv_transpose{kind}": _convolution(True) for kind in _CONVOLUTIONS},
     "scaled_dot_product_attention": _attention,
     "flex_attention": _attention,
     "einsum": _einsum,
@@ -136,6 +150,10 @@ def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
         if binding.memory is None and not tensor.is_quantized:
             return None
         shapes.append((tensor if type(tensor) in ORDINARY else value_of(tensor)).shape)
+    for arg in arguments.args if op.func.startswith("conv") else ():
+        # A quantized kernel gets its weight packed into an object, and a 1d one as 2d.
+        if isinstance(arg, torch.ScriptObject) and hasattr(arg, "weight"):
+            shapes.append((arg.weight().squeeze(2) if "1d" in op.func else arg.weight()).shape)
     try:
         return None if op.shape is None else FORMULAS[op.func](shapes, op.shape, op.args)
     except (AssertionError, IndexError, ValueError):

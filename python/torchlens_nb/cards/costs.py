@@ -149,6 +149,9 @@ def _memory_rows(keys: Keys, memory: Memory, most_lines: int) -> list[tuple[str,
         module = clip(recording.module_of(recording.document.ops[peak.op]).address, 80)
         place: Text = [f"{byte_size(peak.nbytes)} {when} ", keys.op(peak.op)]
         rows.append(("PEAK", joined([place, module and f"in {module}"], " ")))
+    if (profile := recording.document.profile) and profile.allocator_peak_bytes is not None:
+        size = byte_size(profile.allocator_peak_bytes)
+        rows.append(("ALLOCATOR", f"{size} at its own peak, with the kernels' scratch memory"))
     lines = lines_at_peak(recording)
     # A line that holds next to nothing is not worth a row.
     most_lines = min(most_lines, sum(line.nbytes * 1000 >= lines[0].nbytes for line in lines))
@@ -199,10 +202,11 @@ def _plots(document: Document) -> list[Picture]:
 def _unseen(profile: Profile) -> str:
     if profile.device == "meta":
         return (
-            "The meta device gives no times. Memory is what a CPU run would hold, "
-            "without a kernel's scratch memory or the allocator's reserve."
+            "The meta device gives no times. Memory is what a CPU run would hold, without a "
+            "kernel's scratch memory, a fused LSTM's workspace or the allocator's reserve."
         )
+    scratch = "a kernel's scratch memory, " if profile.allocator_peak_bytes is None else ""
     return (
-        "Not seen: a kernel's scratch memory, the allocator's reserve, "
+        f"Not seen: {scratch}the allocator's reserve, "
         "and fusion in compiled code, which runs eagerly here."
     )

@@ -110,3 +110,26 @@ def test_bad_arguments_and_the_models_errors():
     assert (
         tl.profile(lambda save, options: save + options, save=torch.ones(()), options=1).output == 2
     )
+
+
+class CountingOptimizer(torch.optim.Optimizer):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            state["step"] = state.get("step", 0) + 1
+            weight.data = weight.data - state["step"]
+
+
+def test_an_optimizer_that_assigns_to_data_and_counts_in_python_steps_once():
+    weight = nn.Parameter(torch.zeros(250))
+    optimizer = CountingOptimizer([weight], {})
+    log = tl.profile(optimizer.step)
+    assert (log.notices, log.peak_bytes) == ((), 1000)
+    assert (weight[0].item(), optimizer.state[weight]["step"]) == (-1, 1)
+
+
+def test_a_module_that_is_used_through_a_method_changes_once():
+    model, x = Stateful(), torch.ones(2, 3)
+    tl.profile(lambda: model.forward(x))
+    tl.profile(Stateful.forward, model, x)
+    assert model.calls == 2

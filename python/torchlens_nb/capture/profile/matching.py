@@ -50,19 +50,23 @@ class Matcher:
             if len(ops) == 1 and is_outside_python(ops[0])
         }
         covered = {op.index for op in self._stand_ins.values()}
-        self.unmeasured = [
-            op
+        # By their ids. A collective stays here unless a repeat sees it, since DDP's start in C++.
+        self.unmeasured = {
+            id(op): op
             for op in document.ops
-            if is_outside_python(op) and op.index - op.result not in covered
-        ]
+            if op.collective or (is_outside_python(op) and op.index - op.result not in covered)
+        }
 
     def records_of(self, names: list[str], parents: list[int]) -> list[Record]:
         """The record of each step. One that was not recorded counts for the call around it."""
         named = [step for step, name in enumerate(names) if name]
         pairs = _pair_up([names[step] for step in named], self._names)
         has_extras = len(pairs) < len(named) and not self._is_distributed
-        self.paths_differed |= has_extras or len(pairs) < len(self._names)
         matched = {named[ours]: self._records[theirs] for ours, theirs in pairs}
+        seen = set(map(id, matched.values()))
+        self.unmeasured = {key: op for key, op in self.unmeasured.items() if key not in seen}
+        missing = set(map(id, self._records)) - seen - self.unmeasured.keys()
+        self.paths_differed |= has_extras or bool(missing)
         records: list[Record] = [self._root]
         for step in range(1, len(names)):
             records.append(matched.get(step) or records[parents[step]])

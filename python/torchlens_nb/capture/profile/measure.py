@@ -66,7 +66,7 @@ class _Measurement:
                 "shows. An op that they left out costs nothing, and one that they added counts for "
                 "its module.",
             )
-        for op in self._matcher.unmeasured:
+        for op in self._matcher.unmeasured.values():
             op.seconds = op.backward_seconds = None
         if others := sorted(set(self._document.conditions.devices) - {device, "cpu"}):
             text = f"Time and memory are those of {device}, and not of {', '.join(others)}."
@@ -122,11 +122,23 @@ class _Measurement:
         return stopwatch.stretches(self._matcher)
 
     def _plain_run(self) -> float:
-        with self._repeat() as run:
+        with self._repeat() as run, self._reading_allocator():
             start = self._clock.read()
             _output = run()
             end = self._clock.read()
         return self._clock.intervals([start, end])[0]
+
+    @contextmanager
+    def _reading_allocator(self) -> Iterator[None]:
+        """The allocators of CUDA and XPU keep a peak, and those of the CPU and MPS do not."""
+        backend = torch.get_device_module(self._device)
+        if not hasattr(backend, "max_memory_allocated"):
+            yield
+            return
+        backend.reset_peak_memory_stats(self._device)
+        before = backend.memory_allocated(self._device)
+        yield
+        self._profile.allocator_peak_bytes = backend.max_memory_allocated(self._device) - before
 
     @contextmanager
     def _repeat(self) -> Iterator[Callable[[], object]]:

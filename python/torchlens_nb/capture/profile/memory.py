@@ -29,6 +29,7 @@ from torchlens_nb.capture.tensors import memory_of, value_of
 from torchlens_nb.records.schema import Document, Held, HeldAs, Memory, MemoryLevel, OpRecord
 from torchlens_nb.records.torch_private import (
     DispatchMode,
+    FakeTensor,
     base_of,
     dispatch_mode_installed,
     function_mode_installed,
@@ -230,8 +231,11 @@ class _Kernels(DispatchMode):
         self._ledger = ledger
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        # DTensor works out the shapes of its results on fake tensors, which hold no memory.
+        if any(issubclass(kind, FakeTensor) for kind in types):
+            return func(*args, **(kwargs or {}))
         # A subclass such as DTensor goes first, and then its kernels on plain tensors arrive here.
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         with without_function_modes():
             return self._ledger.run_kernel(func, args, kwargs or {})

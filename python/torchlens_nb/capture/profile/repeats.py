@@ -1,21 +1,25 @@
 """Runs a call again and again, and each time leaves things as its first run left them."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from contextlib import contextmanager, suppress
+from itertools import chain
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from torchlens_nb.capture.containers import NOT_DATA
 from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.state import SavedState
-from torchlens_nb.capture.tensors import memory_of
+from torchlens_nb.capture.tensors import ORDINARY, memory_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import ParamKind
+from torchlens_nb.records.torch_private import without_function_modes
 
 
 def copy_around_tensors(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -67,6 +71,17 @@ def _without_history(tensor: torch.Tensor) -> torch.Tensor:
     return fresh if tensor.is_leaf else fresh.clone()
 
 
+def _modules_in_reach(model: object, args: Args, kwargs: Kwargs) -> list[nn.Module]:
+    """A function may use a method of these, of which no module hook tells."""
+    values = [*args, *kwargs.values()]
+    if isinstance(model, FunctionType):
+        # It raises for a variable that has no value yet.
+        with suppress(ValueError):
+            names = inspect.getclosurevars(model)
+            values += [*names.nonlocals.values(), *names.globals.values()]
+    return [value for value in values if isinstance(value, nn.Module)]
+
+
 class Repeater(Listener):
     """Make it before the first run. As a listener, it learns which modules a repeat may change."""
 
@@ -86,7 +101,12 @@ class Repeater(Listener):
         self._model, self._loss_of = model, loss_of
         self._arguments = copy_around_tensors((args, kwargs), _without_history)
         self._random_before = SavedState()
-        self._attributes: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
+        # The attributes of each module, and the state of each optimizer, by their owner's id.
+        self._entries: dict[int, list[tuple[dict[Any, Any], dict[Any, Any]]]] = {}
+        # Holding the owners keeps their ids from being reused.
+        self._owners: list[object] = []
+        # What each weight was a view of, since an assignment to `.data` writes to no memory.
+        self._data: dict[torch.Tensor, torch.Tensor] = {}
         self._written: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         # Each tensor that a backward pass may reach, with the `.grad` that it is to end with.
         self.gradients: dict[torch.Tensor, torch.Tensor | None] = {}
@@ -102,9 +122,10 @@ class Repeater(Listener):
         reads_gradients = any(param.address.endswith(".grad") for param in params)
         self._keeps_gradients = reads_gradients and self._loss_of is None
         for tensor in self.stored:
-            self.before_gradient(tensor)
-        if self.root is not None:
-            self._note_modules(self.root)
+            self._note_weight(tensor)
+        for module in [self.root, *_modules_in_reach(self._model, *self._arguments)]:
+            if module is not None:
+                self._note_modules(module)
 
     @contextmanager
     def prepared(self) -> Iterator[Callable[[], Any]]:
@@ -122,13 +143,14 @@ class Repeater(Listener):
             self._random_before.restore()
             for tensor in () if self._keeps_gradients else self.gradients:
                 tensor.grad = None
-            yield run
+            with register_optimizer_step_pre_hook(self._note_optimizer):
+                yield run
         finally:
             with interrupts.deferred():
                 self._undo()
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        if id(module) not in self._attributes:
+        if id(module) not in self._entries:
             self.is_busy = True
             try:
                 self._note_modules(module)
@@ -153,17 +175,35 @@ class Repeater(Listener):
     def _note_modules(self, root: nn.Module) -> None:
         self._after.add(root)
         for module in root.modules():
-            self._attributes.setdefault(id(module), (module, dict(vars(module))))
+            self._note_entries(module, [vars(module)])
         for parameter in root.parameters():
-            self.before_gradient(parameter)
+            self._note_weight(parameter)
+
+    def _note_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        """Optimizers from outside torch count their steps in Python numbers."""
+        self._note_entries(optimizer, [*optimizer.state.values(), *optimizer.param_groups])
+
+    def _note_entries(self, owner: object, dicts: list[Any]) -> None:
+        if id(owner) not in self._entries:
+            self._owners.append(owner)
+            self._entries[id(owner)] = [(it, dict(it)) for it in dicts if isinstance(it, dict)]
+
+    def _note_weight(self, tensor: torch.Tensor) -> None:
+        self.before_gradient(tensor)
+        if type(tensor) in ORDINARY and tensor not in self._data:
+            with without_function_modes():
+                self._data[tensor] = tensor.data
 
     def _undo(self) -> None:
-        for module, attributes in self._attributes.values():
-            vars(module).update(attributes)
-        for storage, before in self._written.values():
+        for entries, before in chain.from_iterable(self._entries.values()):
+            entries.update(before)
+        for tensor, data in self._data.items():
+            if memory_of(tensor) != memory_of(data):
+                tensor.data = data
+        for storage, saved in self._written.values():
             # FSDP frees the memory of a gathered weight.
-            if storage.nbytes() == before.nbytes():
-                storage.copy_(before)
+            if storage.nbytes() == saved.nbytes():
+                storage.copy_(saved)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
         for tensor, gradient in self.gradients.items():
