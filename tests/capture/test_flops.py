@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.ao.nn import quantized
 from torch.ao.quantization import float_qparams_weight_only_qconfig, quantize_dynamic
+from torch.nn.attention.flex_attention import flex_attention
 
 import torchlens_nb as tl
 
@@ -55,6 +56,37 @@ def test_other_products(run, shapes, products):
     assert tl.trace(run, *map(torch.ones, shapes)).flops == 2 * products
 
 
+@pytest.mark.parametrize(
+    ("equation", "left", "right", "products"),
+    [
+        ("ij,jk", (2, 3), (3, 5), 2 * 3 * 5),
+        ("...ij,...jk", (7, 2, 3), (1, 3, 5), 7 * 2 * 3 * 5),
+        ("b...i,b...j->ij", (2, 7, 3), (2, 7, 4), 2 * 7 * 3 * 4),
+        ("...i,...j->ij", (2, 7, 3), (7, 4), 7 * 3 * 4),
+        ("ijx,jk->ik", (2, 3, 9), (3, 5), 2 * 3 * 5),
+    ],
+)
+def test_einsum_counts_the_axes_that_both_operands_sum(equation, left, right, products):
+    log = tl.trace(torch.einsum, equation, torch.ones(left), torch.ones(right))
+    assert log.flops == 2 * products
+
+
+@pytest.mark.parametrize(
+    ("run", "dtype", "scales"),
+    [(torch._int_mm, torch.int8, 0), (torch._scaled_mm, torch.float8_e4m3fn, 2)],
+)
+def test_low_precision_products(run, dtype, scales):
+    with torch.device("meta"):
+        left, right = torch.empty(32, 16, dtype=dtype), torch.empty(48, 16, dtype=dtype).T
+        assert tl.trace(run, left, right, *[torch.ones(())] * scales).flops == 2 * 32 * 16 * 48
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_counts_both_of_its_products():
+    query, key = torch.ones(1, 2, 8, 16), torch.ones(1, 2, 4, 16)
+    assert tl.trace(flex_attention, query, key, key).flops == 2 * 2 * (2 * 8 * 4 * 16)
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -85,5 +117,14 @@ def test_statically_quantized_layers_count():
     model = nn.Sequential(quantized.Conv2d(2, 3, 1), nn.Flatten(), quantized.Linear(12, 5))
     log = tl.trace(model, torch.quantize_per_tensor(torch.ones(1, 2, 2, 2), 0.1, 0, torch.quint8))
     assert log.num_params == 2 * 3 + 3 + 12 * 5 + 5
-    assert log.flops == 2 * 12 * 5
-    assert log.summary().without_formula == {"conv2d": 1}
+    assert log.flops == 2 * 12 * 2 + 2 * 12 * 5
+
+
+@pytest.mark.parametrize(
+    "name", ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"]
+)
+def test_a_quantized_convolution_does_the_work_of_a_plain_one(name):
+    x = torch.ones(2, 4, *[5] * int(name[-2]))
+    plain, packed = (getattr(kind, name)(4, 6, 3, groups=2) for kind in (nn, quantized))
+    log = tl.trace(packed, torch.quantize_per_tensor(x, 0.1, 0, torch.quint8))
+    assert log.flops == tl.trace(plain, x).flops > 0

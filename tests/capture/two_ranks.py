@@ -104,6 +104,16 @@ def check_training_steps(rank):
         assert (log.outcome, log.health.ok, log.verify().ok) == ("complete", True, True)
 
 
+def check_a_profile_leaves_gathered_weights_out_of_what_is_saved(rank):
+    for wrap in WRAPPED:
+        # The input, and the part of the hidden layer that this rank computes.
+        expected = X.nbytes + 3 * (4 if wrap is tensor_parallel else 8) * 4
+        model = wrap()
+        log = tl.profile(model, X, backward=torch.sum)
+        assert (log.saved_for_backward_bytes, log.notices) == (expected, ())
+        torch.testing.assert_close(train(model), train(mlp()))
+
+
 def check_one_rank_alone_starts_no_collective(rank):
     for wrap in WRAPPED:
         plain, traced = wrap(), wrap()

@@ -45,7 +45,7 @@ _METRICS: dict[type[Struct], str] = {
     schema.OpRecord: " ".join(metrics.SHAREABLE_OP_FIELDS),
     schema.CallRecord: " ".join(metrics.SHAREABLE_CALL_FIELDS),
     schema.Document: "profile",
-    schema.Profile: "device forward_runs backward_runs plain_seconds memory",
+    schema.Profile: "device forward_runs backward_runs plain_seconds memory allocator_peak_bytes",
     schema.Memory: "peak held levels gradient_bytes",
     schema.MemoryLevel: "op nbytes backward",
     schema.Held: "op held_as nbytes tensors",

@@ -329,6 +329,8 @@ class Profile(Struct, omit_defaults=True):
     # The median time of both passes with nothing observing them.
     plain_seconds: float | None = None
     memory: Memory | None = None
+    # The peak of such a run by the device's own allocator, which also sees scratch memory.
+    allocator_peak_bytes: int | None = None
 
 
 class Document(Struct, omit_defaults=True):

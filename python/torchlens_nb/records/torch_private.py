@@ -27,6 +27,7 @@ if torch.__version__ < OLDEST_TORCH:
         f"torchlens-nb needs torch 2.6 or later, and this is torch {torch.__version__}"
     )
 try:
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch.nn.modules.module import _global_forward_hooks_with_kwargs
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils._pytree import tree_map_only
