@@ -2,6 +2,7 @@
 
 import copy
 import io
+import signal
 import weakref
 from contextlib import nullcontext
 
@@ -14,7 +15,7 @@ from torch._dynamo.utils import counters
 
 import torchlens_nb as tl
 from tests.watch.loops import Log, everything, fault_of, mlp, seed, sgd, train
-from torchlens_nb.records.torch_private import function_modes
+from torchlens_nb.records.torch_private import CallWrapper, call_wrapper_of, function_modes
 
 pytestmark = pytest.mark.compat
 
@@ -51,6 +52,20 @@ def test_nothing_stays_installed(ending):
     train(sgd(model), lambda _: model(torch.randn(3, 4)).sum(), 2)
     assert (run.steps, function_modes()) == (2, [])
     assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_ctrl_c_while_modules_are_being_wrapped_leaves_none_wrapped(monkeypatch):
+    model, wrap = mlp(), CallWrapper.__init__
+
+    def wrap_and_interrupt(self, module):
+        wrap(self, module)
+        if module is model[1]:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(CallWrapper, "__init__", wrap_and_interrupt)
+    with pytest.raises(KeyboardInterrupt), tl.watch(model):
+        pass
+    assert not any(map(call_wrapper_of, model.modules()))
 
 
 def test_a_copy_made_in_the_block_is_its_own_model():
@@ -90,6 +105,7 @@ def test_captures_and_device_blocks_work_inside():
     assert ([op.label for op in log], log.outcome) == (recorded, "complete")
     assert (run.steps, run.fault) == (3, None)
     assert np.isfinite(run.history.loss).all()
+    assert torch._C._len_torch_function_stack() == 0
 
 
 class Net(nn.Module):

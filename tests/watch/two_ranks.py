@@ -133,7 +133,9 @@ def fsdp_with_an_update_that_ruins_one_shard(rank):
     assert "its lr is inf" in str(run.fault)
 
 
-CHECKS = {name: check for name, check in globals().items() if name.startswith(("ddp_", "fsdp_"))}
+# In torch 2.6, FSDP needs an accelerator.
+KINDS = ("ddp_", "fsdp_") if hasattr(torch.cpu.Stream, "record_event") else ("ddp_",)
+CHECKS = {name: check for name, check in globals().items() if name.startswith(KINDS)}
 
 if __name__ == "__main__":
     rank, outcomes = int(os.environ["RANK"]), {}

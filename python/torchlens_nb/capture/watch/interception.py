@@ -208,8 +208,9 @@ class Interception:
         """It goes below the modes of `with` blocks, since each removes the top one at its end."""
         modes = function_modes()
         if self._mode not in modes:
-            # torch requires the mode of the default device to stay at the very bottom.
-            bottom = sum(type(mode).__name__ == "DeviceContext" for mode in modes[:1])
+            # torch requires the mode of the default device to stay at the very bottom. That of
+            # `with torch.device(...)` is of the same class, but has no `old_device`.
+            bottom = sum(hasattr(mode, "old_device") for mode in modes[:1])
             set_function_modes([*modes[:bottom], self._mode, *modes[bottom:]])
 
     @outside_compiler

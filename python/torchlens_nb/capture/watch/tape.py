@@ -123,7 +123,8 @@ class Tape:
     def note_results(self, entry: Entry, results: Iterable[tuple[int, torch.Tensor]]) -> None:
         for position, tensor in results:
             if not isinstance(tensor, nn.Parameter):
-                alive = weakref.ref(tensor, partial(self._forget, id(tensor)))
+                # A callback written in Python could swallow a Ctrl-C.
+                alive = weakref.ref(tensor, partial(self._made.pop, id(tensor)))
                 self._made[id(tensor)] = alive, Result(entry, position)
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -137,11 +138,9 @@ class Tape:
 
     def end_pass(self) -> None:
         """After a backward pass, only what has a graph can lead to another loss of this step."""
-        self._made = {
-            key: made
-            for key, made in list(self._made.items())
-            if (tensor := made[0]()) is not None and tensor.requires_grad
-        }
+        for key, (alive, _) in list(self._made.items()):
+            if (tensor := alive()) is None or not tensor.requires_grad:
+                self._made.pop(key, None)
         for table in (self._copies, self._writes, self._custom):
             table.clear()
 
@@ -149,9 +148,6 @@ class Tape:
         self.copied_bytes = 0
         for table in (self._made, self._copies, self._writes, self._model_calls, self._custom):
             table.clear()
-
-    def _forget(self, key: int, _: object) -> None:
-        self._made.pop(key, None)
 
     def _operand(self, entry: Entry, tensor: torch.Tensor) -> Any:
         if isinstance(tensor, nn.Parameter):

@@ -161,7 +161,8 @@ class Watcher:
             state.notice("No backward pass from a scalar was seen, so the loss was not checked.")
 
     def _survey(self, search: bool) -> None:
-        self.interception.wrap_modules(search)
+        with interrupts.deferred():
+            self.interception.wrap_modules(search)
         self._survey_layers()
         if self.interception.has_compiled_parts:
             self._state.notice("Activations and dead units are not measured inside compiled code.")
