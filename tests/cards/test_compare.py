@@ -57,7 +57,7 @@ def test_a_view_that_only_hands_on_an_error_is_not_listed():
 def test_it_says_when_a_divergence_does_not_reach_the_outputs():
     model = nn.ReLU()
     text = str(tl.compare(tl.trace(model, -X), tl.trace(model, -2 * X)))
-    assert text.splitlines()[0].endswith("; the outputs differ by 0%")
+    assert text.splitlines()[0].endswith("; the outputs are identical")
     assert "outputs differ" not in str(tl.compare(tl.trace(model, X), tl.trace(model, 2 * X)))
 
 

@@ -294,3 +294,22 @@ def test_a_table_and_plain_values():
     plain = json.loads(json.dumps(result.to_dict(), allow_nan=False))
     assert (plain["equal"], plain["first_divergence"]) == (False, "sqrt_1_3")
     assert plain["errors"]["sqrt_1_3"]["max_abs"] == "inf"
+
+
+def test_auto_turns_to_values_for_one_layer_that_was_rewritten():
+    def run(layer):
+        def model(x):
+            for _ in range(20):
+                x = x.tanh() + x
+            return layer(x)
+
+        return tl.trace(model, X)
+
+    # Both give the magnitude. Structure pairs their products, which play different parts.
+    logs = (
+        run(lambda x: (x * 4).abs().sqrt().square().exp().log().div(4)),
+        run(lambda x: (x * 2).neg().relu().add(x).clamp(min=0).T.t()),
+    )
+    assert tl.compare(*logs, match="structure").first_divergence is not None
+    result = tl.compare(*logs)
+    assert (result.match, result.equal) == ("values", True)

@@ -87,3 +87,23 @@ def test_a_bad_part_is_refused(part, message):
     logs = (tl.trace(torch.relu, torch.ones(rows, 4)) for rows in (6, 2))
     with pytest.raises(tl.TorchLensError, match=message):
         tl.compare(*logs, part=part)
+
+
+def test_the_stretch_before_the_named_one_does_not_pass_for_it():
+    x = torch.linspace(-2, 3, 16).sin().reshape(4, 4)
+    before = tl.trace(torch.exp, x)
+    for rows, part in ((x[:1], (0, 1)), (x[:2], (0, slice(2, 4)))):
+        result = tl.compare(before, tl.trace(torch.exp, rows), part=part)
+        assert result.first_divergence == "input_1"
+    assert not tl.compare(before, tl.trace(torch.exp, x[:, 2]), part=(0, 2))
+
+    def with_positions(x):
+        return torch.arange(1.0, 1 + len(x)).outer(torch.arange(4.0)) + 0 * x
+
+    logs = (tl.trace(with_positions, rows) for rows in (x, x[2:]))
+    assert tl.compare(*logs, part=(0, slice(2, 4))).equal is False
+
+
+def test_a_bare_row_may_give_a_scalar():
+    x = torch.linspace(-2, 3, 24).reshape(4, 6)
+    assert tl.compare(*(tl.trace(lambda x: x.exp().sum(-1), y) for y in (x, x[2])), part=(0, 2))

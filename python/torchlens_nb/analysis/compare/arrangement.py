@@ -25,6 +25,7 @@ _PROBED_CELLS = 128
 # Five axes have 120 orders. A tensor with more is tried only in the order that it has.
 _MAX_AXES = 5
 _PIECES_TRIED = 4
+_LARGE = 1 << 18
 # A probe leaves out cells whose squares would overflow.
 _TOO_LARGE = 1e150
 
@@ -89,11 +90,16 @@ class Value:
     def fingerprint(self) -> Fingerprint:
         cells, low, high = self._ordinary()
         # The rows are summed first, because one long float32 sum loses several digits.
-        rows = torch.linalg.vector_norm(cells, dim=-1).cpu().double()
+        # They are taken as they lie in memory, which is many times quicker for a transpose.
+        along = min(range(cells.ndim), key=cells.stride, default=-1)
+        rows = torch.linalg.vector_norm(cells, dim=along).cpu().double()
         return Fingerprint(torch.linalg.vector_norm(rows).item() / math.sqrt(self.size), low, high)
 
     @property
     def is_constant(self) -> bool:
+        # A view of a large weight should not be read whole for this alone.
+        if self.size > _LARGE and self.probe.min() < self.probe.max():
+            return False
         return self.fingerprint.low == self.fingerprint.high
 
     @cached_property

@@ -7,8 +7,8 @@ from itertools import accumulate
 import torch
 
 from torchlens_nb.analysis.compare.changes import Change, Changes, mode_of
-from torchlens_nb.analysis.compare.gradients import ParamPair
 from torchlens_nb.analysis.compare.match import Matching
+from torchlens_nb.analysis.compare.params import ParamPair
 from torchlens_nb.analysis.compare.result import SHAPES_DIFFER, Diff, count
 from torchlens_nb.analysis.compare.side import param_slot
 from torchlens_nb.analysis.compare.values import (
@@ -169,6 +169,11 @@ def _output_errors(found: Diff) -> tuple[list[Error], bool]:
     return [found.errors[b] for b in compared], complete and bool(compared)
 
 
+def outputs_agree(found: Diff) -> bool:
+    outputs, complete = _output_errors(found)
+    return complete and not any(error.differing for error in outputs)
+
+
 def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
     ops = found.after.document.ops
     structural = len(found.section("computation", "wiring"))
@@ -177,7 +182,6 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
         facts.append(f"runtime differences: {', '.join(observed)}")
     onset = next((index for index, error in found.errors.items() if error.max_abs), None)
     outputs, complete = _output_errors(found)
-    outputs_agree = complete and not any(error.differing for error in outputs)
     agree = "identical values" if onset is None else "same values within tolerance"
     if (first := found.first_divergence) is not None:
         found.diverge(outputs if complete else [])
@@ -187,7 +191,7 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
         found.findings["cause"] = _cause(found, changes, edited, ops[first])
         if first in changes.matching.guessed_ops()[1]:
             found.findings["cause"] += " Its partner is only a guess, though."
-    elif facts and outputs_agree:
+    elif facts and outputs_agree(found):
         found.status, found.headline = "close", _sentence("; ".join((agree, *facts)))
     elif facts:
         found.status, found.headline = "different", _sentence("; ".join(facts))

@@ -3,23 +3,19 @@
 from itertools import accumulate
 from math import prod
 
-from torchlens_nb.analysis.compare.arrangement import Fit, Value, fit
-from torchlens_nb.analysis.compare.changes import Change, changed_conditions
+from torchlens_nb.analysis.compare.arrangement import Fit, fit
+from torchlens_nb.analysis.compare.changes import changed_conditions
 from torchlens_nb.analysis.compare.divergence import Divergence
+from torchlens_nb.analysis.compare.doubts import DIFFERING_KINDS, note_doubts
 from torchlens_nb.analysis.compare.flow import Flow
-from torchlens_nb.analysis.compare.gradients import ParamPair
 from torchlens_nb.analysis.compare.outputs import Outputs
+from torchlens_nb.analysis.compare.params import ParamPair, params_of_twins
 from torchlens_nb.analysis.compare.result import Diff, count
-from torchlens_nb.analysis.compare.side import param_slot
 from torchlens_nb.analysis.compare.suspects import Suspects
 from torchlens_nb.analysis.compare.twins import NEAR, Twin, Twins
-from torchlens_nb.analysis.compare.values import read_plain
 from torchlens_nb.analysis.wording import describe_place
-from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
-
-_NAMES_SHOWN = 3
 
 
 def compare_by_values(found: Diff, twins: Twins) -> list[ParamPair]:
@@ -42,11 +38,9 @@ def compare_by_values(found: Diff, twins: Twins) -> list[ParamPair]:
     found.errors = dict(sorted(found.errors.items()))
     _pair_calls(found, twins)
     found.records += changed_conditions(twins.before.side, twins.after.side)
-    _note_leftovers(found, divergence)
-    _note_outputs(found, outputs)
-    _note_passing(found, divergence, passing)
+    note_doubts(found, divergence, passing)
     _judge(found, divergence)
-    return _pair_params(found, twins)
+    return params_of_twins(found, twins)
 
 
 def _add(found: Diff, twin: Twin) -> None:
@@ -109,96 +103,6 @@ def _weights_read(flow: Flow) -> list[int]:
     return [running[call.stop] - running[call.start] for call in flow.side.calls]
 
 
-def _pair_params(found: Diff, twins: Twins) -> list[ParamPair]:
-    """The parameters of paired ops that hold the same numbers."""
-    pairs: dict[int, ParamPair] = {}
-    for root, twin in twins.pairs.items():
-        olds = _param_values(found.before, found.before.document.ops[twin.fit.old.op])
-        for new in _param_values(found.after, found.after.document.ops[root]) if olds else ():
-            fits = [fit(old, new) for old in olds if old.size == new.size]
-            best = min(fits, key=lambda option: option.distance, default=None)
-            if best and best.distance <= twin.error.rtol and new.op not in pairs:
-                olds.remove(best.old)
-                pairs[new.op] = ParamPair(best.old.op, new.op, root, best.alignment)
-                address = found.after.document.params[new.op].address
-                found.keys[address] = found.before.document.params[best.old.op].address
-    return [*pairs.values()]
-
-
-def _param_values(recording: Recording, op: OpRecord) -> list[Value]:
-    values = []
-    for param in (arg.param for arg in op.args if arg.param is not None):
-        try:
-            values.append(Value(param, read_plain(param_slot(recording, param), "")))
-        except ValueUnavailableError:
-            continue
-    return [value for value in values if value.size]
-
-
-def _note_leftovers(found: Diff, divergence: Divergence) -> None:
-    twins, outputs = divergence.twins, divergence.outputs
-    for name, flow, paired, left in (
-        ("before", twins.before, {*found.pairs.values(), *twins.agreeing}, outputs.old),
-        ("after", twins.after, {*found.pairs}, outputs.new),
-    ):
-        lone = [op.label for op in flow.ops if paired.isdisjoint((op.index, flow.root[op.index]))]
-        if lone:
-            labels = (lone, []) if flow is twins.before else ([], lone)
-            detail = "no op of the other run holds their values"
-            found.records.append(
-                Change("unmatched", f"in {name}", count(len(lone), "op"), detail, *labels)
-            )
-        if flow.unread:
-            reason = next(iter(flow.unread.values())).replace("the run", name)
-            found.caveats.append(f"Values skipped for {count(len(flow.unread), 'op')}: {reason}.")
-        unchecked = outputs.unchecked(flow) if outputs.pairs else left
-        # Past a divergence, results are expected to have no twin.
-        if unchecked and divergence.first is None:
-            names = _names(flow, unchecked)
-            found.caveats.append(f"Not compared, for want of a partner: {names} of {name}.")
-        if not unchecked and left:
-            found.notices.append(f"Only {name} returns {_names(flow, left)}; both compute that.")
-    if outputs.totals:
-        names = _names(twins.after, outputs.totals)
-        notes = found.notices if outputs.pairs else found.caveats
-        notes.append(f"Not compared: {names}, which in before covers more than the part.")
-
-
-def _note_outputs(found: Diff, outputs: Outputs) -> None:
-    before, after = outputs.twins.before, outputs.twins.after
-    for b, twin in outputs.pairs.items():
-        old, new = before.ops[twin.fit.old.op], after.ops[b]
-        if old.shape != new.shape and not before.part:
-            detail = f"{list(old.shape or ())} → {list(new.shape or ())}"
-            detail += "" if twin.fit.in_order else ", with its axes in another order"
-            name = new.name or new.label
-            found.records.append(
-                Change("observation", "shape", name, detail, [old.label], [new.label])
-            )
-    values = [twin.fit.new for twin in outputs.pairs.values()]
-    blank = values and all(new.is_float and not new.fingerprint.rms for new in values)
-    if blank and any(after.varies[at] and at not in found.pairs for at in after.members):
-        found.caveats.append("The outputs hold only zeros or NaN, so their agreement says little.")
-
-
-def _names(flow: Flow, ops: list[int]) -> str:
-    names = ", ".join(flow.ops[at].name or flow.ops[at].label for at in ops[:_NAMES_SHOWN])
-    return names + f" and {len(ops) - _NAMES_SHOWN:,} more" * (len(ops) > _NAMES_SHOWN)
-
-
-def _note_passing(found: Diff, divergence: Divergence, passing: list[int]) -> None:
-    """A layer that differs to no effect, as behind a gate of zero, may matter after training."""
-    flow = divergence.flow
-    layers = [at for at in passing if divergence.disagrees(at) and flow.family(at) == "weighted"]
-    if layers:
-        place = describe_place(found.after, flow.ops[min(layers)])
-        more = f" and {count(len(layers) - 1, 'more layer')}" * (len(layers) > 1)
-        found.notices.append(f"The runs differ at {place}{more}, and agree again afterwards.")
-    if divergence.rounded and divergence.first is None:
-        ops = count(len(divergence.rounded), "op")
-        found.notices.append(f"Rounding takes some cells of {ops} beyond the tolerance on the way.")
-
-
 def _judge(found: Diff, divergence: Divergence) -> None:
     twins, outputs, ops = divergence.twins, divergence.outputs, found.after.document.ops
     errors = [twin.error for twin in outputs.pairs.values()]
@@ -206,6 +110,10 @@ def _judge(found: Diff, divergence: Divergence) -> None:
         _explain(found, divergence, root)
         complete = not (outputs.unchecked(twins.before) or outputs.unchecked(twins.after))
         found.diverge(errors if complete else [])
+    elif facts := [change for change in found.records if change.kind in DIFFERING_KINDS]:
+        more = f" and {len(facts) - 1:,} more" * (len(facts) > 1)
+        found.status = "different" if found.caveats or not errors else "close"
+        found.headline = f"No value diverges, but at {facts[0].subject}{more}, {facts[0].detail}"
     elif found.caveats or not errors:
         found.headline = "No difference found, on partial evidence"
     else:
@@ -215,7 +123,8 @@ def _judge(found: Diff, divergence: Divergence) -> None:
         what = "the output agrees" if len(errors) == 1 else f"{len(errors):,} outputs agree"
         worst = max(error.relative for error in errors)
         how = f"to a relative error of {worst:.2g}" if worst else "exactly"
-        found.headline = f"Equal by values{where}: {what} {how}"
+        layout = ", in another shape" * any(change.kind == "shape" for change in found.records)
+        found.headline = f"Equal by values{where}: {what} {how}{layout}"
     if (onset := divergence.onset) is not None and (root is None or onset < root):
         place, size = describe_place(found.after, ops[onset]), found.errors[onset].relative
         found.findings["onset"] = f"the error jumps to {size:.3g}, within tolerance, at {place}"

@@ -1,17 +1,19 @@
 """The whole comparison of two recordings: how ops are paired, and what any verdict has to say."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Literal, get_args
 
 import torch
 
-from torchlens_nb.analysis.compare.by_structure import compare_by_structure
+from torchlens_nb.analysis.compare.by_structure import compare_by_structure, outputs_agree
 from torchlens_nb.analysis.compare.by_values import compare_by_values
 from torchlens_nb.analysis.compare.flow import Flow
-from torchlens_nb.analysis.compare.gradients import ParamPair, compare_gradients
+from torchlens_nb.analysis.compare.gradients import compare_gradients
 from torchlens_nb.analysis.compare.hints import Hints
 from torchlens_nb.analysis.compare.match import Matching
 from torchlens_nb.analysis.compare.match import match as match_structure
+from torchlens_nb.analysis.compare.params import ParamPair
 from torchlens_nb.analysis.compare.part import Part, PartOption
 from torchlens_nb.analysis.compare.result import Diff, count
 from torchlens_nb.analysis.compare.side import Side
@@ -23,7 +25,10 @@ from torchlens_nb.records.recording import Recording
 
 MatchOption = Literal["auto", "structure", "values"]
 
-ONE_PATH = "Each side is one execution path: code that did not run is not compared."
+ONE_PATH = (
+    "Each side is one execution path: code that did not run is not compared, "
+    "nor are results other than tensors."
+)
 # Values are tried when structure pairs less than this share of the shorter run.
 _ENOUGH_STRUCTURE = 0.8
 # In a shorter run than this, a few changed ops are a large share and still easy to read.
@@ -52,21 +57,28 @@ def diff(
     sides = Side(before), Side(after)
     hints = Hints({} if modules is None else modules, *sides)
     stretch = None if part is None else Part(part, before.document, after.document)
-    found = Diff(before, after)
-    _note_what_was_not_seen(found)
     with torch.no_grad():
         matching = match_structure(*sides)
-        twins = None
-        if asked or (match == "auto" and _share_paired(matching) < _ENOUGH_STRUCTURE):
+
+        @cache
+        def twins() -> Twins:
             sure = {b: a for b, a in matching.ops.items() if _is_sure(matching, a, b)}
-            twins = Twins(Flow(sides[0], stretch), Flow(sides[1]), tolerance, hints, sure)
-            twins.find_twins()
-        if twins and (asked or _pairs_more(twins, matching)):
-            found.notices.append(_why_values(None if asked else matching))
-            params = compare_by_values(found, twins)
+            found = Twins(Flow(sides[0], stretch), Flow(sides[1]), tolerance, hints, sure)
+            found.find_twins()
+            return found
+
+        too_few = match == "auto" and _share_paired(matching) < _ENOUGH_STRUCTURE
+        if asked or (too_few and _pairs_more(twins(), matching)):
+            found, params = _by_values(twins(), None if asked else matching)
         else:
-            _warn_of_other_names(found)
+            found = _begin(before, after)
             params = compare_by_structure(found, matching, tolerance)
+            if match == "auto" and _may_be_rewritten(found):
+                other, other_params = _by_values(twins(), matching)
+                if other.first_divergence is None:
+                    found, params = other, other_params
+        if found.match == "structure":
+            _warn_of_other_names(found)
         if stretch is None:
             _add_gradients(found, sides, params, tolerance)
         elif before.document.backward and after.document.backward:
@@ -104,11 +116,25 @@ def _pairs_more(twins: Twins, matching: Matching) -> bool:
     return missed or _share_paired(matching) < _ENOUGH_STRUCTURE / 2
 
 
-def _why_values(matching: Matching | None) -> str:
+def _may_be_rewritten(found: Diff) -> bool:
+    """Whether the outputs agree past a divergence, and each run has code that the other lacks.
+
+    Structure pairs like ops in two ways to write one layer, though they play different parts.
+    """
+    if found.first_divergence is None or not outputs_agree(found):
+        return False
+    paired = len(found.pairs)
+    return all(len(side.document.ops) - paired >= _MIN_OPS for _, side in _sides(found))
+
+
+def _by_values(twins: Twins, too_few: Matching | None) -> tuple[Diff, list[ParamPair]]:
+    found = _begin(twins.before.side.recording, twins.after.side.recording)
     text = "Ops are paired by their values, so computation and wiring are not compared."
-    if matching is None:
-        return text
-    return f"Structure paired only {len(matching.ops):,} of {len(matching.after.ops):,} ops. {text}"
+    if too_few:
+        share = f"{len(too_few.ops):,} of {len(too_few.after.ops):,}"
+        text = f"Structure paired only {share} ops. {text}"
+    found.notices.append(text)
+    return found, compare_by_values(found, twins)
 
 
 def _warn_of_other_names(found: Diff) -> None:
@@ -127,7 +153,9 @@ def _has_notice(recording: Recording, code: str) -> bool:
     return any(notice.code == code for notice in recording.document.notices)
 
 
-def _note_what_was_not_seen(found: Diff) -> None:
+def _begin(before: Recording, after: Recording) -> Diff:
+    """A comparison that holds only what the captures could not see."""
+    found = Diff(before, after)
     for name, side in _sides(found):
         if side.document.outcome != "complete":
             found.caveats.append(f"The capture of {name} is {side.document.outcome}.")
@@ -140,6 +168,7 @@ def _note_what_was_not_seen(found: Diff) -> None:
             )
         if _has_notice(side, "other_thread"):
             found.caveats.append(f"Part of {name} ran on another thread, which is not recorded.")
+    return found
 
 
 def _add_gradients(

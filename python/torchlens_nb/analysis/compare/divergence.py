@@ -16,6 +16,8 @@ from torchlens_nb.analysis.compare.twins import Twin, Twins
 _ROUNDING_GROWTH = 4
 # or is this share of what it was where it began, or this share of the tolerance.
 _SHARE_OF_ORIGIN, _SHARE_OF_RTOL = 1e-3, 1e-2
+# These hand on the cells of an operand, beside or added to others that may be far larger.
+_MERGES = frozenset({"add", "sub", "cat", "concat", "stack", "masked_fill", "where"})
 
 
 class Divergence:
@@ -82,8 +84,8 @@ class Divergence:
                 self.carried[root] = origin
 
     def _only_hides(self, root: int, twin: Twin) -> bool:
-        """Whether this is a sum with all the error of a term, which is small beside the other."""
-        if self.flow.ops[root].func not in ("add", "sub"):
+        """Whether this has all the error of an operand, which is small beside the rest of it."""
+        if self.flow.ops[root].func not in _MERGES:
             return False
         terms = self.twins.before.parents[self.twins.partner(root)]
         return any(

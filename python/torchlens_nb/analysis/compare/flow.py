@@ -89,6 +89,19 @@ class Flow:
         is_view = op.aliases is not None and op.mutates is None and len(parents) == 1
         return is_view and self.ops[parents[0]].dtype == op.dtype
 
+    def dead_ends(self) -> list[int]:
+        """Floats that no op reads and that are not returned. They may be stored, or logged."""
+        returned = {self.root[op.index] for op in self.ops if op.kind == "output"}
+        # A call such as `topk` is often made for one of its results.
+        several = {at for op in self.ops if op.result for at in (op.index - 1, op.index)}
+        return [
+            root
+            for root, readers in self.children.items()
+            if not (readers or root in returned or root in several or self.is_piece(root))
+            if self.varies[root] and self.ops[root].kind == "op"
+            if any(value.is_float for value in self.values(root))
+        ]
+
     def walk(
         self, starts: Iterable[int], edges: dict[int, list[int]], stops: Callable[[int], bool]
     ) -> tuple[list[int], list[int]]:
@@ -136,6 +149,8 @@ class Flow:
         except ValueUnavailableError as reason:
             self.unread[op.index] = str(reason)
             return []
+        if self.part and op.index == self.part.input:
+            return [Value(op.index, tensor, (self.part.window,))]
         shape = self._shapes.get(op.index, op.shape)
         windows = self.part.windows(shape) if self.part else [Window(shape)]
         return [Value(op.index, tensor, (window,)) for window in windows]

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 from torchlens_nb.analysis.compare.arrangement import Alignment
 from torchlens_nb.analysis.compare.changes import Change
+from torchlens_nb.analysis.compare.params import ParamPair, pair_unpaired, unpaired
 from torchlens_nb.analysis.compare.result import Diff, aligned, count
-from torchlens_nb.analysis.compare.values import Error
+from torchlens_nb.analysis.compare.values import DEFAULT_RTOL, Error
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.records.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
@@ -17,14 +17,11 @@ from torchlens_nb.records.values import ValueKind
 # A gradient that is zero on paper, such as that of a bias before a norm, holds only rounding error.
 # It is known by being this share of the tolerance, or less, beside the gradient that it came from.
 _ROUNDING_SHARE = 0.1
+# A few rows hold most of a gradient, so in half precision their rounding outgrows the default
+# `atol`. It is widened by this factor for a gradient that agrees as a whole.
+_HEAVY_TAIL = 8
 
-
-class ParamPair(NamedTuple):
-    before: int
-    after: int
-    # The first op of `after` that reads it.
-    reader: int
-    alignment: Alignment | None = None
+Record = OpRecord | ParamRecord
 
 
 class _Gradients:
@@ -55,14 +52,50 @@ class _Gradients:
         if cells.before.shape != cells.after.shape:
             return None
         error = cells.measure(self.rtol, self.atol)
-        scale = max((_rms(after.document.ops[reader]) for reader in readers), default=0.0)
-        small = max(_rms(old), _rms(new)) <= _ROUNDING_SHARE * min(self.rtol, 1e-2) * scale
-        if error.differing and small:
+        coarse = self.atol is None and self.rtol > DEFAULT_RTOL["float32"]
+        if error.differing and coarse and error.relative <= self.rtol:
+            error = cells.measure(self.rtol, _HEAVY_TAIL * error.atol)
+        if error.differing and self._is_rounding(old, new, readers):
             self.negligible += 1
             return None
         return error
 
-    def _norms_differ(self, old: float, new: float, record: OpRecord | ParamRecord) -> bool:
+    def _is_rounding(self, old: Record, new: Record, readers: list[int]) -> bool:
+        ops = [self.found.after.document.ops[reader] for reader in readers]
+        if isinstance(new, ParamRecord) and len(new.shape) == 1 and _norm(old) and _norm(new):
+            # A bias sums the gradient of every row, and their rounding errors with it.
+            share = 2 * _ROUNDING_SHARE * min(self.rtol, DEFAULT_RTOL["bfloat16"])
+            return max(_norm(old), _norm(new)) <= share * max(map(_norm, ops), default=0.0)
+        share = _ROUNDING_SHARE * min(self.rtol, DEFAULT_RTOL["float16"])
+        return max(_rms(old), _rms(new)) <= share * max(map(_rms, ops), default=0.0)
+
+    def check_unpaired(self, params: list[ParamPair]) -> None:
+        """Weights that one run fuses and the other splits have the same norm in all."""
+        sides = self.found.before, self.found.after
+        old, new = (
+            [side.document.params[at] for at in left]
+            for side, left in zip(sides, unpaired(self.found, params), strict=True)
+        )
+        was, now = (math.hypot(*map(_norm, records)) for records in (old, new))
+        names = ", ".join(record.address for record in (new or old)[:3])
+        names += " and others" * (len(new or old) > 3)
+        lacking = [
+            [record.address for record in records if not record.grad] for records in (old, new)
+        ]
+        if was and now and bool(lacking[0]) != bool(lacking[1]):
+            name, first = "after" if lacking[1] else "before", (lacking[0] or lacking[1])[0]
+            self.found.caveats.append(
+                f"No gradient reaches {first} in {name}, and it has no partner."
+            )
+        elif abs(now - was) > 2 * max(self.rtol, 1e-5) * was:
+            self.found.caveats.append(
+                f"The gradients of {names} have no partner of their shape, "
+                f"and their norm in all went from {was:.6g} to {now:.6g}."
+            )
+        elif was:
+            self.found.notices.append(f"The gradients of {names} are compared by norm alone.")
+
+    def _norms_differ(self, old: float, new: float, record: Record) -> bool:
         slack = (self.atol or 0.0) * math.sqrt(math.prod(record.shape or ()))
         return abs(new - old) > slack + 2 * max(self.rtol, 1e-5) * old
 
@@ -87,15 +120,22 @@ def compare_gradients(
                     differing[b] = str(result)
     spoiled: dict[int, str] = {}
     records = []
+    params = [*params, *pair_unpaired(found, params, rtol)]
+    if found.match == "values" and found.first_divergence is None:
+        gradients.check_unpaired(params)
     for a, b, reader, alignment in params:
         result = gradients.check("param_grad", a, b, alignment, [reader])
         if isinstance(result, str) or (result and result.differing):
             address = found.after.document.params[b].address
             spoiled.setdefault(reader, f"{address}: {result}")
-            labels = [old_ops[found.pairs[reader]].label], [ops[reader].label]
+            partner = [old_ops[found.pairs[reader]].label] if reader in found.pairs else []
+            labels = partner, [ops[reader].label]
             records.append(Change("observation", "gradient", address, str(result), *labels))
     if found.match == "values":
-        differing = _lasting(ops, compared, differing, spoiled)
+        lasting = _lasting(ops, compared, differing, spoiled)
+        for passing in differing.keys() - lasting.keys():
+            found.gradient_errors.pop(passing, None)
+        differing = lasting
     for reason, number in gradients.skipped.most_common():
         found.caveats.append(f"Not compared, {count(number, 'gradient')}: {reason}.")
     if gradients.negligible:
@@ -118,7 +158,8 @@ def compare_gradients(
                 f"{text}{differing[first]}. {_cause(found, first)}".strip()
             )
         else:
-            found.findings["gradients"] = f"{text}its own agrees, but not that of {spoiled[first]}"
+            own = "its own agrees, but not that of" if first in compared else "that of"
+            found.findings["gradients"] = f"{text}{own} {spoiled[first]}"
     elif found.gradient_errors:
         worst = max(error.relative for error in found.gradient_errors.values())
         text = f"agree at {count(len(found.gradient_errors), 'op')}"
@@ -149,10 +190,13 @@ def _cause(found: Diff, index: int) -> str:
     return size + f"It comes from the backward of {' and '.join([*names][:2])}." * bool(names)
 
 
-def _record(recording: Recording, kind: ValueKind, index: int) -> OpRecord | ParamRecord:
+def _record(recording: Recording, kind: ValueKind, index: int) -> Record:
     return recording.document.ops[index] if kind == "op_grad" else recording.document.params[index]
 
 
-def _rms(record: OpRecord | ParamRecord) -> float:
-    norm = record.grad.norm if record.grad else None
-    return (norm or 0.0) / math.sqrt(math.prod(record.shape or ()) or 1)
+def _norm(record: Record) -> float:
+    return (record.grad and record.grad.norm) or 0.0
+
+
+def _rms(record: Record) -> float:
+    return _norm(record) / math.sqrt(math.prod(record.shape or ()) or 1)

@@ -30,7 +30,7 @@ class Outputs:
         self.pairs: dict[int, Twin] = {}
         # Under `part=`: results without axes, such as a loss, which sum over more in `before`.
         self.totals = []
-        if before.part:
+        if before.part and any(before.ops[at].shape == () for at in self.old):
             self.totals = [at for at in self.new if after.ops[at].shape == ()]
             self.new = [at for at in self.new if after.ops[at].shape != ()]
             self.old = [at for at in self.old if before.ops[at].shape != ()]
@@ -69,5 +69,5 @@ class Outputs:
             fit(old, new, transposing=old.shape != new.shape)
             for new in self.twins.after.values(b)
             for old in self.twins.before.values(a)
-            if old.size == new.size
+            if self.twins.may_hold(old, new)
         ]

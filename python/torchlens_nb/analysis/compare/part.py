@@ -18,6 +18,10 @@ PartOption = Stretch | Sequence[Stretch]
 _MAX_WINDOWS = 32
 
 
+class Past(Window):
+    """The positions before the stretch. Only a cache that `after` was given may hold them."""
+
+
 class Part:
     def __init__(self, option: PartOption, before: Document, after: Document) -> None:
         first = next((op for op in before.ops if op.kind == "input"), None)
@@ -26,7 +30,7 @@ class Part:
         shape = list(first.shape)
         # Each stretch with the length of its axis.
         self.stretches: list[tuple[int, range]] = []
-        written = [":"] * len(shape)
+        written, cuts = [":"] * len(shape), [slice(None)] * len(shape)
         for axis, chosen in _stretches(option):
             if not -len(shape) <= axis < len(shape) or written[axis] != ":":
                 raise UsageError(
@@ -35,8 +39,9 @@ class Part:
                 )
             span = _positions(chosen, shape[axis])
             self.stretches.append((shape[axis], span))
-            shape[axis] = len(span)
+            shape[axis], cuts[axis] = len(span), slice(span.start, span.stop, span.step)
             written[axis] = f"{span.start}:{span.stop}" + f":{span.step}" * (span.step > 1)
+        self.input, self.window = first.index, Window(first.shape, tuple(cuts))
         self.text = f"{first.name or first.label}[{', '.join(written)}]"
         given = [list(op.shape or ()) for op in after.ops if op.kind == "input"]
         if prod(shape) not in map(prod, given):
@@ -50,10 +55,7 @@ class Part:
             [*self._cuts(size, axis < min(2, len(shape) - 1) or len(shape) == 1)]
             for axis, size in enumerate(shape)
         ]
-        windows = (
-            Window(sum((cut.shape for cut in cuts), ()), sum((cut.slices for cut in cuts), ()))
-            for cuts in product(*axes)
-        )
+        windows = map(_joined, product(*axes))
         return islice((w for w in windows if _size(w) in self.sizes), _MAX_WINDOWS)
 
     def _cuts(self, size: int, may_be_merged: bool) -> Iterator[Window]:
@@ -63,9 +65,10 @@ class Part:
             if size == length:
                 yield Window((size,), (chosen,))
                 # Keys and values in a cache run from the start: up to the step, or through it.
-                for stop in (span.start, span.stop) if span.start else ():
-                    if stop < length:
-                        yield Window((size,), (slice(stop),))
+                if span.start:
+                    yield Past((size,), (slice(span.start),))
+                if span.start and span.stop < length:
+                    yield Window((size,), (slice(span.stop),))
             elif may_be_merged and size % length == 0:
                 yield Window((size // length, length), (everything, chosen))
                 yield Window((length, size // length), (chosen, everything))
@@ -74,6 +77,11 @@ class Part:
                 if prod(lengths := tuple(length for length, _ in both)) == size:
                     yield Window(lengths, tuple(slice(s.start, s.stop, s.step) for _, s in both))
         yield Window((size,), (everything,))
+
+
+def _joined(cuts: Sequence[Window]) -> Window:
+    kind = Past if any(isinstance(cut, Past) for cut in cuts) else Window
+    return kind(sum((cut.shape for cut in cuts), ()), sum((cut.slices for cut in cuts), ()))
 
 
 def _stretches(option: object) -> list[Stretch]:

@@ -88,7 +88,8 @@ class Diff:
         self.status, self.headline = "different", f"Values first diverge at {place}"
         if outputs and not any(error.differing for error in outputs):
             worst = max(error.relative for error in outputs)
-            self.headline += f"; the outputs differ by {100 * worst:.2g}%"
+            how = f"differ by {100 * worst:.2g}%" if worst else "are identical"
+            self.headline += f"; the outputs {how}"
 
     def summarise_errors(self, outputs: list[Error]) -> None:
         worst = max(self.errors, key=lambda index: self.errors[index].relative, default=None)

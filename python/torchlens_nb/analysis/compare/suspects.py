@@ -26,6 +26,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?(e[+-]\d+)?")
 _NOT_GIVEN = "not given"
 _LOOKUPS = ("embedding", "getitem", "index_select")
 _NO_EFFECT = frozenset({"inplace", "device", "dtype", "out", "_stacklevel", "keepdim"})
+# Beside cells that are larger than this, a vast difference need not be a mask.
+_MAX_SCORE = 1e6
 _STEPS_SHOWN, _CELLS_SHOWN = 10, 8
 
 
@@ -39,7 +41,7 @@ class Suspects:
     def __init__(self, divergence: Divergence, root: int, twin: Twin | None) -> None:
         self.twins, self.twin = divergence.twins, twin
         self.before, self.after = before, after = self.twins.before, self.twins.after
-        self.op = after.ops[root]
+        self.op, self.is_rounding = after.ops[root], root in divergence.rounded
         passed, agreed = after.walk([root], after.parents, self.twins.agrees)
         self.new = [*passed, root]
         if self.twins.agrees(root):
@@ -63,6 +65,8 @@ class Suspects:
                 return Cause(f"It is quantized in {name} only.")
         if found := wrong_weight(self.before, self.old, self.after, self.new):
             return Cause(*found)
+        if self.is_rounding:
+            return Cause("Error built up: its own is no more than the rounding before it explains.")
         return (
             self._training()
             or self._rearranged(self.old, self.new)
@@ -184,7 +188,9 @@ class Suspects:
     def _masks_or_rows(self) -> str:
         if self.twin and self.twin.error.max_abs > -LARGE_MASK:
             if not any(op.nonfinite and op.nonfinite.origins for op in self._ends()):
-                return "One run masks cells that the other does not."
+                values = self.twin.fit.old, self.twin.fit.new
+                is_large = not all(0 < value.fingerprint.rms < _MAX_SCORE for value in values)
+                return "" if is_large else "One run masks cells that the other does not."
             name = "after" if self.op.nonfinite and self.op.nonfinite.origins else "before"
             return f"It holds NaN or infinity in {name}."
         if self.old and all(op.func in _LOOKUPS for op in self._ends()):
@@ -196,7 +202,8 @@ class Suspects:
 
     def _outside_part(self) -> str:
         same_function = len({op.func for op in self._ends()}) == 1
-        if self.before.part is None or not (self.old and same_function) or self._scale():
+        reads_part = self.before.part and self.after.varies[self.op.index]
+        if not (reads_part and self.old and same_function) or self._scale():
             return ""
         return (
             "Its operands agree inside the part, so the runs differ in what else they let it read: "
@@ -224,7 +231,12 @@ class Suspects:
 
     def _other_steps(self) -> str:
         old, new = _steps(self.before, self.old), _steps(self.after, self.new)
-        families = [*map(self.before.family, self.old), *map(self.after.family, self.new)]
+        families = [
+            flow.family(at)
+            for flow, roots in ((self.before, self.old), (self.after, self.new))
+            for at in roots
+            if flow.varies[at]
+        ]
         if old == new or families == ["weighted"] * 2:
             return ""
         if not (self.old and self.new):

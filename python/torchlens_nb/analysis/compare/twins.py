@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torchlens_nb.analysis.compare.arrangement import Fit, Value, fit, pieces
 from torchlens_nb.analysis.compare.flow import ARITHMETIC, Flow
 from torchlens_nb.analysis.compare.hints import Hints
+from torchlens_nb.analysis.compare.part import Past
 from torchlens_nb.analysis.compare.side import literals
 from torchlens_nb.analysis.compare.values import Error, Tolerance
 
@@ -97,6 +98,13 @@ class Twins:
         at = self.pairs[root].fit.old.op if root in self.pairs else self.covered[root][0]
         return self.before.root[at]
 
+    def may_hold(self, old: Value, new: Value) -> bool:
+        """Whether `new` may have the cells of `old`. A step that repeats the past is not right."""
+        if old.size != new.size:
+            return False
+        is_cache = new.op > 0 and self.after.ops[self.after.root[new.op]].kind == "input"
+        return is_cache or not isinstance(old.windows[0], Past)
+
     def measure(self, found: Fit) -> Twin:
         default = max(self.before.rtols[found.old.op], self.after.rtols[found.new.op])
         return Twin(found, found.measure(*self.tolerance.given(default)))
@@ -124,7 +132,7 @@ class Twins:
     def _slack(self, new: Value) -> float:
         """How far a fingerprint or a probe may be off when every cell is within the tolerance."""
         rtol, atol = self.tolerance.given(max(self._coarsest, self.after.rtols[new.op]))
-        return 4 * (max(rtol, 1e-5) + (atol or 0.0) / (new.fingerprint.rms or 1.0))
+        return 4 * (max(rtol, 1e-5) + (atol / (new.fingerprint.rms or 1.0) if atol else 0.0))
 
     def _find_twin(self, new: Value) -> None:
         if new.size not in self._sorted:
@@ -138,7 +146,7 @@ class Twins:
             (gap, old.op != expected, old.op in self.taken, old.op, position)
             for position in range(max(0, at - _NEIGHBOURS), min(len(keys), at + _NEIGHBOURS))
             if (gap := (old := values[position]).fingerprint.gap(new.fingerprint)) <= slack
-            if old.is_float == new.is_float
+            if old.is_float == new.is_float and self.may_hold(old, new)
             # An op that wrongly changes nothing is no twin of its operand's partner.
             if expected in (None, old.op) or old.op not in self.taken
         )
@@ -214,7 +222,7 @@ class Twins:
             for new in self.after.values(root)
             for at in ops
             for old in self.before.values(at)
-            if old.size == new.size and old.is_float == new.is_float
+            if old.is_float == new.is_float and self.may_hold(old, new)
         )
         return [*islice(fits, _CANDIDATES)]
 
