@@ -199,6 +199,71 @@ def test_other_layouts_of_the_input():
     assert "output['y']" in str(only(tl.check(nested, {"x": x}), "batch_leak"))
 
 
+def test_further_inputs_and_outputs_that_have_a_size_by_chance():
+    rnn = nn.GRU(WIDTH, 5, 2, batch_first=True)
+    log = tl.check(rnn, torch.randn(2, 6, WIDTH), torch.randn(2, 2, 5))
+    assert "NOT FOUND    batch_leak" in log.card().text
+    log = tl.check(lambda x, table: x * table, torch.randn(4, 4, 3), torch.randn(4, 3))
+    assert codes(log) == []
+    assert "axes cannot be told apart" in log.card().text
+    strided = nn.Sequential(nn.ZeroPad1d((2, 0)), nn.Conv1d(3, 12, 3, 2))
+    assert codes(tl.check(strided, torch.randn(2, 3, 12), causal_dim=2)) == []
+
+
+def repeated_for_heads(m, x, keep):
+    hidden = (~keep)[:, None].expand(-1, 6, -1).repeat(2, 1, 1)
+    return m.attn(x, x, x, attn_mask=hidden)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "func"),
+    [
+        (lambda m, x, keep: (x * keep[..., None]).sum(1) / keep.sum(1, keepdim=True), None),
+        (lambda m, x, keep: x[:, : keep.sum(1).max()].tanh(), None),
+        (lambda m, x, keep: (x * keep[..., None]).sum(1) / keep.sum(), "sum"),
+        (lambda m, x, keep: x * keep[0, :, None], "getitem"),
+        (lambda m, x, keep: x[[0, 1, 3, 2]], "getitem"),
+        (repeated_for_heads, "baddbmm"),
+    ],
+)
+def test_rows_that_meet_through_a_mask_or_an_index(function, func):
+    model = Net(function, attn=nn.MultiheadAttention(WIDTH, 2, batch_first=True))
+    keep = torch.arange(6) < torch.tensor([6, 2, 4, 3])[:, None]
+    log = tl.check(model, torch.randn(4, 6, WIDTH), keep)
+    assert only(log, "batch_leak").op.func_name == func if func else codes(log) == []
+    assert not any("leak" in line for line in log.findings.not_checked)
+
+
+@pytest.mark.parametrize(
+    ("bug", "code"), [(None, None), ("mask", "future_leak"), ("rows", "batch_leak")]
+)
+def test_a_model_that_returns_only_its_loss(bug, code):
+    def loss(m, ids, keep):
+        return F.cross_entropy(m.body(ids, keep)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    log = tl.check(Net(loss, body=decoder(bug)), *left_padded(2, 7), causal_dim=1)
+    if code:
+        assert (log.findings[0].code, log.findings[0].module) == (code, "body.blocks.1")
+    else:
+        assert "NOT FOUND    batch_leak, future_leak" in log.card().text
+
+
+def test_padding_that_is_known_by_its_id():
+    table = nn.Embedding(20, WIDTH, padding_idx=0)
+    ids, keep = left_padded(3, 6)
+    for model in (lambda ids: table(ids).sum(1), nn.EmbeddingBag(20, WIDTH, padding_idx=0)):
+        log = tl.check(model, ids, padding=~keep)
+        assert codes(log) == []
+        assert "tells padding by its id" in log.card().text
+    assert only(tl.check(lambda ids: table(ids).mean(1), ids, padding=~keep), "padding_leak")
+
+    def pooled(ids, attention_mask):
+        return (table(ids) * attention_mask[..., None]).sum(1)
+
+    inverted = only(tl.check(pooled, ids, keep, padding=keep), "padding_leak")
+    assert "padding=attention_mask == 0" in str(inverted)
+
+
 def test_an_encoder_may_look_ahead():
     model = nn.Transformer(WIDTH, 2, 1, 1, 16, batch_first=True)
     source, target = torch.randn(2, 2, 5, WIDTH)
@@ -224,6 +289,7 @@ def packed(m, ids):
     [
         (masked_mean, None),
         (packed, None),
+        (lambda m, ids: (m.table(ids) * ids.sign()[..., None]).sum(1), None),
         (lambda m, ids: F.cross_entropy(m.table(ids).mT, ids % 8, ignore_index=0), None),
         (lambda m, ids: m.table(ids)[:, ::2], None),
         (lambda m, ids: m.head(m.table(ids)[:, 0]), None),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from torchlens_nb.analysis.findings.inspection import CannotCheck, Inspection
-from torchlens_nb.analysis.leaks.by_design import batch_statistics, held_values
+from torchlens_nb.analysis.leaks.by_design import batch_statistics, held_masks, held_statistics
 from torchlens_nb.analysis.leaks.probes import Plan
 from torchlens_nb.analysis.leaks.search import LeakSearch
 from torchlens_nb.api.capture import trace
@@ -82,7 +82,7 @@ def _search(
     recording: Recording, plan: Plan, model: Callable[..., Any], run: Callable[..., Trace]
 ) -> dict[str, RuleResult]:
     look = Inspection(recording, None)
-    held = held_values(look)
+    masks, written_out = held_masks(look), held_statistics(look)
     try:
         statistics = batch_statistics(look)
     except ValueUnavailableError:
@@ -93,7 +93,8 @@ def _search(
         with FixedStatistics(statistics):
             return model(*args, **kwargs)
 
-    def rerun(replaced: Mapping[int, torch.Tensor]) -> Recording:
+    def rerun(replaced: Mapping[int, torch.Tensor], hold_masks: bool) -> Recording:
+        held = [*masks, *written_out] if hold_masks else written_out
         try:
             func = with_fixed_statistics if any(statistics) else model
             return run(func, replaced, intervene=held).recording
@@ -102,7 +103,7 @@ def _search(
                 f"the model raised {type(error).__name__} on changed inputs"
             ) from None
 
-    return LeakSearch(look, plan, rerun, any(statistics)).results()
+    return LeakSearch(look, plan, rerun, any(statistics), bool(masks)).results()
 
 
 def _copied(

@@ -13,6 +13,7 @@ from torchlens_nb.records.findings import FindingRecord
 __all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
 
 FINDINGS_SHOWN = 6
+_NO_BACKWARD, _NO_STEP = "(no backward pass)", "(no optimizer step)"
 
 
 def finding_blocks(
@@ -54,7 +55,15 @@ def survey_rows(survey: Survey) -> list[tuple[str, Text]]:
     rows: list[tuple[str, Text]] = [("NOT FOUND", clear)] if clear else []
     # A gap in the search for leaks is a notice, which has a row of its own.
     gaps = [line for line in survey.not_checked if not line.startswith(LEAK_CODES)]
-    return rows + caveat_rows(survey.silenced, gaps)
+    return rows + caveat_rows(survey.silenced, _in_plain_words(gaps))
+
+
+def _in_plain_words(gaps: list[str]) -> list[str]:
+    """Most traces hold no training step, which a few words say better than a list of codes."""
+    others = [line for line in gaps if not line.endswith((_NO_BACKWARD, _NO_STEP))]
+    if any(line.endswith(_NO_BACKWARD) for line in gaps):
+        return [*others, f"gradients {_NO_BACKWARD}"]
+    return others if others == gaps else [*others, f"weight updates {_NO_STEP}"]
 
 
 def findings_sheet(

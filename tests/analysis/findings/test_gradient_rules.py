@@ -36,6 +36,9 @@ def without_grad(body, x):
         (lambda body, x: F.one_hot(body(x).argmax(1), 4).float(), "argmax", "argmax"),
         (lambda body, x: (body(x) > 0).float(), "gt", "gt"),
         (lambda body, x: body(x).round() + 1, "round", "round"),
+        (lambda body, x: body(x).detach().requires_grad_(), "detach", "detach"),
+        (lambda body, x: torch.tensor(body(x), requires_grad=True), "torch.tensor", "tensor"),
+        (lambda body, x: body(x).sigmoid().bernoulli(), "bernoulli", "bernoulli"),
         (without_grad, "no_grad", "linear"),
         (lambda body, x: checkpoint(body, x, use_reentrant=True), "a reentrant", "linear"),
     ],
@@ -73,6 +76,42 @@ def test_weights_that_are_unused_frozen_or_reached_another_way(between):
     # A trace describes the parameters as it finds them.
     model(X)
     assert codes(tl.trace(model, X, backward=torch.sum)) == []
+
+
+@pytest.mark.parametrize(
+    ("loss", "why"),
+    [
+        (lambda y: torch.tensor(y.sum().item(), requires_grad=True), "made from a new tensor"),
+        (lambda y: nn.Parameter(y).sum(), "made from a new tensor"),
+        (lambda y: y.softmax(1).sum(), "becomes 0 at softmax"),
+        (lambda y: ((y - 9).relu() - 1).square().mean(), "becomes 0 at relu"),
+        (lambda y: (y - 9).relu().mean(), None),
+    ],
+)
+def test_no_weight_gets_a_gradient(loss, why):
+    model = mlp(4, 4, 1)
+    with tl.record(model) as log:
+        loss(model(X)).backward()
+    assert why in str(only(log, "no_gradient")) if why else codes(log) == []
+
+
+def test_a_step_without_a_backward_pass():
+    model = mlp(4, 4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with tl.record(model) as log:
+        model(X).sum()
+        optimizer.step()
+    assert "no backward pass ran" in str(only(log, "not_updated"))
+
+
+def test_a_network_that_is_part_of_the_loss():
+    model, judge = mlp(4, 4), mlp(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for training, expected in [(False, []), (True, ["not_updated"])]:
+        with tl.record(model) as log:
+            judge.train(training)(model(X)).sum().backward()
+            optimizer.step()
+        assert codes(log) == expected
 
 
 def test_a_teacher_is_meant_to_get_none():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical
 
 import torchlens_nb as tl
 from tests.analysis.findings.silent_bugs import codes, only
@@ -34,6 +35,10 @@ def with_loss(loss, width):
         (lambda y: F.nll_loss(y.softmax(1).log_softmax(1), CLASSES), "log_softmax"),
         (lambda y: F.nll_loss(y.softmax(1).softmax(1).log(), CLASSES), "softmax"),
         (lambda y: F.nll_loss(y.softmax(1), CLASSES), "nll_loss"),
+        (lambda y: F.cross_entropy(y.softmax(1) + 1e-8, CLASSES), "cross_entropy"),
+        (lambda y: F.cross_entropy(torch.stack([y.softmax(1)] * 2).mean(0), CLASSES), "cross"),
+        (lambda y: -(y.softmax(1).softmax(1).log() * BITS).sum(), "softmax"),
+        (lambda y: Categorical(logits=y.softmax(1)).log_prob(CLASSES).sum(), "logsumexp"),
         (lambda y: F.kl_div(y.softmax(1), BITS, reduction="sum"), "kl_div"),
     ],
 )
@@ -50,6 +55,8 @@ def test_probabilities_in_place_of_logits(loss, func):
         lambda y: F.cross_entropy(y, OTHER.softmax(1)),
         lambda y: F.cross_entropy(y.softmax(1) @ OTHER[:3], CLASSES),
         lambda y: F.cross_entropy(y.sigmoid() * y, CLASSES),
+        lambda y: F.cross_entropy(30 * y.sigmoid(), CLASSES),
+        lambda y: Categorical(y.softmax(1)).log_prob(CLASSES).sum(),
         lambda y: F.binary_cross_entropy(y.sigmoid(), BITS),
         lambda y: F.kl_div(y.log_softmax(1), OTHER.softmax(1), reduction="sum"),
     ],

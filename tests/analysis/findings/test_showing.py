@@ -28,7 +28,7 @@ def test_the_card_is_never_healthy_above_a_finding():
     assert "30 of 32 relu units never fire over 64 rows" in log.card()
     assert "log['relu_1_2']" in log.card("log").text
     assert clean().card().text.startswith("Healthy: no NaN or infinity\n")
-    assert "not_updated (no optimizer step)" in clean().card().text
+    assert "NOT CHECKED  gradients (no backward pass)\n" in clean().card().text
 
 
 def test_a_fault_comes_before_a_finding():

@@ -18,7 +18,8 @@ _SHAPED_LIKE = words("zeros_like ones_like full_like empty_like rand_like randn_
 _SHAPED_AS = words("type_as view_as reshape_as expand_as to")
 _COPIES = words("detach data tensor deepcopy")
 # Autograd goes through these, with a derivative of zero.
-_STEPS = words("round floor ceil trunc sign sgn")
+_DRAWS = words("bernoulli normal poisson multinomial")
+_STEPS = _DRAWS | words("round floor ceil trunc sign sgn")
 _COMPARE_WITH_TARGET = LOSSES | words("sub rsub cosine_similarity cosine_embedding_loss dist")
 
 
@@ -38,6 +39,8 @@ def no_gradient(look: Inspection) -> Iterator[FindingRecord]:
         ways = [cuts[user] for user in look.recording.users_of[index] if user in cuts]
         if ways and None not in ways:
             behind[max(way for way in ways if way is not None)].append(index)
+    if not behind:
+        yield from _nothing_learns(look, starved)
     alike: dict[object, list[int]] = defaultdict(list)
     for cut in sorted(behind):
         if not _is_deliberate(look, look.ops[cut], behind[cut]):
@@ -57,6 +60,35 @@ def no_gradient(look: Inspection) -> Iterator[FindingRecord]:
             weights=weights,
             trainable=trainable,
         )
+
+
+def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRecord]:
+    """No weight at all has a gradient, although no op is known to cut it."""
+    if any(param.grad and param.grad.norm != 0 for param in look.params):
+        return
+    last = next((op for op in look.ops if op.grad and op.grad.norm), None)
+    users = [look.ops[user] for index in starved for user in look.recording.users_of[index]]
+    # A loss of 0, as of a margin that is met, has nothing to teach.
+    if last is None or not any(look.ops[seed].absmax for seed in look.seeds):
+        return
+    if any(look.params[index].grad for index in starved):
+        why = f"it becomes 0 at {last.func}"
+        advice = "look for an input in its flat range, a softmax over one class, or zero weights"
+    elif any(op.requires_grad for op in users) and not any(op.grad for op in users):
+        why = "the loss is made from a new tensor"
+        advice = "compute the loss from the output itself, without item(), Variable or Parameter"
+    else:
+        return
+    weights = sum(prod(look.params[index].shape) for index in starved)
+    yield look.finding(
+        "no_gradient",
+        f"No gradient reaches any weight, because {why}",
+        ops=[last],
+        params=starved,
+        evidence=f"{weights:,} trainable weights ran and get none",
+        advice=advice,
+        weights=weights,
+    )
 
 
 def _cuts(look: Inspection, seeds: tuple[int, ...]) -> dict[int, int | None]:
@@ -81,7 +113,8 @@ def _cuts(look: Inspection, seeds: tuple[int, ...]) -> dict[int, int | None]:
 
 
 def _stops_gradient(look: Inspection, op: OpRecord) -> bool:
-    if op.func in _STEPS or not op.requires_grad:
+    # A copy that is made to require grad again starts a graph of its own.
+    if op.func in _STEPS or op.func in _COPIES or not op.requires_grad:
         return not op.autograd_function or op.autograd_function == CHECKPOINT
     # A reentrant checkpoint runs its function again only for an input that requires grad.
     return op.autograd_function == CHECKPOINT and not _checkpoint_is_fed(look, op)
@@ -102,7 +135,7 @@ def _checkpoint_is_fed(look: Inspection, op: OpRecord) -> bool:
 def _is_plain_cut(look: Inspection, op: OpRecord) -> bool:
     """Whether this op itself drops a gradient that one of its operands could take."""
     if op.requires_grad:
-        return op.func in _STEPS or op.autograd_function == CHECKPOINT
+        return op.func in _STEPS | _COPIES or op.autograd_function == CHECKPOINT
     return any(look.ops[parent].requires_grad for parent in op.parents) or any(
         arg.param is not None and look.params[arg.param].requires_grad for arg in op.args
     )
@@ -117,6 +150,8 @@ def _cause(op: OpRecord) -> tuple[str, str]:
         return name, f"remove that {name}"
     if op.kind == "opaque":
         return "code outside autograd", "keep to torch functions there"
+    if op.func in _DRAWS:
+        return op.func, "draw with rsample() or gumbel_softmax, or train on log_prob()"
     if op.func in _STEPS or "float" not in op.dtype:
         return op.func, "use a smooth function, such as softmax, or a straight-through estimator"
     return "no_grad", "move that code out of torch.no_grad()"

@@ -36,10 +36,12 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
             with_gradient=total,
         )
 
+    fixed = _fixed_models(look)
     if left_out := [
         at
         for at, update in updates.items()
         if update.had_gradient and not (update.optimizer or update.awaits_step or update.changed)
+        if at not in usage.unregistered and not look.params[at].address.startswith(fixed)
     ]:
         yield finding(
             left_out,
@@ -48,7 +50,16 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
             "make the optimizer from model.parameters() once the model is complete, or freeze "
             "them with requires_grad_(False)",
         )
-    if held and _were_cleared(look, held):
+    if idle := _without_backward(look):
+        yield look.finding(
+            "not_updated",
+            "The optimizer stepped and left weights as they were, because no backward pass ran",
+            params=idle,
+            evidence=f"{_size(look, idle):,} weights had no gradient at the step",
+            advice="call backward() on the loss before step()",
+            weights=_size(look, idle),
+        )
+    elif held and _were_cleared(look, held):
         why, advice = "their gradients were cleared first", "call zero_grad() before backward()"
         yield finding(list(held), why, "had none left at the step", advice)
     elif held and all(update.rate == 0 and not update.scheduled_low for update in held.values()):
@@ -69,6 +80,32 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
 
 def _size(look: Inspection, params: list[int]) -> int:
     return sum(prod(look.params[at].shape) for at in params)
+
+
+def _fixed_models(look: Inspection) -> tuple[str, ...]:
+    """Prefixes of the further models that are in eval mode, as the network of a perceptual loss."""
+    updates = look.usage.updates
+    held = [look.params[at].address for at, update in updates.items() if update.optimizer]
+    # A model that is no part of the traced one is named after its class.
+    prefixes = (
+        f"{module.address}."
+        for module in look.document.modules
+        if module.address.startswith(module.type) and not module.training
+    )
+    return tuple(it for it in prefixes if held and not any(name.startswith(it) for name in held))
+
+
+def _without_backward(look: Inspection) -> list[int]:
+    """The weights that ran before a step for which nothing had a gradient."""
+    updates = look.usage.updates
+    if look.document.backward or any(it.had_gradient or it.changed for it in updates.values()):
+        return []
+    return [
+        at
+        for at, update in updates.items()
+        if update.optimizer
+        if any(user < look.usage.steps[-1] for user in look.recording.users_of[at][:1])
+    ]
 
 
 def _has_gradient(look: Inspection, index: int, update: Update) -> bool:

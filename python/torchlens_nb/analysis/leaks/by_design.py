@@ -20,8 +20,28 @@ _COMPARISONS = words("eq ne gt ge lt le bool isin isnan isfinite logical_not cou
 _REDUCTIONS = words("mean sum var std var_mean std_mean")
 
 
-def held_values(look: Inspection) -> list[Intervention]:
-    ops = [*_masks(look), *_labels(look), *_written_out_statistics(look)]
+def held_masks(look: Inspection) -> list[Intervention]:
+    return _held(look, [*_masks(look), *_labels(look)])
+
+
+def held_statistics(look: Inspection) -> list[Intervention]:
+    """Those of a batch norm that is written out in steps."""
+    return _held(look, list(_written_out_statistics(look)))
+
+
+def drops_padding_by_id(look: Inspection, op: OpRecord) -> bool:
+    """Whether it adds up rows of a table in which the padding's id has a row of zeros."""
+    if op.func == "embedding_bag":
+        return literal(op, 10, "padding_idx") not in (None, "None")
+    table = look.operand(op) if op.func == "sum" else None
+    return (
+        table is not None
+        and table.func == "embedding"
+        and literal(table, 2, "padding_idx") not in (None, "None")
+    )
+
+
+def _held(look: Inspection, ops: list[OpRecord]) -> list[Intervention]:
     slots = [(op, look.recording.slot("op", op.index)) for op in ops]
     return [
         Intervention(label(op.label), replace_with(slot.get()))
@@ -42,10 +62,17 @@ def _masks(look: Inspection) -> Iterator[OpRecord]:
             raw.add(op.index)
         elif sources := [look.ops[parent] for parent in op.parents if parent in raw]:
             is_mask = op.func in _COMPARISONS or (op.dtype == "bool" and op.func in ("to", "any"))
+            # `ids.sign()` and `ids.clamp(max=1)` are masks too.
+            is_mask |= op.func in ("sign", "clamp", "clip") and _is_zeros_and_ones(look, op)
             if len(sources) == 1 and sources[0].dtype != "bool" and is_mask:
                 yield op
             else:
                 raw.add(op.index)
+
+
+def _is_zeros_and_ones(look: Inspection, op: OpRecord) -> bool:
+    value = look.value(look.recording.slot("op", op.index))
+    return value is not None and bool(((value == 0) | (value == 1)).all())
 
 
 def _labels(look: Inspection) -> Iterator[OpRecord]:

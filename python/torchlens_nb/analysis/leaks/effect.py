@@ -13,6 +13,7 @@ from torchlens_nb.analysis.findings.inspection import (
     PRODUCTS,
     REARRANGES,
     RESHAPES,
+    TRANSPOSES,
     Inspection,
     words,
 )
@@ -56,6 +57,8 @@ class Effect:
         outputs = self._look.calling({"output"})
         # A cache holds the latest positions, or a summary of all, in a layout of its own.
         results = [op for op in outputs if not _CACHE.search(op.name)] or outputs
+        if self._probe.code != "padding_leak" and not any(op.shape for op in results):
+            results = self._last_layer(results)
         for op in results:
             candidates = self._output_layouts(op)
             if not candidates and self._probe.code != "padding_leak":
@@ -70,6 +73,17 @@ class Effect:
                 yield op, Movement(worst / scale, scale, layout)
             else:
                 yield op, Movement(self._least_slice(change) / scale, scale)
+
+    def _last_layer(self, losses: list[OpRecord]) -> list[OpRecord]:
+        """A loss depends on every row and position, so the prediction in it takes its place."""
+        needed = {op.index for op in losses}
+        for op in reversed(self._look.ops):
+            if op.index in needed and op.index in self._look.layers:
+                # A layer that runs several times may see one row or one position at a time.
+                passes = sum(it.layer == op.layer for it in self._look.layers.values())
+                return [op] if passes == 1 else []
+            needed.update(op.parents if op.index in needed else ())
+        return []
 
     def entry(self, output: OpRecord, noise: float) -> tuple[OpRecord, Movement | None]:
         """The first op on the way to this output whose protected cells moved by more than noise.
@@ -188,7 +202,7 @@ class Effect:
         has_rows = probe.batch_dim is None or shape[probe.batch_dim :][:1] == (probe.rows,)
         # As in logits of shape [rows * positions, classes].
         flat = {probe.rows * n for dim, n in enumerate(given) if dim != probe.batch_dim}
-        features = len(shape) - 1 if self._ends_in_features(op) else None
+        features = len(shape) - 1 if self._ends_in_features(op) else self._channels(op)
         choices = []
         for dim, size in zip(self._dims, sizes, strict=True):
             found = self._whole(op, dim, size)
@@ -206,13 +220,26 @@ class Effect:
             return False
         width = (op.shape or ())[-1:]
         while width and op.func not in _END_IN_FEATURES:
-            if op.func in ("transpose", "permute", "mT", "T", "t") or not op.parents:
+            if op.func in TRANSPOSES or not op.parents:
                 return False
             before, op = op, self._look.ops[op.parents[0]]
             squeezed = len(op.shape or ()) != len(before.shape or ()) and before.func in RESHAPES
             if (op.shape or ())[-1:] != width or (squeezed and op.shape and op.shape[-1] == 1):
                 return False
         return bool(width)
+
+    def _channels(self, op: OpRecord) -> int | None:
+        """The axis of the channels, if the value is laid out as the convolution before it."""
+        while op.func not in CONVOLUTIONS:
+            if op.func in TRANSPOSES or not op.parents:
+                return None
+            if (above := self._look.ops[op.parents[0]]).shape != op.shape:
+                return None
+            op = above
+        # Some models lay their positions along the channels.
+        if self._probe.position_dim == 1:
+            return None
+        return len(op.shape or ()) - int(op.func[-2]) - 1
 
     def _is_pooled(self, op: OpRecord) -> bool:
         """Whether there is no room for positions beside the rows and the features."""

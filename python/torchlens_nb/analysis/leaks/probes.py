@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -18,6 +19,8 @@ _DESCRIBES = re.compile(
     r"mask|(?<![a-z])(?:pad|padding|keep|len|lens|lengths?|pos|positions?|cache|past|labels?"
     r"|targets?|type_ids|segments?|offsets?|index|bias)(?![a-z])"
 )
+# All probes together, so that a check costs less than 10 traces.
+MOST_PROBES = 5
 _FOR_DECODER = re.compile(r"(?<![a-z])(?:decoder|dec|tgt|trg)(?![a-z])")
 
 
@@ -36,19 +39,53 @@ class Probe:
     def rows(self) -> int:
         return 1 if self.batch_dim is None else self.inputs[0].shape[self.batch_dim]
 
-    def replacements(self) -> dict[int, torch.Tensor]:
-        """By the id of each input, a copy with other values in the changed cells."""
+    @property
+    def doubtful(self) -> dict[int, int | None]:
+        """By id, the inputs that may match the first by chance, and another axis for their rows.
+
+        The state of a two-layer RNN seems to have two rows, and so does a table of positions when
+        there are as many rows as positions.
+        """
+        first = self.inputs[0].shape
+        sizes = {first[dim] for dim in (self.batch_dim, self.position_dim) if dim is not None}
+        found: dict[int, int | None] = {}
+        for tensor in self.inputs:
+            for axis, size in enumerate(tensor.shape):
+                if size in sizes and first[axis:][:1] != (size,):
+                    found[id(tensor)] = axis if self.position_dim is None else None
+                elif size in sizes and tensor.dim() < len(first) and first.count(size) > 1:
+                    found.setdefault(id(tensor), None)
+        return found
+
+    def replacements(self, other_reading: bool) -> dict[int, torch.Tensor]:
+        """By the id of each input, a copy with other values in the changed cells.
+
+        The other reading changes a doubtful input along its other axis, or else not at all.
+        """
         generator = torch.Generator().manual_seed(0)
+        axes = self.doubtful if other_reading else {}
+        copies = {}
+        for tensor in self.inputs:
+            if axes.get(id(tensor), 0) is not None:
+                cells = self._cells(tensor, axes.get(id(tensor), self.batch_dim))
+                copy = torch.where(cells, _other(tensor.detach(), generator), tensor.detach())
+                copies[id(tensor)] = copy.requires_grad_(tensor.requires_grad)
+        return copies
+
+    def rolled(self, masks: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """By the id of each mask, a copy in which each changed row has that of the row before."""
+        rows = torch.arange(self.rows, device="cpu")
+        source = (rows - self.changed[:, 0].long()) % self.rows
         return {
-            id(tensor): torch.where(self._cells(tensor), _other(tensor.detach(), generator), tensor)
-            .detach()
-            .requires_grad_(tensor.requires_grad)
-            for tensor in self.inputs
+            id(mask): mask.detach().index_select(
+                mask.shape.index(self.rows), source.to(mask.device)
+            )
+            for mask in masks
         }
 
-    def _cells(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _cells(self, tensor: torch.Tensor, batch_dim: int | None) -> torch.Tensor:
         shape = [1] * tensor.dim()
-        for dim, size in zip((self.batch_dim, self.position_dim), self.changed.shape, strict=True):
+        for dim, size in zip((batch_dim, self.position_dim), self.changed.shape, strict=True):
             if dim is not None:
                 shape[dim] = size
         batch_first = (self.batch_dim or 0) <= (self.position_dim or 0)
@@ -109,11 +146,35 @@ class Plan:
             )
         self._padded = [it for it in self._data if not _FOR_DECODER.search(it[0])] or self._data
         self._padding = None if padding is None else self._read_padding(padding, decoder)
-        self.asked: list[Code] = []
-        for code, wanted in (
-            ("batch_leak", batch_dim), ("future_leak", causal_dim), ("padding_leak", padding)
-        ):  # fmt: skip
-            self.asked += [] if wanted is None else [code]  # type: ignore[list-item]
+        wanted: dict[Code, object] = {
+            "batch_leak": batch_dim,
+            "future_leak": causal_dim,
+            "padding_leak": padding,
+        }
+        self.asked = [code for code, given in wanted.items() if given is not None]
+
+    @cached_property
+    def row_masks(self) -> list[torch.Tensor]:
+        """The masks, lengths and labels that surely have an entry for each row."""
+        if self._data[0][1].shape.count(self.rows) != 1:
+            return []
+        data = {id(tensor) for _, tensor in self._data}
+        return [
+            tensor
+            for name, tensor in self._all
+            if id(tensor) not in data and tensor.shape.count(self.rows) == 1
+            if self.rows in (tensor.shape[0], *tensor.shape[self._batch_dim or 0 :][:1])
+            if "mask" in name or not tensor.is_floating_point()
+        ]
+
+    @property
+    def doubt(self) -> str:
+        """What to try first, if `padding` seems to be true at the real positions."""
+        for name, tensor in self._all:
+            is_mask = name == "attention_mask"
+            if is_mask and self._padding and torch.equal(tensor.cpu() == 1, self._padding[1]):
+                return "pass padding=attention_mask == 0, since padding is true where padded"
+        return ""
 
     def why_not(self, code: Code) -> str:
         """Why these inputs cannot show this leak, or "" if they can."""
@@ -127,9 +188,9 @@ class Plan:
     def probes(self, code: Code, rows_are_independent: bool) -> Iterator[Probe]:
         if code == "batch_leak":
             inputs = self._matching(self._data, None)
-            first = (torch.arange(self.rows, device="cpu") == 0)[:, None]
-            # One shows what leaks into the first row, and the other what leaks out of it.
-            for changed in (~first, first):
+            rows = torch.arange(self.rows, device="cpu")[:, None]
+            # These show what leaks into the first row, out of it, and among the others.
+            for changed in (rows > 0, rows == 0, rows % 2 == 1)[: self._batch_probes()]:
                 yield Probe(code, inputs, self._batch_dim, None, changed, ~changed)
         elif code == "future_leak":
             yield from self._future_probes(rows_are_independent)
@@ -137,6 +198,9 @@ class Plan:
             dim, padded = self._padding
             inputs = self._matching(self._padded, dim)
             yield Probe(code, inputs, self._batch_dim, dim, padded, ~padded)
+
+    def _batch_probes(self) -> int:
+        return min(self.rows, 2 if "future_leak" in self.asked else 3) if self.rows > 1 else 0
 
     def _future_probes(self, rows_are_independent: bool) -> Iterator[Probe]:
         """Each row is cut after some position. Independent rows can each try another cut."""
@@ -149,7 +213,8 @@ class Plan:
         width = self.rows if rows_are_independent else 1
         real = self._real_positions(length)
         positions = torch.arange(length, device="cpu")
-        for start in range(0, len(order), width)[: 2 if self.rows > 1 else 3]:
+        count = MOST_PROBES - self._batch_probes() - (self._padding is not None)
+        for start in range(0, len(order), width)[:count]:
             cuts = torch.tensor([order[(start + row) % len(order)] for row in range(width)])
             earliest = real.int().argmax(1) if rows_are_independent else real.int().argmax(1).max()
             changed = positions > torch.maximum(cuts.cpu(), earliest)[:, None]
