@@ -113,3 +113,31 @@ def test_rounding_in_bfloat16_gradients_is_no_divergence():
     before = tl.trace(net, x, **options)
     after = tl.trace(copy.deepcopy(net).bfloat16(), x.bfloat16(), **options)
     assert tl.compare(before, after, match="values").diff.headline.endswith("the gradients agree")
+
+
+def test_the_wrong_one_of_two_right_values_is_returned():
+    def run(position):
+        return lambda x: (x.exp(), (y := x.cos(), y.sum(0))[position])
+
+    result = by_values(run(0), run(1))
+    assert result.equal is None
+    assert "The runs return different things" in result.diff.caveats[0]
+
+
+def test_empty_and_ragged_results_are_no_divergence():
+    def detect(x):
+        return x.exp(), x[x > 9]
+
+    assert by_values(detect, detect)
+    ragged = torch.nested.nested_tensor([X, X[:2]], layout=torch.jagged)
+    result = by_values(torch.exp, torch.exp, ragged)
+    assert (result.equal, result.first_divergence) == (None, None)
+
+
+def test_values_that_were_not_saved_are_neither_blamed_nor_cleared():
+    runs = lambda x: x.exp().cos().sum(), lambda x: x.exp().sin().sum()
+    result = by_values(*runs, save=tl.func("output"))
+    assert result.first_divergence.startswith("sum")
+    assert "may have begun earlier" in result.diff.findings["cause"]
+    logs = (tl.trace(run, X, save="none", backward=True) for run in runs)
+    assert "no forward value that was compared does" in tl.compare(*logs).diff.headline

@@ -162,6 +162,10 @@ def _explain(found: Diff, divergence: Divergence, root: int) -> None:
         shown = flow.ops[twin.fit.new.op]
         found.findings["error"] = f"at {shown.label}, " * (shown.index != first) + str(twin.error)
     found.findings["cause"] = cause.text
+    if flow.unread.keys() & suspects.new or twins.before.unread.keys() & suspects.old:
+        found.findings["cause"] = (
+            "Values on the way were not compared, so it may have begun earlier."
+        )
 
 
 def _with_line(recording: Recording, op: OpRecord) -> str:

@@ -181,12 +181,13 @@ def _add_gradients(
         return
     # A gradient has passed through the whole model, so the coarsest float anywhere counts.
     coarsest = max(max(default_rtols(side), default=0.0) for side in sides)
+    forward = "no forward value that was compared" if found.caveats else "no forward value"
     compare_gradients(found, params, *tolerance.given(coarsest))
     first = found.first_gradient_divergence
     if first is not None and found.first_divergence is None:
         place = describe_place(found.after, found.after.document.ops[first])
         found.first_divergence, found.status = first, "different"
-        found.headline = f"Gradients first diverge at {place}; no forward value does"
+        found.headline = f"Gradients first diverge at {place}; {forward} does"
     elif found.status == "equal" and found.caveats:
         found.status, found.headline = "inconclusive", "No difference found, on partial evidence"
     elif found.status == "equal" and found.gradient_errors:

@@ -132,6 +132,7 @@ class Divergence:
             at
             for at in suspects
             if flow.varies[at] and flow.ops[at].kind != "input" and not self.twins.agrees(at)
+            if at not in flow.unread
         )
         return next(paired, next(alone, max(self.unsettled, default=None)))
 

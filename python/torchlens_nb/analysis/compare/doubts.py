@@ -56,8 +56,11 @@ def _note_leftovers(found: Diff, divergence: Divergence) -> None:
         if unchecked and divergence.first is None:
             names = _names(flow, unchecked)
             found.caveats.append(f"Not compared, for want of a partner: {names} of {name}.")
-        if not unchecked and left:
+        if not unchecked and left and not (outputs.old and outputs.new):
             found.notices.append(f"Only {name} returns {_names(flow, left)}; both compute that.")
+    if outputs.old and outputs.new and divergence.first is None and not found.caveats:
+        old, new = _names(twins.before, outputs.old), _names(twins.after, outputs.new)
+        found.caveats.append(f"The runs return different things: {old} of before, {new} of after.")
     if outputs.totals:
         names = _names(twins.after, outputs.totals)
         notes = found.notices if outputs.pairs else found.caveats

@@ -140,6 +140,8 @@ class Flow:
         return prod(record.shape or ())
 
     def _read(self, op: OpRecord) -> list[Value]:
+        if op.shape is None and op.dtype:
+            self.unread[op.index] = "ragged tensors are not compared"
         if op.shape is None or not prod(op.shape):
             return []
         if op.index in self._garbage and op.kind != "output":

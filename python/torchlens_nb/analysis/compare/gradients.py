@@ -46,7 +46,7 @@ class _Gradients:
         except ValueUnavailableError as reason:
             was, now = old.grad.norm, new.grad.norm
             if was is not None and now is not None and self._norms_differ(was, now, new):
-                return f"its norm went from {was:.3g} to {now:.3g}"
+                return f"its norm went from {was:.5g} to {now:.5g}"
             self.skipped[str(reason)] += 1
             return None
         if cells.before.shape != cells.after.shape:

@@ -19,6 +19,10 @@ def results_of(document: Document, with_loss: bool) -> list[int]:
     return found or [op.index for op in document.ops[-1:]]
 
 
+def _with_cells(flow: Flow, results: list[int]) -> list[int]:
+    return [at for at in results if 0 not in (flow.ops[at].shape or ())]
+
+
 class Outputs:
     def __init__(self, twins: Twins) -> None:
         self.twins = twins
@@ -34,6 +38,10 @@ class Outputs:
             self.totals = [at for at in self.new if after.ops[at].shape == ()]
             self.new = [at for at in self.new if after.ops[at].shape != ()]
             self.old = [at for at in self.old if before.ops[at].shape != ()]
+        # Empty results have no cells to be paired by.
+        old, new = _with_cells(before, self.old), _with_cells(after, self.new)
+        if len(self.old) - len(old) == len(self.new) - len(new):
+            self.old, self.new = old, new
         names = {(before.ops[a].name, before.ops[a].shape): a for a in self.old}
         for b in [*self.new]:
             if (a := names.get((after.ops[b].name, after.ops[b].shape))) in self.old:

@@ -262,6 +262,8 @@ class Suspects:
         inherited = max((twin.error.relative for twin in parents if twin), default=0.0)
         if self.twin and inherited > self.twin.error.relative / 100:
             return f"Error built up: its operands are off by up to {inherited:.3g}."
+        if len(dtypes := [*dict.fromkeys(op.dtype for op in self._ends())]) > 1:
+            return f"Its dtype is {dtypes[0]} in after and {dtypes[1]} in before."
         return "No weight or argument explains it: look for randomness or another kernel."
 
 
