@@ -27,6 +27,17 @@ def python_of(page):
     return "\n".join(lines)
 
 
+def outputs_of(page):
+    """The lines of each `text` block that directly follows a Python block, but for any "…"."""
+    blocks = re.findall(r"```python\n[^`]*```\n\n```text\n([^`]*)```", page.read_text("utf-8"))
+    return [line for block in blocks for line in block.splitlines() if line.strip() != "…"]
+
+
+def wording_of(text):
+    """The text without its file names, numbers and spacing, which differ from run to run."""
+    return re.sub(r"\w+\.py|[-+]?\d[-\d.e]*|\s", "", text)
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), flags=re.M)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
@@ -37,12 +48,14 @@ def name_of(path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
-def test_code_blocks_run(page, tmp_path):
+def test_code_blocks_run_and_print_what_is_shown(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(python_of(page), encoding="utf-8")
     # TorchLens refuses to run in a process that multiprocessing has started.
     fork = "import torchlens" not in python_of(page).splitlines()
-    assert "card unavailable" not in run_script(script, tmp_path, fork, HF_HUB_OFFLINE="1")
+    printed = wording_of(run_script(script, tmp_path, fork, HF_HUB_OFFLINE="1"))
+    assert wording_of("card unavailable") not in printed
+    assert [line for line in outputs_of(page) if wording_of(line) not in printed] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -52,6 +65,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors_of(target)
+    for name in re.findall(r'\bsrc(?:set)?="([^"]*)"', prose):
+        assert (page.parent / name).exists()
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
@@ -74,3 +89,9 @@ def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     hooks = {"__version__", "load_ipython_extension", "unload_ipython_extension"}
     assert [name for name in {*tl.__all__} - hooks if f"tl.{name}" not in reference] == []
+
+
+def test_the_architecture_has_every_folder():
+    architecture = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    folders = {path.parent.name for path in SOURCE.glob("torchlens_nb/*/**/*.py")}
+    assert [name for name in folders if f"{name}/`" not in architecture] == []
