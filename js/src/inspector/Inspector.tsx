@@ -25,7 +25,9 @@ export function Inspector({ app }: { app: App }) {
   return (
     <div class={stale ? "inspector stale" : "inspector"}>
       {overview && (!place || atFault) && (
-        <p class={`verdict ${overview.status}${overview.findings?.length ? " has-findings" : ""}`}>{overview.headline}</p>
+        <p class={`verdict ${overview.status}${overview.findings?.length ? " has-findings" : ""}`}>
+          {overview.headline}
+        </p>
       )}
       <header>
         <h2>{title?.split(/(?<=\.)/).flatMap((part, at) => [part, <wbr key={at} />])}</h2>

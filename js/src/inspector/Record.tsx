@@ -110,7 +110,8 @@ export function NonFinite({ app, details }: Props) {
   const harmful = app.selectedShape.value?.node.health === "bad";
   return (
     <p class={harmful ? "verdict nonfinite" : "verdict unchecked"}>
-      {nonfiniteText(found)}, first at [{found.first.join(", ")}]:{" "}
+      {nonfiniteText(found)}
+      {found.first.length > 0 && `, first at [${found.first.join(", ")}]`}:{" "}
       {!origins.length ? (
         "an intended mask"
       ) : origins.includes(details.place.index) ? (
