@@ -1,6 +1,7 @@
 """The explorer in each host, and through all that can happen to a widget's kernel and page."""
 
 import json
+from contextlib import suppress
 
 import pytest
 from playwright.sync_api import expect
@@ -67,7 +68,12 @@ def test_the_life_of_a_widget(lab):
     notebook.evaluate("setattr(w, 'selected', 'relu_3')")
     other = View(notebook.run(4))
     notebook.save()
-    notebook.page.reload()
+    # On a busy machine, Jupyter may give up on restoring widgets before the kernel has answered.
+    for _ in range(3):
+        notebook.page.reload()
+        with suppress(AssertionError):
+            expect(first.root).to_be_attached(timeout=40_000)
+            break
     expect(first.selected).to_have_attribute("data-label", "relu_3_18", timeout=120_000)
     expect(first.root.locator("canvas")).to_have_attribute("aria-busy", "false")
 

@@ -1,5 +1,6 @@
 """What we rely on in each piece of torch's private API. A new torch release fails here first."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -204,3 +205,91 @@ def test_a_saved_result_is_spared():
     private.spare_saved_result(y)
     y.neg_().sum().backward()
     assert x.grad.tolist() == [0, -1]
+
+
+def test_autograd_numbers_its_nodes():
+    expected = private.next_node_number()
+    assert private.number_of_node(torch.ones(1, requires_grad=True).exp().grad_fn) == expected
+
+
+def test_the_fused_attention_and_foreach_kernels():
+    x = torch.rand(1, 2, 3, 8)
+    expected = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    torch.testing.assert_close(private.fused_cpu_attention(x, x, x, True, None), expected)
+    assert private.foreach_norm(private.foreach_mul([torch.ones(4)], 3))[0] == 6
+
+
+def test_a_call_wrapper_stands_outside_the_hooks_and_leaves_no_trace():
+    class Negating(private.CallWrapper):
+        def __call__(self, x):
+            return -self.call(x)
+
+    module, x = nn.ReLU(), torch.tensor(1.0)
+    module.register_forward_hook(lambda module, args, output: output + 1)
+    wrapper = Negating(module)
+    assert (private.call_wrapper_of(module), len(private.forward_hooks_of(module))) == (wrapper, 1)
+    assert (module(x), private.unwrapped_call(module)(x), copy.deepcopy(module)(x)) == (-2, 2, 2)
+    wrapper.remove()
+    assert (private.call_wrapper_of(module), module(x)) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    "hide", [private.never_compiled, private.outside_compiler, private.unobserved]
+)
+def test_a_function_can_be_kept_from_the_compiler(hide):
+    graphs, hidden = [], hide(lambda x: x.sin())
+    compiled = torch.compile(hidden, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert (compiled(torch.zeros(1)), graphs) == (0, [])
+
+
+def test_compiled_modules_are_recognised():
+    assert type(torch.compile(nn.ReLU(), backend="eager")) is private.compiled_wrapper_class()
+    assert private.has_compiled_anything()
+
+
+def test_function_modes_can_be_set_aside():
+    with torch.device("meta"):
+        modes = private.function_modes()
+        private.set_function_modes([])
+        assert torch.ones(1).is_cpu
+        private.set_function_modes(modes)
+        with private.without_function_modes():
+            assert torch.ones(1).is_cpu
+        assert private.unobserved(lambda: torch.ones(1))().is_cpu
+        assert torch.ones(1).is_meta
+
+
+def test_a_custom_function_is_noticed():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + private.may_be_in_custom_function())
+
+    assert (private.may_be_in_custom_function(), Asking.apply(torch.zeros(1))) == (False, 1)
+
+
+def test_a_scalers_rounds_and_an_optimizers_hooks():
+    weight, steps = nn.Parameter(torch.ones(())), []
+    optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu")
+    optimizer.register_step_pre_hook(lambda *_: steps.append(1))
+    before = private.scaler_round(scaler)
+    scaler.scale(weight).backward()
+    scaler.step(optimizer)
+    assert private.scaler_round(scaler) is before
+    scaler.update()
+    assert private.scaler_round(scaler) is not before
+    private.without_step_hooks(optimizer).step()
+    assert (weight.item(), steps) == (-1, [1])
+
+
+def test_the_running_ddp_wrapper_and_the_store():
+    distributed.init_process_group("gloo", rank=0, world_size=1, store=distributed.HashStore())
+    try:
+        seen, wrapper = [], nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        wrapper.module.register_forward_hook(lambda *_: seen.append(private.running_ddp()))
+        wrapper(torch.ones(1))
+        assert (seen, private.running_ddp()) == ([wrapper], None)
+        assert not private.allows_uneven_steps(wrapper)
+        with wrapper.join():
+            assert private.allows_uneven_steps(wrapper)
+        assert private.default_store().add("count", 2) == 2
+    finally:
+        distributed.destroy_process_group()

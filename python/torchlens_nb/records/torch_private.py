@@ -50,7 +50,6 @@ try:
     _DisableSubclassFunctions = torch._C.DisableTorchFunctionSubclass
     _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
     _frames: Any = torch._C._dynamo.eval_frame
-    _NoFunctionModes = torch._C.DisableTorchFunction
     _forward_gradients_enabled = torch._C._is_fwd_grad_enabled
     foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
     foreach_mul: Callable[..., list[torch.Tensor]] = torch._foreach_mul  # type: ignore[assignment]
@@ -329,7 +328,7 @@ def unobserved(func: Callable[P, T]) -> Callable[P, T]:
             if not (_count_function_modes() or count_dispatch_modes() or any_autocast_enabled()):
                 return func(*args, **kwargs)
             modes = _disable_current_modes() if count_dispatch_modes() else nullcontext()
-            with _NoFunctionModes(), modes, _DisableAutocast():
+            with without_function_modes(), modes, _DisableAutocast():
                 return func(*args, **kwargs)
         finally:
             torch._C._set_grad_enabled(learning)

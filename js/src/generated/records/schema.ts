@@ -229,6 +229,7 @@ export interface Profile {
   backward_runs?: number[];
   plain_seconds?: number | null;
   memory?: Memory | null;
+  allocator_peak_bytes?: number | null;
 }
 
 /** Why an op made a NaN or an infinity, or raised. Only `evidence` may quote values. */
