@@ -40,6 +40,7 @@ def without_grad(body, x):
         (lambda body, x: torch.tensor(body(x), requires_grad=True), "torch.tensor", "tensor"),
         (lambda body, x: body(x).sigmoid().bernoulli(), "bernoulli", "bernoulli"),
         (without_grad, "no_grad", "linear"),
+        (lambda body, x: torch.inference_mode()(body)(x).clone(), "no_grad", "linear"),
         (lambda body, x: checkpoint(body, x, use_reentrant=True), "a reentrant", "linear"),
     ],
 )

@@ -176,6 +176,8 @@ def _advice(code: Code, op: OpRecord) -> str:
         return f"check that a mask hides {hidden} before the softmax"
     if op.func in CONVOLUTIONS and code != "batch_leak":
         return "pad on the left only" if code == "future_leak" else "zero the padding before this"
+    if code == "padding_leak" and op.func in ("cross_entropy", "nll_loss"):
+        return "ignore each label that a padded position predicts, as the first after left padding"
     if code == "padding_leak":
         return "leave the padded positions out of this, with the mask"
     return "check the axis that this works along"
