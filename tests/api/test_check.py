@@ -206,6 +206,7 @@ def test_further_inputs_and_outputs_that_have_a_size_by_chance():
     log = tl.check(lambda x, table: x * table, torch.randn(4, 4, 3), torch.randn(4, 3))
     assert codes(log) == []
     assert "axes cannot be told apart" in log.card().text
+    assert codes(tl.check(rnn, torch.randn(3, 2, WIDTH), causal_dim=1)) == []
     strided = nn.Sequential(nn.ZeroPad1d((2, 0)), nn.Conv1d(3, 12, 3, 2))
     assert codes(tl.check(strided, torch.randn(2, 3, 12), causal_dim=2)) == []
 

@@ -25,7 +25,8 @@ from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 
 _CACHE = re.compile(r"cache|past_key_values")
-_END_IN_FEATURES = words("linear addmm embedding embedding_bag lstm gru rnn_tanh rnn_relu")
+RECURRENT = words("lstm gru rnn_tanh rnn_relu")
+_END_IN_FEATURES = RECURRENT | words("linear addmm embedding embedding_bag")
 
 
 class Movement(NamedTuple):
@@ -60,6 +61,8 @@ class Effect:
         if self._probe.code != "padding_leak" and not any(op.shape for op in results):
             results = self._last_layer(results)
         for op in results:
+            if self._probe.code == "future_leak" and self._is_final_state(op):
+                continue
             candidates = self._output_layouts(op)
             if not candidates and self._probe.code != "padding_leak":
                 continue
@@ -73,6 +76,11 @@ class Effect:
                 yield op, Movement(worst / scale, scale, layout)
             else:
                 yield op, Movement(self._least_slice(change) / scale, scale)
+
+    def _is_final_state(self, output: OpRecord) -> bool:
+        """An RNN's state has seen every position, even if it has as many layers as those."""
+        sources = (self._look.ops[index] for index in output.parents)
+        return any(op.func in RECURRENT and op.result > 0 for op in sources)
 
     def _last_layer(self, losses: list[OpRecord]) -> list[OpRecord]:
         """A loss depends on every row and position, so the prediction in it takes its place."""

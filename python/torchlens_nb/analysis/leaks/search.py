@@ -14,7 +14,7 @@ from torchlens_nb.analysis.findings.inspection import (
     words,
 )
 from torchlens_nb.analysis.leaks.by_design import drops_padding_by_id
-from torchlens_nb.analysis.leaks.effect import Effect, Movement
+from torchlens_nb.analysis.leaks.effect import RECURRENT, Effect, Movement
 from torchlens_nb.analysis.leaks.probes import Code, Plan, Probe
 from torchlens_nb.records.findings import FindingRecord, RuleResult
 from torchlens_nb.records.recording import Recording
@@ -30,7 +30,6 @@ _WHAT: dict[Code, tuple[str, str, str]] = {
     "padding_leak": ("Padding affects real results", "padded positions", "real results"),
 }
 _ATTENTION = words("matmul bmm baddbmm einsum scaled_dot_product_attention flex_attention")
-_RECURRENT = words("lstm gru rnn_tanh rnn_relu")
 # Mathematics may cancel what these bring in, as a softmax cancels a maximum, and rounding stays.
 _MAY_CANCEL = ("max", "amax", "logsumexp", "fft", "index", "nonzero")
 
@@ -167,10 +166,10 @@ def _steps(run: Recording) -> list[tuple[str, Shape | None]]:
 def _advice(code: Code, op: OpRecord) -> str:
     if op.func in RESHAPES or op.func in TRANSPOSES:
         return "check the order of the axes here: transpose to move an axis, and reshape only after"
-    if op.func in _ATTENTION | _RECURRENT or (op.func, code) == ("softmax", "padding_leak"):
+    if op.func in _ATTENTION | RECURRENT or (op.func, code) == ("softmax", "padding_leak"):
         if code == "batch_leak":
             return "check which axis this takes for the sequence, as set by batch_first"
-        if op.func in _RECURRENT:
+        if op.func in RECURRENT:
             return "use one direction" if code == "future_leak" else "use pack_padded_sequence"
         hidden = "every later position" if code == "future_leak" else "the padded keys"
         return f"check that a mask hides {hidden} before the softmax"
