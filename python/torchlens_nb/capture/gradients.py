@@ -248,7 +248,7 @@ class GradientListener(Listener, OpListener):
             )
 
     def _add_end(self, tensor: torch.Tensor) -> None:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             if tensor.layout is torch.strided or not tensor.is_leaf:
                 self._ends.append(get_gradient_edge(tensor))
             elif node := get_gradient_edge(tensor.clone()).node.next_functions[0][0]:
