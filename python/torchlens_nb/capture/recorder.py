@@ -63,6 +63,16 @@ class Recorder:
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
         self._labeller = Labeller(self.ops)
+        # These run for every op and weight, so only the listeners that override them are called.
+        self._on_op: list[Callable[[OpResult, torch.Tensor], None]] = []
+        self._on_param: list[Callable[[int, torch.Tensor, int | None], None]] = []
+
+    def add_listener(self, listener: OpListener) -> None:
+        self.listeners.append(listener)
+        if type(listener).op_recorded is not OpListener.op_recorded:
+            self._on_op.append(listener.op_recorded)
+        if type(listener).param_found is not OpListener.param_found:
+            self._on_param.append(listener.param_found)
 
     def notice(self, code: str, text: str) -> None:
         self.notices[Notice(code, text)] = None
@@ -144,8 +154,8 @@ class Recorder:
             flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
         result = OpResult(op, binding, arguments, invocation, value, arrived)
-        for listener in self.listeners:
-            listener.op_recorded(result, tensor)
+        for op_recorded in self._on_op:
+            op_recorded(result, tensor)
         if op.kind != "output":
             if not ordinary and (local := local_part(tensor)) is not tensor:
                 flow.share(local, binding)
@@ -245,8 +255,8 @@ class Recorder:
         self.flow.bindings[id(tensor)] = binding
         if inventory.is_temporary(index, tensor):
             self.flow.temporary_weights[index] = memory
-        for listener in self.listeners:
-            listener.param_found(index, tensor, memory)
+        for param_found in self._on_param:
+            param_found(index, tensor, memory)
         return binding
 
     def _rewrapped(self, tensor: torch.Tensor) -> Binding | None:

@@ -100,11 +100,12 @@ class Session:
         self._tracking = InputTracking()
         self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
         self._listeners: list[Listener] = [self._failures, self._modules, self._kernels]
-        recorder.listeners += [FlopCounter(), values, self._check, self._weights]
+        for listener in (FlopCounter(), values, self._check, self._weights):
+            self.add_listener(listener)
         if self._gradients:
             self.add_listener(self._gradients)
         self.add_listener(self._calls)
-        self._usage = ModuleUsage(models, recorder.ops, runs_root=not open_ended)
+        self._usage = ModuleUsage(models, inventory, recorder.ops, runs_root=not open_ended)
         self.add_listener(self._usage)
         self._observer = Observer(
             self._listeners, eager=True, many_objects=True, on_error=self._note_own_error
@@ -125,7 +126,7 @@ class Session:
         if isinstance(listener, Listener):
             self._listeners.append(listener)
         if isinstance(listener, OpListener):
-            self.recorder.listeners.append(listener)
+            self.recorder.add_listener(listener)
 
     def _note_adopted(self, module: nn.Module) -> None:
         self._wrappers.note_modules(module.modules())

@@ -18,10 +18,12 @@ Spans = list[tuple[int, int]]
 class ModuleUsage(Listener):
     """`runs_root` says that the run is a method of the only model, which no hook may announce."""
 
-    def __init__(self, models: Sequence[nn.Module], ops: Sized, runs_root: bool) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], inventory: Inventory, ops: Sized, runs_root: bool
+    ) -> None:
         self._ops = ops
         self._models = {id(model): model for model in models}
-        self._known = {id(module) for model in models for module in model.modules()}
+        self._known = set(inventory.module_index)
         # For each running module, whether it is in eval mode, and whether it runs inside a model.
         self._stack: list[tuple[nn.Module | None, bool, bool]] = [(None, False, False)]
         # The unknown modules that ran inside a model. The inventory keeps them alive.
@@ -76,7 +78,6 @@ class ModuleUsage(Listener):
 
     def finish(self, inventory: Inventory, ops: Sequence[OpRecord], steps: OptimizerSteps) -> Usage:
         self.leave_root()
-        owned = {id(param) for model in self._models.values() for param in model.parameters()}
         # FSDP and `functional_call` put other tensors in the place of a module's own for a while.
         listed = {
             index
@@ -87,9 +88,11 @@ class ModuleUsage(Listener):
         strays = {
             index
             for index, param in enumerate(inventory.params)
-            if param.kind == "parameter" and param.requires_grad
-            if index not in listed and id(inventory.tensors[index]) not in owned
+            if index not in listed and param.kind == "parameter" and param.requires_grad
         }
+        if strays:
+            owned = {id(param) for model in self._models.values() for param in model.parameters()}
+            strays = {index for index in strays if id(inventory.tensors[index]) not in owned}
         spans = self._in_model if strays else ()
         used = {arg.param for start, stop in spans for op in ops[start:stop] for arg in op.args}
         # No op reads the weights of a layer that `forward` makes, only the ops that filled them.
