@@ -487,3 +487,17 @@ def test_a_gan_has_one_step_for_both_optimizers_and_its_generator_in_the_trace()
     assert run.history.layers == ["Generator", "Linear"]
     assert np.isfinite(run.history["update_ratio"][:BAD]).all()
     assert run.findings_over_time() == []
+
+
+@pytest.mark.parametrize(("kind", "address"), [("weight", "0.bias"), ("buffer", "1.running_var")])
+def test_what_goes_bad_after_the_last_update_is_a_fault(kind, address):
+    model = mlp()
+
+    def loop():
+        train(sgd(model), lambda _: model(batch(0)).sum(), 3)
+        model.state_dict()[address][0] = torch.nan
+
+    with pytest.raises(tl.TrainingFault, match="end of the block"), tl.watch(model) as run:
+        loop()
+    assert (run.fault.step, run.fault.kind, run.fault.parameter) == (2, kind, address)
+    assert run.steps == 3

@@ -138,6 +138,24 @@ def test_steady_growth_is_a_finding_and_explains_the_fault():
     assert (finding.module, round(finding.numbers["since_step"] / 2)) == ("1", 5)
 
 
+@pytest.mark.parametrize("cause", ["ignored labels", "empty mask", "bad input", "masked row"])
+def test_growth_is_not_offered_for_a_fault_that_it_cannot_explain(cause):
+    seed()
+    model = nn.Linear(4, 4)
+
+    def loss_at(step):
+        model.weight.data *= 1.2
+        now = cause if step == 12 else ""
+        scores = model(torch.randn(8, 4) * (torch.nan if now == "bad input" else 1))
+        scores = scores.masked_fill(torch.tensor(now == "masked row"), -torch.inf).softmax(-1)
+        labels = torch.full((8,), -100 if now == "ignored labels" else 1)
+        return nn.functional.cross_entropy(scores, labels) / torch.tensor(now != "empty mask").sum()
+
+    run = fault_of(model, loss_at, 20)
+    assert growth_before(run.history, 12)
+    assert "began to grow" not in str(run.fault)
+
+
 @pytest.mark.parametrize("as_module", [True, False])
 def test_a_layer_that_dies_is_a_finding(as_module):
     seed()

@@ -63,8 +63,33 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
             )
         # The verdict of a trace has the type of an exception, but not its message.
         of_run += [f"{fault.seen}."] * (fault.kind == "exception")
-    if fault.micro_batch is not None and fault.micro_batches > 1:
+    if fault.is_dropped:
+        of_run.append("The loop ran no backward pass from this loss.")
+    elif fault.micro_batch is not None and fault.micro_batches > 1:
         of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
-    growing = growth_before(state.history, fault.step, fault.module)
+    is_relevant = _may_come_from_growth(fault, trace)
+    growing = growth_before(state.history, fault.step, fault.module) if is_relevant else []
     grown = [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
     return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run), tuple(grown))
+
+
+def _may_come_from_growth(fault: FaultRecord, trace: Recording | None) -> bool:
+    """Layers also grow as they learn, which says nothing about a bad batch or a bad setting."""
+    if fault.kind == "optimizer":
+        return "eps" not in fault.cause and not fault.cause.endswith(("is nan", "is inf"))
+    if trace is None or fault.unexplained:
+        return fault.kind != "exception"
+    verdict, ops = verdict_of(trace), trace.document.ops
+    if verdict.first_bad is None or verdict.cause is not None:
+        return fault.kind != "exception"
+    op = ops[verdict.first_bad]
+    if op.reason is None:
+        is_masked = op.nonfinite is not None and op.nonfinite.mask is not None
+        return op.kind != "input" and op.requires_grad and not is_masked
+    if op.reason.text.startswith("overflow"):
+        return True
+    if op.reason.operand is None or "0 / 0" in op.reason.text:
+        return False
+    # A saturated softmax can lead to the logarithm of zero, but no weight changes a label.
+    maker = op.args[op.reason.operand].op
+    return maker is None or ops[maker].requires_grad

@@ -118,6 +118,9 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
     fault.unexplained = "The step could not be replayed, because its calls were not seen or kept"
     if symptoms.error is not None and not passes:
         fault.unexplained = "The step was not replayed, which would take more memory still"
+    if symptoms.is_final:
+        fault.unexplained = "It was found at the end of the block, so there is no step to replay"
+        return None
     if is_capturing():
         fault.unexplained = "The step ran inside a capture, so look for the fault in that trace"
     together = peers.model_communicates and symptoms.is_shared
@@ -145,6 +148,7 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
     if first is None:
         return None
     trace, fault.unexplained, fault.micro_batch = first
+    fault.is_dropped = passes[first[2]].is_dropped
     return trace
 
 

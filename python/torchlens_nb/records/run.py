@@ -45,6 +45,8 @@ class FaultRecord(Struct, omit_defaults=True):
     # Which backward pass of the step was traced, from 0, and how many had run.
     micro_batch: int | None = None
     micro_batches: int = 0
+    # Whether the loop left out the backward pass of the traced loss.
+    is_dropped: bool = False
     # The ranks on which it began, and the verdict of the first if that is another rank.
     began_on: tuple[int, ...] = ()
     verdict_there: str = ""

@@ -35,6 +35,8 @@ class Pass:
     entry: Entry | None
     loss: torch.Tensor | None
     value: float | None = None
+    # The loop has made this loss and then left out its backward pass.
+    is_dropped: bool = False
 
     @property
     def is_bad(self) -> bool:
@@ -58,6 +60,8 @@ class Symptoms:
     error: BaseException | None = None
     # Whether every rank is looking at this step now, so that they may wait for each other.
     is_shared: bool = False
+    # Whether it was found at the end of the block, after the check of the last step had passed.
+    is_final: bool = False
 
     def __bool__(self) -> bool:
         tensors = self.weights or self.gradients or self.buffers or self.ruined
@@ -264,6 +268,14 @@ class Checker:
                     symptoms = Symptoms(update.step, [], ruined=ruined, groups=update.groups)
                     symptoms.optimizer = update.optimizer
         return symptoms
+
+    @unobserved
+    def check_at_end(self, step: int) -> Symptoms | None:
+        """The loop may have written to weights or buffers after its last update."""
+        self._buffers = Tensors(self._layers.buffers, self._tolerated, trained=None)
+        symptoms = self._confirm(step, [], ())
+        symptoms.is_final = True
+        return symptoms or None
 
     def _confirm(self, step: int, passes: list[Pass], gradients: Among) -> Symptoms:
         """The norm of huge finite numbers overflows too, so now look at the cells themselves."""

@@ -24,6 +24,7 @@ from torchlens_nb.capture.functions import Function, Role, describe
 from torchlens_nb.capture.invoke import RandomSource, results_of
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.capture.tensors import bytes_of
+from torchlens_nb.capture.watch.guards import BAD_ANSWERS, is_alarming
 from torchlens_nb.capture.watch.norms import cells
 from torchlens_nb.capture.watch.snapshots import ModuleState, RandomState
 from torchlens_nb.capture.watch.tape import Context, Entry, Site, Tape
@@ -59,6 +60,7 @@ _NOT_SITES = (_TORCH, _HERE, unobserved.__code__.co_filename)
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 _TAKES_PART = frozenset("getitem index_select narrow select split chunk data detach".split())
 _OP, _OPEN, _BACKWARD = Role.OP, Role.OPEN, Role.BACKWARD
+_READS = (Role.READ, Role.EXPOSE)
 
 
 class Loop(Protocol):
@@ -67,6 +69,8 @@ class Loop(Protocol):
     def model_starting(self) -> None: ...
     def layer_returned(self, module: nn.Module, output: Any) -> None: ...
     def model_raised(self, entry: Entry, error: Exception) -> None: ...
+    def read_before_backward(self, tensor: torch.Tensor) -> None: ...
+    def bad_number_read(self) -> None: ...
     def backward_starting(self) -> None: ...
     def backward_done(self, entry: Entry | None, loss: torch.Tensor | None) -> None: ...
     def own_error(self, error: Exception) -> None: ...
@@ -159,6 +163,8 @@ class Interception:
         self._custom_frame: FrameType | None = None
         # The latest result of the scaler, and the loss that it was made from.
         self._scaled: tuple[torch.Tensor, torch.Tensor] | None = None
+        # What the loop's latest test for finite numbers answers when they are not.
+        self._bad_answer: bool | None = None
 
     @property
     def outermost_wrappers(self) -> list[nn.Module]:
@@ -315,10 +321,13 @@ class Interception:
         if self.is_inside or not (role is _OP or role is _OPEN or role is _BACKWARD):
             if role is Role.REQUIRE_GRAD or role is Role.SET_DATA:
                 self.tape.forget(args[:1])
+            elif role in _READS and not self.is_inside:
+                return self._read(func, args, kwargs)
             return func(*args, **kwargs)
         if role is _BACKWARD and function.name == "backward":
             return self._backward(func, args, kwargs, frame)
         if not (self.awaits_backward or _continues_graph(args)) or current_transform():
+            self._bad_answer = BAD_ANSWERS.get(function.name, self._bad_answer)
             return func(*args, **kwargs)
         if frame.f_code.co_name == "zero_grad":
             return func(*args, **kwargs)
@@ -341,6 +350,19 @@ class Interception:
         if scaler is not None:
             self.scaler, self._scaled = scaler, (returned, args[0])
         return returned
+
+    def _read(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """The loop hands a value to Python, and may skip the rest of its step because of it."""
+        __tracebackhide__ = True
+        read = func(*args, **kwargs)
+        bad_answer, self._bad_answer = self._bad_answer, None
+        if not args or is_capturing() or current_transform():
+            return read
+        if self.awaits_backward:
+            self._loop.read_before_backward(args[0])
+        elif is_alarming(read, bad_answer):
+            self._loop.bad_number_read()
+        return read
 
     @unobserved
     def _add_call(

@@ -24,6 +24,8 @@ from torchlens_nb.records.torch_private import version_of
 CHAIN_BYTES = 1 << 26
 # About what an entry takes, and what that of a model takes more for the random state.
 ENTRY_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15
+# A loss is looked for among so many of the latest results.
+RECENT_RESULTS = 256
 
 
 class Site(Struct, frozen=True, gc=False):
@@ -135,6 +137,19 @@ class Tape:
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._made
+
+    @property
+    def latest_model_call(self) -> Entry | None:
+        return max(self._model_calls.values(), key=lambda entry: entry.number, default=None)
+
+    def scalars_since(self, number: int) -> list[tuple[Entry, torch.Tensor]]:
+        """The living scalars with a graph that this entry or a later one made, the latest first."""
+        return [
+            (result.entry, tensor)
+            for alive, result in list(self._made.values())[:-RECENT_RESULTS:-1]
+            if result.entry.number >= number and (tensor := alive()) is not None
+            if tensor.requires_grad and tensor.numel() == 1
+        ]
 
     def end_pass(self) -> None:
         """After a backward pass, only what has a graph can lead to another loss of this step."""

@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 
 from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.watch.check import Among, Checker, Pass, Symptoms
+from torchlens_nb.capture.watch.guards import SuspectLoss
 from torchlens_nb.capture.watch.interception import Interception, innermost
 from torchlens_nb.capture.watch.layers import Layers
 from torchlens_nb.capture.watch.norms import Numbers
@@ -47,6 +48,10 @@ CHECKED_BYTES, KEPT_BYTES = 1 << 24, 1 << 30
 KEPT_PASSES = 1024
 # Each skip halves the scale, so by now the usual one is far below 1.
 HOPELESS_SKIPS = 24
+_BAD_SCALAR = (
+    "The loop computed a scalar that is not finite from the model's output. It did not reach "
+    "the loss of a backward pass, so it was not taken for a fault."
+)
 
 
 class Reporter(Protocol):
@@ -90,8 +95,9 @@ class Watcher:
         self._is_skipping = False
         self._skipped_in_a_row = 0
         self._scaler_round: object = None
-        self._has_seen_model = self._has_seen_loss = False
+        self._has_seen_model = self._has_seen_loss = self._has_seen_bad_scalar = False
         self._zeroing = Zeroing(state)
+        self._suspect = SuspectLoss()
 
     def start(self) -> None:
         with ExitStack() as undo:
@@ -120,6 +126,7 @@ class Watcher:
             self.interception.is_inside = True
             self._add_notices()
             self._passes, self._optimizers, self._zeroing = [], [], Zeroing(self._state)
+            self._suspect = SuspectLoss()
             self.interception.end_pass()
             self.interception.tape.clear()
 
@@ -128,6 +135,8 @@ class Watcher:
         state, interception = self._state, self.interception
         symptoms = self.checker.check_updates()
         self._end_unannounced_step(together=False, symptoms=symptoms)
+        if error is None or error is not interception.raised:
+            self._add_dropped_loss()
         if self._passes and not symptoms:
             self._report(self._check(state.steps, () if self._is_scaled else None))
         if error is not None and state.fault is None and interception.latest is not None:
@@ -139,6 +148,8 @@ class Watcher:
                 else [Pass(interception.latest, None)]
             )
             self._report(Symptoms(state.steps, last, error=raised))
+        if error is None and state.fault is None and state.steps:
+            self._report(self.checker.check_at_end(state.steps - 1))
 
     def stop_looking(self) -> None:
         """The loop goes on after its fault, so from now on only the history is kept."""
@@ -150,6 +161,8 @@ class Watcher:
             state.notice(
                 "Some weights hide their values, so they and their gradients were not checked."
             )
+        if self._has_seen_bad_scalar and state.fault is None:
+            state.notice(_BAD_SCALAR)
         if not state.steps and state.fault is None:
             state.notice("No step was seen: no optimizer stepped on the model's weights.")
         elif not self._has_seen_model:
@@ -157,7 +170,7 @@ class Watcher:
                 "No call of the model was seen, as when a whole step is compiled or `forward` is "
                 "called directly. Gradients, weights and buffers were checked, but not the loss."
             )
-        elif state.steps and not self._has_seen_loss:
+        elif state.steps and not self._has_seen_loss and state.fault is None:
             state.notice("No backward pass from a scalar was seen, so the loss was not checked.")
 
     def _survey(self, search: bool) -> None:
@@ -219,6 +232,39 @@ class Watcher:
             self._state.notice(text)
             warn("watch_incomplete", f"{text} {error}")
 
+    def read_before_backward(self, tensor: torch.Tensor) -> None:
+        __tracebackhide__ = True
+        try:
+            self._suspect.look(self.interception.tape, tensor)
+        except Exception as error:
+            self.own_error(error)
+        if self._suspect.is_hopeless and self.checker.confirms and not self.peers.is_parallel:
+            self._add_dropped_loss()
+            self._report(self._check(self._state.steps, (), recorded=()))
+
+    def bad_number_read(self) -> None:
+        """The loop may be about to zero its gradients and skip the update, so check them now."""
+        __tracebackhide__ = True
+        if not self._passes or self._passes[-1].value is not None or self._is_scaled:
+            return
+        if self.peers.is_parallel:
+            # The other ranks may not have read it, and they must all make the same checks.
+            self._state.notice(
+                "The loop found a number that is not finite after a backward pass. If it then "
+                "skipped the update, those gradients were not checked."
+            )
+        else:
+            self._report(self._check(self._state.steps, None, recorded=()))
+
+    def _add_dropped_loss(self, backward: Entry | None = None) -> None:
+        """A bad loss that got no backward pass is checked with the passes of its step."""
+        if not self._suspect:
+            return
+        if dropped := self._suspect.take(backward):
+            self._passes.append(Pass(*dropped, is_dropped=True))
+        else:
+            self._has_seen_bad_scalar = True
+
     @unobserved
     def backward_starting(self) -> None:
         self._zeroing.backward_starting(self.checker.readings)
@@ -229,6 +275,7 @@ class Watcher:
         interception.end_pass()
         interception.wants_samples = False
         self._has_seen_loss |= loss is not None
+        self._add_dropped_loss(entry)
         self._passes.append(Pass(entry, loss))
         if self.keeps_latest:
             self.latest = entry or self.latest
@@ -328,6 +375,7 @@ class Watcher:
         __tracebackhide__ = True
         joins = step < self._state.steps
         self._is_skipping = False
+        self._add_dropped_loss()
         # An optimizer that joins a step must leave the history of the other weights as it is.
         self._recorded = own if joins else None
         if is_due := bool(self._passes or self._is_scaled or not joins):
