@@ -29,5 +29,18 @@ def name_of(namespace: dict[str, object], target: object) -> str | None:
     return min(names, key=lambda name: (len(name), name), default=None)
 
 
+def expression_for(namespace: dict[str, object], target: object) -> str | None:
+    """Its name, or else the way to it from a watched run, its fault or its error."""
+    if name := name_of(namespace, target):
+        return name
+    for name, value in variables(namespace):
+        # These classes are in a layer that this one may not import.
+        if type(value).__module__ == "torchlens_nb.handles.run":
+            fault = getattr(value, "fault", value)
+            if fault is not None and getattr(fault, "trace", None) is target:
+                return f"{name}.trace" if fault is value else f"{name}.fault.trace"
+    return None
+
+
 def unused_name(namespace: dict[str, object], stem: str) -> str:
     return next(name for at in itertools.count(1) if (name := f"{stem}_{at}") not in namespace)

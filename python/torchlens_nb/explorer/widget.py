@@ -21,7 +21,7 @@ from torchlens_nb.explorer import gradient_requests, graph_requests, notes_sync
 from torchlens_nb.explorer.array_requests import ArrayRequests
 from torchlens_nb.explorer.batches import HEADER_BYTES, Reply, packed, size_of
 from torchlens_nb.explorer.following import Follower
-from torchlens_nb.explorer.names import name_of, unused_name, user_namespace
+from torchlens_nb.explorer.names import expression_for, name_of, unused_name, user_namespace
 from torchlens_nb.explorer.previews import overview_with_previews
 from torchlens_nb.graph import places
 from torchlens_nb.graph.overview import overview_of
@@ -96,7 +96,7 @@ class Explorer(anywidget.AnyWidget):
         key = overview.selected.key if overview.selected else ""
         opening = _plain(overview_with_previews(recording, overview))
         if subject is not None and (namespace := user_namespace()) is not None:
-            traits["root"] = name_of(namespace, subject)
+            traits["root"] = expression_for(namespace, subject)
         self._owns_layout = "layout" not in traits
         super().__init__(selected=key, opening=opening, **{"reminder": new_reminder(), **traits})
         self.follower = Follower(self, self._refresh)
@@ -178,7 +178,7 @@ class Explorer(anywidget.AnyWidget):
         if self._subject and (namespace := user_namespace()) is not None:
             subject = self._subject()
             if subject is None or namespace.get(self.root or "") is not subject:
-                self.root = None if subject is None else name_of(namespace, subject)
+                self.root = None if subject is None else expression_for(namespace, subject)
         with self._answering:
             if self._arrays.writes.happened():
                 self.writes += 1

@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from torchlens_nb.explorer.names import name_of
+from torchlens_nb.explorer.names import expression_for
 from torchlens_nb.extension.cell import await_the_magic
 from torchlens_nb.extension.completion import complete
 from torchlens_nb.extension.magics import TorchLens, drop_refused_settings
@@ -47,7 +47,7 @@ def load_ipython_extension(shell: Any) -> None:
     formatter.for_type(Trace, magics.show)
     undo.callback(formatter.pop, Trace, None)
 
-    base.root_resolver = lambda trace: name_of(shell.user_ns, trace)
+    base.root_resolver = lambda trace: expression_for(shell.user_ns, trace)
     undo.callback(setattr, base, "root_resolver", None)
 
     base.explorer_settings = magics.explorer_settings
