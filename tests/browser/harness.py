@@ -325,6 +325,11 @@ def server(command, folder, environment, ready):
                 yield process, log()
             finally:
                 process.terminate()
+                try:
+                    process.wait(10)
+                except subprocess.TimeoutExpired:
+                    # Jupyter sometimes hangs when it is told to stop just after a page has opened.
+                    process.kill()
 
 
 def _is_listening(port):
