@@ -1,4 +1,6 @@
-"""Fixtures for tests in a real browser. Nothing starts until a test asks for one."""
+"""Shared fixtures. No browser or server starts until a test asks for one."""
+
+import signal
 
 import pytest
 from hypothesis import settings
@@ -14,6 +16,14 @@ def pytest_collection_modifyitems(items):
     # need for themselves. Workers take a file at a time, so whole files go last.
     with_browser = {item.path for item in items if "browser" in item.fixturenames}
     items.sort(key=lambda item: (item.path in with_browser, "browser" in item.fixturenames))
+
+
+@pytest.fixture
+def ctrl_c():
+    """A process that a shell started in the background ignores the signal."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

@@ -39,14 +39,6 @@ def process_state():
     )
 
 
-@pytest.fixture
-def ctrl_c():
-    """A test runner's worker may ignore the signal."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 def interrupt_at(moment, run):
     """Send SIGINT at that event of the profiler, and return how many events there were."""
     events = 0

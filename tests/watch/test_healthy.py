@@ -54,7 +54,7 @@ def test_nothing_stays_installed(ending):
     assert [set(vars(module)) for module in model.modules()] == attributes
 
 
-def test_ctrl_c_while_modules_are_being_wrapped_leaves_none_wrapped(monkeypatch):
+def test_ctrl_c_while_modules_are_being_wrapped_leaves_none_wrapped(ctrl_c, monkeypatch):
     model, wrap = mlp(), CallWrapper.__init__
 
     def wrap_and_interrupt(self, module):
