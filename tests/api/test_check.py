@@ -1,5 +1,6 @@
 """`tl.check`: each leak is found at the op where it enters, and correct models have none."""
 
+import collections
 import copy
 import random
 
@@ -337,6 +338,16 @@ def test_everything_is_left_as_it_was():
     assert all(weight.grad is None for weight in model.parameters())
     assert only(log, "batch_leak").op.func_name == "mean"
     assert log.output.equal(model(ids, x))
+
+
+def test_a_read_only_config_keeps_its_entries():
+    class ReadOnly(collections.OrderedDict):
+        def update(self, *args, **kwargs):
+            raise TypeError("this mapping is read-only")
+
+    model = Net(lambda m, x: x * m.config["width"], config=ReadOnly(width=4))
+    assert codes(tl.check(model, torch.randn(4, 4))) == []
+    assert model.config == {"width": 4}
 
 
 @pytest.mark.parametrize("bug", [None, "rows"])

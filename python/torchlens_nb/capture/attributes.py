@@ -34,9 +34,7 @@ class SavedAttributes:
     def __exit__(self, *error: object) -> None:
         self._hook.remove()
         for container, before in self._containers:
-            if container or before:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(before)
+            _write_back(container, before)
         for tensor, before in self._tensors:
             if tensor.shape == before.shape:
                 tensor.data.copy_(before)
@@ -65,9 +63,28 @@ class SavedAttributes:
             self._containers.append((attributes, attributes.copy()))
             for value in attributes.values():
                 if isinstance(value, list | dict | set):
-                    self._containers.append((value, value.copy()))
+                    self._containers.append((value, _contents(value)))
                 elif copy_tensors and _is_writable(value):
                     self._tensors.append((value, value.detach().clone()))
+
+
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _write_back(container: Any, before: Any) -> None:
+    """Only what has changed, since a container may refuse writes, as a diffusers config does."""
+    if isinstance(container, dict):
+        for key in [key for key in container if key not in before]:
+            del container[key]
+        for key, value in before.items():
+            if key not in container or container[key] is not value:
+                container[key] = value
+    elif list(map(id, container)) != list(map(id, before)):
+        if isinstance(container, list):
+            container[:] = before
+        else:
+            container.symmetric_difference_update(container.symmetric_difference(before))
 
 
 def _is_writable(value: object) -> bool:
