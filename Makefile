@@ -42,8 +42,8 @@ pytest: $(VENV)/.dev $(OLD_TREESCOPE) chromium
 compat: compat-oldest compat-colab compat-firefox
 
 # What depends on the versions of torch, IPython and the rest, and any other file with the mark.
-COMPAT_TESTS = $(addprefix tests/,compat analysis api arrays capture cards explorer extension \
-	graph handles records watch \
+COMPAT_TESTS = $(addprefix tests/,compat analysis arrays capture cards explorer extension \
+	graph internals observe questions records results rules \
 	bridge/test_treescope.py export/test_saved.py export/test_report.py) \
 	$(shell grep -rl --include='test_*.py' pytest.mark.compat tests)
 

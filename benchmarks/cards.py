@@ -6,8 +6,8 @@ import torch
 
 import torchlens_nb as tl
 from benchmarks.common import blocks, gpt2, interleaved, print_table, resnet50
-from torchlens_nb.handles.trace import Trace
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.results.trace import Trace
 
 WORKLOADS = {
     "GPT-2, 128 tokens": gpt2,

@@ -11,30 +11,11 @@ from torchlens_nb.records.version import __version__
 
 if TYPE_CHECKING:
     from torchlens_nb import export, options, testing
-    from torchlens_nb.analysis.findings.silencing import silence
-    from torchlens_nb.api.capture import record, trace
-    from torchlens_nb.api.check import check
-    from torchlens_nb.api.collect import collect
-    from torchlens_nb.api.compare import compare
-    from torchlens_nb.api.explain import explain
     from torchlens_nb.api.explore import explore
-    from torchlens_nb.api.load import load
-    from torchlens_nb.api.profile import profile
-    from torchlens_nb.api.sweep import sweep
-    from torchlens_nb.api.watch import watch
     from torchlens_nb.bridge.torchlens import from_torchlens
     from torchlens_nb.capture.actions import add, mean_ablate, replace_with, scale, zero_ablate
     from torchlens_nb.capture.interventions import when
-    from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
-    from torchlens_nb.handles.assessments import Health, Summary, Verification
-    from torchlens_nb.handles.finding import Finding, Findings
-    from torchlens_nb.handles.module import Module
-    from torchlens_nb.handles.op import Layer, Op
-    from torchlens_nb.handles.param import Param
-    from torchlens_nb.handles.run import Run, TrainingFault
-    from torchlens_nb.handles.sweep import Sweep
-    from torchlens_nb.handles.trace import Trace
-    from torchlens_nb.records.errors import (
+    from torchlens_nb.errors import (
         FileFormatError,
         KeyLookupError,
         SpillError,
@@ -44,6 +25,17 @@ if TYPE_CHECKING:
         UsageError,
         ValueUnavailableError,
     )
+    from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
+    from torchlens_nb.questions.check.call import check
+    from torchlens_nb.questions.compare.call import compare
+    from torchlens_nb.questions.explain.call import explain
+    from torchlens_nb.questions.load import load
+    from torchlens_nb.questions.profile.call import profile
+    from torchlens_nb.questions.sweep.call import sweep
+    from torchlens_nb.questions.sweep.collect import collect
+    from torchlens_nb.questions.sweep.result import Sweep
+    from torchlens_nb.questions.watch.call import watch
+    from torchlens_nb.questions.watch.result import Run, TrainingFault
     from torchlens_nb.records.selectors import (
         Selector,
         func,
@@ -53,32 +45,40 @@ if TYPE_CHECKING:
         module_input,
         where,
     )
+    from torchlens_nb.results.assessments import Health, Summary, Verification
+    from torchlens_nb.results.finding import Finding, Findings
+    from torchlens_nb.results.module import Module
+    from torchlens_nb.results.op import Layer, Op
+    from torchlens_nb.results.param import Param
+    from torchlens_nb.results.trace import Trace
+    from torchlens_nb.results.tracing import record, trace
+    from torchlens_nb.rules.silencing import silence
 
 _HOMES = {
-    "analysis.findings.silencing": "silence",
-    "api.capture": "record trace",
-    "api.check": "check",
-    "api.collect": "collect",
-    "api.compare": "compare",
-    "api.explain": "explain",
+    "rules.silencing": "silence",
+    "results.tracing": "record trace",
+    "questions.check.call": "check",
+    "questions.sweep.collect": "collect",
+    "questions.compare.call": "compare",
+    "questions.explain.call": "explain",
     "api.explore": "explore",
-    "api.load": "load",
-    "api.profile": "profile",
-    "api.sweep": "sweep",
-    "api.watch": "watch",
+    "questions.load": "load",
+    "questions.profile.call": "profile",
+    "questions.sweep.call": "sweep",
+    "questions.watch.call": "watch",
     "bridge.torchlens": "from_torchlens",
     "capture.actions": "add mean_ablate replace_with scale zero_ablate",
     "capture.interventions": "when",
     "extension": "load_ipython_extension unload_ipython_extension",
-    "handles.finding": "Finding Findings",
-    "handles.assessments": "Health Summary Verification",
-    "handles.module": "Module",
-    "handles.op": "Layer Op",
-    "handles.param": "Param",
-    "handles.sweep": "Sweep",
-    "handles.run": "Run TrainingFault",
-    "handles.trace": "Trace",
-    "records.errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
+    "results.finding": "Finding Findings",
+    "results.assessments": "Health Summary Verification",
+    "results.module": "Module",
+    "results.op": "Layer Op",
+    "results.param": "Param",
+    "questions.sweep.result": "Sweep",
+    "questions.watch.result": "Run TrainingFault",
+    "results.trace": "Trace",
+    "errors": "FileFormatError KeyLookupError SpillError TorchLensError TorchLensWarning "
     "TorchVersionError UsageError ValueUnavailableError",
     "records.selectors": "Selector func in_module label module module_input where",
 }

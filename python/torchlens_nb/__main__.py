@@ -1,5 +1,5 @@
 """`python -m torchlens_nb` is the `torchlens-nb` command."""
 
-from torchlens_nb.cli import main
+from torchlens_nb.cli.main import main
 
 raise SystemExit(main())

@@ -3,12 +3,12 @@
 from os import PathLike
 from typing import Any
 
-from torchlens_nb.analysis.findings.rules import LEAK_CODES
-from torchlens_nb.api.compare import compare
-from torchlens_nb.api.load import load
+from torchlens_nb.errors import UsageError, warn
 from torchlens_nb.export.facts import passes, verdict_text
-from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import UsageError, warn
+from torchlens_nb.questions.compare.call import compare
+from torchlens_nb.questions.load import load
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.rules.rules import LEAK_CODES
 
 __all__ = ["assert_close", "assert_healthy"]
 

@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import torchlens_nb as tl
 from torchlens_nb.analysis import attention
 from torchlens_nb.analysis.attention import FUSED, Attention, attention_pattern
-from torchlens_nb.records.errors import UsageError, ValueUnavailableError
+from torchlens_nb.errors import UsageError, ValueUnavailableError
 
 RANDOM = torch.Generator().manual_seed(0)
 Q, K = (torch.randn(2, 4, length, 8, generator=RANDOM) for length in (5, 7))

@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.capture.helpers import Net
 from torchlens_nb.export.privacy import for_sharing
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results.trace import Trace
 
 RETURN = tl.options.CaptureOptions(on_error="return")
 X = torch.tensor([[4.0, 0.0, -2.5], [1.0, 0.0, 3.0]])

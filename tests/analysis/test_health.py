@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.capture.helpers import Net
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.capture.check import finite, origins, reach
+from torchlens_nb.capture.nonfinite import finite, origins, reach
 
 NAN, INF = math.nan, math.inf
 X = torch.tensor([[-1.0, 0.0, 2.0], [3.0, 4.0, -5.0], [1.0, 1.0, 1.0]])

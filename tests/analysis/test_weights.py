@@ -13,7 +13,7 @@ import torchlens_nb as tl
 from tests.capture.architectures import build
 from tests.capture.helpers import Net
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.capture.check import weights
+from torchlens_nb.capture.nonfinite import weights
 
 X = torch.tensor([[-1.0, 0.5, 2.0], [3.0, 4.0, -5.0]])
 

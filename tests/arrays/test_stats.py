@@ -7,7 +7,7 @@ from tests.arrays.zoo import ZOO, as_numbers
 from torchlens_nb.arrays.cells import magnitude, whole
 from torchlens_nb.arrays.layouts import cells_of
 from torchlens_nb.arrays.stats import STATS_GATE, cheap_stats, compute_stats, histogram, stats_of
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.records.values import Slot
 
 

@@ -14,7 +14,7 @@ import torchlens_nb as tl
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.bridge import treescope as bridge
 from torchlens_nb.bridge import treescope_arrays
-from torchlens_nb.handles.op import Op
+from torchlens_nb.results.op import Op
 
 RICH_BOX = "Rich HTML representation"
 VERSION = os.environ.get("EXPECTED_TREESCOPE") or version("treescope")

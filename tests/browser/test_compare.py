@@ -5,7 +5,7 @@ import torch
 from playwright.sync_api import expect
 
 import torchlens_nb as tl
-from tests.analysis.compare.ports import Port, reference
+from tests.questions.compare.ports import Port, reference
 
 SETUP = """
 import copy, torch, torchlens_nb as tl

@@ -4,8 +4,8 @@ import torch
 from playwright.sync_api import expect
 
 import torchlens_nb as tl
-from tests.analysis.findings.silent_bugs import dead_layer, mlp, step
 from tests.browser.explorer import View
+from tests.rules.silent_bugs import dead_layer, mlp, step
 
 
 def test_stepping_through_findings(open_file, tmp_path):

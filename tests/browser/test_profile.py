@@ -11,7 +11,7 @@ from tests.browser.explorer import View
 
 
 def test_the_overlays_and_the_memory_plot_of_a_report(open_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchlens_nb.capture.profile.measure.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("torchlens_nb.questions.profile.measure.PATIENCE_SECONDS", 0)
     model = nn.Sequential(nn.Linear(8, 250), nn.Tanh(), nn.Linear(250, 1))
     log = tl.profile(model, torch.ones(100, 8), backward=torch.sum)
     tab = open_file(tl.export.html(log, tmp_path / "report.html"))

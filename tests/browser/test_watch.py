@@ -7,7 +7,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.browser.harness import code_cell
-from tests.watch.loops import fault_of, sgd
+from tests.questions.watch.loops import fault_of, sgd
 from torchlens_nb.cards.run_chart import LEFT, RIGHT
 
 SETUP = """

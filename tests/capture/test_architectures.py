@@ -9,7 +9,7 @@ import transformers as hf
 import torchlens_nb as tl
 from tests.capture.architectures import ARCHITECTURES, build
 from tests.capture.helpers import ancestors
-from torchlens_nb.capture.containers import find_tensors
+from torchlens_nb.tensors.containers import find_tensors
 
 
 def assert_faithful(log, expected):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchlens_nb as tl
-from torchlens_nb.capture.check.finite import WINDOW_OPS
+from torchlens_nb.capture.nonfinite.finite import WINDOW_OPS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

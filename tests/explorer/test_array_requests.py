@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import torchlens_nb as tl
 from tests.arrays.zoo import ZOO, as_numbers
 from torchlens_nb.arrays.stats import Counts
+from torchlens_nb.errors import UsageError
 from torchlens_nb.explorer.array_requests import ArrayRequests
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.values import Slot
 
 

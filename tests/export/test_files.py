@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import torchlens_nb as tl
+from torchlens_nb.errors import UsageError
 from torchlens_nb.export import files
 from torchlens_nb.export.files import FileAccessError, atomic, write_text
-from torchlens_nb.records.errors import UsageError
 
 
 def test_rank_home_and_missing_folders(tmp_path, monkeypatch):

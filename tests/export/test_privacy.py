@@ -8,11 +8,11 @@ from torch import nn
 import torchlens_nb as tl
 from tests.export.runs import RETURN, Report
 from tests.export.snapshot_models import thread_on
-from torchlens_nb.analysis.findings.survey import with_findings
 from torchlens_nb.export.allowed_fields import SHARE_SAFE, SNAPSHOT, only_allowed
 from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.records.notes import Camera, Notes, View
 from torchlens_nb.records.schema import Notice, OpRecord
+from torchlens_nb.rules.survey import with_findings
 
 # As each is written somewhere in a plain report.
 MARKERS = {

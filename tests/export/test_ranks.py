@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchlens_nb as tl
-from torchlens_nb.cli import main
+from torchlens_nb.cli.main import main
 from torchlens_nb.export.report.ranks import order_ranks
 
 # Rank 1 does more work before its fault, so that by position alone rank 0 would seem first.

@@ -9,8 +9,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 import torchlens_nb as tl
 from tests.export.snapshot_cases import KEPT, SOUND, UNSOUND, write_case
 from tests.export.snapshot_models import NOTES, Net, annotated, thread_on, trace_net
+from torchlens_nb.errors import FileFormatError
 from torchlens_nb.export import snapshots
-from torchlens_nb.records.errors import FileFormatError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.redaction import REDACTED
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.export.snapshot_models import Block, Net, thread_on
-from torchlens_nb.explorer.compare_view import View, view_of
+from torchlens_nb.questions.compare.view.graphs import View, view_of
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.validate import targets_of
 

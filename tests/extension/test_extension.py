@@ -11,7 +11,7 @@ from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
 from tests.cards.samples import keys_in, words
-from torchlens_nb.handles import base
+from torchlens_nb.results import base
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 FAIL = "tl.trace(nn.Linear(3, 2), torch.ones(4))"

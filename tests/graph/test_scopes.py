@@ -9,12 +9,12 @@ from torch import nn
 import torchlens_nb as tl
 from tests.graph.models import Stack, stack
 from torchlens_nb.analysis.summary import summary_of
+from torchlens_nb.errors import KeyLookupError
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.outline import MAX_WIDTH
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.schema import OUTSIDE, ROOT
 from torchlens_nb.graph.scopes import root_node, scope_of
-from torchlens_nb.records.errors import KeyLookupError
 
 
 def all_scopes(log):

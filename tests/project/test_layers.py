@@ -12,12 +12,13 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "python/torchlens_nb"
 LAYERS = [
-    *("records", "options", "arrays", "capture", "analysis", "graph", "cards", "explorer"),
-    *("export", "handles", "bridge", "api", "testing", "extension", "cli", "__init__", "__main__"),
+    *("errors", "internals", "records", "options", "tensors", "ops", "observe", "rerun", "arrays"),
+    *("capture", "analysis", "rules", "graph", "cards", "explorer", "export", "results"),
+    *("questions", "bridge", "api", "testing", "extension", "cli", "__init__", "__main__"),
 ]
 # `tl.options` and `tl.export` only gather public names from the layers that define them.
 NAMESPACES = (PACKAGE / "options.py", PACKAGE / "export/__init__.py")
-PRIVATE_HOME = PACKAGE / "records/torch_private.py"
+PRIVATE_HOME = PACKAGE / "internals"
 TORCH_OBJECTS = (torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.Generator)
 PRIVATE_ATTRIBUTES = {
     name for owner in TORCH_OBJECTS for name in dir(owner) if re.fullmatch(r"_[^_].*", name)
@@ -62,9 +63,10 @@ def test_a_layer_imports_only_from_those_above_it():
     assert {path: names for path, names in found.items() if names} == {}
 
 
-def test_private_torch_api_stays_in_one_module():
+def test_private_torch_api_stays_in_one_folder():
     found = {path: private_torch_uses(tree) for path, tree in sources().items()}
-    assert found.pop(PRIVATE_HOME)
+    inside = [found.pop(path) for path in PRIVATE_HOME.glob("*.py")]
+    assert any(inside)
     assert {str(path): names for path, names in found.items() if names} == {}
 
 
@@ -80,7 +82,7 @@ def test_every_imported_package_is_a_declared_dependency():
 @pytest.mark.parametrize(
     "line",
     [
-        "from torchlens_nb.handles.op import Op",
+        "from torchlens_nb.results.op import Op",
         "from torchlens_nb import explorer",
         "def late(): import torchlens_nb",
     ],

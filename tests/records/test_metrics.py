@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import torchlens_nb as tl
-from torchlens_nb.capture.check.masks import magnitude_without_masks
+from torchlens_nb.capture.nonfinite.masks import magnitude_without_masks
+from torchlens_nb.errors import TorchLensError
 from torchlens_nb.graph.scopes import root_node, scope_of
-from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.metrics import METRICS, Totals
 from torchlens_nb.records.schema import OpRecord
 

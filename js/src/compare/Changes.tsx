@@ -1,7 +1,7 @@
 /** The list of differences, a section at a time. Each record leads to its place in the graph. */
 
 import { useState } from "preact/hooks";
-import type { Entry } from "../generated/explorer/compare_view";
+import type { Entry } from "../generated/questions/compare/view/graphs";
 import { COLOURS, markOfEntry } from "./marks";
 import type { Comparison } from "./model";
 

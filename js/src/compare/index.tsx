@@ -1,7 +1,7 @@
 /** A comparison in the explorer: changes coloured, a Before / After switch, and the difference. */
 
 import type { Feature } from "../app/feature";
-import type { View } from "../generated/explorer/compare_view";
+import type { View } from "../generated/questions/compare/view/graphs";
 import { Changes } from "./Changes";
 import css from "./compare.css";
 import { COLOURS } from "./marks";

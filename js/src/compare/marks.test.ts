@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import type { Entry } from "../generated/explorer/compare_view";
+import type { Entry } from "../generated/questions/compare/view/graphs";
 import { markOf, marksOf, reverse } from "./marks";
 
 const added: Entry = {

@@ -1,6 +1,6 @@
 /** The colour of each op in a comparison, and of a box that holds many. */
 
-import type { Entry, View } from "../generated/explorer/compare_view";
+import type { Entry, View } from "../generated/questions/compare/view/graphs";
 
 export type Side = "before" | "after";
 

@@ -2,8 +2,8 @@
 
 import { computed, signal, untracked } from "@preact/signals";
 import type { App } from "../app/state";
-import type { Entry, View } from "../generated/explorer/compare_view";
 import type { Node, Place } from "../generated/graph/schema";
+import type { Entry, View } from "../generated/questions/compare/view/graphs";
 import { type Source, withFields } from "../sources/source";
 import { type Mark, markOf, marksOf, reverse, type Side } from "./marks";
 

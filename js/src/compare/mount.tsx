@@ -2,8 +2,8 @@
 
 import { mount } from "../app/mount";
 import type { App } from "../app/state";
-import type { View } from "../generated/explorer/compare_view";
 import type { Embedded } from "../generated/graph/schema";
+import type { View } from "../generated/questions/compare/view/graphs";
 import { EmbeddedSource } from "../sources/embedded";
 import type { Source } from "../sources/source";
 

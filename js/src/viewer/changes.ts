@@ -1,6 +1,6 @@
 /** What differs between two snapshots, in the form in which Python reports a comparison. */
 
-import type { Entry, View } from "../generated/explorer/compare_view";
+import type { Entry, View } from "../generated/questions/compare/view/graphs";
 import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
 import { type Graph, type Pairs, stem, type Unpaired } from "./pairs";
 

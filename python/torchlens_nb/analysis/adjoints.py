@@ -28,7 +28,7 @@ from torchlens_nb.analysis.harm import UNSCALE
 from torchlens_nb.analysis.overwritten import find_overwrite
 from torchlens_nb.analysis.replay import remember_weights
 from torchlens_nb.capture.gradients import Keep, as_gradient, measure
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Gradient, Notice, OpRecord
 

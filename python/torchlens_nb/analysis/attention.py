@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchlens_nb.analysis.replay import operand_slots, operand_value
 from torchlens_nb.arrays.cells import CHUNK, Box, Cells, extent, whole
-from torchlens_nb.capture.check.call import number_in
-from torchlens_nb.records.errors import UsageError, ValueUnavailableError
+from torchlens_nb.capture.nonfinite.call import number_in
+from torchlens_nb.errors import UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 
 FUSED = "scaled_dot_product_attention"

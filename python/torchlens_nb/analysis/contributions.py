@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from torchlens_nb.analysis.replay import check_replayed, operand_value, replay
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING

@@ -9,9 +9,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from torchlens_nb.analysis.wording import is_gradient
-from torchlens_nb.capture.check.origins import MAX_ORIGINS, TESTS
-from torchlens_nb.capture.check.weight_uses import NOT_READING
-from torchlens_nb.capture.functions import UNINITIALISED
+from torchlens_nb.capture.nonfinite.origins import MAX_ORIGINS, TESTS
+from torchlens_nb.capture.nonfinite.weight_uses import NOT_READING
+from torchlens_nb.ops.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, OpRecord
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, SupportsIndex
 
-from torchlens_nb.records.errors import KeyLookupError
+from torchlens_nb.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import ModuleRecord, ParamRecord
 

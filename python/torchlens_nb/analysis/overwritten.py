@@ -12,10 +12,10 @@ import torch
 
 from torchlens_nb.analysis.contributions import quantity_of
 from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
-from torchlens_nb.capture.invoke import invoke
+from torchlens_nb.internals.torch_private import shares_memory
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Failure, OpRecord, Overwrite
-from torchlens_nb.records.torch_private import shares_memory
+from torchlens_nb.rerun.invoke import invoke
 
 _ERROR = re.compile(r"modified by an inplace operation: \[[\w.]+ \[([\d, ]*)\]\]")
 

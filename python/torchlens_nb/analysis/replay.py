@@ -6,12 +6,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
-from torchlens_nb.capture.invoke import invoke, overlay
-from torchlens_nb.capture.tensors import is_dense, stored_numbers
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
+from torchlens_nb.rerun.invoke import invoke, overlay
+from torchlens_nb.tensors.facts import is_dense, stored_numbers
 
 # Kernels choose their order of summation by memory layout, so a replay may round otherwise.
 _ROUNDINGS = 8

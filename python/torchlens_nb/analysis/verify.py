@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchlens_nb.analysis.replay import difference, has_changed, operand_slots, replay_call
-from torchlens_nb.capture.functions import UNINITIALISED
+from torchlens_nb.ops.functions import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 

@@ -1,1 +1,1 @@
-"""The public functions, which wrap records in handles."""
+"""The public functions that take any kind of result."""

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
-from torchlens_nb.capture.tensors import describe_value, is_dense, value_of
-from torchlens_nb.explorer.compare_widget import CompareExplorer
+from torchlens_nb.errors import UsageError
 from torchlens_nb.explorer.widget import Explorer
-from torchlens_nb.handles import base
-from torchlens_nb.handles.base import Handle, root_name
-from torchlens_nb.handles.comparison import Comparison
-from torchlens_nb.handles.module import Module
-from torchlens_nb.handles.op import Layer, Op
-from torchlens_nb.handles.param import Param
-from torchlens_nb.handles.run import Fault, Run
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.questions.compare.result import Comparison
+from torchlens_nb.questions.compare.view.widget import CompareExplorer
+from torchlens_nb.questions.watch.result import Fault, Run
 from torchlens_nb.records import schema
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.values import Slot
+from torchlens_nb.results import base
+from torchlens_nb.results.base import Handle, root_name
+from torchlens_nb.results.module import Module
+from torchlens_nb.results.op import Layer, Op
+from torchlens_nb.results.param import Param
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.tensors.facts import describe_value, is_dense, value_of
 
 
 def explore(

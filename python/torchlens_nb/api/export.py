@@ -7,17 +7,17 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from torchlens_nb.api.load import load
-from torchlens_nb.api.run_report import write_run_report
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
+from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
 from torchlens_nb.export.report.write import write_report, write_svg
-from torchlens_nb.handles.run import Run
-from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.questions.load import load
+from torchlens_nb.questions.watch.result import Run
+from torchlens_nb.questions.watch.view.report import write_run_report
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.selectors import Selectable, as_selector
+from torchlens_nb.results.trace import Trace
 
 
 def html(

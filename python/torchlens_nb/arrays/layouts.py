@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlens_nb.arrays.cells import Box, Cells, Convert, extent, magnitude, slices
 from torchlens_nb.arrays.sparse import SPARSE_LAYOUTS, Sparse
-from torchlens_nb.records.errors import ValueUnavailableError
+from torchlens_nb.errors import ValueUnavailableError
 
 # Torch can store these, but has no kernel that turns them into numbers.
 UNDECODED = ("bits", "float4", *(f"{u}int{bits}" for u in ("", "u") for bits in range(1, 8)))

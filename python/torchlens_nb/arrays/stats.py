@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchlens_nb.arrays.cells import Box, Cells, Convert, magnitude, whole
 from torchlens_nb.arrays.layouts import cells_of
+from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.records.counts import nonfinite_text
-from torchlens_nb.records.torch_private import version_of
 from torchlens_nb.records.values import Slot
 
 # The most cells that a card scans without being asked.

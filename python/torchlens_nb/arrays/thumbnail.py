@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchlens_nb.arrays.cells import Cells
 from torchlens_nb.arrays.layouts import cells_of
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 
 # The explorer's light palette: a ramp from negative through zero to positive, then the rest.
 RAMP = ((33, 84, 150), (116, 166, 208), (246, 245, 242), (232, 160, 104), (166, 68, 24))

@@ -14,18 +14,18 @@ from typing import Any
 import torch
 
 from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
-from torchlens_nb.capture.check.finite import FiniteCheck
-from torchlens_nb.capture.check.weights import find_faults_afterwards
 from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
 from torchlens_nb.capture.flops import MOVES_DATA
-from torchlens_nb.capture.functions import Function, describe
-from torchlens_nb.capture.tensors import bytes_of, name_of
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.capture.nonfinite.finite import FiniteCheck
+from torchlens_nb.capture.nonfinite.weights import find_faults_afterwards
+from torchlens_nb.errors import UsageError
+from torchlens_nb.ops.functions import Function, describe
 from torchlens_nb.records import schema
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.tensors.facts import bytes_of, name_of
 
 NOTICES = {
     "from_torchlens": "Recorded by TorchLens, with its labels: buffers are ops, the returned "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchlens_nb.capture.functions import describe
+from torchlens_nb.ops.functions import describe
 from torchlens_nb.records.schema import CallRecord, ModuleRecord, OpRecord, Source
 
 # A module's address and which call of it: "fc:2" once a trace is finished, ("fc", 2) before.

@@ -17,9 +17,9 @@ from treescope.type_registries import TREESCOPE_HANDLER_REGISTRY, lookup_treesco
 
 from torchlens_nb.bridge.treescope_arrays import MAX_CELLS, Capability, figure_of, probe
 from torchlens_nb.bridge.treescope_nodes import HANDLED, render_node
-from torchlens_nb.handles.op import Layer, Op
-from torchlens_nb.handles.param import Param
-from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.errors import TorchLensError, UsageError
+from torchlens_nb.results.op import Layer, Op
+from torchlens_nb.results.param import Param
 
 _disabled = ContextVar("disabled", default=False)
 _CAPABILITIES = {

@@ -19,9 +19,9 @@ from treescope.ndarray_adapters import NDArrayAdapter, PositionalAxisInfo
 from torchlens_nb.arrays.cells import Cells, magnitude, slices
 from torchlens_nb.arrays.layouts import cells_of
 from torchlens_nb.bridge.treescope_nodes import card_part
-from torchlens_nb.handles.op import Layer, Op
-from torchlens_nb.handles.param import Param
-from torchlens_nb.records.errors import TorchLensError, ValueUnavailableError, warn
+from torchlens_nb.errors import TorchLensError, ValueUnavailableError, warn
+from torchlens_nb.results.op import Layer, Op
+from torchlens_nb.results.param import Param
 
 Capability = Literal["native", "numpy", "none"]
 MAX_CELLS = 10_000

@@ -8,15 +8,15 @@ from typing import Any
 
 from treescope import rendering_parts as parts
 
-from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.proof import notices_of, proof_facts
-from torchlens_nb.handles.assessments import Health, Verification
-from torchlens_nb.handles.module import Module
-from torchlens_nb.handles.op import Layer, Op
-from torchlens_nb.handles.param import Param
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results.assessments import Health, Verification
+from torchlens_nb.results.module import Module
+from torchlens_nb.results.op import Layer, Op
+from torchlens_nb.results.param import Param
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.rules.survey import headline_of, survey_of
 
 HANDLED: tuple[type, ...] = (Trace, Op, Layer, Param, Module, Health, Verification)
 MAX_KEYS = 12

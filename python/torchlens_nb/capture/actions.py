@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchlens_nb.capture.interventions import Action, Place, PlacedAction
-from torchlens_nb.records.errors import UsageError, warn
+from torchlens_nb.errors import UsageError, warn
 from torchlens_nb.records.recording import Recording
 
 

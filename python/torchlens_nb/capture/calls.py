@@ -9,18 +9,18 @@ from torch import nn
 
 from torchlens_nb.capture.captured import note_captured_tensors
 from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.capture.functions import Role
-from torchlens_nb.capture.invoke import RandomSource, random_state, results_of, set_random_state
 from torchlens_nb.capture.kernels import KernelListener
-from torchlens_nb.capture.observer import Args, Call, Kwargs, Listener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import TORCH_FOLDER, Location
-from torchlens_nb.capture.tensors import is_causal_bias, is_out_of_memory, name_of
 from torchlens_nb.capture.wrappers import WrapperWork
+from torchlens_nb.internals.torch_private import any_autocast_enabled, map_tensors
+from torchlens_nb.observe.observer import Args, Call, Kwargs, Listener
+from torchlens_nb.ops.functions import Role
 from torchlens_nb.records.read_numbers import PythonReads
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.records.torch_private import any_autocast_enabled, map_tensors
+from torchlens_nb.rerun.invoke import RandomSource, random_state, results_of, set_random_state
+from torchlens_nb.tensors.facts import is_causal_bias, is_out_of_memory, name_of
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
 _OP = Role.OP

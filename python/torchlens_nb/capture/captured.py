@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchlens_nb.capture.invoke import results_of, substitute
-from torchlens_nb.capture.observer import Args, Call
+from torchlens_nb.observe.observer import Args, Call
+from torchlens_nb.rerun.invoke import results_of, substitute
 
 
 def note_captured_tensors(

@@ -15,10 +15,10 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchlens_nb.capture.invoke import extent, substitute
-from torchlens_nb.capture.tensors import ORDINARY, geometry_of, is_causal_bias, value_of
 from torchlens_nb.records.recording import Invocation, Operand
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
+from torchlens_nb.rerun.invoke import extent, substitute
+from torchlens_nb.tensors.facts import ORDINARY, geometry_of, is_causal_bias, value_of
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 _NO_KEYWORDS: dict[str, Any] = {}

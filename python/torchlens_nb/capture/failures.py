@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from torchlens_nb.capture.check.causes import reason_for_failure
 from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.capture.observer import Args, Call, Listener
+from torchlens_nb.capture.nonfinite.causes import reason_for_failure
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.sites import NOWHERE, Location, drop_own_frames, source_of_exception
+from torchlens_nb.observe.observer import Args, Call, Listener
 from torchlens_nb.records.schema import Failure
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
 from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.capture.tensors import ORDINARY, value_of
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
+from torchlens_nb.tensors.facts import ORDINARY, value_of
 
 # From the shapes of the tensor operands, the shape of the result and the arguments.
 Formula = Callable[[list[Shape], Shape, Sequence[Arg]], int | None]

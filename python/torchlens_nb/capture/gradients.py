@@ -18,15 +18,15 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchlens_nb.capture.dataflow import OpResult
-from torchlens_nb.capture.observer import Call, Listener
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.tensors import value_of
 from torchlens_nb.capture.tracked_inputs import InputTracking
-from torchlens_nb.records.errors import TorchLensError, UsageError
+from torchlens_nb.errors import TorchLensError, UsageError
+from torchlens_nb.internals.torch_private import base_of, version_of, without_autocast
+from torchlens_nb.observe.observer import Call, Listener
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
-from torchlens_nb.records.torch_private import base_of, version_of, without_autocast
 from torchlens_nb.records.values import Slot, ValueKind
+from torchlens_nb.tensors.facts import value_of
 
 Keep = Callable[[ValueKind, int, torch.Tensor], Slot | None]
 Key = tuple[ValueKind, int]

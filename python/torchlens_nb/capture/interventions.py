@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 from torchlens_nb.records.module_calls import ModuleCall
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.selectors import Selectable, Selector, as_selector

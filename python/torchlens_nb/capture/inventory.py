@@ -6,21 +6,21 @@ import torch
 from torch import nn
 
 from torchlens_nb.capture.quantized import packed_weights
-from torchlens_nb.capture.tensors import (
-    ORDINARY,
-    describe_value,
-    name_of,
-    placements_of,
-    value_of,
-)
-from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
-from torchlens_nb.records.torch_private import (
+from torchlens_nb.internals.torch_private import (
     awaits_lazy_initialisation,
     children_of,
     is_offloaded,
     local_part,
     own_buffers,
     own_parameters,
+)
+from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
+from torchlens_nb.tensors.facts import (
+    ORDINARY,
+    describe_value,
+    name_of,
+    placements_of,
+    value_of,
 )
 
 

@@ -11,12 +11,12 @@ from typing import Any, Literal
 import torch
 
 from torchlens_nb.capture.dataflow import Arguments, Binding
-from torchlens_nb.capture.invoke import results_of
-from torchlens_nb.capture.observer import Call, Listener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import Location
 from torchlens_nb.capture.wrappers import WrapperWork
-from torchlens_nb.records.torch_private import shares_memory
+from torchlens_nb.internals.torch_private import shares_memory
+from torchlens_nb.observe.observer import Call, Listener
+from torchlens_nb.rerun.invoke import results_of
 
 # torch calls these by itself to wrap a tensor, as for `nn.Parameter(x)` or a custom function.
 _WRAPPERS = frozenset({"detach", "alias", "lift_fresh", "view", "view_as"})

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.capture.containers import find_tensors
-from torchlens_nb.capture.observer import Args, Kwargs
-from torchlens_nb.records.errors import UsageError
-from torchlens_nb.records.torch_private import map_tensors
+from torchlens_nb.errors import UsageError
+from torchlens_nb.internals.torch_private import map_tensors
+from torchlens_nb.observe.observer import Args, Kwargs
+from torchlens_nb.tensors.containers import find_tensors
 
 
 def tensors_given(args: Args, keywords: Kwargs) -> list[torch.Tensor]:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchlens_nb.capture.containers import find_inputs, find_tensors
 from torchlens_nb.capture.interventions import Place
 from torchlens_nb.capture.kernels import KernelListener
 from torchlens_nb.capture.module_values import (
@@ -17,16 +16,17 @@ from torchlens_nb.capture.module_values import (
     replace_in_output,
     tensors_given,
 )
-from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.values.keeping import ValueKeeper
-from torchlens_nb.records.module_calls import ModuleCall
-from torchlens_nb.records.schema import CallRecord
-from torchlens_nb.records.torch_private import (
+from torchlens_nb.internals.torch_private import (
     awaits_lazy_initialisation,
     is_compiled_in_place,
     keywords_of_module_call,
 )
+from torchlens_nb.observe.observer import Args, Kwargs, Listener
+from torchlens_nb.records.module_calls import ModuleCall
+from torchlens_nb.records.schema import CallRecord
+from torchlens_nb.tensors.containers import find_inputs, find_tensors
 
 _FUSABLE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _NO_OUTPUT = object()

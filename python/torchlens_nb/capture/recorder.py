@@ -18,7 +18,10 @@ from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.selection import Selection
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
-from torchlens_nb.capture.tensors import (
+from torchlens_nb.internals.torch_private import is_pending_collective, local_part
+from torchlens_nb.records.recording import Invocation
+from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
+from torchlens_nb.tensors.facts import (
     ORDINARY,
     describe_value,
     geometry_of,
@@ -27,9 +30,6 @@ from torchlens_nb.capture.tensors import (
     placements_of,
     value_of,
 )
-from torchlens_nb.records.recording import Invocation
-from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
-from torchlens_nb.records.torch_private import is_pending_collective, local_part
 
 
 class OpenCall(Struct):

@@ -6,10 +6,10 @@ import torch
 
 from torchlens_nb.capture.interventions import Intervention, Place
 from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.internals.torch_private import spare_saved_result
 from torchlens_nb.records.module_calls import ModuleCall, ModuleTable
 from torchlens_nb.records.schema import CallRecord, OpRecord
 from torchlens_nb.records.selectors import Sites
-from torchlens_nb.records.torch_private import spare_saved_result
 
 
 class Selection:

@@ -11,37 +11,37 @@ from torch import nn
 
 from torchlens_nb.capture import interventions
 from torchlens_nb.capture.calls import CallListener
-from torchlens_nb.capture.check.finite import FiniteCheck
-from torchlens_nb.capture.check.stored import stored_results
-from torchlens_nb.capture.check.weights import WeightCheck
-from torchlens_nb.capture.containers import find_inputs, find_tensors
 from torchlens_nb.capture.failures import FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
 from torchlens_nb.capture.gradients import GradientListener
-from torchlens_nb.capture.interrupts import interrupts
 from torchlens_nb.capture.interventions import Intervention, as_rules
 from torchlens_nb.capture.inventory import Inventory, type_name
-from torchlens_nb.capture.invoke import substitute
 from torchlens_nb.capture.kernels import KernelListener
 from torchlens_nb.capture.modules import ModuleListener
+from torchlens_nb.capture.nonfinite.finite import FiniteCheck
+from torchlens_nb.capture.nonfinite.stored import stored_results
+from torchlens_nb.capture.nonfinite.weights import WeightCheck
 from torchlens_nb.capture.notices import MAKES_PARTIAL, add_run_notices, add_saving_notices
-from torchlens_nb.capture.observer import Listener, Observer
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import NOWHERE
-from torchlens_nb.capture.state import SavedState
 from torchlens_nb.capture.steps import OptimizerSteps
 from torchlens_nb.capture.tracked_inputs import InputTracking
 from torchlens_nb.capture.usage import ModuleUsage
 from torchlens_nb.capture.values.keeping import SavePolicy, ValueKeeper
 from torchlens_nb.capture.wrappers import WrapperWork, is_distributed
+from torchlens_nb.errors import SpillError, TorchLensError, UsageError
+from torchlens_nb.internals.torch_private import current_transform
+from torchlens_nb.observe.interrupts import interrupts
+from torchlens_nb.observe.observer import Listener, Observer
 from torchlens_nb.records import schema, selectors
-from torchlens_nb.records.errors import SpillError, TorchLensError, UsageError
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.torch_private import current_transform
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
+from torchlens_nb.rerun.invoke import substitute
+from torchlens_nb.rerun.state import SavedState
+from torchlens_nb.tensors.containers import find_inputs, find_tensors
 
 _capturing = threading.local()
 # These files call the user's own functions, whose errors are the user's to see.

@@ -17,8 +17,8 @@ from types import CodeType, FrameType, TracebackType
 import torch
 from msgspec import Struct
 
+from torchlens_nb.internals.torch_private import is_compiler_entry
 from torchlens_nb.records.schema import OpRecord, Source
-from torchlens_nb.records.torch_private import is_compiler_entry
 
 TORCH_FOLDER = Path(torch.__file__).parent
 _OURS = str(Path(__file__).parents[1]) + os.sep

@@ -20,8 +20,8 @@ from torch.optim.optimizer import (
 )
 
 from torchlens_nb.capture.inventory import Inventory
-from torchlens_nb.capture.tensors import is_dense, value_of
 from torchlens_nb.records.findings import Update
+from torchlens_nb.tensors.facts import is_dense, value_of
 
 SAMPLE = 256
 # Below this share of its base, a scheduled learning rate is not expected to move weights.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from torchlens_nb.capture.functions import Role
-from torchlens_nb.capture.invoke import results_of, substitute
-from torchlens_nb.capture.observer import Call, Listener
+from torchlens_nb.observe.observer import Call, Listener
+from torchlens_nb.ops.functions import Role
+from torchlens_nb.rerun.invoke import results_of, substitute
 
 # torch's refusals that concern tensors which require gradients.
 _ABOUT_AUTOGRAD = re.compile("requires?[ _]grad|differentiation|modified inplace|graph leaves")

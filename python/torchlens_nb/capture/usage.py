@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from torchlens_nb.capture.inventory import Inventory
-from torchlens_nb.capture.observer import Args, Kwargs, Listener
 from torchlens_nb.capture.steps import OptimizerSteps
+from torchlens_nb.observe.observer import Args, Kwargs, Listener
 from torchlens_nb.records.findings import Usage
 from torchlens_nb.records.schema import OpRecord
 

@@ -11,12 +11,12 @@ from types import FrameType
 import torch
 from torch import nn
 
-from torchlens_nb.capture.invoke import results_of
-from torchlens_nb.capture.observer import Call
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import ACCELERATE_HOOKS, TORCH_FOLDER
-from torchlens_nb.capture.tensors import name_of
-from torchlens_nb.records.torch_private import is_offloaded
+from torchlens_nb.internals.torch_private import is_offloaded
+from torchlens_nb.observe.observer import Call
+from torchlens_nb.rerun.invoke import results_of
+from torchlens_nb.tensors.facts import name_of
 
 _WRAPPER_CODE = tuple(
     str(TORCH_FOLDER / part.replace("/", os.sep))

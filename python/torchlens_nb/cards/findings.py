@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torchlens_nb.analysis.findings.rules import LEAK_CODES
-from torchlens_nb.analysis.findings.survey import Survey, findings_headline
 from torchlens_nb.cards.blocks import Block, Line, Rows, Sheet, Span, Text, clip, joined
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.rules.rules import LEAK_CODES
+from torchlens_nb.rules.survey import Survey, findings_headline
 
 __all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
 

@@ -6,7 +6,6 @@ Every list has a limit and says when it was reached, so the size does not follow
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.analysis.verify import Proof
@@ -25,6 +24,7 @@ from torchlens_nb.cards.proof import (
 from torchlens_nb.cards.records import call_of, operand_rows, source_of, varied
 from torchlens_nb.cards.summary import choose_rows, footnotes, rows_table
 from torchlens_nb.records.schema import Failure
+from torchlens_nb.rules.survey import headline_of, survey_of
 
 MODULE_ROWS = 16
 KEYS_SHOWN = 16

@@ -14,6 +14,7 @@ from torchlens_nb.arrays.cells import Box, Cells, Convert, find_first, magnitude
 from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
 from torchlens_nb.arrays.patches import Patches, side_of
 from torchlens_nb.arrays.stats import Counts, count_nonfinite, histogram, scan
+from torchlens_nb.errors import UsageError, ValueUnavailableError
 from torchlens_nb.explorer.array_schema import (
     ArrayInfo,
     ArrayRequest,
@@ -30,10 +31,9 @@ from torchlens_nb.explorer.array_schema import (
 )
 from torchlens_nb.explorer.previews import recorded_start
 from torchlens_nb.explorer.writes import Writes
-from torchlens_nb.records.errors import UsageError, ValueUnavailableError
+from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord, Shape
-from torchlens_nb.records.torch_private import version_of
 from torchlens_nb.records.values import Slot, ValueKind
 
 TILE_CELLS = 128 * 128

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from torchlens_nb.analysis.contributions import Kind, Quantity, contributions_to, quantity_of
 from torchlens_nb.capture.gradients import as_gradient, measure
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Gradient
 

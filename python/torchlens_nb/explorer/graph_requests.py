@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from torchlens_nb.errors import KeyLookupError
 from torchlens_nb.explorer.previews import overview_with_previews, scope_with_previews
 from torchlens_nb.graph import places, search
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.scopes import scope_of
-from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.recording import Recording
 
 Index = Annotated[int, msgspec.Meta(ge=0)]

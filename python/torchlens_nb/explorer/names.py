@@ -35,7 +35,7 @@ def expression_for(namespace: dict[str, object], target: object) -> str | None:
         return name
     for name, value in variables(namespace):
         # These classes are in a layer that this one may not import.
-        if type(value).__module__ == "torchlens_nb.handles.run":
+        if type(value).__module__ == "torchlens_nb.questions.watch.result":
             fault = getattr(value, "fault", value)
             if fault is not None and getattr(fault, "trace", None) is target:
                 return f"{name}.trace" if fault is value else f"{name}.fault.trace"

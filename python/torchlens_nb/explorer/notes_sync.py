@@ -14,12 +14,12 @@ import msgspec
 import torch
 import traitlets
 
-from torchlens_nb.analysis.compare.side import param_slot
-from torchlens_nb.analysis.notes_carry import carry_notes
-from torchlens_nb.records.errors import FileFormatError, UsageError, ValueUnavailableError
+from torchlens_nb.analysis.matching.notes_carry import carry_notes
+from torchlens_nb.analysis.matching.side import param_slot
+from torchlens_nb.errors import FileFormatError, UsageError, ValueUnavailableError
+from torchlens_nb.internals.torch_private import local_part
 from torchlens_nb.records.notes import Notes, Writing, merged
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.torch_private import local_part
 from torchlens_nb.records.validate import check_notes
 from torchlens_nb.records.values import Slot
 

@@ -17,6 +17,7 @@ from IPython.display import display
 
 from torchlens_nb.analysis.keys import resolve
 from torchlens_nb.cards.reminder import new_reminder, reminder_html
+from torchlens_nb.errors import TorchLensError, UsageError, ValueUnavailableError
 from torchlens_nb.explorer import gradient_requests, graph_requests, notes_sync
 from torchlens_nb.explorer.array_requests import ArrayRequests
 from torchlens_nb.explorer.batches import HEADER_BYTES, Reply, packed, size_of
@@ -26,7 +27,6 @@ from torchlens_nb.explorer.previews import overview_with_previews
 from torchlens_nb.graph import places
 from torchlens_nb.graph.overview import overview_of
 from torchlens_nb.graph.schema import Place
-from torchlens_nb.records.errors import TorchLensError, UsageError, ValueUnavailableError
 from torchlens_nb.records.recording import Recording
 
 Handler = Callable[[Recording, dict[str, Any]], tuple[object, Sequence[bytes]]]

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 import torch
 
 from torchlens_nb.analysis.replay import has_changed
-from torchlens_nb.capture.tensors import is_dense
+from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.torch_private import version_of
 from torchlens_nb.records.values import Slot, ValueKind
+from torchlens_nb.tensors.facts import is_dense
 
 # A fingerprint is taken after every cell, so of a larger tensor it reads an even sample.
 SAMPLE_CELLS = 1 << 20

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torchlens_nb.analysis.findings.survey import headline_of, survey_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards.proof import conditions_of, notices_of
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.rules.survey import headline_of, survey_of
 
 FACTS_SCHEMA = "torchlens_nb.facts/1"
 

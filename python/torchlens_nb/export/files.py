@@ -16,8 +16,8 @@ import psutil
 from torch import distributed
 from tqdm import tqdm
 
+from torchlens_nb.errors import TorchLensError, UsageError
 from torchlens_nb.export.noted_files import set_notes_aside
-from torchlens_nb.records.errors import TorchLensError, UsageError
 from torchlens_nb.records.notes import Writing
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ it is the same in every process.
 
 from hashlib import blake2b
 
-from torchlens_nb.analysis.compare.side import literals, stem
+from torchlens_nb.analysis.matching.side import literals, stem
 from torchlens_nb.records.schema import Document
 
 

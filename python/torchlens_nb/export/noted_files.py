@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from torchlens_nb.errors import warn
 from torchlens_nb.explorer.notes_sync import SharedNotes
 from torchlens_nb.export.privacy import without_homes
-from torchlens_nb.records.errors import warn
 from torchlens_nb.records.notes import Notes, Writing
 from torchlens_nb.records.recording import Recording
 

@@ -2,11 +2,11 @@
 
 import codecs
 
+from torchlens_nb.errors import FileFormatError
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path
 from torchlens_nb.export.report.read import read_noted_report
 from torchlens_nb.export.saved import HEADER_BYTES, is_saved_trace, read_saved
 from torchlens_nb.export.snapshots import read_snapshot
-from torchlens_nb.records.errors import FileFormatError
 from torchlens_nb.records.recording import Recording
 
 # How the files begin that people are likely to pass by mistake.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Literal, TypeVar
 
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 
 T = TypeVar("T")
 ArrayPolicy = Literal["frontier", "flagged", "none"]

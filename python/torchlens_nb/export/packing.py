@@ -16,7 +16,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from torchlens_nb.records.torch_private import address_of
+from torchlens_nb.internals.torch_private import address_of
 from torchlens_nb.records.validate import require
 
 ALIGNMENT = 16

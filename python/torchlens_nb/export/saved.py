@@ -15,14 +15,13 @@ import torch
 from msgspec import Struct
 from safetensors import SafetensorError, safe_open
 
-from torchlens_nb.analysis.findings.survey import remember, with_findings, without_rules
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.replay import has_changed
+from torchlens_nb.errors import FileFormatError, warn
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing
-from torchlens_nb.records.errors import FileFormatError, warn
 from torchlens_nb.records.file_ranges import read_range
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
@@ -37,6 +36,7 @@ from torchlens_nb.records.validate import (
     require,
 )
 from torchlens_nb.records.values import Missing, Slot, ValueKind
+from torchlens_nb.rules.survey import remember, with_findings, without_rules
 
 FORMAT = "torchlens_nb.trace"
 VERSION = 1

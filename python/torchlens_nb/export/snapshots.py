@@ -13,14 +13,14 @@ from typing import NoReturn
 
 import msgspec
 
-from torchlens_nb.analysis.notes_carry import carry_notes
+from torchlens_nb.analysis.matching.notes_carry import carry_notes
+from torchlens_nb.errors import FileFormatError, UsageError
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path, write_text
 from torchlens_nb.export.fingerprints import fingerprints_of
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.snapshot_privacy import architecture_of
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import OUTSIDE, Overview, Scope
-from torchlens_nb.records.errors import FileFormatError, UsageError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document

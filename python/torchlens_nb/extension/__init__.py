@@ -13,8 +13,8 @@ from torchlens_nb.explorer.names import expression_for
 from torchlens_nb.extension.cell import await_the_magic
 from torchlens_nb.extension.completion import complete
 from torchlens_nb.extension.magics import TorchLens, drop_refused_settings
-from torchlens_nb.handles import base
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results import base
+from torchlens_nb.results.trace import Trace
 
 _loaded: dict[InteractiveShell, ExitStack] = {}
 

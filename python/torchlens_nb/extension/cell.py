@@ -13,9 +13,9 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from torchlens_nb.api.capture import record
-from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import TorchLensError
+from torchlens_nb.errors import TorchLensError
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.results.tracing import record
 
 # What IPython turns a `%%torchlens` cell into, before the line and the body.
 MAGIC_CALL = "get_ipython().run_cell_magic('torchlens', "

@@ -6,7 +6,7 @@ from typing import Any
 from IPython.core.error import TryNext
 
 from torchlens_nb.explorer.names import variables
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results.trace import Trace
 
 COMMANDS = ("explore", "report", "status", "treescope")
 SWITCHES = ("on", "off", "status")

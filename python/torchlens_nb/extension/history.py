@@ -9,8 +9,8 @@ from typing import NamedTuple
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from torchlens_nb.explorer.names import name_of
-from torchlens_nb.handles.base import Handle
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results.base import Handle
+from torchlens_nb.results.trace import Trace
 
 # The places, apart from Out[n] and _n, where IPython keeps recent results.
 RECENT = ("_", "__", "___")

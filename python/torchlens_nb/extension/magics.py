@@ -24,16 +24,16 @@ from IPython.display import display
 from traitlets import Bool, Int, TraitError
 from traitlets.config.loader import DeferredConfig
 
-from torchlens_nb.api.capture import record
 from torchlens_nb.cards.reminder import new_reminder, reminder_html
+from torchlens_nb.errors import TorchLensError
 from torchlens_nb.explorer.names import name_of, variables
 from torchlens_nb.extension.cell import RecordedCell
 from torchlens_nb.extension.completion import COMMANDS, SWITCHES
 from torchlens_nb.extension.history import History
 from torchlens_nb.extension.replaced_notes import ReplacedNotes
-from torchlens_nb.handles.trace import Trace
-from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.version import __version__
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.results.tracing import record
 
 USAGE = "%torchlens explore [TRACE] | report [TRACE] [PATH] | status | treescope on|off|status"
 MAX_CAUSES = 20

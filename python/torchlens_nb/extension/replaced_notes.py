@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from torchlens_nb.explorer.notes_sync import SharedNotes, shared_notes
-from torchlens_nb.handles.trace import Trace
+from torchlens_nb.results.trace import Trace
 
 
 class ReplacedNotes:

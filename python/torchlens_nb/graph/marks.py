@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from torchlens_nb.analysis.findings.survey import survey_of
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.rules.survey import survey_of
 
 MAX_FINDINGS = 100
 MAX_MARKS = 500

@@ -1,6 +1,5 @@
 """Chooses the first picture: the way down to the fault, or else the backbone of the model."""
 
-from torchlens_nb.analysis.findings.survey import headline_of
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.graph.marks import marked_findings
@@ -8,6 +7,7 @@ from torchlens_nb.graph.places import op_place
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, MemoryColumn, Node, Overview, Place, Scope
 from torchlens_nb.graph.scopes import root_node, scope_of
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.rules.survey import headline_of
 
 # A module is opened when it holds this share of all ops and the picture stays this small.
 BACKBONE_SHARE = 0.37

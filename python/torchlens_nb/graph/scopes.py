@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.errors import KeyLookupError
 from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.edges import edges_between, fault_of
 from torchlens_nb.graph.flow import flow_of
 from torchlens_nb.graph.holdings import held_params
 from torchlens_nb.graph.outline import Part, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, NodeHealth, Scope
-from torchlens_nb.records.errors import KeyLookupError
 from torchlens_nb.records.metrics import FLOPS, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from typing import NamedTuple
 
+from torchlens_nb.errors import UsageError
 from torchlens_nb.graph.places import call_place, op_place, param_place
 from torchlens_nb.graph.schema import Matches, Place
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import ModuleRecord, OpRecord, ParamRecord
 

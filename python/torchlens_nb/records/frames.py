@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchlens_nb.records.errors import TorchLensError
+from torchlens_nb.errors import TorchLensError
 
 
 class PandasMissingError(TorchLensError, ImportError):

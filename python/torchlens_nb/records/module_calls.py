@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 from torchlens_nb.records.schema import ModuleRecord
 
 ModuleName = str | type[nn.Module]

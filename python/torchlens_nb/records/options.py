@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from torchlens_nb.records.errors import FileFormatError
+from torchlens_nb.errors import FileFormatError
 from torchlens_nb.records.findings import FindingRecord
 
 Quantity = Literal["grad_norm", "weight_norm", "update_ratio", "activation", "dead_share"]

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import torch
 
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 from torchlens_nb.records.module_calls import ModuleCall, ModuleName, ModuleTable, call_test
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import CallRecord, OpRecord, Shape

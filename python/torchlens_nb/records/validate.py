@@ -5,7 +5,7 @@ Types and ranges are checked while decoding; these are the rules between records
 
 from collections.abc import Hashable, Iterable
 
-from torchlens_nb.records.errors import FileFormatError
+from torchlens_nb.errors import FileFormatError
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from torchlens_nb.records.errors import ValueUnavailableError
-from torchlens_nb.records.torch_private import storage_key, version_of
+from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.internals.torch_private import storage_key, version_of
 
 # Generates TypeScript types.
 

@@ -7,7 +7,7 @@ for huge pages when it allocates a large array, which makes copying into one sev
 import numpy as np
 import torch
 
-from torchlens_nb.capture.tensors import is_dense
+from torchlens_nb.tensors.facts import is_dense
 
 MIN_BYTES = 1 << 17
 BLOCK_BYTES = 1 << 24

@@ -7,13 +7,13 @@ import torch
 from torchlens_nb.capture.dataflow import Binding, OpResult
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.tensors import ORDINARY, memory_of, value_of
 from torchlens_nb.capture.values.store import ValueStore
-from torchlens_nb.records.errors import UsageError
+from torchlens_nb.errors import UsageError
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.schema import OpRecord, Saving
 from torchlens_nb.records.selectors import Selectable, Selector, as_selector
 from torchlens_nb.records.values import Slot, ValueKind
+from torchlens_nb.tensors.facts import ORDINARY, memory_of, value_of
 
 SavePolicy = Literal["all", "none"] | Selectable
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import torch
 
-from torchlens_nb.records.errors import SpillError
+from torchlens_nb.errors import SpillError
 from torchlens_nb.records.file_ranges import read_range
 
 _ALIGNMENT = 16

@@ -4,13 +4,13 @@ from typing import TypeVar
 
 import torch
 
-from torchlens_nb.capture.tensors import bytes_of, is_dense, is_out_of_memory
 from torchlens_nb.capture.values.copies import Copier
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.capture.values.spill import SpillFile
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
+from torchlens_nb.tensors.facts import bytes_of, is_dense, is_out_of_memory
 
 _Copyable = TypeVar("_Copyable", torch.Tensor, torch.UntypedStorage)
 

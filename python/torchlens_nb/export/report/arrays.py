@@ -12,8 +12,8 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.arrays.stats import stats_of
 from torchlens_nb.arrays.thumbnail import Thumbnail, thumbnail
 from torchlens_nb.cards.numbers import tensor_type
+from torchlens_nb.errors import TorchLensError
 from torchlens_nb.export.options import ArrayPolicy, HtmlReportOptions
-from torchlens_nb.records.errors import TorchLensError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.selectors import Selector, select

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchlens_nb.analysis.findings.survey import headline_of, with_findings
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.errors import UsageError
 from torchlens_nb.export.privacy import for_sharing
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.rules.survey import headline_of, with_findings
 
 
 class Moment(NamedTuple):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from torchlens_nb.errors import FileFormatError
 from torchlens_nb.export.noted_files import MAX_TEXT_BYTES, page_data
-from torchlens_nb.records.errors import FileFormatError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, Source

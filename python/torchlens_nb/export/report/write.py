@@ -17,13 +17,13 @@ import torch
 from markupsafe import Markup
 from msgspec.structs import asdict, replace
 
-from torchlens_nb.analysis.findings.survey import headline_of, survey_of, with_findings
 from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.costs import reported_costs
+from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, output_path, write_text
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
@@ -36,12 +36,12 @@ from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
 from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
-from torchlens_nb.records.errors import UsageError
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, Source
 from torchlens_nb.records.selectors import Selector
 from torchlens_nb.records.version import __version__
+from torchlens_nb.rules.survey import headline_of, survey_of, with_findings
 
 REPORT_SCHEMA = "torchlens_nb.report/1"
 

@@ -8,13 +8,13 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from msgspec import Struct
 
-from torchlens_nb.analysis.findings.survey import headline_of
+from torchlens_nb.errors import warn
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.graph.schema import Node
 from torchlens_nb.graph.svg.layout import Layout, Rect, caption_of, lay_out, schematic, text_width
 from torchlens_nb.graph.svg.plan import Plan, plan_picture
-from torchlens_nb.records.errors import warn
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.rules.survey import headline_of
 
 MARGIN = 16
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")

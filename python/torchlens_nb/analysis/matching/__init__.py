@@ -1,0 +1,1 @@
+"""Pairs the ops of two recordings by structure, for comparisons and for notes."""

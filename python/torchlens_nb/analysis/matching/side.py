@@ -1,0 +1,150 @@
+"""One run as the matcher sees it: what each module call holds, and the keys that identify it.
+
+An item is an op's position, or `~position` of a module call. No key uses a label or a line number,
+since both shift when code is inserted above them.
+"""
+
+import re
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+
+from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.internals.torch_private import local_part
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
+from torchlens_nb.records.values import Slot
+
+_POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
+_OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CELLS_SAMPLED = 64
+
+
+def stem(address: str) -> str:
+    """An address without its positions in containers, which an inserted layer shifts."""
+    return _POSITION.sub("#", address)
+
+
+def literal(arg: Arg) -> str | None:
+    """An argument's text without the address of an object, which differs from run to run."""
+    return _OBJECT_ADDRESS.sub("", arg.text) if arg.text and "0x" in arg.text else arg.text
+
+
+def literals(op: OpRecord) -> tuple[tuple[str, str | None], ...]:
+    return tuple((arg.name, literal(arg)) for arg in op.args)
+
+
+def is_quantized(op: OpRecord) -> bool:
+    """Dynamic quantization takes and gives floats, so it shows only in the kernel's name."""
+    name = op.func
+    return op.dtype.startswith(("qint", "quint")) or "_dynamic" in name or "quantize" in name
+
+
+def param_slot(recording: Recording, index: int) -> Slot:
+    """A parameter as the run found it, where a copy was kept."""
+    return recording.initial_params.get(index) or recording.slot("param", index)
+
+
+class Side:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.ops, self.calls = recording.document.ops, recording.document.calls
+        self.params = recording.document.params
+        self.items: list[list[int]] = [[] for _ in self.calls]
+        for op in self.ops:
+            self.items[op.call].append(op.index)
+        for index, call in enumerate(self.calls):
+            if call.parent is not None:
+                self.items[call.parent].append(~index)
+        for items in self.items:
+            items.sort(key=lambda item: (self.span(item).start, item >= 0, abs(item)))
+        self.has_text = any(op.source and op.source.text for op in self.ops)
+        # Where a wrapper holds the model that the other run has bare. Names are given without it.
+        self.wrapper = ""
+        self._samples: dict[int, list[float]] = {}
+
+    def span(self, item: int) -> range:
+        """The ops of an item."""
+        if item >= 0:
+            return range(item, item + 1)
+        return range(self.calls[~item].start, self.calls[~item].stop)
+
+    def module(self, call: int) -> ModuleRecord:
+        return self.recording.document.modules[self.calls[call].module]
+
+    def name(self, call: int) -> str:
+        """The address of a call's module, as seen from its caller."""
+        caller = self.module(self.calls[call].parent or 0)
+        return self.unwrapped(self.module(call).address).removeprefix(
+            f"{self.unwrapped(caller.address)}."
+        )
+
+    def unwrapped(self, address: str) -> str:
+        return "" if address == self.wrapper else address.removeprefix(f"{self.wrapper}.")
+
+    def children(self, call: int) -> list[int]:
+        return [~item for item in self.items[call] if item < 0]
+
+    def sort_of(self, item: int) -> str:
+        """The function of an op, or the class of a module."""
+        return self.ops[item].func if item >= 0 else self.module(~item).type
+
+    def param_names(self, op: OpRecord, param: int) -> set[str]:
+        """What the op's module calls a parameter; a tied one has several names."""
+        record, inside = self.params[param], f"{self.unwrapped(self.module(op.call).address)}."
+        return {
+            name.removeprefix(inside) if name.startswith(inside) or inside == "." else stem(name)
+            for name in map(self.unwrapped, (record.address, *record.aliases))
+        }
+
+    @cached_property
+    def first_calls(self) -> dict[int, int]:
+        """For each module that ran, its first call."""
+        return {call.module: index for index, call in reversed([*enumerate(self.calls)])}
+
+    @cached_property
+    def lineage(self) -> list[int]:
+        """For each op, a hash of everything that was computed on the way to it."""
+        names = [
+            stem(self.unwrapped(p.address)) if p.kind != "constant" else "" for p in self.params
+        ]
+        hashes: list[int] = []
+        for op in self.ops:
+            operands = [
+                names[arg.param or 0] if arg.op is None else hashes[arg.op]
+                for arg in op.args
+                if arg.is_tensor
+            ]
+            hashes.append(hash((op.func, op.result, op.name, literals(op), *operands)))
+        return hashes
+
+    def params_of(self, call: int) -> list[int]:
+        """The parameters that a call reads, in order."""
+        ops = (self.ops[index] for index in self.span(~call))
+        return [arg.param for op in ops for arg in op.args if arg.param is not None]
+
+    def structure(self, call: int) -> Hashable:
+        """The class of a module, its functions in order, and the shapes of their parameters."""
+        funcs = (self.ops[index].func for index in self.span(~call))
+        shapes = (self.params[param].shape for param in self.params_of(call))
+        return hash((self.module(call).type, *funcs, *shapes))
+
+    def content(self, call: int, weights: bool) -> Hashable:
+        """What tells modules of one structure apart: arguments, and a few cells of each weight."""
+        samples = (repr(self._sample(param)) for param in self.params_of(call) if weights)
+        return hash((*(literals(self.ops[index]) for index in self.span(~call)), *samples))
+
+    def weight_cells(self, call: int) -> list[float]:
+        return [cell for param in self.params_of(call) for cell in self._sample(param)]
+
+    def _sample(self, param: int) -> list[float]:
+        if param not in self._samples:
+            self._samples[param] = []
+            # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
+            with suppress(RuntimeError, ValueUnavailableError):
+                cells = local_part(param_slot(self.recording, param).get()).reshape(-1)
+                # Rounded, so that a model and its bfloat16 copy agree.
+                self._samples[param] = cells[:_CELLS_SAMPLED].to(torch.bfloat16).tolist()
+        return self._samples[param]

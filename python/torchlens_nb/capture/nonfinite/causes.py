@@ -1,0 +1,395 @@
+"""Why a call made a NaN or an infinity, or raised: one registry of rules, by function.
+
+A rule runs during capture, while the operands are at hand, so it needs no saved value. It tests
+its claim against them and gives None when the claim does not hold. The `text` of a reason never
+quotes a value. Values go in `evidence`, which shared files leave out.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from torchlens_nb.capture.dataflow import Arguments, OpResult
+from torchlens_nb.capture.nonfinite.call import Call, Operand, number_text
+from torchlens_nb.capture.nonfinite.cells import find_cell, first_cell
+from torchlens_nb.records.schema import OpRecord, Reason, Shape
+from torchlens_nb.records.values import Slot
+
+Rule = Callable[[Call], Reason | None]
+
+# The rules of each function are tried in the order in which they are defined.
+BAD_CELL_RULES: dict[str, list[Rule]] = defaultdict(list)
+FAILURE_RULES: dict[str, list[Rule]] = defaultdict(list)
+
+# The position of an index that is no tensor.
+_LITERAL = -1
+# How many ops back from a zero to look for the small number that was meant to prevent it.
+_EPS_DISTANCE = 4
+# torch checks shapes and dtypes before values, so a call with a bad value may fail for those.
+_ABOUT_VALUES = re.compile(
+    r"out of (range|bounds)|Class values must|between 0 and 1|ZeroDivision|index.* >= ?0|"
+    r"to be (between|in range)|valid range",
+    re.IGNORECASE,
+)
+
+
+def reason_for_bad_cell(
+    ops: list[OpRecord], saved: Mapping[int, Slot], result: OpResult, cell: Shape, from_mask: bool
+) -> Reason | None:
+    """Why this cell of the result is not finite, although no known bad cell reaches it."""
+    call = Call(ops, result.op, result.arguments, saved, result, cell, from_mask)
+    return _first_reason(BAD_CELL_RULES.get(call.func, ()), call)
+
+
+def reason_for_failure(
+    ops: list[OpRecord], op: OpRecord, arguments: Arguments, error: BaseException
+) -> Reason | None:
+    if op.func not in FAILURE_RULES or not _ABOUT_VALUES.search(str(error)):
+        return None
+    call = Call(ops, op, arguments, {})
+    return _first_reason(FAILURE_RULES[op.func], call)
+
+
+def _first_reason(rules: Iterable[Rule], call: Call) -> Reason | None:
+    for rule in rules:
+        # A rule meets every form of call: arguments that are missing or of another kind, tensors
+        # without values, a device that an error has made unusable. It then has nothing to say.
+        with suppress(LookupError, RuntimeError, TypeError, ValueError):
+            if reason := rule(call):
+                return reason
+    return None
+
+
+def _rule(registry: dict[str, list[Rule]], funcs: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        for func in funcs.split():
+            registry[func].append(rule)
+        return rule
+
+    return register
+
+
+def _because(text: str, operand: Operand, cell: Shape, remark: str = "") -> Reason:
+    evidence = f"is {number_text(operand.value[cell].item())}{remark}"
+    return Reason(text, operand.position, cell, evidence)
+
+
+def _because_of_zero(text: str, call: Call, operand: Operand) -> Reason:
+    """A zero often has a cause of its own: an eps that is too small for the dtype."""
+    if lost := _lost_eps(call, operand):
+        eps, dtype = lost
+        remark = f"; the eps in it is {eps:g}"
+        return _because(f"{text}, because eps is zero in {dtype}", *call.at(operand), remark)
+    return _because(text, *call.at(operand))
+
+
+def _lost_eps(call: Call, operand: Operand) -> tuple[float, str] | None:
+    level = [call.op.args[operand.position].op]
+    for _ in range(_EPS_DISTANCE):
+        makers = [Call(call.ops, call.ops[at], Arguments(), {}) for at in level if at is not None]
+        for maker in makers:
+            if maker.func in ("add", "clamp", "clamp_min", "clip"):
+                with suppress(LookupError, ValueError):
+                    eps = maker.number(1, "other", "min")
+                    # Only in an optimizer's update is an added zero sure to be meant as an eps.
+                    if (eps or call.func == "addcdiv") and _is_zero_in(eps, maker.op.dtype):
+                        return eps, maker.op.dtype
+        level = [arg.op for maker in makers for arg in maker.own_args()]
+    return None
+
+
+def _is_zero_in(number: float, dtype: str) -> bool:
+    return number >= 0 and not torch.tensor(number, dtype=getattr(torch, dtype), device="cpu")
+
+
+@_rule(BAD_CELL_RULES, "normalize cosine_similarity")
+def _eps_argument(call: Call) -> Reason | None:
+    eps, dtype = call.number(None, "eps", default=1e-8), call.op.dtype
+    if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, dtype)):
+        return None
+    text = f"division by a norm of zero, because eps is zero in {dtype}"
+    return Reason(text, evidence=f"eps is {eps:g}")
+
+
+@_rule(BAD_CELL_RULES, "layer_norm group_norm rms_norm fused_adam fused_adamw fused_adagrad")
+def _no_eps(call: Call) -> Reason | None:
+    """These kernels add their eps in float32, so it is lost only if it is zero there."""
+    eps = call.number(None, "eps")
+    if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, "float32")):
+        return None
+    return Reason("division by zero, because eps is zero", evidence=f"eps is {eps:g}")
+
+
+@_rule(BAD_CELL_RULES, "kl_div")
+def _negative_probability(call: Call) -> Reason | None:
+    target = call.tensor(1, "target")
+    cell = find_cell(target.value, lambda block: block < 0)
+    if cell is None or call.number(None, "log_target", default=0):
+        return None
+    return _because("the logarithm of a negative target; is log_target=True meant?", target, cell)
+
+
+@_rule(BAD_CELL_RULES, "log log2 log10 log1p xlogy")
+def _logarithm(call: Call) -> Reason | None:
+    operand = call.tensor(1 if call.func == "xlogy" else 0, "input", "other")
+    number = call.value_at_cell(operand) + (call.func == "log1p")
+    if number < 0:
+        return _because("the logarithm of a negative number", *call.at(operand))
+    return _because_of_zero("the logarithm of zero", call, operand) if number == 0 else None
+
+
+@_rule(BAD_CELL_RULES, "sqrt rsqrt")
+def _root(call: Call) -> Reason | None:
+    operand = call.tensor(0, "input")
+    number = call.value_at_cell(operand)
+    if number < 0:
+        return _because("the square root of a negative number", *call.at(operand))
+    return _because_of_zero("division by the root of zero", call, operand) if number == 0 else None
+
+
+@_rule(BAD_CELL_RULES, "log log2 log10 sqrt rsqrt")
+def _overwritten_operand(call: Call) -> Reason | None:
+    """An in-place call has destroyed its operand, but only one kind of number gives its result."""
+    if call.op.mutates is None or not call.operands_were_finite:
+        return None
+    name = "square root" if "sqrt" in call.func else "logarithm"
+    return Reason(f"the {name} of {'a negative number' if call.is_nan else 'zero'}")
+
+
+@_rule(BAD_CELL_RULES, "pow float_power")
+def _power(call: Call) -> Reason | None:
+    base, exponent = call.number(0, "input"), call.number(1, "exponent")
+    if not (base < 0 and exponent % 1) and not (base == 0 and exponent < 0):
+        return None
+    text = "a negative number to a fractional power" if base else "zero to a negative power"
+    if not call.arg(0, "input")[1].is_tensor:
+        return _because(text, *call.at(call.tensor(1, "exponent")))
+    operand = call.tensor(0, "input")
+    return _because(text, *call.at(operand)) if base else _because_of_zero(text, call, operand)
+
+
+@_rule(BAD_CELL_RULES, "div divide true_divide floor_divide remainder fmod reciprocal addcdiv")
+def _division(call: Call) -> Reason | None:
+    place = _divisor(call)
+    if call.number(*place) != 0:
+        return None
+    if not call.arg(*place)[1].is_tensor:
+        return Reason("division by zero", evidence="the divisor is the Python number 0")
+    return _because_of_zero("division by zero", call, call.tensor(*place))
+
+
+def _divisor(call: Call) -> tuple[int, str]:
+    return {"reciprocal": (0, "input"), "addcdiv": (2, "tensor2")}.get(call.func, (1, "other"))
+
+
+_DOMAINS = {
+    **dict.fromkeys(("acos", "arccos", "asin", "arcsin"), (-1, 1)),
+    **dict.fromkeys(("atanh", "arctanh", "erfinv"), (-1, 1)),
+    **dict.fromkeys(("acosh", "arccosh"), (1, math.inf)),
+    "logit": (0, 1),
+}
+
+
+@_rule(BAD_CELL_RULES, " ".join(_DOMAINS))
+def _domain(call: Call) -> Reason | None:
+    operand, (least, greatest) = call.tensor(0, "input"), _DOMAINS[call.func]
+    if least < call.value_at_cell(operand) < greatest:
+        return None
+    where = "outside" if call.is_nan else "at an end of"
+    text = f"a number {where} the domain of {call.func}, which is {least} to {greatest}"
+    return _because(text, *call.at(operand))
+
+
+@_rule(BAD_CELL_RULES, "batch_norm instance_norm")
+def _negative_variance(call: Call) -> Reason | None:
+    variance, cell = call.tensor(2, "running_var"), (call.cell[1],)
+    if call.number(None, "training", "use_input_stats") or variance.value[cell] >= 0:
+        return None
+    return _because("the square root of a negative variance", variance, cell)
+
+
+@_rule(BAD_CELL_RULES, "cross_entropy nll_loss")
+def _no_label(call: Call) -> Reason | None:
+    labels, ignored = call.tensor(1, "target"), call.number(None, "ignore_index", default=-100)
+    if not labels.value.numel():
+        return Reason("the batch is empty, so the mean is 0 / 0")
+    if labels.value.is_floating_point():
+        return None
+    if bool((labels.value == ignored).all()):
+        evidence = f"holds only {ignored:.0f}, the ignore_index"
+        return Reason("every label is ignored, so the mean is 0 / 0", labels.position, (), evidence)
+    weights = call.tensor(2, "weight").value
+    if not bool(weights[labels.value[labels.value != ignored]].any()):
+        return Reason("the class of every label has the weight zero, so the mean is 0 / 0")
+    return None
+
+
+@_rule(BAD_CELL_RULES, "mean var std var_mean std_mean mse_loss l1_loss smooth_l1_loss huber_loss")
+@_rule(BAD_CELL_RULES, "binary_cross_entropy binary_cross_entropy_with_logits")
+def _too_few_cells(call: Call) -> Reason | None:
+    operand = call.tensor(0, "input")
+    if not operand.value.numel():
+        return Reason("the mean of an empty tensor is 0 / 0", operand.position, (), "has no cells")
+    count = operand.value.numel() // math.prod(call.op.shape or ())
+    if call.func[:3] not in ("var", "std") or count > call.number(None, "correction", default=1):
+        return None
+    if count == 1:
+        return Reason("the sample variance of a single number is 0 / 0")
+    return Reason("division by zero, because the correction leaves no degrees of freedom")
+
+
+_OF_ONE_CELL = "exp exp2 expm1 sinh cosh square pow add sub mul div addcmul addcdiv reciprocal lerp"
+_CASTS = "to type type_as half float bfloat16 copy"
+_OF_MANY_CELLS = (
+    "linear matmul mm bmm addmm baddbmm einsum dot conv1d conv2d conv3d conv_transpose1d "
+    "conv_transpose2d conv_transpose3d sum mean cumsum prod cumprod var norm linalg_vector_norm "
+    "mse_loss"
+)
+# These go wrong in other ways too, so only a finite result in a wider dtype shows an overflow.
+_OF_SEVERAL_STEPS = "layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention"
+
+
+@_rule(BAD_CELL_RULES, f"{_OF_ONE_CELL} {_CASTS} {_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}")
+def _overflow(call: Call) -> Reason | None:
+    """From finite operands, overflow is the only way that is left for these to go wrong."""
+    if call.from_mask or not call.operands_were_finite:
+        return None
+    dtype = call.op.dtype
+    limit = torch.finfo(getattr(torch, dtype)).max
+    exact = call.result_in_wider_dtype() if call.func not in _CASTS.split() else None
+    if exact is not None and math.isnan(exact):
+        return None
+    is_shown = exact is not None and math.isfinite(exact)
+    if not is_shown and (call.func in _OF_SEVERAL_STEPS.split() or _may_divide_by_zero(call)):
+        return None
+    if exact is None and call.is_nan and call.func in _OF_ONE_CELL.split():
+        return None
+    remark = f"; {dtype} holds at most {number_text(limit)}"
+    if exact is not None and limit < abs(exact) < math.inf:
+        remark = f", and the result would be {number_text(exact)}{remark}"
+    text = f"overflow in {dtype}"
+    if call.func in f"{_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}".split():
+        cells = [(each, each.value.abs()) for each in call.floating_operands()]
+        largest = [(each, first_cell(sizes == sizes.max())) for each, sizes in cells]
+    else:
+        largest = [call.at(each) for each in call.floating_operands()]
+    if not largest:
+        return Reason(text, evidence=remark.removeprefix("; ").removeprefix(", and "))
+    operand, cell = max(largest, key=lambda pair: abs(pair[0].value[pair[1]].item()))
+    return _because(text, operand, cell, remark)
+
+
+def _may_divide_by_zero(call: Call) -> bool:
+    """The rules above have found any zero, unless the call has overwritten it."""
+    try:
+        if call.func in ("div", "reciprocal", "addcdiv"):
+            call.number(*_divisor(call))
+        elif call.func == "pow" and call.number(1, "exponent") < 0:
+            call.number(0, "input")
+    except LookupError:
+        return True
+    return False
+
+
+def _out_of_range(
+    indices: Operand, size: int, what: str, *, from_end: bool = False, ignored: float | None = None
+) -> Reason | None:
+    """`what` is the thing that has `size` places, such as "the table has {} rows"."""
+    least = -size if from_end else 0
+
+    def is_outside(block: torch.Tensor) -> torch.Tensor:
+        block = block.long()
+        outside = (block < least) | (block >= size)
+        return outside if ignored is None else outside & (block != ignored)
+
+    if indices.value.dtype is torch.bool:
+        return None
+    if (cell := find_cell(indices.value, is_outside)) is None:
+        return None
+    valid = f", so the range is {least} to {size - 1}" if size else ""
+    text = f"an index is out of range: {what.format(size)}{valid}"
+    if indices.position == _LITERAL:
+        return Reason(text, evidence=f"the index is {indices.value[cell].item()}")
+    return _because(text, indices, cell)
+
+
+@_rule(FAILURE_RULES, "embedding embedding_bag")
+def _row_out_of_range(call: Call) -> Reason | None:
+    first, second = call.tensor(0, "input"), call.tensor(1, "weight")
+    # `torch.embedding` takes the table first, and `F.embedding` second.
+    table, indices = (first, second) if first.value.is_floating_point() else (second, first)
+    return _out_of_range(indices, len(table.value), "the table has {} rows")
+
+
+@_rule(FAILURE_RULES, "cross_entropy nll_loss multi_margin_loss")
+def _label_out_of_range(call: Call) -> Reason | None:
+    scores, ignored = call.tensor(0, "input").value, call.number(None, "ignore_index", default=-100)
+    classes = scores.shape[1 if scores.dim() > 1 else 0]
+    return _out_of_range(call.tensor(1, "target"), classes, "there are {} classes", ignored=ignored)
+
+
+@_rule(FAILURE_RULES, "one_hot")
+def _class_out_of_range(call: Call) -> Reason | None:
+    classes = int(call.number(1, "num_classes"))
+    indices = call.tensor(0, "input", "tensor")
+    return _out_of_range(indices, classes, "there are {} classes") if classes > 0 else None
+
+
+@_rule(FAILURE_RULES, "gather index_select index_add index_copy index_fill index_reduce")
+@_rule(FAILURE_RULES, "scatter scatter_add scatter_reduce")
+def _index_along_dimension(call: Call) -> Reason | None:
+    dim = int(call.number(1, "dim"))
+    size, what = call.tensor(0, "input").value.shape[dim], f"dimension {dim} has size {{}}"
+    return _out_of_range(call.tensor(2, "index"), size, what, from_end=call.func == "index_fill")
+
+
+@_rule(FAILURE_RULES, "take put")
+def _flat_index(call: Call) -> Reason | None:
+    size = call.tensor(0, "input").value.numel()
+    return _out_of_range(call.tensor(1, "index"), size, "the tensor has {} cells", from_end=True)
+
+
+@_rule(FAILURE_RULES, "getitem setitem index_put")
+def _subscript(call: Call) -> Reason | None:
+    shape, key = call.tensor(0).value.shape, call.arguments.args[1]
+    items = [
+        Operand(_LITERAL, torch.as_tensor(item, device="cpu"))
+        if isinstance(item, int | list | np.ndarray | np.integer)
+        else call.resolve(item)
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
+
+    def dimensions(item: object) -> int:
+        if isinstance(item, Operand) and item.value.dtype in (torch.bool, torch.uint8):
+            return item.value.dim()
+        return 0 if item is None or item is Ellipsis else 1
+
+    dim = 0
+    for item in items:
+        if isinstance(item, Operand) and item.value.dtype is not torch.uint8:
+            what = f"dimension {dim} has size {{}}"
+            if reason := _out_of_range(item, shape[dim], what, from_end=True):
+                return reason
+        dim += len(shape) - sum(map(dimensions, items)) if item is Ellipsis else dimensions(item)
+    return None
+
+
+@_rule(FAILURE_RULES, "binary_cross_entropy")
+def _not_a_probability(call: Call) -> Reason | None:
+    for operand in (call.tensor(0, "input"), call.tensor(1, "target")):
+        cell = find_cell(operand.value, lambda block: ~((block >= 0) & (block <= 1)))
+        if cell is not None:
+            return _because("a probability is outside 0 to 1", operand, cell)
+    return None
+
+
+@_rule(FAILURE_RULES, "div floor_divide remainder fmod")
+def _integer_division(call: Call) -> Reason | None:
+    divisor = call.tensor(1, "other")
+    cell = find_cell(divisor.value, lambda block: block == 0)
+    return None if cell is None else _because("integer division by zero", divisor, cell)

@@ -1,0 +1,261 @@
+"""Checks every floating result for NaN and infinity, whether or not it is saved.
+
+The check is one reduction to the least and greatest cell. Results wait in a bounded window and
+are read together: reading each would stall an accelerator, and small values are far cheaper to
+reduce in one stack. A large value on the CPU is read at once, so that nothing holds it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+
+import torch
+
+from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
+from torchlens_nb.capture.nonfinite.casts import Casts
+from torchlens_nb.capture.nonfinite.in_flight import InFlight
+from torchlens_nb.capture.nonfinite.masks import MASK_MAGNITUDES, magnitude_without_masks
+from torchlens_nb.capture.nonfinite.origins import OriginFinder
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.errors import TorchLensError
+from torchlens_nb.internals.torch_private import without_autocast
+from torchlens_nb.records.schema import Notice, OpRecord
+from torchlens_nb.records.values import Slot
+from torchlens_nb.tensors.facts import FLOATING, stored_numbers
+
+FREE_TO_READ = frozenset({"cpu"})
+WINDOW_OPS = 128
+WINDOW_BYTES = 256 << 20
+SMALL_BYTES = 4096
+
+_COMMON = frozenset({"float32", "float16", "bfloat16", "float64"})
+
+
+def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    # `aminmax` would first copy a tensor that is not contiguous.
+    return value.aminmax() if value.is_contiguous() else (value.amin(), value.amax())
+
+
+def _extremes(value: torch.Tensor) -> torch.Tensor | None:
+    """None for a value with no cells."""
+    value = stored_numbers(value)
+    if value.is_complex():
+        value = torch.view_as_real(value.resolve_conj())
+    return torch.stack(_least_and_greatest(value)) if value.numel() else None
+
+
+def _stream_of(value: torch.Tensor) -> torch.Stream | None:
+    return None if value.is_cpu else torch.accelerator.current_stream(value.device)
+
+
+class FiniteCheck(OpListener):
+    def __init__(
+        self,
+        ops: list[OpRecord],
+        flow: Dataflow,
+        on_nonfinite: Callable[[OpResult], None],
+        saved: Mapping[int, Slot],
+    ) -> None:
+        self.any_nonfinite = False
+        self._ops = ops
+        self._flow = flow
+        self._casts = Casts(ops)
+        self._origins = OriginFinder(ops, flow.writers, saved)
+        self._in_flight = InFlight(flow, self.check)
+        self._on_nonfinite = on_nonfinite
+        self._window: list[OpResult] = []
+        self._window_bytes = 0
+        # The accelerator streams on which the results in the window were made.
+        self._streams: set[torch.Stream] = set()
+        # The kinds of error that the check itself has met.
+        self._errors: dict[str, None] = {}
+
+    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+        if result.op.dtype not in FLOATING:
+            result.op.check = "not_float"
+        if self._in_flight.blocks or not result.arrived:
+            self._in_flight.check(result)
+        else:
+            self.check(result)
+
+    def before_write(self, tensor: torch.Tensor, binding: Binding) -> None:
+        if isinstance(tensor, torch.nn.Parameter):
+            # A waiting op may yet have to look at the parameter for the cause of its NaN.
+            self.flush()
+        self._protect(binding.memory)
+
+    def memory_exposed(self, memory: int | None) -> None:
+        if self._flow.temporary_weights:
+            self.flush()
+        self._protect(memory)
+
+    def backward_starting(self, seeds: list[int]) -> None:
+        # Hooks of the backward pass may free what a waiting check has yet to read.
+        self.flush()
+
+    def make_room(self) -> bool:
+        held = bool(self._window)
+        self.flush()
+        return held
+
+    def finish(self, may_wait: bool) -> list[int]:
+        """Check all that is waiting, and return the ops whose values have not arrived."""
+        missing = self._in_flight.finish(may_wait)
+        self.flush()
+        return missing
+
+    def conclude(self, escaped: set[int], open_ended: bool) -> None:
+        """Settle what did harm, now that it is known which values left the graph."""
+        self._casts.clear_unused(escaped, open_ended)
+        for index in escaped:
+            op = self._ops[index]
+            if op.nonfinite:
+                op.harmed_by = tuple(sorted({*op.harmed_by, *op.nonfinite.origins}))
+
+    def notices(self) -> list[Notice]:
+        text = "The check for NaN and infinity failed with {}, so some values are unchecked."
+        return [Notice("check_failed", text.format(error)) for error in self._errors]
+
+    def check(self, result: OpResult) -> None:
+        op = result.op
+        if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
+            return
+        try:
+            common = op.dtype in _COMMON and result.binding.memory is not None
+            if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
+                self._check_now(result)
+                return
+            if common and 0 < op.nbytes <= SMALL_BYTES:
+                result.extremes = result.value
+            elif op.check != "not_float":
+                with without_autocast():
+                    result.extremes = _extremes(result.value)
+                if result.extremes is None:
+                    op.check = "finite"
+        except Exception as error:
+            # Packed dtypes and some subclasses have no reductions, and memory may run out.
+            self._give_up([result], error)
+            return
+        if op.device not in FREE_TO_READ and (stream := _stream_of(result.value)):
+            self._streams.add(stream)
+        # The window holds the operands too.
+        held = op.nbytes
+        for parent in op.parents:
+            held += self._ops[parent].nbytes
+        self._window.append(result)
+        self._window_bytes += held
+        if (
+            len(self._window) >= WINDOW_OPS
+            or self._window_bytes >= WINDOW_BYTES
+            or (held > 4 * SMALL_BYTES and op.device in FREE_TO_READ)
+        ):
+            self.flush()
+
+    def _give_up(self, results: list[OpResult], error: Exception) -> None:
+        """A fault in the check must not end the user's run, and must not pass for good health."""
+        if isinstance(error, TorchLensError):
+            raise error
+        self._errors[type(error).__name__] = None
+        for result in results:
+            if result.op.check != "not_float" and result.op.nonfinite is None:
+                result.op.check = "unchecked"
+
+    def _check_now(self, result: OpResult) -> None:
+        if self._window:
+            self.flush()
+        least, greatest = _least_and_greatest(result.value)
+        self._settle(result, max(abs(least.item()), abs(greatest.item())))
+        if self.any_nonfinite:
+            self._follow(result)
+
+    def _settle(self, result: OpResult, magnitude: float) -> None:
+        op = result.op
+        if not math.isfinite(magnitude):
+            op.check, self.any_nonfinite = "nonfinite", True
+            return
+        if magnitude == MASK_MAGNITUDES.get(op.dtype) and result.binding.memory is not None:
+            magnitude = magnitude_without_masks(result.value)
+        op.check, op.absmax = "finite", magnitude
+
+    def _inherit(self, op: OpRecord) -> bool:
+        """A view of a finite value needs no check of its own."""
+        viewed = op.args[op.aliases or 0]
+        if viewed.op is None or viewed.writes or op.intervention:
+            return False
+        parent = self._ops[viewed.op]
+        if parent.check != "finite" or parent.dtype != op.dtype:
+            return False
+        op.check = "finite"
+        if op.nbytes == parent.nbytes:
+            op.absmax = parent.absmax
+        return True
+
+    def _protect(self, memory: int | None) -> None:
+        """Something is about to write to this memory."""
+        if self._window and self._window[-1].op.device in FREE_TO_READ:
+            self.flush()
+        for result in self._window:
+            if result.binding.memory == memory:
+                small = result.extremes is result.value
+                result.value = result.value.clone()
+                result.extremes = result.value if small else result.extremes
+
+    def flush(self) -> None:
+        window, self._window, self._window_bytes = self._window, [], 0
+        if not window:
+            return
+        try:
+            with without_autocast():
+                self._wait_for_other_streams()
+                self._read(window)
+        except Exception as error:
+            self._give_up(window, error)
+        if self.any_nonfinite:
+            for result in window:
+                self._follow(result)
+
+    def _wait_for_other_streams(self) -> None:
+        """We read on the current stream, which does not wait for work on the others."""
+        while self._streams:
+            stream = self._streams.pop()
+            if stream != torch.accelerator.current_stream(stream.device):
+                stream.synchronize()
+
+    def _read(self, window: list[OpResult]) -> None:
+        groups: dict[Hashable, list[OpResult]] = defaultdict(list)
+        for result in window:
+            if result.extremes is not None:
+                op = result.op
+                shape = op.shape if result.extremes is result.value else None
+                groups[op.device, op.dtype, shape].append(result)
+        reduced: dict[torch.device, list[tuple[list[OpResult], torch.Tensor]]] = defaultdict(list)
+        for group in groups.values():
+            rows = torch.stack([w.extremes for w in group if w.extremes is not None])
+            reduced[rows.device].append((group, rows.reshape(len(group), -1).abs_().amax(1)))
+        for parts in reduced.values():
+            # The one read from this device. `cat` widens mixed dtypes without loss.
+            magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
+            for group, _ in parts:
+                for result, magnitude in zip(group, magnitudes, strict=False):
+                    self._settle(result, magnitude)
+
+    def _follow(self, result: OpResult) -> None:
+        try:
+            with without_autocast():
+                self._find_origins(result)
+        except Exception as error:
+            self._give_up([result], error)
+
+    def _find_origins(self, result: OpResult) -> None:
+        op = result.op
+        if not self._casts.holders.keys().isdisjoint(op.parents):
+            self._casts.follow(result)
+        if op.check == "nonfinite":
+            self._origins.follow(result, stored_numbers(result.value))
+        elif any(self._ops[parent].nonfinite for parent in op.parents):
+            self._origins.follow(result, None)
+            if op.harmed_by:
+                self._casts.begin(result)
+        else:
+            return
+        self._on_nonfinite(result)

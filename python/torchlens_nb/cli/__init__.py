@@ -1,0 +1,1 @@
+"""The `torchlens-nb` command."""

@@ -1,0 +1,303 @@
+"""The `torchlens-nb` command. It imports torch only once there is work to do."""
+
+import argparse
+import dataclasses
+import io
+import json
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+from typing import Any, get_args
+
+from torchlens_nb.cli.progress import Steps, steps_to_open
+from torchlens_nb.errors import NotScalarError, TorchLensError, UsageError
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.records.version import __version__
+
+EXIT_STATUS = (
+    "exit status: 0 written; 1 written, but the model failed or --check did; "
+    "2 nothing could be written"
+)
+TARGET = (
+    "a saved trace or run, or package.module:build or file.py:build, "
+    "where build() returns (model, args) or (model, args, kwargs)"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name or message that the terminal cannot encode must not cost the user the report.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments.steps = Steps()
+    try:
+        # With --json, whatever else would be printed, by the model too, goes to stderr.
+        as_json = getattr(arguments, "json", False)
+        with closing(arguments.steps), redirect_stdout(sys.stderr if as_json else sys.stdout):
+            status: int = arguments.run(arguments)
+        if as_json:
+            print(json.dumps(arguments.facts, indent=2))
+    except NotScalarError as error:
+        _say(
+            "torchlens-nb: error: --backward needs a scalar output or one with .loss, and got "
+            f"{error.got}; have the build function give the model its labels, or return a module "
+            "that ends with the loss"
+        )
+        return 2
+    except TorchLensError as error:
+        _say(f"torchlens-nb: error: {error}")
+        return 2
+    except (Exception, SystemExit):
+        # The user's build function, most likely. Status 1 would promise a report.
+        traceback.print_exc()
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("torchlens-nb", description="See inside a PyTorch model.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "write one offline HTML file about a run"
+    report = commands.add_parser("report", help=about, description=about, epilog=EXIT_STATUS)
+    report.set_defaults(run=_report)
+    report.add_argument(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help=f"{TARGET}; several saved traces, or a path with {{rank}}, are the ranks of one run",
+    )
+    for flag, policy, text in (
+        ("--arrays", ArrayPolicy, "thumbnails around a fault, of every non-finite op, or of none"),
+        ("--graph", GraphPolicy, "modules as boxes, every op without boxes, or no graph"),
+    ):
+        choices = get_args(policy)
+        report.add_argument(
+            flag, choices=choices, default=choices[0], help=f"{text} (default: %(default)s)"
+        )
+    for field in dataclasses.fields(HtmlReportOptions):
+        flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"]
+        if field.type is bool:
+            report.add_argument(flag, action="store_true", help=text)
+        else:
+            text += " (default: %(default)s)" if field.default else ""
+            report.add_argument(flag, type=int, default=field.default, metavar="N", help=text)
+    report.add_argument(
+        "--backward", action="store_true", help="also record gradients of a scalar output or .loss"
+    )
+    report.add_argument(
+        "--profile", action="store_true", help="measure time and memory, and keep no values"
+    )
+    report.add_argument("--save-trace", metavar="PATH", help="also save the trace, with values")
+
+    about = "write one offline HTML file about what differs between two runs"
+    compare = commands.add_parser("compare", help=about, description=about)
+    compare.set_defaults(run=_compare)
+    compare.add_argument("before", metavar="BEFORE", help=f"a snapshot, {TARGET}")
+    compare.add_argument("after", metavar="AFTER", help="likewise")
+    compare.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
+    compare.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype)")
+    compare.add_argument(
+        "--match",
+        choices=("auto", "structure", "values"),
+        default="auto",
+        help="pair ops by their code or by what they computed (default: %(default)s)",
+    )
+    compare.add_argument(
+        "--module",
+        action="append",
+        type=_module_hint,
+        default=[],
+        metavar="BEFORE=AFTER",
+        help="modules that are partners, such as 'h.*=layers.*'; may be repeated",
+    )
+    compare.add_argument(
+        "--part",
+        action="append",
+        type=_stretch,
+        metavar="AXIS=START:STOP",
+        help="the stretch of BEFORE's first input that AFTER ran on, as in 1=7:8; may be repeated",
+    )
+    compare.add_argument(
+        "--backward", action="store_true", help="also compare gradients of a scalar output or .loss"
+    )
+
+    about = "write the offline page that opens snapshots"
+    viewer = commands.add_parser("viewer", help=about, description=about)
+    viewer.set_defaults(run=_viewer)
+
+    report.add_argument(
+        "--silence", action="append", default=[], metavar="CODE", help="leave out these findings"
+    )
+    for command, fails_on in (
+        (report, "on a fault or a finding, or when values could not be checked"),
+        (compare, "unless the runs are known to be equal"),
+    ):
+        command.add_argument("--check", action="store_true", help=f"exit with status 1 {fails_on}")
+        command.add_argument("--json", action="store_true", help="print the result as JSON alone")
+
+    for command, name in ((report, "report"), (compare, "comparison"), (viewer, "viewer")):
+        command.add_argument(
+            "-o", "--output", default=f"{name}.html", metavar="PATH", help="default: %(default)s"
+        )
+    return parser
+
+
+def _module_hint(text: str) -> tuple[str, str]:
+    before, _, after = text.partition("=")
+    if not (before and after):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like h.*=layers.*")
+    return before, after
+
+
+def _stretch(text: str) -> tuple[int, slice | int]:
+    axis, _, span = text.partition("=")
+    try:
+        bounds = [int(bound) if bound else None for bound in span.split(":")]
+        return int(axis), slice(*bounds) if ":" in span else int(span)
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 1=7:8") from None
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    if not arguments.silence:
+        return _write_report(arguments)
+    from torchlens_nb.rules.silencing import silence
+
+    with silence(*arguments.silence):
+        return _write_report(arguments)
+
+
+def _write_report(arguments: argparse.Namespace) -> int:
+    names = [field.name for field in dataclasses.fields(HtmlReportOptions)]
+    options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
+    _check_outputs([arguments.output, arguments.save_trace], arguments.targets)
+
+    from torchlens_nb.cards.costs import costs_headline
+    from torchlens_nb.cli.targets import expand_ranks, open_target
+    from torchlens_nb.export.facts import facts_of, passes, verdict_text
+    from torchlens_nb.export.privacy import for_sharing
+    from torchlens_nb.export.report.ranks import order_ranks
+    from torchlens_nb.export.report.write import write_report
+    from torchlens_nb.export.saved import save
+    from torchlens_nb.rules.survey import with_findings
+
+    targets = [found for target in arguments.targets for found in expand_ranks(target)]
+    steps = arguments.steps
+    reports = len(targets) if "{rank}" in arguments.output else 1
+    steps.expected = sum(map(steps_to_open, targets)) + reports
+    recordings = [
+        open_target(target, steps, backward=arguments.backward, profiled=arguments.profile)
+        for target in targets
+    ]
+    if any(recording.run for recording in recordings):
+        return _report_run(arguments, recordings, options)
+    several = len(targets) > 1 or targets != arguments.targets
+    ranks = order_ranks(recordings) if several else None
+    first = ranks.recordings[0] if ranks else recordings[0]
+    # A job's log gets passed around too.
+    public = for_sharing(with_findings(first), options.share_safe)
+    steps.close()
+    if ranks and options.share_safe:
+        ranks = ranks.without_values()
+    print(verdict_text(public, str(ranks or ""), gaps=arguments.check))
+    if costs := costs_headline(public.document):
+        print(costs)
+    if arguments.json:
+        shared = (for_sharing(with_findings(it), options.share_safe) for it in recordings)
+        arguments.facts = facts_of(public) | ({"ranks": [*map(facts_of, shared)]} if ranks else {})
+    for recording in recordings if "{rank}" in arguments.output else [first]:
+        steps("Writing the report")
+        path = write_report(
+            recording, arguments.output, arguments.arrays, arguments.graph, options, ranks
+        )
+        steps.close()
+        print(f"Wrote {path}")
+    if arguments.save_trace:
+        print(f"Wrote {save(first, arguments.save_trace)}")
+    if arguments.check:
+        return int(not all(map(passes, recordings)))
+    return int(any(recording.document.failure for recording in recordings))
+
+
+def _report_run(
+    arguments: argparse.Namespace, recordings: list[Any], options: HtmlReportOptions
+) -> int:
+    from torchlens_nb.questions.watch.view.report import (
+        order_runs,
+        public_facts,
+        public_text,
+        write_run_report,
+    )
+
+    runs = order_runs(recordings)
+    arguments.steps.close()
+    print(public_text(runs[0], options.share_safe))
+    if arguments.json:
+        facts = [public_facts(run, options.share_safe) for run in runs]
+        arguments.facts = facts[0] | ({"ranks": facts} if runs[1:] else {})
+    for run in runs if "{rank}" in arguments.output else runs[:1]:
+        path = write_run_report(run, arguments.output, arguments.arrays, arguments.graph, options)
+        print(f"Wrote {path}")
+    if arguments.save_trace:
+        print(f"Wrote {runs[0].save(arguments.save_trace, parameters=True)}")
+    if arguments.check:
+        return int(any(run.fault or run.findings or not run.steps for run in runs))
+    return int(any(run.fault and run.fault.kind == "exception" for run in runs))
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    _check_outputs([arguments.output], [arguments.before, arguments.after])
+
+    from torchlens_nb.cli.targets import open_target
+    from torchlens_nb.questions.compare.diff import diff
+    from torchlens_nb.questions.compare.view.page import write_diff
+
+    steps = arguments.steps
+    steps.expected = steps_to_open(arguments.before) + steps_to_open(arguments.after) + 2
+    before, after = (
+        open_target(target, steps, backward=arguments.backward)
+        for target in (arguments.before, arguments.after)
+    )
+    steps("Comparing")
+    found = diff(
+        before,
+        after,
+        rtol=arguments.rtol,
+        atol=arguments.atol,
+        match=arguments.match,
+        modules=dict(arguments.module),
+        part=arguments.part,
+    )
+    steps.close()
+    print(found.headline, *found.details, *found.caveats, sep="\n")
+    steps("Writing the comparison")
+    path = write_diff(found, arguments.output)
+    steps.close()
+    print(f"Wrote {path}")
+    arguments.facts = found.to_dict() if arguments.json else None
+    return int(arguments.check and found.status != "equal")
+
+
+def _viewer(arguments: argparse.Namespace) -> int:
+    from torchlens_nb.export.viewer import write_viewer
+
+    print(f"Wrote {write_viewer(arguments.output)}")
+    return 0
+
+
+def _check_outputs(outputs: list[str | None], targets: list[str]) -> None:
+    taken = {Path(name).resolve() for t in targets for name in (t, t.rpartition(":")[0] or t)}
+    for output in filter(None, outputs):
+        if Path(output).resolve() in taken:
+            raise UsageError(f"{output} is named twice and would be overwritten")
+        taken.add(Path(output).resolve())
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

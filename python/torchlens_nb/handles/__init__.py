@@ -1,1 +1,0 @@
-"""The thin objects that users hold."""

@@ -1,0 +1,1 @@
+"""Every reliance on torch's internals, so that a new release can break only this folder."""

@@ -1,0 +1,1 @@
+"""All that is installed in the process to see a running model."""

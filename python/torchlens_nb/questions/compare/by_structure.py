@@ -1,0 +1,270 @@
+"""A comparison whose ops are paired by structure: the errors, the causes and the headline."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch
+
+from torchlens_nb.analysis.matching.changes import Change, Changes, mode_of
+from torchlens_nb.analysis.matching.match import Matching
+from torchlens_nb.analysis.matching.side import param_slot
+from torchlens_nb.analysis.wording import describe_place
+from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.questions.compare.outcome import SHAPES_DIFFER, Diff, count
+from torchlens_nb.questions.compare.params import ParamPair
+from torchlens_nb.questions.compare.values import (
+    Difference,
+    Error,
+    Tolerance,
+    default_rtols,
+    read,
+    uninitialised,
+)
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord
+
+_UNINITIALISED = "it may hold uninitialised memory"
+
+
+def compare_by_structure(found: Diff, matching: Matching, tolerance: Tolerance) -> list[ParamPair]:
+    """Fills in `found`, and gives the paired parameters."""
+    before, after, changes = found.before, found.after, Changes(matching)
+    found.pairs = dict(sorted((matching.ops | matching.results).items()))
+    for b, a in matching.calls.items():
+        found.keys[after.call_key(b)] = before.call_key(a)
+    for a, b in changes.params:
+        found.keys[after.document.params[b].address] = before.document.params[a].address
+    if changes.renumbered:
+        moves = [f"{old} → {new}" for old, new in changes.renumbered.items()]
+        more = f" and {len(moves) - 3:,} more" if len(moves) > 3 else ""
+        found.notices.append(f"Paired across shifted positions: {', '.join(moves[:3])}{more}.")
+    if any(matching.guessed):
+        longer = (
+            matching.before
+            if len(matching.guessed[0]) > len(matching.guessed[1])
+            else matching.after
+        )
+        calls = sorted(matching.guessed[longer is matching.after])
+        row = f"{longer.module(calls[0]).address} to {longer.module(calls[-1]).address}"
+        found.notices.append(
+            f"No weights tell the like modules from {row} apart, so they are paired in order, "
+            "and which of them has no partner is a guess."
+        )
+    _compare_ops(found, changes, tolerance)
+    edited = _compare_params(found, changes) if before.has_values and after.has_values else {}
+    found.records = _in_execution_order(found, changes.records.values())
+    found.caveats += _caveats(found, changes)
+    _judge(found, changes, edited)
+    return [
+        ParamPair(a, b, reader)
+        for (a, b), (_, reader) in changes.params.items()
+        if not _other_shard(found, after.document.params[b])
+    ]
+
+
+def _in_execution_order(found: Diff, records: Iterable[Change]) -> list[Change]:
+    """What only `before` has goes where it would have run in `after`."""
+    partners = {a: b for b, a in found.pairs.items()}
+    reached = [*accumulate((partners.get(op.index, -1) for op in found.before.document.ops), max)]
+
+    def position(change: Change) -> float:
+        if change.after:
+            return found.after.by_label[change.after[0]]
+        return reached[found.before.by_label[change.before[0]]] + 0.5 if change.before else -1
+
+    return sorted(records, key=position)
+
+
+def _compare_ops(found: Diff, changes: Changes, tolerance: Tolerance) -> None:
+    sides = changes.before, changes.after
+    rtols, garbage = [*map(default_rtols, sides)], [*map(uninitialised, sides)]
+    for b, a in found.pairs.items():
+        try:
+            old = read(found.before.slot("op", a), "before")
+            new = read(found.after.slot("op", b), "after")
+        except ValueUnavailableError as reason:
+            found.skipped[b] = str(reason)
+            continue
+        if _other_shard(found, sides[1].ops[b]):
+            found.skipped[b] = "the two ranks hold different shards of it"
+        elif old.shape != new.shape:
+            found.skipped[b] = SHAPES_DIFFER
+        else:
+            error = Difference(old, new).measure(*tolerance.given(max(rtols[0][a], rtols[1][b])))
+            fresh = sides[1].ops[b].func in UNINITIALISED
+            if fresh or (error.differing and (a in garbage[0] or b in garbage[1])):
+                found.skipped[b] = _UNINITIALISED
+            else:
+                found.errors[b] = error
+    found.first_divergence = next((b for b in found.pairs if found.diverges(b)), None)
+
+
+def _other_shard(found: Diff, record: OpRecord | ParamRecord) -> bool:
+    ranks = {side.document.conditions.rank for side in (found.before, found.after)}
+    return len(ranks) > 1 and ("Shard" in record.placements or "Partial" in record.placements)
+
+
+def _compare_params(found: Diff, changes: Changes) -> dict[int, str]:
+    """Adds a record for each parameter whose values differ, and says how each of them does."""
+    edited: dict[int, str] = {}
+    unread = 0
+    for (a, b), (i, j) in changes.params.items():
+        record = found.after.document.params[b]
+        slots = param_slot(found.before, a), param_slot(found.after, b)
+        try:
+            old, new = read(slots[0], "before"), read(slots[1], "after")
+        except ValueUnavailableError:
+            unread += 1
+            continue
+        if slots[0].changed or slots[1].changed:
+            # Parameters are held live, so the values that the run used are gone.
+            if slots[0].tensor is slots[1].tensor and slots[0].version == slots[1].version:
+                continue
+            edited[b] = "was written after a capture, so the size of the change is not known"
+        elif old.shape == new.shape and not _other_shard(found, record):
+            # A copy in another precision is the same weight if rounding explains the difference.
+            floats = [t.dtype for t in (old, new) if t.dtype.is_floating_point]
+            eps = max(torch.finfo(dtype).eps for dtype in floats) if len({*floats}) > 1 else 0.0
+            if (error := Difference(old, new).measure(eps, None)).differing:
+                cells = f"{error.differing:,} of {error.cells:,} cells"
+                edited[b] = f"differs in {cells}, by up to {error.max_abs:.3g}"
+        if b in edited:
+            changes.add("observation", record.kind, record.address, edited[b], [i], [j])
+    if unread:
+        found.notices.append(f"Not compared: {count(unread, 'parameter')} with no stored value.")
+    return edited
+
+
+def _caveats(found: Diff, changes: Changes) -> list[str]:
+    caveats = []
+    if changes.redacted:
+        caveats.append(f"Not compared: {count(changes.redacted, 'redacted argument')}.")
+    if unsure := sum(len(c.before) + len(c.after) for c in found.section("unmatched")):
+        caveats.append(f"Not matched with confidence: {count(unsure, 'op')}.")
+    # What an empty buffer held hides nothing, since the ops that read it are compared.
+    results = {*_results(found.after)}
+    reasons = (why for b, why in found.skipped.items() if why != _UNINITIALISED or b in results)
+    for reason, number in Counter(reasons).most_common():
+        caveats.append(f"Values skipped for {count(number, 'op')}: {reason}.")
+    return caveats
+
+
+def _results(recording: Recording) -> list[int]:
+    """The outputs and the loss. In a `record` block, whatever nothing else read may be one too."""
+    document = recording.document
+    found = {op.index for op in document.ops if op.kind == "output"}
+    found.update(document.backward.seeds if document.backward else ())
+    if document.open_ended:
+        found.update(index for index, read in enumerate(recording.children) if not read)
+    return sorted(found)
+
+
+def _output_errors(found: Diff) -> tuple[list[Error], bool]:
+    """The errors of the results, and whether every result of both runs has one."""
+    old, new = _results(found.before), _results(found.after)
+    compared = [b for b in new if b in found.errors]
+    complete = len(compared) == len(new) and {*old} <= {found.pairs[b] for b in compared}
+    return [found.errors[b] for b in compared], complete and bool(compared)
+
+
+def outputs_agree(found: Diff) -> bool:
+    outputs, complete = _output_errors(found)
+    return complete and not any(error.differing for error in outputs)
+
+
+def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
+    ops = found.after.document.ops
+    structural = len(found.section("computation", "wiring"))
+    facts = [f"{count(structural, 'change')} in computation or wiring"] * bool(structural)
+    if observed := dict.fromkeys(change.kind for change in found.section("observation")):
+        facts.append(f"runtime differences: {', '.join(observed)}")
+    onset = next((index for index, error in found.errors.items() if error.max_abs), None)
+    outputs, complete = _output_errors(found)
+    agree = "identical values" if onset is None else "same values within tolerance"
+    if (first := found.first_divergence) is not None:
+        found.diverge(outputs if complete else [])
+        old = found.before.document.ops[found.pairs[first]]
+        shapes = f"the shape went from {list(old.shape or ())} to {list(ops[first].shape or ())}"
+        found.findings["error"] = str(found.errors.get(first, shapes))
+        found.findings["cause"] = _cause(found, changes, edited, ops[first])
+        if first in changes.matching.guessed_ops()[1]:
+            found.findings["cause"] += " Its partner is only a guess, though."
+    elif facts and outputs_agree(found):
+        found.status, found.headline = "close", _sentence("; ".join((agree, *facts)))
+    elif facts:
+        found.status, found.headline = "different", _sentence("; ".join(facts))
+    elif found.section("unmatched"):
+        found.headline = "Inconclusive: some ops could not be matched"
+    elif found.caveats:
+        found.headline = "No difference found, on partial evidence"
+    else:
+        found.status, found.headline = "equal", f"Equal: same computation, {agree}"
+    if onset is not None and (first is None or onset < first):
+        place = describe_place(found.after, ops[onset])
+        cause = _cause(found, changes, edited, ops[onset])
+        found.findings["onset"] = f"first differs, within tolerance, at {place}. {cause}"
+    found.summarise_errors(outputs)
+
+
+def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> str:
+    """The nearest thing that explains why this op is the first to diverge."""
+    old = found.before.document.ops[found.pairs[op.index]]
+    if op.kind == "input" and old.dtype == op.dtype:
+        return "The inputs of the two runs differ."
+    for change in found.section("computation", "wiring"):
+        if op.label in change.after and change.kind not in ("renamed", "moved", "memory"):
+            return f"It changed here ({change.kind}): {change.detail}."
+    modes = [mode_of(found.before.module_of(old)), mode_of(found.after.module_of(op))]
+    if modes[0] != modes[1] and any(arg.name == "training" for arg in op.args):
+        return f"Its module went from {modes[0]} to {modes[1]} mode."
+    for arg in op.args:
+        if arg.param is not None and arg.param in edited:
+            address = found.after.document.params[arg.param].address
+            return f"It reads {address}, which {edited[arg.param]}."
+    for name, side, record, unpaired in (
+        ("after", found.after, op, changes.ancestors[1]),
+        ("before", found.before, old, changes.ancestors[0]),
+    ):
+        for parent in record.parents:
+            if parent in unpaired:
+                place = describe_place(side, side.document.ops[parent])
+                return f"In {name} it reads {place}, which has no partner in the other run."
+    for was, now in zip(old.args, op.args, strict=False):
+        if was.is_tensor and now.is_tensor:
+            shapes = _shape(found.before, was), _shape(found.after, now)
+            if shapes[0] != shapes[1]:
+                return f"The shape of its operand {now.name} went from {shapes[0]} to {shapes[1]}."
+    if any(parent not in found.errors for parent in op.parents):
+        return "Its operands were not compared, so the difference may have begun earlier."
+    for name, record, partner in (("after", op, old), ("before", old, op)):
+        if (bad := record.nonfinite) and record.index in bad.origins and not partner.nonfinite:
+            narrowed = not bad.nan and record.dtype == "float16" != partner.dtype
+            limit = " The largest float16 is 65,504." if narrowed else ""
+            return f"{'NaN' if bad.nan else 'Infinity'} begins here in {name} only.{limit}"
+    if inherited := max((found.errors[parent].relative for parent in op.parents), default=0):
+        return f"Error built up: its operands are off by up to {inherited:.3g}, within tolerance."
+    if old.dtype != op.dtype:
+        return f"Its dtype changed from {old.dtype} to {op.dtype}."
+    if old.shape != op.shape:
+        return "Its operands have the same shapes, so an argument or their values set its own."
+    if any(
+        param_slot(side, arg.param).missing
+        for side, record in ((found.before, old), (found.after, op))
+        for arg in record.args
+        if arg.param is not None
+    ):
+        return "Its weights were not compared, and its other operands agree."
+    return "Its operands agree: look for randomness, another kernel, or a write through .data."
+
+
+def _shape(recording: Recording, arg: Arg) -> list[int]:
+    document = recording.document
+    return list(
+        (document.params[arg.param or 0] if arg.op is None else document.ops[arg.op]).shape or ()
+    )
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]

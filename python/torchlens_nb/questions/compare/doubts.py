@@ -1,0 +1,193 @@
+"""What stands between outputs that agree and "Equal", when ops are paired by their values.
+
+Pairing by values does not compare code. So it has to say when the outputs prove little, and what
+differs without reaching them.
+"""
+
+from torchlens_nb.analysis.matching.changes import Change
+from torchlens_nb.analysis.wording import describe_place
+from torchlens_nb.questions.compare.divergence import Divergence
+from torchlens_nb.questions.compare.flow import Flow
+from torchlens_nb.questions.compare.outcome import Diff, count
+from torchlens_nb.questions.compare.outputs import Outputs
+from torchlens_nb.questions.compare.twins import Twins
+from torchlens_nb.questions.compare.values import DEFAULT_RTOL
+from torchlens_nb.records.schema import OpRecord
+
+# With a record of one of these kinds, the runs are at best "close".
+DIFFERING_KINDS = ("setting", "order")
+_NAMES_SHOWN = 3
+_MANY_CELLS = 128
+# Arguments that change a result too little to be seen, and that no other op can make up for.
+# Each has the text that stands for it when it is left out, if that is the same for every function.
+_SETTINGS = {"eps": None, "momentum": None, "negative_slope": None, "approximate": "'none'"}
+
+
+def note_doubts(found: Diff, divergence: Divergence, passing: list[int]) -> None:
+    _note_leftovers(found, divergence)
+    _note_outputs(found, divergence.outputs)
+    _note_passing(found, divergence, passing)
+    _note_settings(found, divergence.twins)
+    if divergence.first is None:
+        _note_inputs(found, divergence.twins)
+        _note_blank_outputs(found, divergence.outputs)
+        _note_dead_ends(found, divergence.outputs)
+        _note_precision(found, divergence.outputs)
+
+
+def _note_leftovers(found: Diff, divergence: Divergence) -> None:
+    twins, outputs = divergence.twins, divergence.outputs
+    for name, flow, paired, left in (
+        ("before", twins.before, {*found.pairs.values(), *twins.agreeing}, outputs.old),
+        ("after", twins.after, {*found.pairs}, outputs.new),
+    ):
+        lone = [op.label for op in flow.ops if paired.isdisjoint((op.index, flow.root[op.index]))]
+        if lone:
+            labels = (lone, []) if flow is twins.before else ([], lone)
+            detail = "no op of the other run holds their values"
+            found.records.append(
+                Change("unmatched", f"in {name}", count(len(lone), "op"), detail, *labels)
+            )
+        if flow.unread:
+            reason = next(iter(flow.unread.values())).replace("the run", name)
+            found.caveats.append(f"Values skipped for {count(len(flow.unread), 'op')}: {reason}.")
+        unchecked = outputs.unchecked(flow) if outputs.pairs else left
+        # Past a divergence, results are expected to have no twin.
+        if unchecked and divergence.first is None:
+            names = _names(flow, unchecked)
+            found.caveats.append(f"Not compared, for want of a partner: {names} of {name}.")
+        if not unchecked and left and not (outputs.old and outputs.new):
+            found.notices.append(f"Only {name} returns {_names(flow, left)}; both compute that.")
+    if outputs.old and outputs.new and divergence.first is None and not found.caveats:
+        old, new = _names(twins.before, outputs.old), _names(twins.after, outputs.new)
+        found.caveats.append(f"The runs return different things: {old} of before, {new} of after.")
+    if outputs.totals:
+        names = _names(twins.after, outputs.totals)
+        notes = found.notices if outputs.pairs else found.caveats
+        notes.append(f"Not compared: {names}, which in before covers more than the part.")
+
+
+def _note_outputs(found: Diff, outputs: Outputs) -> None:
+    before, after = outputs.twins.before, outputs.twins.after
+    names = [{op.name for op in flow.ops if op.kind == "output"} for flow in (before, after)]
+    for b, twin in outputs.pairs.items():
+        old, new = before.ops[twin.fit.old.op], after.ops[b]
+        if old.shape != new.shape and not before.part:
+            detail = f"{list(old.shape or ())} → {list(new.shape or ())}"
+            detail += "" if twin.fit.in_order else ", with its axes in another order"
+            name = new.name or new.label
+            found.records.append(
+                Change("observation", "shape", name, detail, [old.label], [new.label])
+            )
+        if old.name != new.name and names[0] == names[1] and twin.agrees:
+            detail = f"after returns what before returns as {old.name}"
+            found.records.append(
+                Change("observation", "order", new.name, detail, [old.label], [new.label])
+            )
+
+
+def _names(flow: Flow, ops: list[int]) -> str:
+    names = ", ".join(flow.ops[at].name or flow.ops[at].label for at in ops[:_NAMES_SHOWN])
+    return names + f" and {len(ops) - _NAMES_SHOWN:,} more" * (len(ops) > _NAMES_SHOWN)
+
+
+def _note_passing(found: Diff, divergence: Divergence, passing: list[int]) -> None:
+    """A layer that differs to no effect, as behind a gate of zero, may matter after training."""
+    flow = divergence.flow
+    layers = [at for at in passing if divergence.disagrees(at) and flow.family(at) == "weighted"]
+    if layers:
+        place = describe_place(found.after, flow.ops[min(layers)])
+        more = f" and {count(len(layers) - 1, 'more layer')}" * (len(layers) > 1)
+        found.notices.append(f"The runs differ at {place}{more}, and agree again afterwards.")
+    if divergence.rounded and divergence.first is None:
+        ops = count(len(divergence.rounded), "op")
+        found.notices.append(f"Rounding takes some cells of {ops} beyond the tolerance on the way.")
+
+
+def _note_settings(found: Diff, twins: Twins) -> None:
+    for root, twin in twins.pairs.items():
+        old, new = twins.before.ops[twin.fit.old.op], twins.after.ops[root]
+        if old.func == new.func and twin.agrees:
+            for name in _SETTINGS:
+                was, now = _setting(old, name), _setting(new, name)
+                if was and now and was != now:
+                    detail = f"{name} is {now} in after and {was} in before"
+                    place, labels = describe_place(found.after, new), ([old.label], [new.label])
+                    found.records.append(Change("observation", "setting", place, detail, *labels))
+
+
+def _setting(op: OpRecord, name: str) -> str | None:
+    given = {arg.name: arg.text for arg in op.args}
+    # A batch norm in eval mode does not use its momentum.
+    if name == "momentum" and given.get("training") != "True":
+        return None
+    return given.get(name, _SETTINGS[name])
+
+
+def _note_inputs(found: Diff, twins: Twins) -> None:
+    """Later inputs under other names may differ, since right models write masks in many ways."""
+    differing = []
+    for root, twin in twins.pairs.items():
+        old, new = twins.before.ops[twin.fit.old.op], twins.after.ops[root]
+        alike = root == 0 or (old.name, old.dtype) == (new.name, new.dtype)
+        if new.kind == "input" and alike and not twin.agrees:
+            differing.append(root)
+    if differing:
+        found.caveats.append(f"The runs had different inputs: {_names(twins.after, differing)}.")
+
+
+def _note_blank_outputs(found: Diff, outputs: Outputs) -> None:
+    before, after = outputs.twins.before, outputs.twins.after
+    values = [twin.fit.new for twin in outputs.pairs.values()]
+    if values and all(new.is_float and not new.fingerprint.rms for new in values):
+        found.caveats.append("The outputs hold only zeros or NaN, so their agreement says little.")
+    elif spoiled := [
+        b
+        for b, twin in outputs.pairs.items()
+        if before.side.lineage[twin.fit.old.op] != after.side.lineage[b]
+        if twin.fit.new.tensor.isnan().any()
+    ]:
+        found.caveats.append(f"Both runs have NaN in {_names(after, spoiled)}, which says little.")
+    for name, side in (("before", found.before), ("after", found.after)):
+        document = side.document
+        if not (document.open_ended or any(op.kind == "output" for op in document.ops)):
+            found.caveats.append(f"No tensor came out of {name}, so its last op stands in for one.")
+
+
+def _note_dead_ends(found: Diff, outputs: Outputs) -> None:
+    """One run may compute more than it needs. If both do, and disagree, one may be wrong."""
+    twins = outputs.twins
+    old = [at for at in twins.before.dead_ends() if at not in twins.agreeing]
+    new = [at for at in twins.after.dead_ends() if not twins.agrees(at)]
+    if twins.before.part:
+        old = [at for at in old if twins.before.ops[at].shape]
+    sides = ("before", twins.before, old), ("after", twins.after, new)
+    if names := " and ".join(f"{_names(flow, ops)} of {name}" for name, flow, ops in sides if ops):
+        in_block = any(ops and flow.side.recording.document.open_ended for _, flow, ops in sides)
+        notes = found.caveats if (old and new) or in_block else found.notices
+        notes.append(f"Not returned, and with no equal in the other run: {names}.")
+
+
+def _note_precision(found: Diff, outputs: Outputs) -> None:
+    errors = [twin.error for twin in outputs.pairs.values() if twin.error.max_abs]
+    rtol = max((error.rtol for error in errors), default=0.0)
+    if outputs.twins.tolerance.rtol is not None or rtol <= DEFAULT_RTOL["float32"]:
+        return
+    found.notices.append(
+        f"At this precision a mistake of up to {rtol:.0%} passes for rounding; "
+        "trace both in float32 to rule one out."
+    )
+    # Rounding goes up as often as down, so it leaves the norm of many cells nearly as it was.
+    usual = 0.0
+    for root, twin in sorted(outputs.twins.pairs.items()):
+        old, new = twin.fit.old, twin.fit.new
+        if twin.agrees and new.is_float and new.size >= _MANY_CELLS and old.fingerprint.rms:
+            factor = new.fingerprint.rms / old.fingerprint.rms
+            if abs(factor - 1) > max(twin.error.rtol / 5, 4 * usual):
+                place = describe_place(found.after, found.after.document.ops[root])
+                found.caveats.append(
+                    f"The norm of {place} is {factor:.3g} times that in before, "
+                    "which is within the tolerance but more than rounding explains."
+                )
+                return
+            usual = max(usual, abs(factor - 1))

@@ -1,0 +1,146 @@
+"""All that a comparison found. It is worked out once, so that showing it reads no tensor."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from torchlens_nb.analysis.matching.changes import Change, Section
+from torchlens_nb.analysis.wording import describe_place
+from torchlens_nb.arrays.layouts import Strided
+from torchlens_nb.questions.compare.arrangement import Alignment
+from torchlens_nb.questions.compare.values import Difference, Error, read, read_plain
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.values import Slot
+
+Status = Literal["equal", "close", "different", "inconclusive"]
+
+SHAPES_DIFFER = "the shapes differ"
+
+
+@dataclass(eq=False)
+class Diff:
+    """Ops are given by their position in `after`."""
+
+    before: Recording
+    after: Recording
+    # The partner of each op in `before`.
+    pairs: dict[int, int] = field(default_factory=dict)
+    match: Literal["structure", "values"] = "structure"
+    # How a partner's cells are laid over an op's, where ops were paired by values.
+    alignments: dict[int, Alignment] = field(default_factory=dict)
+    # The partners of module calls and parameters, by key.
+    keys: dict[str, str] = field(default_factory=dict)
+    records: list[Change] = field(default_factory=list)
+    errors: dict[int, Error] = field(default_factory=dict)
+    skipped: dict[int, str] = field(default_factory=dict)
+    gradient_errors: dict[int, Error] = field(default_factory=dict)
+    # Where the values agree, this is the first divergence of the gradients.
+    first_divergence: int | None = None
+    first_gradient_divergence: int | None = None
+    # "close": the values agree within tolerance, though something else differs.
+    status: Status = "inconclusive"
+    headline: str = ""
+    # What the values show, under names such as "error", "cause", "onset" and "outputs".
+    findings: dict[str, str] = field(default_factory=dict)
+    # What the comparison could not see. With any of these it is never "equal".
+    caveats: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def section(self, *names: Section) -> list[Change]:
+        return [change for change in self.records if change.section in names]
+
+    def diverges(self, index: int) -> bool:
+        error = self.errors.get(index)
+        return bool(error.differing) if error else self.skipped.get(index) == SHAPES_DIFFER
+
+    def difference(self, index: int) -> Difference:
+        """For an op that has an error."""
+        old, new = self.before.slot("op", self.pairs[index]), self.after.slot("op", index)
+        return aligned(old, new, self.alignments.get(index))
+
+    @property
+    def equal(self) -> bool | None:
+        return None if self.status == "inconclusive" else self.status == "equal"
+
+    @property
+    def coverage(self) -> str:
+        old, new = len(self.before.document.ops), len(self.after.document.ops)
+        if self.match == "values":
+            agreeing = sum(not self.diverges(index) for index in self.pairs)
+            matched = f"{len(self.pairs):,} ops matched by values"
+            return f"{matched}, of {old:,} before and {new:,} after; {agreeing:,} agree"
+        matched = f"{len(self.pairs):,} ops matched, of {old:,} before and {new:,} after"
+        if old == new == len(self.pairs):
+            matched = f"all {new:,} ops matched"
+        return f"{matched}; values compared for {len(self.errors):,}"
+
+    @property
+    def details(self) -> list[str]:
+        """What belongs under the headline in a terminal."""
+        return [f"{name.capitalize()}: {text}" for name, text in self.findings.items()]
+
+    def diverge(self, outputs: list[Error]) -> None:
+        """Gives the verdict for `first_divergence`. `outputs` are the errors of all, or of none."""
+        assert self.first_divergence is not None
+        place = describe_place(self.after, self.after.document.ops[self.first_divergence])
+        self.status, self.headline = "different", f"Values first diverge at {place}"
+        if outputs and not any(error.differing for error in outputs):
+            worst = max(error.relative for error in outputs)
+            how = f"differ by {100 * worst:.2g}%" if worst else "are identical"
+            self.headline += f"; the outputs {how}"
+
+    def summarise_errors(self, outputs: list[Error]) -> None:
+        worst = max(self.errors, key=lambda index: self.errors[index].relative, default=None)
+        if worst is not None and (error := self.errors[worst]).max_abs:
+            place = describe_place(self.after, self.after.document.ops[worst])
+            self.findings["largest"] = f"relative error {error.relative:.3g} at {place}"
+            if outputs:
+                error = max(outputs, key=lambda error: error.relative)
+                self.findings["outputs"] = ("at worst, " if len(outputs) > 1 else "") + str(error)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Only what JSON can hold, so an infinite error is the text "inf"."""
+        ops, old_ops = self.after.document.ops, self.before.document.ops
+
+        def label(index: int | None) -> str | None:
+            return None if index is None else ops[index].label
+
+        def errors(found: dict[int, Error]) -> dict[str, dict[str, object]]:
+            return {
+                ops[index].label: {
+                    name: number if math.isfinite(number) else str(number)
+                    for name, number in msgspec.structs.asdict(error).items()
+                }
+                for index, error in found.items()
+            }
+
+        return {
+            "status": self.status,
+            "equal": self.equal,
+            "headline": self.headline,
+            "match": self.match,
+            "first_divergence": label(self.first_divergence),
+            "first_gradient_divergence": label(self.first_gradient_divergence),
+            "findings": dict(self.findings),
+            "coverage": self.coverage,
+            "caveats": list(self.caveats),
+            "notices": list(self.notices),
+            "records": msgspec.to_builtins(self.records),
+            "matches": {ops[b].label: old_ops[a].label for b, a in self.pairs.items()},
+            "errors": errors(self.errors),
+            "gradient_errors": errors(self.gradient_errors),
+            "skipped": {ops[index].label: reason for index, reason in self.skipped.items()},
+        }
+
+
+def aligned(old: Slot, new: Slot, alignment: Alignment | None) -> Difference:
+    if alignment is None:
+        return Difference(read(old, "before"), read(new, "after"))
+    was, now = read_plain(old, "before"), read_plain(new, "after")
+    return Difference(Strided(alignment.apply(was, tuple(now.shape))), Strided(now))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

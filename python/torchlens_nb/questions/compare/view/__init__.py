@@ -1,0 +1,1 @@
+"""How a comparison is shown: its card, its plot, its widget and its page."""

@@ -1,0 +1,256 @@
+"""From what the check of a step has found to a fault: replay the step, and say what that shows."""
+
+import math
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.capture.session import is_capturing
+from torchlens_nb.export.report.ranks import NEVER, Moment, moment_of
+from torchlens_nb.questions.watch.check import Symptoms
+from torchlens_nb.questions.watch.norms import cells
+from torchlens_nb.questions.watch.replay import Replay, WouldWaitError, update_of
+from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.questions.watch.watcher import Watcher
+from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.records.run import FaultKind, FaultRecord
+from torchlens_nb.records.schema import Notice
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.results.tracing import record
+from torchlens_nb.tensors.facts import name_of
+
+_OPTIONS = CaptureOptions(on_error="return")
+_NOT_REPRODUCED = (
+    "The step may depend on something that a replay does not repeat: compiled or nondeterministic "
+    "kernels, Python state, or code between the backward pass and the update"
+)
+_WOULD_WAIT = "The step cannot be replayed, because that would wait for the other ranks"
+_GAP = (
+    "The loss uses a tensor whose making was not seen, as of compiled loss code or of code before "
+    "the model's call, and the fault may have begun there"
+)
+
+
+def diagnose(watcher: Watcher, symptoms: Symptoms) -> tuple[FaultRecord, Trace | None]:
+    fault = FaultRecord(symptoms.step, _kind(symptoms), _seen(symptoms))
+    fault.parameter = next(iter(symptoms.weights or symptoms.buffers), None)
+    # A replay repeats the warnings of the step, and a filter may turn those into errors.
+    with warnings.catch_warnings(action="ignore"):
+        trace = _find_pass(watcher, symptoms, fault)
+        if symptoms.ruined:
+            trace = _explain_update(watcher, symptoms, fault)
+    if trace is not None and (first_bad := verdict_of(trace.recording).first_bad) is not None:
+        fault.module = trace.recording.module_of(trace.recording.document.ops[first_bad]).address
+    if symptoms.is_shared:
+        _find_rank(watcher, symptoms, fault, trace)
+    elif watcher.peers.rank is not None and (_is_own_error(symptoms) or not fault.unexplained):
+        fault.began_on = (watcher.peers.rank,)
+    if trace is not None and fault.unexplained and not fault.verdict_there:
+        text = f"This replay of step {fault.step:,} did not reproduce the fault of that step."
+        trace.recording.document.notices.insert(0, Notice("not_reproduced", text))
+    return fault, trace
+
+
+def trace_of(watcher: Watcher, entry: Entry, alone: bool = True) -> tuple[Trace, Replay]:
+    replay = Replay(entry, watcher.roots, watcher.interception)
+    with replay.prepared(alone), record(*watcher.roots, options=_OPTIONS) as trace:
+        replay.run()
+    return trace, replay
+
+
+def _is_own_error(symptoms: Symptoms) -> bool:
+    """As opposed to the error that a rank gets from a collective when another has died."""
+    if symptoms.error is None:
+        return False
+    *_, (frame, _) = traceback.walk_tb(symptoms.error.__traceback__)
+    return not frame.f_globals.get("__name__", "").startswith(
+        ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+    )
+
+
+def _kind(symptoms: Symptoms) -> FaultKind:
+    signs: dict[FaultKind, object] = {
+        "exception": symptoms.error,
+        "optimizer": symptoms.ruined,
+        "weight": symptoms.weights,
+        "loss": any(each.is_bad for each in symptoms.passes),
+        "gradient": symptoms.gradients,
+        "buffer": symptoms.buffers,
+    }
+    return next((kind for kind, sign in signs.items() if sign), "loss")
+
+
+def _seen(symptoms: Symptoms) -> str:
+    if symptoms.error is not None:
+        message = str(symptoms.error).encode(errors="backslashreplace").decode()
+        return f"{type(symptoms.error).__name__}: {message[:500].rstrip('.')}"
+    if symptoms.ruined:
+        weights = _named([held.address for held in symptoms.ruined])
+        by = type(symptoms.optimizer).__name__ if symptoms.optimizer else "the loop"
+        return f"the update of {by} made the weight {weights} not finite"
+    signs = [f"the loss is {each.value}" for each in symptoms.passes if each.is_bad][:1]
+    for noun, addresses in (
+        ("weight", symptoms.weights),
+        ("gradient of", symptoms.gradients),
+        ("buffer", symptoms.buffers),
+    ):
+        signs += [f"the {noun} {_named(addresses)} is not finite"] if addresses else []
+    return "; ".join(signs)
+
+
+def _named(addresses: Sequence[str]) -> str:
+    return addresses[0] + (f" (and {len(addresses) - 1:,} more)" if addresses[1:] else "")
+
+
+def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
+    """Replay the backward passes of the step, those with a bad loss first, until one fails.
+
+    Ranks whose model waits for other ranks go through this together, pass by pass.
+    """
+    peers, passes = watcher.peers, symptoms.passes
+    fault.micro_batches = len(passes)
+    kept = {at for at, each in enumerate(passes) if each.entry and not is_capturing()}
+    bad = {at for at, each in enumerate(passes) if each.is_bad}
+    fault.unexplained = "The step could not be replayed, because its calls were not seen or kept"
+    if symptoms.error is not None and not passes:
+        fault.unexplained = "The step was not replayed, which would take more memory still"
+    if symptoms.is_final:
+        fault.unexplained = "It was found at the end of the block, so there is no step to replay"
+        return None
+    if is_capturing():
+        fault.unexplained = "The step ran inside a capture, so look for the fault in that trace"
+    together = peers.model_communicates and symptoms.is_shared
+    if together:
+        everyone = peers.gather((kept, bad)).values()
+        kept = set.intersection(*(found for found, _ in everyone))
+        bad = set.union(*(found for _, found in everyone))
+    elif peers.model_communicates:
+        fault.unexplained = _WOULD_WAIT
+        return None
+    first = None
+    for position in sorted(kept, key=lambda at: (at not in bad, at)):
+        entry = passes[position].entry
+        assert entry is not None
+        try:
+            trace, replay = trace_of(watcher, entry, alone=not together)
+            why = _why_not_reproduced(trace, replay, symptoms, passes[position].is_bad)
+        except Exception as error:
+            trace, why = None, f"The replay failed with {type(error).__name__}: {error}"
+        is_found = any(peers.gather(not why).values()) if together else not why
+        if is_found or first is None:
+            first = trace, why, position
+        if is_found:
+            break
+    if first is None:
+        return None
+    trace, fault.unexplained, fault.micro_batch = first
+    fault.is_dropped = passes[first[2]].is_dropped
+    return trace
+
+
+def _why_not_reproduced(trace: Trace, replay: Replay, symptoms: Symptoms, bad_loss: bool) -> str:
+    failure, first_bad = trace.recording.document.failure, trace.health.first_bad
+    if failure and failure.type == WouldWaitError.__name__:
+        return _WOULD_WAIT
+    if symptoms.error is not None:
+        return "" if failure and failure.type == type(symptoms.error).__name__ else _NOT_REPRODUCED
+    if replay.has_gap and (failure or first_bad is None or _is_tracked_input(trace)):
+        return _GAP
+    if failure:
+        return f"The replay raised {failure.type}, which the step did not"
+    loss_is_finite = bool(replay.losses) and all(loss.isfinite().all() for loss in replay.losses)
+    if trace.health.ok is not False or (bad_loss and loss_is_finite and not replay.has_gap):
+        unread = symptoms.weights and not (bad_loss or symptoms.gradients)
+        return "This step does not use the bad cells" if unread else _NOT_REPRODUCED
+    return ""
+
+
+def _is_tracked_input(trace: Trace) -> bool:
+    op = trace.recording.document.ops[verdict_of(trace.recording).first_bad or 0]
+    return op.kind == "input" and op.requires_grad and op.name == "tensor"
+
+
+def _explain_update(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
+    held, optimizer = symptoms.ruined[0], symptoms.optimizer
+    weight = held.get()
+    group = next((each for each in symptoms.groups if any(p is weight for p in each["params"])), {})
+    fault.parameter, fault.cause = held.address, _cause_of_update(weight, optimizer, group)
+    fault.unexplained = "The update could not be made again"
+    if optimizer is None or hasattr(weight, "placements") or is_capturing():
+        return None
+    if type(optimizer).__module__.startswith("torch.distributed"):
+        return None
+    with (
+        update_of(weight, optimizer, group) as step,
+        record(*watcher.roots, options=_OPTIONS) as trace,
+    ):
+        step()
+    if trace.outcome == "failed" or trace.health.ok is not False:
+        return None
+    text = (
+        f"This is the update of {held.address} made again. The weight and the optimizer's state "
+        "stand in for those before the update, with zero in each cell that it ruined."
+    )
+    trace.recording.document.notices.insert(0, Notice("stand_in", text))
+    fault.unexplained = ""
+    return trace
+
+
+def _cause_of_update(
+    weight: torch.Tensor, optimizer: torch.optim.Optimizer | None, group: dict[str, Any]
+) -> str:
+    dtype = name_of(weight.dtype)
+    settings = {
+        name: float(value)
+        for name, value in group.items()
+        if isinstance(value, float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    }
+    for name, setting in settings.items():
+        if not math.isfinite(setting):
+            return f"its {name} is {setting}"
+    if group.get("eps") == 0:
+        return "eps is zero, so where the squared gradient is zero too it divides by zero"
+    if "eps" in settings and torch.tensor(settings["eps"], dtype=weight.dtype) == 0:
+        return (
+            f"eps={settings['eps']:g} is zero in {dtype}, so where the squared gradient underflows "
+            "it divides by zero; keep the weights in float32, or raise eps"
+        )
+    state = optimizer.state.get(weight, {}) if optimizer else {}
+    for name, tensor in state.items():
+        value = cells(tensor) if isinstance(tensor, torch.Tensor) else None
+        if value is not None and not value.isfinite().all():
+            return f"its state {name} is not finite, though the gradient was"
+    value = cells(weight)
+    if value is not None and value.isnan().any():
+        return "it computed a NaN from a finite gradient"
+    rate = f" with lr={settings['lr']:g}" if "lr" in settings else ""
+    return f"the step{rate} overflowed {dtype}, whose limit is {torch.finfo(weight.dtype).max:.3g}"
+
+
+def _find_rank(
+    watcher: Watcher, symptoms: Symptoms, fault: FaultRecord, trace: Trace | None
+) -> None:
+    """Averaging spreads a bad gradient to every rank, so each says when it went bad by itself."""
+    explained = trace is not None and not fault.unexplained
+    moment = moment_of(trace.recording) if trace is not None and explained else Moment(NEVER)
+    signs = (symptoms.ruined, symptoms.weights, explained)
+    # With sharded gradients, the rank where the fault began may hold none of the bad ones.
+    order: tuple[object, ...] = (not (symptoms or explained), *(not sign for sign in signs), moment)
+    order += (not explained and fault.kind == "gradient",)
+    verdict = f"{fault.seen}: {fault.cause}" if fault.cause else fault.seen
+    if trace is not None and explained and not fault.cause:
+        verdict = verdict_of(trace.recording).headline
+    everyone = watcher.peers.gather((order, verdict, fault))
+    earliest = min(found[0] for found in everyone.values())
+    first = [rank for rank, found in everyone.items() if found[0] == earliest]
+    _, there, theirs = everyone[first[0]]
+    fault.step, fault.kind = theirs.step, theirs.kind
+    # Bad gradients alone, which no replay explains, may have come from any rank.
+    if theirs.kind != "gradient" or not theirs.unexplained:
+        fault.began_on = tuple(first)
+    if watcher.peers.rank not in first:
+        fault.verdict_there = there

@@ -1,0 +1,235 @@
+"""The tape: the calls that lead to a loss, kept so that they can be made again after a fault.
+
+A call of the model is one entry, and so is each torch call of the loss code. An entry holds no
+result. It points at the entries that made its operands, and has copies of the operands that came
+from outside, so a loader may reuse its buffers. One that leads to no loss dies with its results.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import nn
+
+from torchlens_nb.internals.torch_private import version_of
+from torchlens_nb.rerun.snapshots import ModuleState, RandomState, rebuild
+from torchlens_nb.tensors.facts import bytes_of, memory_of
+
+# A sum that a loop keeps adding to would hold on to every batch, so its history is cut here.
+CHAIN_BYTES = 1 << 26
+# About what an entry takes, and what that of a model takes more for the random state.
+ENTRY_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15
+# A loss is looked for among so many of the latest results.
+RECENT_RESULTS = 256
+
+
+class Site(Struct, frozen=True, gc=False):
+    """A place in the user's code."""
+
+    code: CodeType
+    offset: int
+    line: int
+
+
+class Context(Struct, frozen=True):
+    """Where a call was made, and under which settings."""
+
+    site: Site
+    grad_enabled: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+
+class Entry(Struct, eq=False):
+    """One call. `arguments` has a `Result` or a `Copy` in the place of each tensor."""
+
+    number: int
+    func: Callable[..., Any]
+    context: Context
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    needs: list["Entry"] = []
+    random: RandomState | None = None
+    modules: ModuleState | None = None
+    # The bytes that this entry and the longest chain of those before it keep alive.
+    held: int = ENTRY_BYTES
+    # Whether an operand has a gradient function that no entry accounts for.
+    has_gap: bool = False
+
+
+class Result(Struct, eq=False):
+    """A tensor that an entry returned. Negative positions are outputs of its hooked submodules."""
+
+    entry: Entry
+    position: int
+
+
+class Copy(Struct, eq=False):
+    """A tensor from outside the tape, as it was when an entry read it."""
+
+    value: torch.Tensor
+    requires_grad: bool
+    is_leaf: bool
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.copied_bytes = 0
+        self._numbers = itertools.count()
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
+        self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Copy]] = {}
+        # The latest entry that wrote to each block of memory, maybe through another view.
+        self._writes: dict[int | None, Entry] = {}
+        # The latest entry of each module that was called from outside the model.
+        self._model_calls: dict[nn.Module, Entry] = {}
+        # The latest call of a custom autograd function, whose results exist only once it is over.
+        self._custom: dict[type, Entry] = {}
+
+    def add(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: Context,
+        written: Sequence[torch.Tensor] = (),
+    ) -> Entry:
+        """Make the entry of a call, before the call can have changed its operands."""
+        entry = Entry(0, func, context)
+        entry.arguments = rebuild((args, kwargs), torch.Tensor, partial(self._operand, entry))
+        entry.number = next(self._numbers)
+        entry.held += max((needed.held for needed in entry.needs), default=0)
+        for tensor in written:
+            self._writes[memory_of(tensor)] = entry
+        return entry
+
+    def add_model_call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context
+    ) -> Entry:
+        # NumPy may have refilled a tensor since it was copied, which leaves no mark on it.
+        # One that requires grad keeps its copy, since `autograd.grad` must find the same tensor.
+        self._copies = {
+            key: known
+            for key, known in self._copies.items()
+            if known[2].requires_grad and known[0]() is not None
+        }
+        entry = self._model_calls[module] = self.add(module, args, kwargs, context)
+        entry.held += RANDOM_STATE_BYTES
+        return entry
+
+    def add_custom(self, kind: Any, args: tuple[Any, ...], context: Context) -> None:
+        self._custom[kind] = self.add(kind.apply, args, {}, context)
+
+    def note_results(self, entry: Entry, results: Iterable[tuple[int, torch.Tensor]]) -> None:
+        for position, tensor in results:
+            if not isinstance(tensor, nn.Parameter):
+                # A callback written in Python could swallow a Ctrl-C.
+                alive = weakref.ref(tensor, partial(self._made.pop, id(tensor)))
+                self._made[id(tensor)] = alive, Result(entry, position)
+
+    def forget(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Their values have changed in a way that no entry repeats."""
+        for tensor in tensors:
+            self._made.pop(id(tensor), None)
+            self._copies.pop(id(tensor), None)
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._made
+
+    @property
+    def latest_model_call(self) -> Entry | None:
+        return max(self._model_calls.values(), key=lambda entry: entry.number, default=None)
+
+    def scalars_since(self, number: int) -> list[tuple[Entry, torch.Tensor]]:
+        """The living scalars with a graph that this entry or a later one made, the latest first."""
+        return [
+            (result.entry, tensor)
+            for alive, result in list(self._made.values())[:-RECENT_RESULTS:-1]
+            if result.entry.number >= number and (tensor := alive()) is not None
+            if tensor.requires_grad and tensor.numel() == 1
+        ]
+
+    def end_pass(self) -> None:
+        """After a backward pass, only what has a graph can lead to another loss of this step."""
+        for key, (alive, _) in list(self._made.items()):
+            if (tensor := alive()) is None or not tensor.requires_grad:
+                self._made.pop(key, None)
+        for table in (self._copies, self._writes, self._custom):
+            table.clear()
+
+    def clear(self) -> None:
+        self.copied_bytes = 0
+        for table in (self._made, self._copies, self._writes, self._model_calls, self._custom):
+            table.clear()
+
+    def _operand(self, entry: Entry, tensor: torch.Tensor) -> Any:
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        made = self._made.get(id(tensor))
+        result = made[1] if made else self._trace_back(tensor, entry)
+        if result and (tensor.requires_grad or result.entry.held < CHAIN_BYTES):
+            entry.needs.append(result.entry)
+            operand: Result | Copy = result
+        else:
+            operand = self._copy(tensor, entry)
+        if self._writes and (write := self._writes.get(memory_of(tensor))):
+            if write.held < CHAIN_BYTES or tensor.requires_grad:
+                entry.needs.append(write)
+            elif result:
+                return self._copy(tensor, entry)
+        return operand
+
+    def _trace_back(self, tensor: torch.Tensor, entry: Entry) -> Result | None:
+        """The maker of a tensor that has a graph but that no entry returned."""
+        if tensor.grad_fn is None:
+            return None
+        for kind, custom in self._custom.items():
+            if type(tensor.grad_fn).__name__ == f"{kind.__name__}Backward":
+                return Result(custom, tensor.output_nr)
+        # A model may leave a side loss, such as a KL term, in an attribute.
+        for call in self._model_calls.values():
+            for module in call.modules.modules if call.modules else ():
+                for name, value in vars(module).items():
+                    if value is tensor:
+                        read = self.add(getattr, (module, name), {}, entry.context)
+                        read.needs.append(call)
+                        return Result(read, 0)
+        # The model may have led to it, so a fault there must still show in the replay.
+        entry.has_gap = True
+        entry.needs += self._model_calls.values()
+        return None
+
+    def _copy(self, tensor: torch.Tensor, entry: Entry) -> Copy:
+        known = self._copies.get(id(tensor))
+        if known and known[0]() is tensor and known[1] == version_of(tensor):
+            return known[2]
+        copy = Copy(_clone(tensor), tensor.requires_grad, tensor.is_leaf)
+        self._copies[id(tensor)] = weakref.ref(tensor), version_of(tensor), copy
+        size = bytes_of(copy.value) if memory_of(tensor) is None else _stored_bytes(copy.value)
+        self.copied_bytes += size
+        entry.held += size
+        return copy
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in which an expanded axis stays expanded."""
+    if memory_of(tensor) is None or 0 not in tensor.stride():
+        return tensor.detach().clone()
+    first = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    return tensor.detach()[first].clone().expand(tensor.shape)
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().nbytes())
+
+
+def entries_behind(last: Entry) -> list[Entry]:
+    """The entry and all that it needs, in the order in which they ran."""
+    found, waiting = {last}, [last]
+    while waiting:
+        fresh = set(waiting.pop().needs) - found
+        found |= fresh
+        waiting += fresh
+    return sorted(found, key=lambda entry: entry.number)

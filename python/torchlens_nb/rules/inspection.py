@@ -1,0 +1,214 @@
+"""What a rule works with: the graph, a bounded way to read values, and a way to write a finding."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+
+import torch
+
+from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.records.findings import FindingRecord, Usage
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import Arg, OpRecord
+from torchlens_nb.records.values import Slot
+from torchlens_nb.tensors.facts import is_dense
+
+NAMES_SHOWN = 4
+# Reading even a few cells takes about as long as reading this many bytes.
+SMALLEST_READ = 1 << 16
+_PAST_BUDGET = "past the card's budget; .findings reads the rest"
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CASTS = words("to type type_as float double half bfloat16 cpu cuda contiguous clone alias detach")
+RESHAPES = words("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
+TRANSPOSES = words("permute transpose t T mT swapaxes swapdims movedim moveaxis")
+# The ops whose result has cells of their first operand, unchanged.
+REARRANGES = (
+    CASTS | RESHAPES | TRANSPOSES | words("getitem select narrow split chunk unbind expand")
+)
+CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+_LAYERS = CONVOLUTIONS | words("linear addmm embedding bilinear")
+PRODUCTS = words("matmul mm bmm einsum")
+
+
+class CannotCheck(Exception):
+    """The trace lacks what a rule needs. The message completes "not checked, because"."""
+
+
+class Inspection:
+    """One look at a trace. `budget` is the number of bytes that it may read, if that is limited."""
+
+    def __init__(self, recording: Recording, budget: int | None) -> None:
+        self.recording = recording
+        self.document = recording.document
+        self.ops = recording.document.ops
+        self.params = recording.document.params
+        self.over_budget = False
+        # Why the running rule could not look everywhere.
+        self.gap = ""
+        self._budget = budget
+
+    def calling(self, funcs: Collection[str]) -> list[OpRecord]:
+        """The ops that call one of these functions, in order."""
+        return [self.ops[i] for i in sorted(i for f in funcs for i in self._by_func.get(f, ()))]
+
+    def children(self, op: OpRecord) -> list[OpRecord]:
+        return [self.ops[index] for index in self.recording.children[op.index]]
+
+    def operand(self, op: OpRecord, position: int = 0, keyword: str = "input") -> OpRecord | None:
+        """The op that made an argument; None for a parameter or a Python value."""
+        arg = argument(op, position, keyword)
+        return None if arg is None or arg.op is None else self.ops[arg.op]
+
+    def source_of(self, op: OpRecord | None, through: Collection[str]) -> OpRecord | None:
+        """The nearest op at or above this one that calls none of these functions."""
+        while op is not None and (op.func in through or op.returns_operand):
+            if (above := self.operand(op)) is None:
+                break
+            op = above
+        return op
+
+    def weight_of(self, op: OpRecord) -> int | None:
+        """The stored matrix that the op reads, itself or through casts and transposes."""
+        for arg in op.args:
+            if arg.param is None and arg.op is not None:
+                source = self.ops[arg.op]
+                # Long chains of views are activations, and following each would be quadratic.
+                for _ in range(3):
+                    if source.func in REARRANGES and source.args:
+                        arg = source.args[0]
+                        source = source if arg.op is None else self.ops[arg.op]
+            if arg.param is not None and len(self.params[arg.param].shape) > 1:
+                return arg.param
+        return None
+
+    @cached_property
+    def layers(self) -> dict[int, OpRecord]:
+        """The ops that apply a matrix of weights, by position."""
+        return {
+            op.index: op
+            for op in self.calling(_LAYERS | PRODUCTS)
+            if op.func in _LAYERS or self.weight_of(op) is not None
+        }
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        if self.document.backward is None:
+            raise CannotCheck("no backward pass")
+        return self.document.backward.seeds
+
+    @property
+    def usage(self) -> Usage:
+        if self.document.usage is None:
+            raise CannotCheck("the file does not say how the model was used")
+        return self.document.usage
+
+    def value(self, slot: Slot) -> torch.Tensor | None:
+        """The value, not yet read; `charge` what is read of it. None leaves a gap."""
+        if self.over_budget:
+            self.gap = _PAST_BUDGET
+        elif slot.missing:
+            self.gap = "values were not saved"
+        elif is_dense(value := slot.get()) and not value.is_meta:
+            return value
+        else:
+            self.gap = "some values are not dense tensors"
+        return None
+
+    def charge(self, nbytes: int) -> bool:
+        """Whether the budget allows this much to be read."""
+        if self._budget is not None:
+            self._budget -= max(nbytes, SMALLEST_READ)
+            if self._budget < 0:
+                self.over_budget = True
+                self.gap = _PAST_BUDGET
+        return not self.over_budget
+
+    def finding(
+        self,
+        code: str,
+        what: str,
+        *,
+        ops: Sequence[OpRecord] = (),
+        params: Sequence[int] = (),
+        evidence: str,
+        advice: str,
+        **numbers: float,
+    ) -> FindingRecord:
+        """A finding at the first of `ops` or, without any, at the module that holds `params`."""
+        addresses = tuple(self.params[index].address for index in params)
+        if ops:
+            module = self.recording.module_of(ops[0]).address
+            place = describe_place(self.recording, ops[0])
+        else:
+            around = [{"", *_prefixes(address.rpartition(".")[0])} for address in addresses]
+            module, place = max(set.intersection(*around), key=len), self.owners(params)
+        first, others = ops[0].index if ops else None, tuple(op.index for op in ops[1:])
+        return FindingRecord(
+            code, what, advice, place, evidence, numbers, first, module, addresses, others
+        )
+
+    def owners(self, params: Sequence[int]) -> str:
+        """A few patterns, such as `blocks.*`, that cover these trainable parameters alone."""
+        chosen = set(params)
+        mixed = {
+            prefix
+            for index, param in enumerate(self.params)
+            if param.requires_grad and index not in chosen
+            for prefix in _prefixes(param.address)
+        }
+        return listed(
+            next((f"{p}.*" for p in _prefixes(address) if p not in mixed and p != address), address)
+            for address in (self.params[index].address for index in params)
+        )
+
+    @cached_property
+    def _by_func(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = defaultdict(list)
+        for op in self.ops:
+            found[op.func].append(op.index)
+        return found
+
+
+Rule = Callable[[Inspection], Iterable[FindingRecord]]
+
+
+def argument(op: OpRecord, position: int, keyword: str) -> Arg | None:
+    names = (str(position), keyword)
+    return next((arg for arg in op.args if arg.name in names), None)
+
+
+def literal(op: OpRecord, position: int, keyword: str) -> str | None:
+    """A Python argument as it would be written."""
+    arg = argument(op, position, keyword)
+    return arg.text if arg else None
+
+
+def number(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None
+
+
+def by_line(ops: Iterable[OpRecord]) -> list[list[OpRecord]]:
+    """One mistake in a block's code shows in every block, and is one finding."""
+    groups: dict[object, list[OpRecord]] = defaultdict(list)
+    for op in ops:
+        groups[op.func, op.source].append(op)
+    return list(groups.values())
+
+
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - NAMES_SHOWN
+    return ", ".join(distinct[:NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _prefixes(address: str) -> Iterator[str]:
+    parts = address.split(".")
+    return (".".join(parts[:length]) for length in range(1, len(parts) + 1))

@@ -1,0 +1,215 @@
+"""Rules about what goes into a loss: `double_softmax` and `broadcast`."""
+
+from collections.abc import Collection, Iterator
+from math import prod
+
+from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.schema import Arg, OpRecord, Shape
+from torchlens_nb.rules.inspection import (
+    CASTS,
+    REARRANGES,
+    RESHAPES,
+    TRANSPOSES,
+    Inspection,
+    by_line,
+    number,
+    words,
+)
+
+_WANT_LOGITS = words(
+    "cross_entropy cross_entropy_loss binary_cross_entropy_with_logits multilabel_soft_margin_loss"
+)
+_WANT_LOG_PROBABILITIES = words("nll_loss kl_div ctc_loss")
+_TAKE_PROBABILITIES = words("binary_cross_entropy")
+_COMPARING_LOSSES = words(
+    "mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss gaussian_nll_loss"
+)
+LOSSES = _WANT_LOGITS | _WANT_LOG_PROBABILITIES | _TAKE_PROBABILITIES | _COMPARING_LOSSES
+
+_KEEP_PROBABILITIES = REARRANGES | words("clamp clip index_select dropout")
+_MAKE_PROBABILITIES = words("softmax sigmoid special_expit")
+# These smooth probabilities or join those of several heads, if their result stays below 1.
+_MIX_PROBABILITIES = words("add mul div mean cat concat stack")
+_ARITHMETIC = words("add sub rsub mul div subtract multiply divide")
+_CELLWISE = (_ARITHMETIC | CASTS) | words(
+    "pow square abs neg sqrt exp log log1p cosh relu softplus sigmoid log_sigmoid tanh clamp clip "
+    "clamp_min clamp_max min max minimum maximum where lt le gt ge"
+)
+_TOTALS = words("mean sum nanmean nansum norm linalg_norm linalg_vector_norm")
+# A loss is a few ops long. Looking further would make a long chain of such ops quadratic.
+_REACH = 24
+
+
+def double_softmax(look: Inspection) -> Iterator[FindingRecord]:
+    """Probabilities go where logits, or their logarithms, are expected."""
+    sources: dict[int, OpRecord] = {}
+    for op in look.calling(_WANT_LOGITS | _WANT_LOG_PROBABILITIES | {"log_softmax", "log_sigmoid"}):
+        if source := _probabilities(look, look.operand(op), _MAKE_PROBABILITIES):
+            sources[op.index] = source
+    # `Categorical(logits=...)` writes its log_softmax out.
+    for op in look.calling({"logsumexp"}):
+        source = _probabilities(look, look.operand(op), {"softmax"})
+        if source and any(
+            it.func == "sub" and op.parents[0] in it.parents for it in look.children(op)
+        ):
+            sources[op.index] = source
+    # A loss that is written out in steps has a softmax or a sigmoid of its own.
+    for op in look.calling(_WANT_LOG_PROBABILITIES | _TAKE_PROBABILITIES | {"log"}):
+        own = look.source_of(look.operand(op), _KEEP_PROBABILITIES | {"log"})
+        applies_one = own is not None and own.func in ("softmax", "sigmoid")
+        if own and applies_one and (source := _probabilities(look, look.operand(own), {own.func})):
+            sources[own.index] = source
+    for ops in by_line(look.ops[index] for index in sorted(sources)):
+        loss, source = ops[0], sources[ops[0].index]
+        wants_log = loss.func in _WANT_LOG_PROBABILITIES
+        largest = (look.operand(loss) or source).absmax or source.absmax or 1.0
+        yield look.finding(
+            "double_softmax",
+            f"Probabilities go into {loss.func}, which expects "
+            + ("log-probabilities" if wants_log else "logits"),
+            ops=ops,
+            evidence=f"Its input comes from {describe_place(look.recording, source)}, and lies "
+            f"between 0 and {largest:.3g}",
+            advice=f"use log_softmax in place of that {source.func}"
+            if wants_log
+            else f"remove that {source.func} and pass the logits",
+            largest=largest,
+        )
+
+
+def _probabilities(
+    look: Inspection, value: OpRecord | None, funcs: Collection[str], steps: int = 3
+) -> OpRecord | None:
+    """The call of one of these functions whose probabilities this value holds."""
+    source = look.source_of(value, _KEEP_PROBABILITIES)
+    if source is None or source.func in funcs:
+        return source
+    if not steps or source.func not in _MIX_PROBABILITIES or (source.absmax or 2) > 1.001:
+        return None
+    if source.func in _ARITHMETIC and not all(
+        arg.op is not None or (number(arg.text) or 0) > 0 for arg in source.args
+    ):
+        return None
+    found = [_probabilities(look, look.ops[at], funcs, steps - 1) for at in source.parents]
+    return found[0] if found and all(found) else None
+
+
+def broadcast(look: Inspection) -> Iterator[FindingRecord]:
+    """Two values that differ only by an axis of length 1 are paired all with all, then averaged."""
+    suspects = [
+        op
+        for op in look.calling(_ARITHMETIC | _COMPARING_LOSSES)
+        if _pairs_all_with_all(_shapes(look, op))
+        if op.func in _COMPARING_LOSSES or (_is_unasked(look, op) and _ends_in_loss(look, op))
+    ]
+    for ops in by_line(suspects):
+        first, second = _shapes(look, ops[0])
+        cells, pairs = prod(first), prod(_broadcast(first, second))
+        yield look.finding(
+            "broadcast",
+            "A column meets a row on the way into the loss",
+            ops=ops,
+            evidence=f"{list(first)} against {list(second)} broadcasts to "
+            f"{list(_broadcast(first, second))}: {pairs:,} pairs in place of {cells:,}",
+            advice="give both the same shape, with squeeze or unsqueeze",
+            cells=cells,
+            pairs=pairs,
+        )
+
+
+def _shapes(look: Inspection, op: OpRecord) -> list[Shape]:
+    return [
+        look.params[arg.param].shape if arg.param is not None else look.ops[arg.op or 0].shape or ()
+        for arg in op.args
+        if arg.is_tensor
+    ][:2]
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape:
+    rank = max(len(first), len(second))
+    return tuple(map(max, *((1,) * (rank - len(shape)) + shape for shape in (first, second))))
+
+
+def _pairs_all_with_all(shapes: list[Shape]) -> bool:
+    if len(shapes) != 2 or shapes[0] == shapes[1]:
+        return False
+    first, second = ([size for size in shape if size != 1] for shape in shapes)
+    return first == second and prod(_broadcast(*shapes)) > prod(first)
+
+
+def _is_unasked(look: Inspection, op: OpRecord) -> bool:
+    """Code that wants all pairs adds an axis or transposes, or pairs a value with itself."""
+    first, second = _shapes(look, op)
+    if len(first) == len(second):
+        return False
+    operands = [None if arg.op is None else look.ops[arg.op] for arg in op.args if arg.is_tensor]
+    column, row = operands[:2] if len(first) > len(second) else operands[1::-1]
+    lineage = list(_lineage(look, column))
+    if {step.index for step in lineage} & {step.index for step in _lineage(look, row)}:
+        return False
+    cells = prod(first)
+    return not any(_adds_axis(look, it) for it in lineage if prod(it.shape or ()) == cells)
+
+
+def _lineage(look: Inspection, op: OpRecord | None) -> Iterator[OpRecord]:
+    """The op, and those above it that have its cells."""
+    waiting = [op] if op else []
+    for step in waiting:
+        yield step
+        follows = step.func in _CELLWISE or step.func in REARRANGES
+        if follows and len(waiting) < _REACH:
+            above = (look.ops[index] for index in step.parents)
+            cells = prod(step.shape or ())
+            waiting += [
+                it for it in above if step.func == "getitem" or prod(it.shape or ()) == cells
+            ]
+
+
+def _adds_axis(look: Inspection, op: OpRecord) -> bool:
+    if op.func in TRANSPOSES or op.func == "unsqueeze":
+        return True
+    if op.func == "getitem":
+        return any("None" in (arg.text or "") for arg in op.args)
+    before = _shapes(look, op)[0] if op.func in RESHAPES else None
+    return before is not None and len(before) < len(op.shape or ())
+
+
+def _ends_in_loss(look: Inspection, op: OpRecord) -> bool:
+    """Whether the pairs are only worked on cell by cell and then all added up.
+
+    Deliberate pairs meet a matrix of the same size, or are searched, masked or normalised.
+    """
+    reached, waiting, totalled = {op.index}, [op], False
+    for step in waiting:
+        for child in look.children(step):
+            if child.index in reached or len(reached) >= _REACH:
+                continue
+            reached.add(child.index)
+            if child.func in _COMPARING_LOSSES or (child.func in _TOTALS and child.shape == ()):
+                totalled |= _is_last(look, child)
+            elif child.func in _TOTALS or (child.func in _CELLWISE and child.shape == step.shape):
+                waiting.append(child)
+            else:
+                return False
+    others = (
+        arg for index in reached - {op.index} for arg in look.ops[index].args if arg.is_tensor
+    )
+    return totalled and not any(
+        _is_own_matrix(look, arg, op.shape) for arg in others if arg.op not in reached
+    )
+
+
+def _is_own_matrix(look: Inspection, arg: Arg, shape: Shape | None) -> bool:
+    """Whether the operand has the shape of the pairs, other than by the same mistake."""
+    if arg.op is None:
+        return look.params[arg.param or 0].shape == shape
+    return look.ops[arg.op].shape == shape and not any(
+        step.func in _ARITHMETIC and _pairs_all_with_all(_shapes(look, step))
+        for step in _lineage(look, look.ops[arg.op])
+    )
+
+
+def _is_last(look: Inspection, total: OpRecord) -> bool:
+    """A total that goes back into a large value is a statistic, and no loss."""
+    return total.func in LOSSES or all(not child.shape for child in look.children(total))

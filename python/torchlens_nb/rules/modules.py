@@ -1,0 +1,102 @@
+"""Rules about how modules were put together and switched: `unregistered` and `train_mode`."""
+
+from collections.abc import Iterator
+from math import prod
+
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.rules.inspection import (
+    REARRANGES,
+    Inspection,
+    by_line,
+    literal,
+    number,
+    words,
+)
+
+_DROPOUTS = words(
+    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
+)
+
+
+def unregistered(look: Inspection) -> Iterator[FindingRecord]:
+    """Trainable weights ran that `parameters()` does not list."""
+    params = look.usage.unregistered
+    if params:
+        calls = (
+            look.document.calls[call]
+            for module, calls in zip(look.document.modules, look.recording.calls_of, strict=True)
+            if not set(params).isdisjoint(module.params)
+            for call in calls[:1]
+        )
+        read = {op for index in params for op in look.recording.users_of[index][:1]}
+        users = sorted(read or {call.start for call in calls if call.start < call.stop})
+        weights = sum(prod(look.params[index].shape) for index in params)
+        yield look.finding(
+            "unregistered",
+            "Layers ran that the model does not own",
+            ops=[look.ops[index] for index in users],
+            params=params,
+            evidence=f"{weights:,} trainable weights, in {look.owners(params)}, are missing from "
+            "parameters(), state_dict() and to()",
+            advice="make them in __init__, and keep them in an nn.ModuleList, nn.ModuleDict or "
+            "nn.ParameterList in place of a plain list or dict",
+            weights=weights,
+        )
+
+
+def train_mode(look: Inspection) -> Iterator[FindingRecord]:
+    """Dropout or batch statistics are active inside a module that is in eval mode."""
+    spans = look.usage.eval_spans
+    candidates = look.calling(_DROPOUTS | {"scaled_dot_product_attention", "batch_norm"})
+    active = [
+        op
+        for op in candidates
+        if _drop_rate(op) or _uses_batch_statistics(look, op)
+        if any(start <= op.index < stop for start, stop in spans)
+    ]
+    for ops in by_line(active):
+        op = ops[0]
+        if rate := _drop_rate(op):
+            flag = "training=self.training"
+            if op.func not in _DROPOUTS:
+                flag = "dropout_p=0 unless self.training"
+            elif look.recording.module_of(op).type.endswith(("Dropout", "Dropout1d", "Dropout2d")):
+                flag = ""
+            yield look.finding(
+                "train_mode",
+                "Dropout is active in eval mode",
+                ops=ops,
+                evidence=f"It drops {rate:.0%} of the cells at random",
+                advice=f"pass {flag}"
+                if flag
+                else "make it an attribute, so that eval() reaches it",
+                rate=rate,
+            )
+        else:
+            rows = (op.shape or (0,))[0]
+            yield look.finding(
+                "train_mode",
+                "Batch statistics are used in eval mode",
+                ops=ops,
+                evidence=f"Each of the {rows:,} rows is normalised by the others",
+                advice="keep running statistics, and pass training=self.training",
+                rows=rows,
+            )
+
+
+def _drop_rate(op: OpRecord) -> float | None:
+    if op.func == "scaled_dot_product_attention":
+        return number(literal(op, 4, "dropout_p"))
+    training = literal(op, 2, "training") or literal(op, 2, "train")
+    return number(literal(op, 1, "p")) if op.func in _DROPOUTS and training == "True" else None
+
+
+def _uses_batch_statistics(look: Inspection, op: OpRecord) -> bool:
+    if op.func != "batch_norm" or literal(op, 5, "training") != "True":
+        return False
+    # Weight standardisation and hand-made instance norms borrow the kernel, with a batch of one.
+    source = look.source_of(look.operand(op), REARRANGES)
+    if source is None or (source.func in REARRANGES and source.args[0].param is not None):
+        return False
+    return bool(op.shape and op.shape[0] > 1)

@@ -1,0 +1,120 @@
+"""The rule `near_overflow`: a computed value is close to the largest that its dtype can hold.
+
+Masks are that large on purpose. So each large value is followed up to where it began, and that op
+tells which of the two it is.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from torchlens_nb.analysis.replay import operand_slots
+from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.values import Slot
+from torchlens_nb.rules.inspection import REARRANGES, Inspection, number, words
+
+# 8-bit floats are left out, because their values are scaled to fill the range.
+LIMITS = {
+    name: torch.finfo(getattr(torch, name)).max
+    for name in ("float16", "bfloat16", "float32", "float64")
+}
+# One doubling away from infinity.
+NEAR = 0.5
+# A value inherits its size from an operand that is at least this share of it.
+INHERITED = 0.4
+
+_FILLS = words(
+    "masked_fill full full_like new_full fill fill_diagonal index_fill where tensor as_tensor "
+    "new_tensor scalar_tensor setitem scatter pad nan_to_num clamp clamp_min clip max maximum"
+)
+# These may make a mask from 0 and 1, or apply a stored one.
+_CARRIERS = REARRANGES | words("input add sub rsub mul neg triu tril baddbmm repeat cat")
+
+
+def near_overflow(look: Inspection) -> Iterator[FindingRecord]:
+    near = [op for op in look.ops if op.absmax and op.absmax >= 3e4 and _share(op) >= NEAR]
+    is_mask: dict[int, bool] = {}
+    began: list[OpRecord] = []
+    for op in near:
+        source = _source(look, op, is_mask)
+        inherits = source.index in is_mask
+        if not inherits:
+            is_mask[source.index] = _makes_mask(look, source)
+        is_mask[op.index] = is_mask[source.index]
+        if not (inherits or is_mask[op.index]):
+            began.append(op)
+    if began:
+        op = began[0]
+        largest, limit = op.absmax or 0, LIMITS[op.dtype]
+        yield look.finding(
+            "near_overflow",
+            f"A value is close to the limit of {op.dtype}",
+            ops=began,
+            evidence=f"It reaches {largest:.5g}, which is {_share(op):.0%} of {limit:.5g}",
+            advice="run this part in bfloat16 or float32"
+            if op.dtype == "float16"
+            else "find what makes it so large, or work with its logarithm",
+            largest=largest,
+            limit=limit,
+        )
+
+
+def _share(op: OpRecord) -> float:
+    return (op.absmax or 0) / LIMITS.get(op.dtype, float("inf"))
+
+
+def _source(look: Inspection, op: OpRecord, known: dict[int, bool]) -> OpRecord:
+    """The op at which this value became large, or the first on the way that has been judged."""
+    least = INHERITED * (op.absmax or 0)
+    while op.index not in known:
+        parents = (look.ops[index] for index in op.parents)
+        if not (above := next((it for it in parents if _magnitude(look, it) >= least), None)):
+            break
+        op = above
+    return op
+
+
+def _magnitude(look: Inspection, op: OpRecord) -> float:
+    """A part of a value has no magnitude of its own, and takes that of the whole."""
+    while op.absmax is None and op.aliases is not None and op.parents:
+        op = look.ops[op.parents[0]]
+    return op.absmax or 0
+
+
+def _makes_mask(look: Inspection, op: OpRecord) -> bool:
+    # Memory that has not been written yet may hold any number.
+    if op.func in _FILLS or op.func in UNINITIALISED:
+        return True
+    if op.func not in _CARRIERS and op.func not in ("softmax", "log_softmax"):
+        return False
+    least = INHERITED * _magnitude(look, op)
+    recording = look.recording
+    slots = [recording.slot("op", op.index)]
+    for arg in op.args:
+        # Magnitudes leave out the cells that hold exactly the lowest number of their dtype.
+        if arg.op is not None and "float" in look.ops[arg.op].dtype:
+            slots.append(recording.slot("op", arg.op))
+        elif arg.param is not None and "float" in look.params[arg.param].dtype:
+            slots.append(operand_slots(recording, arg)[0])
+        elif op.func in ("add", "sub") and abs(number(arg.text) or 0) >= least:
+            return True
+    return any(_holds_mask(look, slot, least) for slot in slots)
+
+
+def _holds_mask(look: Inspection, slot: Slot, least: float) -> bool:
+    """Whether the large cells all hold one number. When in doubt, they do."""
+    value = look.value(slot)
+    if value is None or not look.charge(value.nbytes):
+        return True
+    large = value[(value.abs() >= least) & value.isfinite()]
+    if not len(large):
+        return False
+    if large.max() > 0:
+        # A mask to subtract holds nothing else but zeros.
+        return bool(
+            large.min() == large.max() and value.count_nonzero() == len(large) < value.numel()
+        )
+    # Added to a score, a mask in 16 bits is off by a few steps of rounding.
+    return bool(large.max() <= large.min() * 0.99)

@@ -1,0 +1,1 @@
+"""Plain facts about any tensor, and the tensors inside any object."""

@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def _fewest_rounds(monkeypatch):
-    monkeypatch.setattr("torchlens_nb.capture.profile.measure.PATIENCE_SECONDS", 0)

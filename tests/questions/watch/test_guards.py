@@ -1,0 +1,115 @@
+"""Loops that skip a bad batch themselves."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchlens_nb as tl
+from tests.questions.watch.loops import seed, sgd
+from torchlens_nb.explorer.names import expression_for
+from torchlens_nb.questions.watch.guards import HOPELESS_CALLS
+
+pytestmark = pytest.mark.compat
+
+GUARDS = {
+    "isfinite": lambda value: not value.isfinite(),
+    "isnan": lambda value: torch.isnan(value.detach()).any(),
+    "item": lambda value: not math.isfinite(value.item()),
+    "unequal": lambda value: value != value,
+    "numpy": lambda value: np.isnan(value.detach().numpy()),
+}
+
+
+class Classifier(nn.Linear):
+    def forward(self, x, labels):
+        scores = super().forward(x)
+        return {"loss": F.cross_entropy(scores, labels), "scores": scores}
+
+
+def skip_bad_losses(model, optimizer, bad, steps=6, is_bad=GUARDS["isfinite"]):
+    def one_step(step):
+        optimizer.zero_grad()
+        loss = model(torch.randn(5, 4), torch.full((5,), -100 if step in bad else 1))["loss"]
+        if not is_bad(loss):
+            loss.backward()
+            optimizer.step()
+
+    for step in range(steps):
+        one_step(step)
+
+
+@pytest.mark.parametrize(("guard", "bad"), [*((guard, 3) for guard in GUARDS), ("item", 5)])
+def test_a_loss_without_a_backward_pass_is_a_fault(guard, bad):
+    model = Classifier(4, 2)
+    with pytest.raises(tl.TrainingFault, match="no backward pass"), tl.watch(model) as run:
+        skip_bad_losses(model, sgd(model), [bad], is_bad=GUARDS[guard])
+    assert (run.fault.step, run.fault.kind, run.fault.reproduced) == (bad, "loss", True)
+    assert run.fault.trace.health.first_bad.func_name == "cross_entropy"
+    assert run.notices == ()
+
+
+def test_a_loop_that_skips_every_batch_is_stopped():
+    model, calls = Classifier(4, 2), []
+
+    def is_bad(loss):
+        calls.append(None)
+        return not loss.isfinite()
+
+    with pytest.raises(tl.TrainingFault), tl.watch(model) as run:
+        skip_bad_losses(model, sgd(model), range(2, 999), 999, is_bad)
+    assert (run.fault.step, len(calls)) == (2, 2 + HOPELESS_CALLS)
+
+
+def test_continuing_lets_the_loop_skip_as_it_would_alone():
+    seed()
+    plain = Classifier(4, 2)
+    skip_bad_losses(plain, sgd(plain), [1, 3])
+    seed()
+    model = Classifier(4, 2)
+    with pytest.warns(match="every label is ignored"), tl.watch(model, on_fault="continue") as run:
+        skip_bad_losses(model, sgd(model), [1, 3])
+    assert (run.fault.step, run.steps) == (1, 4)
+    assert torch.equal(model.weight, plain.weight)
+    trace = run.fault.trace
+    assert expression_for({"other": 1, "run": run}, trace) == "run.fault.trace"
+    assert expression_for({"fault": run.fault}, trace) == "fault.trace"
+    assert expression_for({"run": run, "log": trace}, trace) == "log"
+    assert expression_for({"run": run}, model) is None
+
+
+def test_an_infinite_statistic_is_no_fault():
+    model = nn.Linear(4, 2)
+    optimizer = sgd(model)
+    with tl.watch(model, optimizer) as run:
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = model(torch.randn(5, 4)).square().mean() + 100
+            assert loss.exp().item() == math.inf
+            (loss + model(torch.randn(5, 4)).mean()).backward()
+            assert loss.exp().item() == math.inf
+            optimizer.step()
+    assert (run.fault, run.steps) == (None, 3)
+    assert "not taken for a fault" in run.notices[0]
+    assert (run.history.loss < 150).all()
+
+
+@pytest.mark.parametrize("guard", ["isfinite", "isnan", "item"])
+def test_gradients_whose_update_is_skipped_are_a_fault(guard):
+    model = nn.Linear(4, 2, bias=False)
+    optimizer = sgd(model)
+
+    def loop():
+        for step in range(6):
+            optimizer.zero_grad()
+            model(torch.randn(5, 4) * (step != 3)).square().sum().sqrt().backward()
+            if not GUARDS[guard](nn.utils.clip_grad_norm_(model.parameters(), 1)):
+                optimizer.step()
+
+    with pytest.raises(tl.TrainingFault), tl.watch(model, optimizer) as run:
+        loop()
+    assert (run.fault.step, run.fault.kind) == (3, "gradient")
+    assert run.fault.trace.health.first_bad.func_name == "sqrt"
