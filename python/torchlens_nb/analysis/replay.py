@@ -1,16 +1,19 @@
-"""Makes one op's call again from the values that the trace has kept."""
+"""Makes one op's call again from the values that the trace has kept, as it was or wider."""
 
 import re
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
+from msgspec.structs import replace
 
 from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.functions import describe
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
-from torchlens_nb.rerun.invoke import invoke, overlay
+from torchlens_nb.rerun.invoke import invoke, overlay, substitute
 from torchlens_nb.tensors.facts import is_dense, stored_numbers
 
 # Kernels choose their order of summation by memory layout, so a replay may round otherwise.
@@ -18,6 +21,11 @@ _ROUNDINGS = 8
 _LEAST_TOLERANCE = {4: 1e-5, 8: 1e-12}
 _PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A float of 8 bits or fewer is a way to quantize, which is part of what the model computes.
+_ROUNDING = (torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64)
+_CASTS = frozenset({"half", "bfloat16", "float", "cfloat", "chalf"})
+# A few roundings in the narrowest float, and far less than other random numbers would change.
+_SAME_DRAWS = 0.03
 
 _checksums: WeakKeyDictionary[Recording, dict[int, torch.Tensor]] = WeakKeyDictionary()
 
@@ -73,7 +81,8 @@ def has_changed(recording: Recording, param: int) -> bool:
     slot = recording.slot_as_read(param)
     if slot.missing:
         return False
-    before = _checksums.get(recording, {}).get(param)
+    is_live = param not in recording.initial_params
+    before = _checksums.get(recording, {}).get(param) if is_live else None
     if not slot.changed and before is not None and not before.equal(_checksum(slot.get())):
         # No tensor has this version, so the slot reads as changed from now on, in files too.
         slot.version = -1
@@ -91,6 +100,12 @@ def remember_weights(recording: Recording) -> None:
         if is_dense(value := slot.get()) and value.is_floating_point() and not value.is_meta
         if value.element_size() in _INTEGERS
     }
+
+
+def share_weight_checks(recording: Recording, derived: Recording) -> None:
+    """Lets a recording that holds the same live weights notice the same writes."""
+    if recording in _checksums:
+        _checksums[derived] = _checksums[recording]
 
 
 def _checksum(value: torch.Tensor) -> torch.Tensor:
@@ -139,6 +154,86 @@ def replay(
     recording: Recording, op: OpRecord, operands: dict[int, torch.Tensor] | None = None
 ) -> torch.Tensor:
     return replay_call(recording, op, operands)[op.result]
+
+
+def replay_wider(
+    recording: Recording, op: OpRecord, dtype: torch.dtype | None = None
+) -> torch.Tensor | None:
+    """The op's result from its own operands in a wider float, or None if it cannot run in one."""
+    invocation = _invocation(recording, op)
+
+    def operand(at: int) -> torch.Tensor:
+        return operand_value(recording, op.args[at])
+
+    with torch.inference_mode(False), torch.no_grad():
+        wide = dtype or widest_float(op.device)
+        results, is_wide = invoke_wider(invocation, operand, lambda at: operand(at).dtype, wide)
+    return results[op.result] if is_wide else None
+
+
+def widest_float(device: str) -> torch.dtype:
+    return torch.float32 if device.startswith("mps") else torch.float64
+
+
+def widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
+    """What stands for `dtype` in a computation in `wide`."""
+    return torch.promote_types(dtype, wide) if wide and dtype in _ROUNDING else dtype
+
+
+def invoke_wider(
+    invocation: Invocation,
+    operand: Callable[[int], torch.Tensor],
+    recorded_dtype: Callable[[int], torch.dtype],
+    wide: torch.dtype,
+) -> tuple[list[torch.Tensor], bool]:
+    """The call's results in `wide`, and whether they were computed in it.
+
+    They were not if the call has no such kernel, reads the bits of a float, or would draw other
+    random numbers. It is then made as recorded, on operands rounded to their recorded dtypes.
+    """
+
+    def widen(value: torch.Tensor) -> torch.Tensor:
+        return value.to(widened(value.dtype, wide)) if value.dtype in _ROUNDING else value
+
+    def narrow(at: int) -> torch.Tensor:
+        value = operand(at)
+        return value.to(recorded_dtype(at)) if recorded_dtype(at) in _ROUNDING else value
+
+    def as_recorded() -> list[torch.Tensor]:
+        return [widen(result) for result in invoke(invocation, narrow)]
+
+    name, dtypes = describe(invocation.func).name, []
+
+    def widen_literal(value: torch.Tensor | torch.dtype) -> torch.Tensor | torch.dtype:
+        if isinstance(value, torch.Tensor):
+            return widen(value)
+        dtypes.append(value)
+        return widened(value, wide)
+
+    arguments = (invocation.args, invocation.kwargs)
+    args, kwargs = substitute(arguments, widen_literal, torch.Tensor | torch.dtype)
+    if name == "view" and dtypes:
+        return as_recorded(), False
+    wider = replace(invocation, args=args, kwargs=kwargs, autocast=None)
+    if name in _CASTS:
+        target = widened(torch.complex64, wide) if name.startswith("c") else wide
+        wider = Invocation(torch.Tensor.to, (args[0], target), {})
+    try:
+        results = invoke(wider, lambda at: widen(operand(at)))
+    except (RuntimeError, TypeError):
+        return as_recorded(), False
+    if invocation.random and not all(map(_is_near, recorded := as_recorded(), results)):
+        return recorded, False
+    return [widen(result) for result in results], not any(
+        widened(result.dtype, wide) != result.dtype for result in results
+    )
+
+
+def _is_near(recorded: torch.Tensor, wide: torch.Tensor) -> bool:
+    if not recorded.is_floating_point():
+        return recorded.equal(wide)
+    scale = float(recorded.abs().nan_to_num(0, 0, 0).mean())
+    return recorded.allclose(wide.to(recorded), _SAME_DRAWS, _SAME_DRAWS * scale, equal_nan=True)
 
 
 def difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
