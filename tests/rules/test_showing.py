@@ -10,7 +10,8 @@ import torchlens_nb as tl
 from tests.rules.silent_bugs import codes, dead_layer, mlp
 from torchlens_nb.cli.main import main
 from torchlens_nb.results import base
-from torchlens_nb.rules import rules, survey
+from torchlens_nb.rules import survey
+from torchlens_nb.rules.trace import broadcast, dead_units
 
 HEADLINE = "2 findings: double_softmax, dead_units; no NaN or infinity"
 
@@ -41,7 +42,7 @@ def test_a_fault_comes_before_a_finding():
 
 def test_rules_run_once_and_only_when_asked(monkeypatch):
     calls = []
-    monkeypatch.setitem(rules.RULES, "broadcast", lambda look: calls.append(1) or ())
+    monkeypatch.setattr(broadcast.RULE, "check", lambda look: calls.append(1) or ())
     log = clean()
     assert not calls
     assert log.findings == log.findings == []
@@ -50,7 +51,7 @@ def test_rules_run_once_and_only_when_asked(monkeypatch):
 
 
 def test_a_rule_that_fails_is_not_taken_for_checked(monkeypatch):
-    monkeypatch.setitem(rules.RULES, "broadcast", lambda look: 1 / 0)
+    monkeypatch.setattr(broadcast.RULE, "check", lambda look: 1 / 0)
     assert "broadcast (the rule failed with ZeroDivisionError)" in clean().card().text
 
 
@@ -95,7 +96,7 @@ def test_a_saved_trace_keeps_its_findings(tmp_path, monkeypatch):
     with tl.silence("dead_units"):
         paths = [log.save(tmp_path / f"{n}.tl") for n, log in enumerate((dead_layer(), leaky))]
     expected = [log.to_dict()["findings"] for log in (dead_layer(), leaky)]
-    monkeypatch.setitem(rules.RULES, "dead_units", lambda look: 1 / 0)
+    monkeypatch.setattr(dead_units.RULE, "check", lambda look: 1 / 0)
     for path, findings in zip(paths, expected, strict=True):
         loaded = tl.load(path)
         assert [*map(str, loaded.findings)] == [

@@ -13,23 +13,28 @@ from torchlens_nb.rules.survey import Survey, findings_headline
 __all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
 
 FINDINGS_SHOWN = 6
+FINDINGS_LISTED = 50
 _NO_BACKWARD, _NO_STEP = "(no backward pass)", "(no optimizer step)"
 
 
 def finding_blocks(
-    findings: Sequence[FindingRecord], keys: Keys | None = None, limit: int = FINDINGS_SHOWN
+    findings: Sequence[FindingRecord],
+    keys: Keys | Sequence[Keys | None] | None = None,
+    limit: int = FINDINGS_SHOWN,
 ) -> list[Block]:
-    """A few lines for each finding. `keys` are those of the trace that it is about, if any."""
+    """A few lines for each finding. `keys` are those of their one trace, or of each one's."""
     blocks: list[Block] = []
-    for finding in findings[:limit]:
+    each = keys if isinstance(keys, Sequence) else [keys] * limit
+    for finding, own in zip(findings[:limit], each, strict=False):
         blocks.append(Line([Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)]))
         rows: list[tuple[str, Text]] = [("where", clip(finding.place, 300))]
-        if keys and finding.op is not None:
-            op = keys.recording.document.ops[finding.op]
+        if own and finding.op is not None:
+            op = own.recording.document.ops[finding.op]
             source, rest = op.source, clip(finding.place.removeprefix(op.label), 300)
-            rows = [("where", [keys.op(op.index), rest])]
+            rows = [("where", [own.op(op.index), rest])]
             rows.append(("line", Span(source.text, "mono") if source and source.text else ""))
-            rows.append(("also at", keys.ops(finding.also, 4) if finding.also else ""))
+            rows.append(("also at", own.ops(finding.also, 4) if finding.also else ""))
+        rows.insert(0, ("step", "" if finding.step is None else f"{finding.step:,}"))
         rows += [("evidence", clip(finding.evidence, 500)), ("try", clip(finding.advice, 300))]
         blocks.append(Rows([(name, text) for name, text in rows if text]))
     if len(findings) > limit:
@@ -70,9 +75,9 @@ def findings_sheet(
     findings: Sequence[FindingRecord],
     silenced: Sequence[FindingRecord],
     not_checked: Sequence[str],
-    keys: Keys | None,
+    keys: Sequence[Keys | None],
 ) -> Sheet:
-    blocks = finding_blocks(findings, keys, limit=50)
+    blocks = finding_blocks(findings, keys, FINDINGS_LISTED)
     if caveats := caveat_rows(silenced, not_checked):
         blocks.append(Rows(caveats))
     return Sheet(findings_headline(findings), blocks, "warn" if findings else "plain")

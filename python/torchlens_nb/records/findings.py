@@ -19,13 +19,15 @@ class FindingRecord(Struct, frozen=True, omit_defaults=True):
     place: str = ""
     # The measurements in words, and the same ones by name for programs.
     evidence: str = ""
-    numbers: dict[str, float] = {}
+    numbers: dict[str, int | float | list[int]] = {}
     op: int | None = None
     # Addresses, of the innermost module that holds the whole finding and of its parameters.
     module: str = ""
     params: tuple[str, ...] = ()
     # Further ops at which the same thing happens.
     also: tuple[int, ...] = ()
+    # The step of a training run at which it was found.
+    step: int | None = None
 
     @property
     def headline(self) -> str:
@@ -33,7 +35,9 @@ class FindingRecord(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         evidence = f" {self.evidence}." if self.evidence else ""
-        return f"{self.code}: {self.headline}.{evidence} Try: {self.advice}."
+        step = "" if self.step is None else f" (step {self.step:,})"
+        advice = f" Try: {self.advice}." if self.advice else ""
+        return f"{self.code}{step}: {self.headline}.{evidence}{advice}"
 
 
 class RuleResult(Struct, frozen=True, omit_defaults=True):

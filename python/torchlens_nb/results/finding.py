@@ -1,14 +1,20 @@
 """What looks wrong in a trace or in a training run: one finding, and the list of them."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, overload
 
 from torchlens_nb.cards.blocks import Sheet
-from torchlens_nb.cards.findings import finding_blocks, findings_headline, findings_sheet
+from torchlens_nb.cards.findings import (
+    FINDINGS_LISTED,
+    finding_blocks,
+    findings_headline,
+    findings_sheet,
+)
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.results.base import Shown, keys_of
 from torchlens_nb.results.op import Op
-from torchlens_nb.rules.silencing import split_silenced
+from torchlens_nb.rules.silencing import is_silenced
 
 if TYPE_CHECKING:
     from torchlens_nb.results.trace import Trace
@@ -17,7 +23,8 @@ if TYPE_CHECKING:
 class Finding(Shown):
     """`str()` says what looks wrong, where, the evidence and what to try.
 
-    `module` and `params` are addresses. `numbers` has the evidence by name.
+    `module` and `params` are addresses. `numbers` has the evidence by name. A finding of a
+    training run has its `step`, and its `trace` where one was made.
     """
 
     def __init__(self, record: FindingRecord, trace: "Trace | None" = None) -> None:
@@ -26,7 +33,8 @@ class Finding(Shown):
         self.code = record.code
         self.module = record.module
         self.params = record.params
-        self.numbers = dict(record.numbers)
+        self.step = record.step
+        self.numbers = copy.deepcopy(record.numbers)
 
     @property
     def op(self) -> Op | None:
@@ -57,30 +65,30 @@ class Finding(Shown):
 
 
 class Findings(Shown, Sequence[Finding]):
-    """The findings that are not silenced. `not_checked` says what could not be looked for."""
+    """The findings that are not silenced. `not_checked` says what could not be looked for.
+
+    A bare record is about `trace`. A `Finding` brings its own, as those of a training run do.
+    """
 
     def __init__(
         self,
-        records: Iterable[FindingRecord],
+        found: Iterable[FindingRecord | Finding],
         trace: "Trace | None" = None,
         not_checked: Iterable[str] = (),
     ) -> None:
-        self.records, self._silenced = split_silenced(records)
+        every = [it if isinstance(it, Finding) else Finding(it, trace) for it in found]
+        self._shown = [it for it in every if not is_silenced(it.record)]
+        self.silenced = tuple(it for it in every if is_silenced(it.record))
+        self.records = [it.record for it in self._shown]
         self.not_checked = tuple(not_checked)
         self._trace = trace
-
-    @property
-    def silenced(self) -> tuple[Finding, ...]:
-        return tuple(Finding(record, self._trace) for record in self._silenced)
 
     @overload
     def __getitem__(self, position: int) -> Finding: ...
     @overload
     def __getitem__(self, position: slice) -> list[Finding]: ...
     def __getitem__(self, position: int | slice) -> Finding | list[Finding]:
-        if isinstance(position, slice):
-            return [Finding(record, self._trace) for record in self.records[position]]
-        return Finding(self.records[position], self._trace)
+        return self._shown[position]
 
     def __len__(self) -> int:
         return len(self.records)
@@ -89,8 +97,14 @@ class Findings(Shown, Sequence[Finding]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def _sheet(self, root: str | None) -> Sheet:
-        keys = None if self._trace is None else keys_of(self._trace, root)
-        return findings_sheet(self.records, self._silenced, self.not_checked, keys)
+        keys = [
+            None
+            if it.trace is None
+            else keys_of(it.trace, root if it.trace is self._trace else None)
+            for it in self._shown[:FINDINGS_LISTED]
+        ]
+        silenced = [it.record for it in self.silenced]
+        return findings_sheet(self.records, silenced, self.not_checked, keys)
 
     def __repr__(self) -> str:
         return f"<{findings_headline(self.records)}>"

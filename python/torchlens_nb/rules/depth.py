@@ -1,18 +1,17 @@
-"""The rules `vanishing_gradient` and `exploding`: sizes that change steadily with depth.
+"""What `vanishing_gradient` and `exploding` look for: sizes that change steadily with depth.
 
 Sizes are taken at the ops that apply weights. Along each path only a new maximum counts, so a
 residual stream that keeps its size hides whatever its branches do, as it does in training. The
 largest single step is left out of the test: a layer scale or a loss scale is one step, by design.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchlens_nb.analysis.replay import operand_slots
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rules.inspection import CannotCheck, Inspection, argument, literal
+from torchlens_nb.rules.registry import Rule
 
 # The whole change, and what must be left of it without its largest step.
 FACTOR = 1e5
@@ -41,54 +40,21 @@ class Climb(NamedTuple):
         return chain
 
 
-def vanishing_gradient(look: Inspection) -> Iterator[FindingRecord]:
-    advice = "add residual connections or normalisation, or initialise with a larger gain"
-    if climb := _steepest(look, _best_use(look, _gradients(look)), forward=True):
-        what = "The gradient vanishes on its way back"
-        yield _finding(look, "vanishing_gradient", what, "Its norm", climb, False, advice)
-    elif climb := _steepest(look, _best_use(look, _activations(look)), forward=False):
-        what = "Activations vanish with depth, and with them the gradients of the weights"
-        yield _finding(look, "vanishing_gradient", what, "The largest", climb, False, advice)
-    elif look.document.backward is None:
-        raise CannotCheck("no backward pass")
-
-
-def exploding(look: Inspection) -> Iterator[FindingRecord]:
-    advice = "add normalisation, or initialise with a smaller gain"
-    if climb := _steepest(look, _activations(look), forward=True):
-        what = "Activations explode with depth"
-        yield _finding(look, "exploding", what, "The largest", climb, True, advice)
-    elif climb := _steepest(look, _gradients(look), forward=False):
-        what = "The gradient explodes on its way back"
-        yield _finding(look, "exploding", what, "Its norm", climb, True, advice)
-
-
-def _activations(look: Inspection) -> dict[int, float]:
+def activation_sizes(look: Inspection) -> dict[int, float]:
     return {index: op.absmax for index, op in look.layers.items() if op.absmax}
 
 
-def _gradients(look: Inspection) -> dict[int, float]:
+def gradient_sizes(look: Inspection) -> dict[int, float]:
     return {index: op.grad.norm for index, op in look.layers.items() if op.grad and op.grad.norm}
 
 
-def _best_use(look: Inspection, sizes: dict[int, float]) -> dict[int, float]:
-    """A recurrent layer forgets its early steps, and still learns from the late ones."""
-    if not _spans_enough(sizes):
-        return {}
-    weights = {index: look.weight_of(look.ops[index]) for index in sizes}
-    best: dict[int | None, float] = defaultdict(float)
-    for index, weight in weights.items():
-        best[weight] = max(best[weight], sizes[index])
-    return {at: sizes[at] if weight is None else best[weight] for at, weight in weights.items()}
-
-
-def _spans_enough(sizes: dict[int, float]) -> bool:
+def spans_enough(sizes: dict[int, float]) -> bool:
     return bool(sizes) and max(sizes.values()) >= FACTOR * min(sizes.values())
 
 
-def _steepest(look: Inspection, sizes: dict[int, float], forward: bool) -> Climb | None:
+def steepest_climb(look: Inspection, sizes: dict[int, float], forward: bool) -> Climb | None:
     """The steepest steady rise of these sizes, along the ops or against them, if it is alarming."""
-    if not _spans_enough(sizes):
+    if not spans_enough(sizes):
         return None
     highest: dict[int, Climb] = {}
     steepest = None
@@ -122,8 +88,8 @@ def _has_idle_norm(look: Inspection, start: int, stop: int) -> bool:
     return False
 
 
-def _finding(
-    look: Inspection, code: str, what: str, measure: str, climb: Climb, grows: bool, advice: str
+def climb_finding(
+    look: Inspection, rule: Rule, what: str, measure: str, climb: Climb, grows: bool
 ) -> FindingRecord:
     chain = climb.from_top()[:: -1 if grows else 1]
     first, last = chain[0], chain[-1]
@@ -135,11 +101,10 @@ def _finding(
         return f"{step.size:.2g} at {look.recording.module_of(step.op).address or step.op.label}"
 
     return look.finding(
-        code,
+        rule,
         f"{what}, from here on",
         ops=list({step.op.index: step.op for step in (onset, last)}.values()),
         evidence=f"{measure} goes from {named(first)} to {named(last)}, over {len(chain):,} layers",
-        advice=advice,
         first=first.size,
         last=last.size,
         layers=len(chain),

@@ -1,7 +1,7 @@
 """What a rule works with: the graph, a bounded way to read values, and a way to write a finding."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -11,12 +11,13 @@ from torchlens_nb.records.findings import FindingRecord, Usage
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
+from torchlens_nb.rules.registry import Rule
 from torchlens_nb.tensors.facts import is_dense
 
 NAMES_SHOWN = 4
 # Reading even a few cells takes about as long as reading this many bytes.
 SMALLEST_READ = 1 << 16
-_PAST_BUDGET = "past the card's budget; .findings reads the rest"
+PAST_BUDGET = "past the card's budget; .findings reads the rest"
 
 
 def words(text: str) -> frozenset[str]:
@@ -42,7 +43,9 @@ class CannotCheck(Exception):
 class Inspection:
     """One look at a trace. `budget` is the number of bytes that it may read, if that is limited."""
 
-    def __init__(self, recording: Recording, budget: int | None) -> None:
+    def __init__(
+        self, recording: Recording, budget: int | None, past_budget: str = PAST_BUDGET
+    ) -> None:
         self.recording = recording
         self.document = recording.document
         self.ops = recording.document.ops
@@ -50,7 +53,7 @@ class Inspection:
         self.over_budget = False
         # Why the running rule could not look everywhere.
         self.gap = ""
-        self._budget = budget
+        self._budget, self._past_budget = budget, past_budget
 
     def calling(self, funcs: Collection[str]) -> list[OpRecord]:
         """The ops that call one of these functions, in order."""
@@ -110,7 +113,7 @@ class Inspection:
     def value(self, slot: Slot) -> torch.Tensor | None:
         """The value, not yet read; `charge` what is read of it. None leaves a gap."""
         if self.over_budget:
-            self.gap = _PAST_BUDGET
+            self.gap = self._past_budget
         elif slot.missing:
             self.gap = "values were not saved"
         elif is_dense(value := slot.get()) and not value.is_meta:
@@ -125,18 +128,18 @@ class Inspection:
             self._budget -= max(nbytes, SMALLEST_READ)
             if self._budget < 0:
                 self.over_budget = True
-                self.gap = _PAST_BUDGET
+                self.gap = self._past_budget
         return not self.over_budget
 
     def finding(
         self,
-        code: str,
-        what: str,
+        rule: Rule | str,
+        what: str = "",
         *,
         ops: Sequence[OpRecord] = (),
         params: Sequence[int] = (),
         evidence: str,
-        advice: str,
+        advice: str = "",
         **numbers: float,
     ) -> FindingRecord:
         """A finding at the first of `ops` or, without any, at the module that holds `params`."""
@@ -148,8 +151,10 @@ class Inspection:
             around = [{"", *_prefixes(address.rpartition(".")[0])} for address in addresses]
             module, place = max(set.intersection(*around), key=len), self.owners(params)
         first, others = ops[0].index if ops else None, tuple(op.index for op in ops[1:])
+        if isinstance(rule, Rule):
+            rule, what, advice = rule.code, what or rule.text, advice or rule.advice
         return FindingRecord(
-            code, what, advice, place, evidence, numbers, first, module, addresses, others
+            rule, what, advice, place, evidence, dict(numbers), first, module, addresses, others
         )
 
     def owners(self, params: Sequence[int]) -> str:
@@ -172,9 +177,6 @@ class Inspection:
         for op in self.ops:
             found[op.func].append(op.index)
         return found
-
-
-Rule = Callable[[Inspection], Iterable[FindingRecord]]
 
 
 def argument(op: OpRecord, position: int, keyword: str) -> Arg | None:

@@ -7,7 +7,8 @@ from typing import Self
 from torchlens_nb.analysis.keys import no_such
 from torchlens_nb.errors import UsageError
 from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.rules.rules import CODES
+from torchlens_nb.rules.registry import codes_of
+from torchlens_nb.rules.rules import LEAK_CODES, RUN_CODES
 
 _in_force: list["silence"] = []
 
@@ -20,9 +21,10 @@ class silence:
     """
 
     def __init__(self, *codes: str, module: str | None = None) -> None:
+        known = list(dict.fromkeys([*codes_of(), *LEAK_CODES, *RUN_CODES]))
         for code in codes:
-            if code not in CODES:
-                raise UsageError(no_such("finding code", code, list(CODES)))
+            if code not in known:
+                raise UsageError(no_such("finding code", code, known))
         if not isinstance(module, str | None):
             raise UsageError(f"module is an address or a pattern, not a {type(module).__name__}")
         self.codes, self.module = codes, module
@@ -46,11 +48,15 @@ class silence:
         return f"<silenced: {', '.join(self.codes)}{f' in {self.module}' if self.module else ''}>"
 
 
+def is_silenced(finding: FindingRecord) -> bool:
+    return any(each.covers(finding) for each in _in_force)
+
+
 def split_silenced(
     findings: Iterable[FindingRecord],
 ) -> tuple[list[FindingRecord], list[FindingRecord]]:
     """The findings to show, and those that are silenced."""
     parts: tuple[list[FindingRecord], list[FindingRecord]] = ([], [])
     for finding in findings:
-        parts[any(rule.covers(finding) for rule in _in_force)].append(finding)
+        parts[is_silenced(finding)].append(finding)
     return parts

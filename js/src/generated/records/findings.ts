@@ -7,11 +7,12 @@ export interface FindingRecord {
   advice: string;
   place?: string;
   evidence?: string;
-  numbers?: Record<string, number>;
+  numbers?: Record<string, number | number[]>;
   op?: number | null;
   module?: string;
   params?: string[];
   also?: number[];
+  step?: number | null;
 }
 
 /** What one rule found, and what kept it from looking everywhere. That quotes no value. */

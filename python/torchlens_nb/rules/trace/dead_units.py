@@ -22,6 +22,16 @@ from torchlens_nb.rules.inspection import (
     listed,
     words,
 )
+from torchlens_nb.rules.registry import define
+
+RULE = define(
+    "dead_units",
+    "trace",
+    "Most units of a layer never fire, or are saturated",
+    "check the bias and the initialisation, lower the learning rate, or use a leaky ReLU",
+    order=80,
+    reads_values=True,
+)
 
 # Below this input a function gives nearly nothing, and passes nearly no gradient.
 SILENT_BELOW = {
@@ -55,6 +65,7 @@ class Activation(NamedTuple):
     layer: OpRecord
 
 
+@RULE.implement
 def dead_units(look: Inspection) -> Iterator[FindingRecord]:
     passes: dict[tuple[str, str], list[Activation]] = defaultdict(list)
     for activation in _activations(look):
@@ -75,7 +86,7 @@ def _finding(
     state = "are saturated" if saturated else "never fire"
     others = listed(look.recording.module_of(it.op).address or it.op.label for it, *_ in layers[1:])
     return look.finding(
-        "dead_units",
+        RULE,
         f"Most units of a layer {state}",
         ops=[activation.op for activation, *_ in layers],
         params=[arg.param for arg in first.layer.args if arg.param is not None],
@@ -83,7 +94,7 @@ def _finding(
         + (f"; likewise in {others}" if others else ""),
         advice="scale the inputs or the weights down, or normalise before the activation"
         if saturated
-        else "check the bias and the initialisation, lower the learning rate, or use a leaky ReLU",
+        else "",
         stuck=count,
         units=units,
         rows=rows,

@@ -5,6 +5,15 @@ from math import prod
 
 from torchlens_nb.records.findings import FindingRecord, Update
 from torchlens_nb.rules.inspection import CannotCheck, Inspection, listed
+from torchlens_nb.rules.registry import define
+
+RULE = define(
+    "not_updated",
+    "trace",
+    "The optimizer stepped and left weights as they were",
+    "check what the optimizer holds, its rate, and the order of backward, step and zero_grad",
+    order=90,
+)
 
 # A tensor counts as stuck when at most this share of its cells with a gradient moved.
 STUCK_SHARE = 0.25
@@ -12,6 +21,7 @@ STUCK_SHARE = 0.25
 NEGLIGIBLE = 0.03
 
 
+@RULE.implement
 def not_updated(look: Inspection) -> Iterator[FindingRecord]:
     usage = look.usage
     if not usage.steps:
@@ -27,8 +37,8 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
     def finding(params: list[int], why: str, more: str, advice: str) -> FindingRecord:
         weights, total = _size(look, params), _size(look, list(updates))
         return look.finding(
-            "not_updated",
-            f"The optimizer stepped and left weights as they were, because {why}",
+            RULE,
+            f"{RULE.text}, because {why}",
             params=params,
             evidence=f"{weights:,} of {total:,} weights with a gradient {more}",
             advice=advice,
@@ -52,8 +62,8 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
         )
     if idle := _without_backward(look):
         yield look.finding(
-            "not_updated",
-            "The optimizer stepped and left weights as they were, because no backward pass ran",
+            RULE,
+            f"{RULE.text}, because no backward pass ran",
             params=idle,
             evidence=f"{_size(look, idle):,} weights had no gradient at the step",
             advice="call backward() on the loss before step()",

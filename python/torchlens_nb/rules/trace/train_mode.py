@@ -1,7 +1,9 @@
-"""Rules about how modules were put together and switched: `unregistered` and `train_mode`."""
+"""The rule `train_mode`: dropout or batch statistics are active in a module in eval mode.
+
+Its results then depend on chance or on the other rows, and look worse than the model is.
+"""
 
 from collections.abc import Iterator
-from math import prod
 
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
@@ -13,40 +15,23 @@ from torchlens_nb.rules.inspection import (
     number,
     words,
 )
+from torchlens_nb.rules.registry import define
+
+RULE = define(
+    "train_mode",
+    "trace",
+    "Dropout or batch statistics are active in eval mode",
+    "pass training=self.training",
+    order=30,
+)
 
 _DROPOUTS = words(
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
 )
 
 
-def unregistered(look: Inspection) -> Iterator[FindingRecord]:
-    """Trainable weights ran that `parameters()` does not list."""
-    params = look.usage.unregistered
-    if params:
-        calls = (
-            look.document.calls[call]
-            for module, calls in zip(look.document.modules, look.recording.calls_of, strict=True)
-            if not set(params).isdisjoint(module.params)
-            for call in calls[:1]
-        )
-        read = {op for index in params for op in look.recording.users_of[index][:1]}
-        users = sorted(read or {call.start for call in calls if call.start < call.stop})
-        weights = sum(prod(look.params[index].shape) for index in params)
-        yield look.finding(
-            "unregistered",
-            "Layers ran that the model does not own",
-            ops=[look.ops[index] for index in users],
-            params=params,
-            evidence=f"{weights:,} trainable weights, in {look.owners(params)}, are missing from "
-            "parameters(), state_dict() and to()",
-            advice="make them in __init__, and keep them in an nn.ModuleList, nn.ModuleDict or "
-            "nn.ParameterList in place of a plain list or dict",
-            weights=weights,
-        )
-
-
+@RULE.implement
 def train_mode(look: Inspection) -> Iterator[FindingRecord]:
-    """Dropout or batch statistics are active inside a module that is in eval mode."""
     spans = look.usage.eval_spans
     candidates = look.calling(_DROPOUTS | {"scaled_dot_product_attention", "batch_norm"})
     active = [
@@ -64,7 +49,7 @@ def train_mode(look: Inspection) -> Iterator[FindingRecord]:
             elif look.recording.module_of(op).type.endswith(("Dropout", "Dropout1d", "Dropout2d")):
                 flag = ""
             yield look.finding(
-                "train_mode",
+                RULE,
                 "Dropout is active in eval mode",
                 ops=ops,
                 evidence=f"It drops {rate:.0%} of the cells at random",
@@ -76,7 +61,7 @@ def train_mode(look: Inspection) -> Iterator[FindingRecord]:
         else:
             rows = (op.shape or (0,))[0]
             yield look.finding(
-                "train_mode",
+                RULE,
                 "Batch statistics are used in eval mode",
                 ops=ops,
                 evidence=f"Each of the {rows:,} rows is normalised by the others",

@@ -11,7 +11,16 @@ from torchlens_nb.analysis.contributions import CHECKPOINT
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rules.inspection import Inspection, words
-from torchlens_nb.rules.losses import LOSSES
+from torchlens_nb.rules.registry import define
+from torchlens_nb.rules.trace.double_softmax import LOSSES
+
+RULE = define(
+    "no_gradient",
+    "trace",
+    "No gradient reaches weights that shape the loss",
+    "remove what cuts the gradient",
+    order=40,
+)
 
 # These take a shape or a dtype from their first operand, or from their second, and no values.
 _SHAPED_LIKE = words("zeros_like ones_like full_like empty_like rand_like randn_like")
@@ -23,6 +32,7 @@ _STEPS = _DRAWS | words("round floor ceil trunc sign sgn")
 _COMPARE_WITH_TARGET = LOSSES | words("sub rsub cosine_similarity cosine_embedding_loss dist")
 
 
+@RULE.implement
 def no_gradient(look: Inspection) -> Iterator[FindingRecord]:
     seeds = look.seeds
     starved = [
@@ -51,7 +61,7 @@ def no_gradient(look: Inspection) -> Iterator[FindingRecord]:
         cause, advice = _cause(look.ops[group[0]])
         weights = sum(prod(look.params[index].shape) for index in params)
         yield look.finding(
-            "no_gradient",
+            RULE,
             f"No gradient reaches {look.owners(params)}, because {cause} cuts it",
             ops=[look.ops[cut] for cut in group],
             params=params,
@@ -81,7 +91,7 @@ def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRec
         return
     weights = sum(prod(look.params[index].shape) for index in starved)
     yield look.finding(
-        "no_gradient",
+        RULE,
         f"No gradient reaches any weight, because {why}",
         ops=[last],
         params=starved,

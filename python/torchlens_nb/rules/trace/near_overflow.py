@@ -14,6 +14,16 @@ from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rules.inspection import REARRANGES, Inspection, number, words
+from torchlens_nb.rules.registry import define
+
+RULE = define(
+    "near_overflow",
+    "trace",
+    "A value is close to the limit of its dtype",
+    "find what makes it so large, or work with its logarithm",
+    order=70,
+    reads_values=True,
+)
 
 # 8-bit floats are left out, because their values are scaled to fill the range.
 LIMITS = {
@@ -33,6 +43,7 @@ _FILLS = words(
 _CARRIERS = REARRANGES | words("input add sub rsub mul neg triu tril baddbmm repeat cat")
 
 
+@RULE.implement
 def near_overflow(look: Inspection) -> Iterator[FindingRecord]:
     near = [op for op in look.ops if op.absmax and op.absmax >= 3e4 and _share(op) >= NEAR]
     is_mask: dict[int, bool] = {}
@@ -49,13 +60,11 @@ def near_overflow(look: Inspection) -> Iterator[FindingRecord]:
         op = began[0]
         largest, limit = op.absmax or 0, LIMITS[op.dtype]
         yield look.finding(
-            "near_overflow",
+            RULE,
             f"A value is close to the limit of {op.dtype}",
             ops=began,
             evidence=f"It reaches {largest:.5g}, which is {_share(op):.0%} of {limit:.5g}",
-            advice="run this part in bfloat16 or float32"
-            if op.dtype == "float16"
-            else "find what makes it so large, or work with its logarithm",
+            advice="run this part in bfloat16 or float32" if op.dtype == "float16" else "",
             largest=largest,
             limit=limit,
         )

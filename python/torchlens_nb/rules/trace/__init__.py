@@ -1,0 +1,1 @@
+"""The rules that read one trace. Each file is one rule."""
