@@ -46,6 +46,8 @@ class CallListener(Listener):
         self.autocasts: dict[str, None] = {}
         self.first_python_read: Location | None = None
         self.reads = PythonReads()
+        # For each op whose value Python read, how many ops had run before it first did.
+        self.read_by_python: dict[int, int] = {}
         self._recorder = recorder
         self._kernels = kernels
         self._wrappers = wrappers
@@ -190,12 +192,13 @@ class CallListener(Listener):
             self._start_backward(args[0] if args else call.kwargs.get("tensors"))
             return
         tensor = args[0]
-        if name in _READS_NUMBERS:
+        if name in _READS_NUMBERS or role is Role.READ:
+            read = recorder.escape(tensor)
+            for index in read:
+                self.read_by_python.setdefault(index, len(recorder.ops))
             by_torch = call.frame.f_code.co_filename.startswith((_OPTIMISERS, _SCALER))
-            if recorder.escape(tensor) and not (by_torch or self.first_python_read):
+            if read and name in _READS_NUMBERS and not (by_torch or self.first_python_read):
                 self.first_python_read = location
-        elif role is Role.READ:
-            recorder.escape(tensor)
         binding = flow.known(tensor)
         if role is Role.EXPOSE:
             recorder.expose(tensor)

@@ -246,6 +246,7 @@ class Session:
         values.add_live_params()
         document = self._document(failure, backward)
         recording = Recording(document, values.values, values.initial_params, recorder.invocations)
+        recording.read_by_python = self._calls.read_by_python
         recording.module_classes = {
             index: kind
             for index in range(len(document.modules))
@@ -304,15 +305,17 @@ class Session:
         notices = list(recorder.notices)
         partial = any(notice.code in MAKES_PARTIAL for notice in notices)
         distributed = is_distributed()
+        devices = tuple(sorted({op.device for op in ops if op.kind != "failed"}))
         conditions = schema.Conditions(
             str(torch.__version__),
             __version__,
             any(map(self._is_training, recorder.calls)),
             self._grad_mode,
             tuple(self._calls.autocasts),
-            tuple(sorted({op.device for op in ops if op.kind != "failed"})),
+            devices,
             torch.distributed.get_rank() if distributed else None,
             torch.distributed.get_world_size() if distributed else None,
+            _tf32_kernels() if any(device.startswith("cuda") for device in devices) else (),
         )
         return schema.Document(
             schema.SCHEMA_ID,
@@ -337,6 +340,20 @@ def _grad_mode() -> Any:
     if torch.is_inference_mode_enabled():
         return "inference"
     return "grad" if torch.is_grad_enabled() else "no_grad"
+
+
+def _tf32_kernels() -> tuple[str, ...]:
+    """`allow_tf32` raises once a program has set `fp32_precision`, which came with torch 2.9."""
+    cudnn = torch.backends.cudnn
+    settings: dict[str, Any] = {
+        "matmul": torch.backends.cuda.matmul,
+        "conv": getattr(cudnn, "conv", cudnn),
+    }
+    return tuple(
+        name
+        for name, it in settings.items()
+        if (it.fp32_precision == "tf32" if hasattr(it, "fp32_precision") else it.allow_tf32)
+    )
 
 
 def _is_replaceable(tensor: torch.Tensor, arguments: Any) -> bool:

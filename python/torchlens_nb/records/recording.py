@@ -49,6 +49,10 @@ class Recording:
     module_classes: dict[int, type] = field(default_factory=dict)
     # Set in the file of a watched run, whose document is that of its fault.
     run: RunRecord | None = None
+    # The other traces in that file, which the run's findings point at by position.
+    further: "list[Recording]" = field(default_factory=list)
+    # For each op whose value Python read, how many ops had run before it first did. Not saved.
+    read_by_python: dict[int, int] = field(default_factory=dict)
     _memo: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
     def slot(self, kind: ValueKind, index: int) -> Slot:

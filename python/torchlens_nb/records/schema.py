@@ -268,6 +268,8 @@ class Conditions(Struct, omit_defaults=True):
     devices: tuple[str, ...] = ()
     rank: int | None = None
     world_size: int | None = None
+    # The float32 kernels that CUDA was allowed to run in TF32: "matmul", "conv" or both.
+    tf32: tuple[str, ...] = ()
 
 
 class Saving(Struct, omit_defaults=True):

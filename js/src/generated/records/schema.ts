@@ -52,6 +52,7 @@ export interface Conditions {
   devices?: string[];
   rank?: number | null;
   world_size?: number | null;
+  tf32?: string[];
 }
 
 /** One execution path of one model. */
