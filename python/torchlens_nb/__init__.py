@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torchlens_nb.extension import load_ipython_extension, unload_ipython_extension
     from torchlens_nb.questions.check.call import check
     from torchlens_nb.questions.compare.call import compare
+    from torchlens_nb.questions.compare.result import Comparison
     from torchlens_nb.questions.explain.call import explain
     from torchlens_nb.questions.load import load
     from torchlens_nb.questions.profile.call import profile
@@ -75,6 +76,7 @@ _HOMES = {
     "results.module": "Module",
     "results.op": "Layer Op",
     "results.param": "Param",
+    "questions.compare.result": "Comparison",
     "questions.sweep.result": "Sweep",
     "questions.watch.result": "Run TrainingFault",
     "results.trace": "Trace",
@@ -85,6 +87,7 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
+    "Comparison",
     "FileFormatError",
     "Finding",
     "Findings",

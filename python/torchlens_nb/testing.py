@@ -4,7 +4,6 @@ from os import PathLike
 from typing import Any
 
 from torchlens_nb.errors import UsageError, warn
-from torchlens_nb.export.facts import passes, verdict_text
 from torchlens_nb.questions.compare.call import compare
 from torchlens_nb.questions.load import load
 from torchlens_nb.results.trace import Trace
@@ -25,8 +24,8 @@ def assert_healthy(log: Any, /) -> None:
     if isinstance(log, str | PathLike):
         log = load(log)
     if isinstance(log, Trace):
-        if not passes(log.recording):
-            raise AssertionError(verdict_text(log.recording))
+        if not log.passed:
+            raise AssertionError(log.as_text())
         for code, result in log.recording.document.surveyed.items():
             if code in LEAK_CODES and result.not_checked:
                 warn("not_checked", f"{code} ({result.not_checked})")

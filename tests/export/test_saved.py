@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -200,8 +199,10 @@ def test_an_inconsistent_index(whole, tmp_path, where, value, cause):
     for step in where[:-1]:
         place = place[step]
     place[where[-1]] = value
-    text, path = msgspec.json.encode(index), tmp_path / "bad.tl"
-    path.write_bytes(saved._header(len(arrays["values"]), text) + arrays["values"] + text)
+    path = tmp_path / "bad.tl"
+    with path.open("wb") as file:
+        file.write(bytes(saved.HEADER_BYTES) + arrays["values"])
+        saved._finish(file, "trace", index)
     with pytest.raises(tl.FileFormatError, match=cause):
         tl.load(path)
 

@@ -10,32 +10,33 @@ from typing import Any, Literal
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike
-from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
-from torchlens_nb.export.report.write import write_report, write_svg
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
+from torchlens_nb.export.report.write import write_svg
 from torchlens_nb.questions.load import load
 from torchlens_nb.questions.watch.result import Run
 from torchlens_nb.questions.watch.view.report import write_run_report
-from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.selectors import Selectable, as_selector
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
 
 
 def html(
-    log: Trace | object,
+    log: Result | object,
     path: PathLike = "report.html",
     arrays: ArrayPolicy | Selectable = "frontier",
     graph: GraphPolicy = "collapsed",
     options: HtmlReportOptions | None = None,
 ) -> Path:
-    """Write a trace or a run as one HTML file that needs no network, no other file and no Python.
+    """Write any result as one HTML file that needs no network, no other file and no Python.
 
     `arrays` chooses the tensors that get a thumbnail: "frontier" those around a fault or an
     intervention, "flagged" every non-finite one, a selector its sites, and "none" none.
     """
     chosen: Any = as_selector(arrays) if isinstance(arrays, list | tuple) else arrays
+    request = ReportRequest(chosen, graph, _options(options))
     if isinstance(log, Run):
-        return write_run_report(log, path, chosen, graph, _options(options))
-    return write_report(_recording(log), path, chosen, graph, _options(options))
+        return write_run_report(log, path, request)
+    return (log if isinstance(log, Result) else _trace(log)).write_html(path, request)
 
 
 def svg(
@@ -45,7 +46,7 @@ def svg(
     options: HtmlReportOptions | None = None,
 ) -> Path:
     """Write the report's graph alone. Of the options, `depth` and `max_graph_nodes` apply."""
-    return write_svg(_recording(log), path, graph, _options(options))
+    return write_svg(_trace(log).recording, path, graph, _options(options))
 
 
 def snapshot(
@@ -62,18 +63,18 @@ def snapshot(
 
     if isinstance(notes_from, str | os.PathLike):
         notes_from = load(notes_from)
-    earlier = None if notes_from is None else _recording(notes_from)
-    return write_snapshot(_recording(log), path, notes_from=earlier)
+    earlier = None if notes_from is None else _trace(notes_from).recording
+    return write_snapshot(_trace(log).recording, path, notes_from=earlier)
 
 
-def _recording(log: object) -> Recording:
+def _trace(log: object) -> Trace:
     if is_torchlens_trace(log):
         log = from_torchlens(log)
     if not isinstance(log, Trace):
         raise UsageError(
             f"expected a trace, from tl.trace, tl.record or tl.load, not a {type(log).__name__}"
         )
-    return log.recording
+    return log
 
 
 def _options(options: object) -> HtmlReportOptions:

@@ -4,14 +4,8 @@ import math
 
 from torchlens_nb.records.metrics import Metric
 from torchlens_nb.records.schema import Shape
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def shown(count: int, total: int) -> str:
-    return f"shown {count:,} of {total:,}"
+from torchlens_nb.records.wording import counted as counted
+from torchlens_nb.records.wording import shown as shown
 
 
 def byte_size(count: float) -> str:

@@ -13,6 +13,7 @@ from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text
 from torchlens_nb.cards.costs import with_costs
 from torchlens_nb.cards.expressions import Keys, fitting
 from torchlens_nb.cards.findings import finding_blocks, survey_rows
+from torchlens_nb.cards.notices import LINES_SHOWN, bounded_rows, notice_rows
 from torchlens_nb.cards.numbers import counted, flop_count, shown
 from torchlens_nb.cards.proof import (
     conditions_of,
@@ -28,7 +29,6 @@ from torchlens_nb.rules.survey import headline_of, survey_of
 
 MODULE_ROWS = 16
 KEYS_SHOWN = 16
-LINES_SHOWN = 8
 MESSAGE_LENGTH = 600
 
 
@@ -93,7 +93,7 @@ def _verdict(keys: Keys) -> Sheet:
     rows.append(("PROOF", joined(Span(fact.text, fact.tone) for fact in proof_facts(recording))))
     survey = survey_of(recording, for_card=True)
     rows += survey_rows(survey)
-    rows += _bounded("NOTICE", notices_of(recording), "warn", ".notices")
+    rows += notice_rows(notices_of(recording))
     if changed := [op.index for op in document.ops if op.intervention]:
         how = ", ".join(dict.fromkeys(document.ops[index].intervention for index in changed))
         rows.append(("INTERVENED", [Span(clip(how, 120), "warn"), " at ", keys.ops(changed, 4)]))
@@ -112,7 +112,7 @@ def verification_sheet(keys: Keys, proof: Proof) -> Sheet:
     )
     rows: list[tuple[str, Text]] = [("ops", counts)]
     skips = [f"{counted(count, 'op')}: {reason}" for reason, count in proof.skip_reasons.items()]
-    rows += _bounded("skipped", skips, "plain", ".skip_reasons")
+    rows += bounded_rows("skipped", skips, "plain", ".skip_reasons")
     mismatches = proof.mismatches
     for mismatch in mismatches[:LINES_SHOWN]:
         rows.append(("mismatch", joined([keys.of(mismatch.label), clip(mismatch.reason, 300)])))
@@ -152,12 +152,3 @@ def _lookup(keys: Keys) -> Fold:
 
 def _title(name: str, remark: str) -> Text:
     return joined([name, Span(remark, "muted") if remark else ""])
-
-
-def _bounded(name: str, lines: list[str], tone: Tone, rest: str) -> list[tuple[str, Text]]:
-    rows: list[tuple[str, Text]] = [
-        (name, Span(clip(line, 500), tone)) for line in lines[:LINES_SHOWN]
-    ]
-    if len(lines) > LINES_SHOWN:
-        rows.append(("", f"{shown(LINES_SHOWN, len(lines))}; {rest} has the rest"))
-    return rows

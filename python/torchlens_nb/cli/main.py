@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from torchlens_nb.cli.progress import Steps, steps_to_open
 from torchlens_nb.errors import NotScalarError, TorchLensError, UsageError
-from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
 from torchlens_nb.records.version import __version__
 
 EXIT_STATUS = (
@@ -180,11 +180,12 @@ def _write_report(arguments: argparse.Namespace) -> int:
 
     from torchlens_nb.cards.costs import costs_headline
     from torchlens_nb.cli.targets import expand_ranks, open_target
-    from torchlens_nb.export.facts import facts_of, passes, verdict_text
+    from torchlens_nb.export.facts import verdict_text
     from torchlens_nb.export.privacy import for_sharing
     from torchlens_nb.export.report.ranks import order_ranks
     from torchlens_nb.export.report.write import write_report
     from torchlens_nb.export.saved import save
+    from torchlens_nb.results.trace import Trace
     from torchlens_nb.rules.survey import with_findings
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]
@@ -210,39 +211,47 @@ def _write_report(arguments: argparse.Namespace) -> int:
         print(costs)
     if arguments.json:
         shared = (for_sharing(with_findings(it), options.share_safe) for it in recordings)
-        arguments.facts = facts_of(public) | ({"ranks": [*map(facts_of, shared)]} if ranks else {})
+        arguments.facts = Trace(public).to_dict() | (
+            {"ranks": [Trace(it).to_dict() for it in shared]} if ranks else {}
+        )
     for recording in recordings if "{rank}" in arguments.output else [first]:
         steps("Writing the report")
         path = write_report(
-            recording, arguments.output, arguments.arrays, arguments.graph, options, ranks
+            recording,
+            arguments.output,
+            ReportRequest(arguments.arrays, arguments.graph, options, ranks),
         )
         steps.close()
         print(f"Wrote {path}")
     if arguments.save_trace:
         print(f"Wrote {save(first, arguments.save_trace)}")
     if arguments.check:
-        return int(not all(map(passes, recordings)))
+        return int(not all(Trace(it).passed for it in recordings))
     return int(any(recording.document.failure for recording in recordings))
 
 
 def _report_run(
     arguments: argparse.Namespace, recordings: list[Any], options: HtmlReportOptions
 ) -> int:
+    from torchlens_nb.cli.targets import order_runs
+    from torchlens_nb.export.facts import as_json
     from torchlens_nb.questions.watch.view.report import (
-        order_runs,
-        public_facts,
-        public_text,
+        run_facts,
+        run_text,
+        shared_run,
         write_run_report,
     )
 
     runs = order_runs(recordings)
     arguments.steps.close()
-    print(public_text(runs[0], options.share_safe))
+    print(run_text(shared_run(runs[0], options.share_safe), arguments.check))
     if arguments.json:
-        facts = [public_facts(run, options.share_safe) for run in runs]
+        facts = [as_json(run_facts(shared_run(run, options.share_safe))) for run in runs]
         arguments.facts = facts[0] | ({"ranks": facts} if runs[1:] else {})
     for run in runs if "{rank}" in arguments.output else runs[:1]:
-        path = write_run_report(run, arguments.output, arguments.arrays, arguments.graph, options)
+        path = write_run_report(
+            run, arguments.output, ReportRequest(arguments.arrays, arguments.graph, options)
+        )
         print(f"Wrote {path}")
     if arguments.save_trace:
         print(f"Wrote {runs[0].save(arguments.save_trace, parameters=True)}")

@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torchlens_nb.errors import TorchLensError, UsageError
 from torchlens_nb.options import CaptureOptions
 from torchlens_nb.questions.load import load
 from torchlens_nb.questions.profile.call import profile
+from torchlens_nb.questions.watch.result import Run
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.results.tracing import trace
@@ -30,6 +31,23 @@ def expand_ranks(target: str) -> list[str]:
     if not found:
         raise UsageError(f"no file matches {target}")
     return found
+
+
+def order_runs(recordings: Sequence[Recording]) -> list[Run]:
+    """The ranks of one run, beginning with that on which the fault began."""
+    if any(recording.run is None for recording in recordings):
+        raise UsageError("the targets mix watched runs with traces; give one kind")
+    runs = [Run.from_recording(recording) for recording in recordings]
+    ranks = [run.state.rank for run in runs]
+    if len(runs) > 1 and (None in ranks or len(set(ranks)) < len(ranks)):
+        raise UsageError("several targets must be the ranks of one run, each given once")
+
+    def when(run: Run) -> tuple[float, bool, int]:
+        fault = run.state.fault
+        step = float("inf") if fault is None else fault.step
+        return step, not (fault and run.state.rank in fault.began_on), run.state.rank or 0
+
+    return sorted(runs, key=when)
 
 
 def open_target(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from torchlens_nb.records import findings, metrics, schema
+from torchlens_nb.records import findings, metrics, run, schema
 
 T = TypeVar("T", bound=Struct)
 Fields = Mapping[type[Struct], tuple[str, ...]]
@@ -67,6 +67,12 @@ _HEALTH: dict[type[Struct], str] = {
     schema.Backward: "seeds tracked",
     schema.Saving: "saved saved_bytes spilled over_budget around_fault budget",
 }
+# Of a run, counts and positions. Its history and the sentences of its fault are replaced first.
+_RUN: dict[type[Struct], str] = {
+    run.RunRecord: "name steps history skipped fault findings notices is_running rank",
+    run.FaultRecord: "step kind seen unexplained cause began_on verdict_there",
+    run.PackedHistory: " ".join(run.PackedHistory.__struct_fields__),
+}
 
 
 def _joined(*tables: dict[type[Struct], str]) -> Fields:
@@ -77,10 +83,15 @@ def _joined(*tables: dict[type[Struct], str]) -> Fields:
 
 
 SNAPSHOT = _joined(_ARCHITECTURE, _METRICS)
-SHARE_SAFE = _joined(_ARCHITECTURE, _METRICS, _HEALTH)
+SHARE_SAFE = _joined(_ARCHITECTURE, _METRICS, _HEALTH, _RUN)
 
 
-def only_allowed(record: T, fields: Fields, rewrite: Callable[[str], str]) -> T:
+def each_text(record: T, rewrite: Callable[[str], str]) -> T:
+    """A copy with every field, and each string rewritten."""
+    return only_allowed(record, None, rewrite)
+
+
+def only_allowed(record: T, fields: Fields | None, rewrite: Callable[[str], str]) -> T:
     """A copy with the allowed fields alone, at every depth, and each string rewritten."""
 
     def copy(value: Any) -> Any:
@@ -93,7 +104,7 @@ def only_allowed(record: T, fields: Fields, rewrite: Callable[[str], str]) -> T:
             return {copy(key): copy(item) for key, item in value.items()}
         if isinstance(value, Struct):
             kept = {}
-            for name in fields[kind]:
+            for name in value.__struct_fields__ if fields is None else fields[kind]:
                 item = getattr(value, name)
                 # Most fields are plain, and a call for each would take most of the time.
                 kept[name] = copy(item) if type(item) not in _PLAIN else item

@@ -1,10 +1,15 @@
-"""The verdict and the findings for scripts: as text, as plain data, and as pass or fail."""
+"""The verdict and the findings for scripts: as text and as plain data."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
-from torchlens_nb.cards.proof import conditions_of, notices_of
+from torchlens_nb.cards.proof import conditions_of
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.rules.survey import headline_of, survey_of
@@ -12,9 +17,17 @@ from torchlens_nb.rules.survey import headline_of, survey_of
 FACTS_SCHEMA = "torchlens_nb.facts/1"
 
 
-def passes(recording: Recording) -> bool:
-    """A run whose values could not be checked does not pass."""
-    return verdict_of(recording).ok is True and not survey_of(recording).findings
+def as_json(value: Any) -> Any:
+    """Lists, dicts, text and finite numbers. Strict JSON has no NaN, so that becomes "nan"."""
+    if isinstance(value, Struct):
+        value = asdict(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(as_json, value)]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def verdict_text(recording: Recording, opening: str = "", *, gaps: bool = True) -> str:
@@ -34,21 +47,18 @@ def facts_of(recording: Recording) -> dict[str, Any]:
     document, verdict, survey = recording.document, verdict_of(recording), survey_of(recording)
     table, failure = summary_of(recording), document.failure
     return {
-        "schema": FACTS_SCHEMA,
         "name": document.name,
         "outcome": document.outcome,
-        "ok": verdict.ok,
         "status": verdict.status,
         "headline": headline_of(recording),
         "details": list(verdict.details),
         "first_bad": _place(recording, verdict.first_bad),
         "failure": failure
         and {"type": failure.type, "message": failure.message, "op": _place(recording, failure.op)},
-        "findings": [_finding(recording, finding) for finding in survey.findings],
-        "silenced": [_finding(recording, finding) for finding in survey.silenced],
+        "findings": [finding_facts(finding, recording) for finding in survey.findings],
+        "silenced": [finding_facts(finding, recording) for finding in survey.silenced],
         "not_found": survey.clear,
         "not_checked": survey.not_checked,
-        "notices": notices_of(recording),
         "conditions": conditions_of(recording),
         "rank": document.conditions.rank,
         "ops": len(document.ops),
@@ -57,8 +67,8 @@ def facts_of(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _place(recording: Recording, index: int | None) -> dict[str, Any] | None:
-    if index is None:
+def _place(recording: Recording | None, index: int | None) -> dict[str, Any] | None:
+    if recording is None or index is None:
         return None
     op = recording.document.ops[index]
     return {
@@ -70,13 +80,16 @@ def _place(recording: Recording, index: int | None) -> dict[str, Any] | None:
     }
 
 
-def _finding(recording: Recording, finding: FindingRecord) -> dict[str, Any]:
+def finding_facts(finding: FindingRecord, recording: Recording | None) -> dict[str, Any]:
+    """`recording` is the trace whose ops the finding names, if it has one."""
     return {
         "code": finding.code,
         "what": finding.what,
         "place": finding.place,
         "op": _place(recording, finding.op),
-        "also": [recording.document.ops[index].label for index in finding.also],
+        "also": [recording.document.ops[index].label for index in finding.also]
+        if recording
+        else [],
         "module": finding.module,
         "params": list(finding.params),
         "evidence": finding.evidence,

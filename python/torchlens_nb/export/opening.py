@@ -1,11 +1,12 @@
 """Opening files: a saved trace, a snapshot or a report, told apart by content and not by name."""
 
 import codecs
+from pathlib import Path
 
 from torchlens_nb.errors import FileFormatError
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path
 from torchlens_nb.export.report.read import read_noted_report
-from torchlens_nb.export.saved import HEADER_BYTES, is_saved_trace, read_saved
+from torchlens_nb.export.saved import HEADER_BYTES, read_saved, saved_kind
 from torchlens_nb.export.snapshots import read_snapshot
 from torchlens_nb.records.recording import Recording
 
@@ -20,15 +21,21 @@ _FOREIGN = {
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def open_recording(path: PathLike) -> Recording:
-    source = output_path(path)
+def head_of(source: Path) -> bytes:
     try:
         with source.open("rb") as file:
-            head = file.read(HEADER_BYTES)
+            return file.read(HEADER_BYTES)
     except OSError as error:
         raise FileAccessError(f"cannot read {source}: {error.strerror}") from error
-    if is_saved_trace(head):
+
+
+def open_recording(path: PathLike) -> Recording:
+    source = output_path(path)
+    head = head_of(source)
+    if (kind := saved_kind(head)) == "trace":
         return read_saved(source)
+    if kind:
+        raise FileFormatError(f"{source} is a saved {kind}, which holds no trace")
     if head.removeprefix(codecs.BOM_UTF8)[:1] == b"<" and (report := read_noted_report(source)):
         return report
     if head[8:9] == b"{" and head[4:8] == bytes(4):

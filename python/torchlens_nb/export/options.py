@@ -1,9 +1,13 @@
 """The settings of a report. This module is light, because `tl.options` imports it."""
 
 from dataclasses import dataclass, field, fields
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from torchlens_nb.errors import UsageError
+
+if TYPE_CHECKING:
+    from torchlens_nb.export.report.ranks import Ranks
+    from torchlens_nb.records.selectors import Selector
 
 T = TypeVar("T")
 ArrayPolicy = Literal["frontier", "flagged", "none"]
@@ -38,3 +42,14 @@ class HtmlReportOptions:
                     raise UsageError(f"{name} must be True or False, not {value!r}")
             elif value is not option.default and (type(value) is not int or value < least):
                 raise UsageError(f"{name} must be an integer from {least} up, not {value!r}")
+
+
+@dataclass(frozen=True)
+class ReportRequest:
+    """All that `tl.export.html` or the command was asked. A result uses what applies to it."""
+
+    arrays: "ArrayPolicy | Selector" = "frontier"
+    graph: GraphPolicy = "collapsed"
+    options: HtmlReportOptions = HtmlReportOptions()
+    # The traces of all the processes of a job, when the command was given several.
+    ranks: "Ranks | None" = None

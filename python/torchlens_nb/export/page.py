@@ -9,9 +9,14 @@ import hashlib
 from functools import cache
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 
 import msgspec
+
+from torchlens_nb.cards.blocks import Card
+from torchlens_nb.export.files import PathLike, write_text
+from torchlens_nb.export.privacy import without_homes
 
 POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; "
@@ -49,6 +54,11 @@ def render_page(
     css = template("page.css") + css
     parts = {"policy": policy, "title": escape(title), "css": css, "body": body, "scripts": scripts}
     return Template(template("page.html")).substitute(parts)
+
+
+def write_card_page(card: Card, path: PathLike) -> Path:
+    title, body = card.text.partition("\n")[0], f"<main>{card}</main>"
+    return write_text(path, render_page(without_homes(title), without_homes(body)))
 
 
 def _bundle() -> str:

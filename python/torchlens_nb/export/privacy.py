@@ -16,11 +16,13 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from torchlens_nb.export.allowed_fields import SHARE_SAFE, Fields, only_allowed
-from torchlens_nb.records.notes import Anchor, Notes, Original, Writing
+from torchlens_nb.export.allowed_fields import SHARE_SAFE, Fields, each_text, only_allowed
+from torchlens_nb.records.notes import Anchor, Notes, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.run import History, RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
+from torchlens_nb.rules.survey import with_findings
 
 T = TypeVar("T", bound=msgspec.Struct | Writing | str)
 
@@ -47,6 +49,9 @@ def for_sharing(recording: Recording, share_safe: bool = False) -> Recording:
     else:
         public = dataclasses.replace(recording, _memo={})
     public.document, public.notes = _rewritten_whole(public.document, public.notes, _homes(), "~")
+    if run := recording.run:
+        public.run = each_text(_run_without_values(run) if share_safe else run, without_homes)
+    public.further = [for_sharing(with_findings(it), share_safe) for it in recording.further]
     return public
 
 
@@ -65,8 +70,7 @@ def restricted(recording: Recording, fields: Fields) -> Recording:
         op.source = op.source and file_name(op.source)
 
     def described_without_folders(anchor: Anchor) -> Anchor:
-        whole: Fields = {Original: Original.__struct_fields__}
-        original = anchor.original and only_allowed(anchor.original, whole, _without_folders)
+        original = anchor.original and each_text(anchor.original, _without_folders)
         return replace(anchor, original=original)
 
     return Recording(
@@ -157,6 +161,25 @@ def _renamed(
         for table in (document.modules, document.params)
     )
     return replace(document, modules=modules, params=params), notes.with_anchors(follow)
+
+
+def _run_without_values(run: RunRecord) -> RunRecord:
+    """The history is made of values, and the sentences about a fault quote them."""
+    if fault := run.fault:
+        seen = {
+            "exception": "the step raised an exception",
+            "optimizer": "the update made a weight not finite",
+        }.get(fault.kind, f"a {fault.kind} is not finite")
+        fault = replace(
+            fault,
+            seen=fault.seen and seen,
+            unexplained=fault.unexplained and "No replay shows where it began",
+            cause=fault.cause and "the cause is left out",
+            verdict_there=fault.verdict_there and seen,
+        )
+    notices = [*run.notices, "The history is left out, as share_safe asks."]
+    bare = replace(run, history=History().pack(), fault=fault, notices=notices)
+    return only_allowed(bare, SHARE_SAFE, _without_folders)
 
 
 def _without_literals(recording: Recording) -> Document:

@@ -3,12 +3,16 @@
 It holds two arrays of bytes: `values`, and `index`, which is JSON. Opening reads only the index.
 """
 
+import dataclasses
 import os
+import re
 import weakref
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal, TypeVar
 
 import msgspec
 import torch
@@ -18,10 +22,11 @@ from safetensors import SafetensorError, safe_open
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.errors import FileFormatError, warn
+from torchlens_nb.export.allowed_fields import each_text
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
-from torchlens_nb.export.privacy import for_sharing
+from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.records.file_ranges import read_range
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.notes import Notes
@@ -38,11 +43,13 @@ from torchlens_nb.records.validate import (
 from torchlens_nb.records.values import Missing, Slot, ValueKind
 from torchlens_nb.rules.survey import remember, with_findings, without_rules
 
-FORMAT = "torchlens_nb.trace"
+# The header names the format as this and a kind: "trace", or the question that wrote the file.
+FORMAT = "torchlens_nb."
 VERSION = 1
 # The header is written last, into this much room, so that values can stream out one at a time.
 HEADER_BYTES = 512
 
+T = TypeVar("T", bound=Struct)
 Table = ValueKind | Literal["initial_param"]
 
 
@@ -65,11 +72,63 @@ class Index(Struct, omit_defaults=True):
     # What each rule found, so that the card of a loaded trace reads no value.
     findings: dict[str, RuleResult] = {}
     run: RunRecord | None = None
+    further: "list[Index]" = []
 
 
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
-    """Write the records and the kept values, and return where they went."""
+    """Write the records and the kept values, also those of `further`, and return where to."""
     target = output_path(path, recording.document.conditions.rank)
+    with atomic(target, begin_save(recording, target)) as draft, draft.open("wb") as file:
+        file.seek(HEADER_BYTES)
+        _finish(file, "trace", _index(recording, Packer(file), parameters))
+    return target
+
+
+def without_values(recording: Recording) -> Recording:
+    """What the rules found and the graph, at a small part of the memory or the file's size."""
+    document, found = without_rules(with_findings(recording).document)
+    bare = Recording(document, has_values=False, notes=recording.notes)
+    remember(bare, found)
+    return bare
+
+
+def save_record(kind: str, record: Struct, path: PathLike) -> Path:
+    """Write a result that is no trace. `tl.load` gives it to `questions/<kind>/result.py`."""
+    target = output_path(path)
+    with atomic(target) as draft, draft.open("wb") as file:
+        file.seek(HEADER_BYTES)
+        _finish(file, kind, each_text(record, without_homes))
+    return target
+
+
+def saved_kind(head: bytes) -> str | None:
+    """What a file that starts with these bytes is, or was once. None if it is not one of ours."""
+    found = head[8:9] == b"{" and re.search(re.escape(FORMAT.encode()) + rb"(\w+)", head)
+    return found[1].decode() if found else None
+
+
+def read_record(path: Path, record_type: type[T]) -> T:
+    with _reading(path, "result"):
+        return _open(path, record_type)[0]
+
+
+def read_saved(path: Path) -> Recording:
+    """The recording in a saved trace. Its slots read the file when asked."""
+    with _reading(path, "trace"):
+        return _recording(*_open(path, Index))
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, msgspec.DecodeError, FileFormatError) as error:
+        cut = "it is truncated or damaged: " if isinstance(error, SafetensorError) else ""
+        raise FileFormatError(f"cannot open the saved {what} {path}: {cut}{error}") from error
+
+
+def _index(recording: Recording, packer: Packer, parameters: bool) -> Index:
+    """Packs the values, and says where they are."""
     # Asking marks a weight that was written through `.data`, so that the file says so too.
     changed = [p for at, p in enumerate(recording.document.params) if has_changed(recording, at)]
     lost = [param.address for param in changed if param.kind == "parameter"]
@@ -90,35 +149,17 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
         name: {index: places.setdefault(slot, len(places)) for index, slot in table.items()}
         for name, table in tables.items()
     }
-    with atomic(target, begin_save(recording, target)) as draft, draft.open("wb") as file:
-        file.seek(HEADER_BYTES)
-        packer = Packer(file)
-        entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]
-        size = file.tell() - HEADER_BYTES
-        public = for_sharing(with_findings(recording))
-        document, found = without_rules(public.document)
-        index = msgspec.json.encode(
-            Index(document, public.notes, entries, refs, recording.has_values, found, recording.run)
-        )
-        file.write(index)
-        file.seek(0)
-        file.write(_header(size, index))
-    return target
+    entries = [_entry(slot, packer) for slot in progress(places, "Saving", "value")]
+    further = [_index(other, packer, parameters) for other in recording.further]
+    public = for_sharing(dataclasses.replace(with_findings(recording), further=[]))
+    document, found = without_rules(public.document)
+    return Index(
+        document, public.notes, entries, refs, recording.has_values, found, public.run, further
+    )
 
 
-def is_saved_trace(head: bytes) -> bool:
-    """Whether a file that starts with these bytes is, or was once, a saved trace."""
-    return head[8:9] == b"{" and FORMAT.encode() in head
-
-
-def read_saved(path: Path) -> Recording:
-    """The recording in a saved trace. Its slots read the file when asked."""
-    try:
-        index, values = _open(path)
-        _check(index, values.size)
-    except (SafetensorError, msgspec.DecodeError, FileFormatError) as error:
-        cut = "it is truncated or damaged: " if isinstance(error, SafetensorError) else ""
-        raise FileFormatError(f"cannot open the saved trace {path}: {cut}{error}") from error
+def _recording(index: Index, values: "_Values") -> Recording:
+    _check(index, values.size)
     slots = [
         (_ChangedSlot if entry.changed else Slot)(
             loader=partial(values.load, entry.value) if entry.value else None, reason=entry.reason
@@ -128,6 +169,7 @@ def read_saved(path: Path) -> Recording:
     recording = Recording(index.document, has_values=index.has_values, notes=index.notes)
     remember(recording, index.findings)
     recording.run = index.run
+    recording.further = [_recording(other, values) for other in index.further]
     for name, refs in index.tables.items():
         table = {position: slots[place] for position, place in refs.items()}
         if name == "initial_param":
@@ -195,17 +237,22 @@ def _entry(slot: Slot, packer: Packer) -> Entry:
     return Entry(reason="not_in_file")
 
 
-def _header(size: int, index: bytes) -> bytes:
+def _finish(file: BinaryIO, kind: str, record: Struct) -> None:
+    """Writes the index after the values, and then the header."""
+    size, index = file.tell() - HEADER_BYTES, msgspec.json.encode(record)
+    metadata = {"format": FORMAT + kind, "version": f"{VERSION}", "crc": f"{zlib.crc32(index)}"}
     header = {
-        "__metadata__": {"format": FORMAT, "version": f"{VERSION}", "crc": f"{zlib.crc32(index)}"},
+        "__metadata__": metadata,
         "values": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]},
         "index": {"dtype": "U8", "shape": [len(index)], "data_offsets": [size, size + len(index)]},
     }
+    file.write(index)
+    file.seek(0)
     room = HEADER_BYTES - 8
-    return room.to_bytes(8, "little") + msgspec.json.encode(header).ljust(room)
+    file.write(room.to_bytes(8, "little") + msgspec.json.encode(header).ljust(room))
 
 
-def _open(path: Path) -> tuple[Index, _Values]:
+def _open(path: Path, record_type: type[T]) -> tuple[T, _Values]:
     with safe_open(path, framework="numpy") as file:
         metadata = file.metadata() or {}
         require(
@@ -220,7 +267,7 @@ def _open(path: Path) -> tuple[Index, _Values]:
         raw.seek(-len(index), os.SEEK_END)
         require(shape == [size] and raw.read() == index, "another program has rearranged it")
     require(metadata.get("crc") == f"{zlib.crc32(index)}", "it is damaged: its checksum is wrong")
-    return msgspec.json.decode(index, type=Index), _Values(path, size)
+    return msgspec.json.decode(index, type=record_type), _Values(path, size)
 
 
 def _check(index: Index, size: int) -> None:

@@ -9,16 +9,20 @@ from typing import Any, SupportsIndex
 
 from torchlens_nb.analysis import keys
 from torchlens_nb.analysis.frames import op_frame
+from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.verify import verify
 from torchlens_nb.cards.blocks import Sheet, render
+from torchlens_nb.cards.proof import notices_of
 from torchlens_nb.cards.trace import trace_sheet
 from torchlens_nb.errors import KeyLookupError, UsageError
+from torchlens_nb.export.facts import facts_of, verdict_text
+from torchlens_nb.export.options import ReportRequest
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Outcome
 from torchlens_nb.records.selectors import Selectable, select
 from torchlens_nb.results.assessments import Health, Summary, Verification
-from torchlens_nb.results.base import Shown, is_interactive, keys_of
+from torchlens_nb.results.base import Result, is_interactive, keys_of
 from torchlens_nb.results.finding import Findings
 from torchlens_nb.results.module import Module
 from torchlens_nb.results.notes import assign_notes, carry_onto, notes_of
@@ -26,13 +30,13 @@ from torchlens_nb.results.op import Layer, Op
 from torchlens_nb.results.param import Param
 from torchlens_nb.results.peak import Peak
 from torchlens_nb.results.views import ByAddress, Listing
-from torchlens_nb.rules.survey import headline_of, survey_of
+from torchlens_nb.rules.survey import headline_of, survey_of, with_findings
 
 UNFILLED = "this trace is still being recorded; use it after the `with tl.record(...)` block"
 _serials = itertools.count()
 
 
-class Trace(Shown):
+class Trace(Result):
     """The record of one execution path of a model. `log[key]` finds its ops and parameters."""
 
     def __init__(self, recording: Recording | None, output: Any = None) -> None:
@@ -79,8 +83,19 @@ class Trace(Shown):
 
     @property
     def notices(self) -> tuple[str, ...]:
-        """What the reader must know to trust this trace."""
-        return tuple(notice.text for notice in self.recording.document.notices)
+        return tuple(notices_of(self.recording))
+
+    @property
+    def ok(self) -> bool | None:
+        return verdict_of(self.recording).ok
+
+    @property
+    def passed(self) -> bool:
+        return self.ok is True and not self.findings
+
+    @property
+    def crashed(self) -> bool:
+        return self.recording.document.failure is not None
 
     @property
     def notes(self) -> Notes:
@@ -188,12 +203,6 @@ class Trace(Shown):
         survey = survey_of(self.recording)
         return Findings([*survey.findings, *survey.silenced], self, survey.not_checked)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The verdict, the findings and the facts of the run, in types that JSON can hold."""
-        from torchlens_nb.export.facts import facts_of
-
-        return facts_of(self.recording)
-
     def summary(self) -> Summary:
         """Shapes, parameters, FLOPs and output bytes by module."""
         if self._summary is None:
@@ -221,6 +230,19 @@ class Trace(Shown):
         from torchlens_nb.export.saved import save
 
         return save(self.recording, path, parameters=parameters)
+
+    def as_text(self, *, gaps: bool = True) -> str:
+        return verdict_text(self.recording, gaps=gaps)
+
+    def for_sharing(self, share_safe: bool = False) -> "Trace":
+        from torchlens_nb.export.privacy import for_sharing
+
+        return Trace(for_sharing(with_findings(self.recording), share_safe))
+
+    def write_html(self, path: str | PathLike[str], request: ReportRequest) -> Path:
+        from torchlens_nb.export.report.write import write_report
+
+        return write_report(self.recording, path, request)
 
     def __getitem__(self, key: str | SupportsIndex) -> Op | Layer | Param:
         target = keys.resolve(self.recording, key)
@@ -250,6 +272,9 @@ class Trace(Shown):
 
     def _ipython_key_completions_(self) -> list[str]:
         return [] if self._recording is None else keys.all_keys(self._recording)
+
+    def _facts(self) -> dict[str, Any]:
+        return facts_of(self.recording)
 
     def _sheet(self, root: str | None) -> Sheet:
         return trace_sheet(keys_of(self, root))

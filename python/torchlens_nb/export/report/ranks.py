@@ -15,6 +15,7 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.wording import listed, plural
 from torchlens_nb.rules.survey import headline_of, with_findings
 
 
@@ -99,5 +100,4 @@ def moment_of(recording: Recording) -> Moment:
 
 
 def _named(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
-    return f"rank{'s' if ranks[1:] else ''} {shown}"
+    return f"{plural(len(ranks), 'rank')} {listed(ranks, 8)}"

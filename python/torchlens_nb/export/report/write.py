@@ -26,7 +26,7 @@ from torchlens_nb.cards.costs import reported_costs
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, output_path, write_text
 from torchlens_nb.export.noted_files import begin_save
-from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions
+from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
 from torchlens_nb.export.page import json_script, render_page, template
 from torchlens_nb.export.privacy import for_sharing, text_for_sharing, without_process
 from torchlens_nb.export.report.arrays import end_statistics, figures_of
@@ -47,14 +47,9 @@ REPORT_SCHEMA = "torchlens_nb.report/1"
 
 
 def write_report(
-    recording: Recording,
-    path: PathLike,
-    arrays: ArrayPolicy | Selector,
-    graph: GraphPolicy,
-    options: HtmlReportOptions,
-    ranks: Ranks | None = None,
-    run: RunPart | None = None,
+    recording: Recording, path: PathLike, request: ReportRequest, run: RunPart | None = None
 ) -> Path:
+    arrays, graph, options, ranks = request.arrays, request.graph, request.options, request.ranks
     if not isinstance(arrays, Selector):
         _check_choice("arrays", arrays, get_args(ArrayPolicy), " or a selector")
     _check_choice("graph", graph, get_args(GraphPolicy))
