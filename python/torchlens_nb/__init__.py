@@ -53,10 +53,12 @@ if TYPE_CHECKING:
     from torchlens_nb.results.param import Param
     from torchlens_nb.results.trace import Trace
     from torchlens_nb.results.tracing import record, trace
+    from torchlens_nb.results.user_rules import rule
     from torchlens_nb.rules.silencing import silence
 
 _HOMES = {
     "rules.silencing": "silence",
+    "results.user_rules": "rule",
     "results.tracing": "record trace",
     "questions.check.call": "check",
     "questions.sweep.collect": "collect",
@@ -131,6 +133,7 @@ __all__ = [
     "profile",
     "record",
     "replace_with",
+    "rule",
     "scale",
     "silence",
     "sweep",

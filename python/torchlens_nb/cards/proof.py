@@ -62,6 +62,7 @@ def notices_of(recording: Recording) -> list[str]:
     saved = recording.values.get("op", {}).values()
     if lost := sum(slot.missing == "overwritten" for slot in saved):
         notices.append(f"{counted(lost, 'saved value was', 'saved values were')} overwritten.")
+    notices += survey_of(recording, for_card=True).notices
     return notices + [notice.text for notice in recording.document.notices]
 
 

@@ -54,7 +54,7 @@ _METRICS: dict[type[Struct], str] = {
 _HEALTH: dict[type[Struct], str] = {
     schema.Document: "backward surveyed",
     findings.RuleResult: "findings not_checked",
-    findings.FindingRecord: "code what advice place op module params also",
+    findings.FindingRecord: "code what advice place op module params also step",
     schema.OpRecord: "nonfinite harmed_by grad reason",
     schema.Reason: "text operand cell",
     schema.ParamRecord: "grad fault",

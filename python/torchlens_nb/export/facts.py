@@ -86,6 +86,7 @@ def finding_facts(finding: FindingRecord, recording: Recording | None) -> dict[s
         "code": finding.code,
         "what": finding.what,
         "place": finding.place,
+        "step": finding.step,
         "op": _place(recording, finding.op),
         "also": [recording.document.ops[index].label for index in finding.also]
         if recording

@@ -70,5 +70,4 @@ def run_facts(run: "Run") -> dict[str, Any]:
 
 
 def _finding(finding: "Finding") -> dict[str, Any]:
-    facts = finding_facts(finding.record, finding.trace and finding.trace.recording)
-    return facts | {"step": getattr(finding, "step", None)}
+    return finding_facts(finding.record, finding.trace and finding.trace.recording)
