@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import msgspec
@@ -202,3 +203,42 @@ def test_no_file_names_the_home_directory(tmp_path, monkeypatch, pytestconfig):
         assert b"~/data/2.bin" in data
         assert b"~/tests/export/test_privacy.py" in data
         assert f"{home}/".encode() not in data
+
+
+@pytest.mark.parametrize(
+    "key", ["ann@example.com", "it's [ann]", ("ann", 3), 4155551234, "ann b", "ann\\'\"]"]
+)
+def test_keys_that_are_no_identifiers_stay_out_of_shared_files(tmp_path, key):
+    def model(rows):
+        return {key: rows[key]["pixels"] * 2, "logits": rows["mask"] + 1}
+
+    log = tl.trace(model, {key: {"pixels": torch.tensor([torch.nan])}, "mask": torch.ones(1)})
+    options = tl.options.HtmlReportOptions(share_safe=True)
+    page = tl.export.html(log, tmp_path / "safe.html", options=options).read_text("utf-8")
+    page = page.rpartition("<script>")[0]
+    snapshot = tl.export.snapshot(log, tmp_path / "model.lens.json").read_text("utf-8")
+    facts = str(log.for_sharing(True).to_dict())
+    for text in (page, snapshot, facts):
+        assert not re.search(r"\bann\b|4155551234", text)
+    assert "the input rows[…]" in facts
+    assert "rows['mask']" in page
+    assert "['logits']" in snapshot
+
+
+def test_a_snapshot_keeps_only_the_floats_that_the_code_explains(tmp_path):
+    mean, rounded = torch.tensor([[731.25, 0.3]], dtype=torch.float64)[0].tolist()
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.gain = torch.nn.LayerNorm(2, eps=0.00123), 1.75
+
+        def forward(self, x):
+            x = (x - mean) * rounded
+            x = torch.nn.functional.normalize(self.norm(x) * self.gain + 2.5)
+            return x.clamp(min=torch.finfo(x.dtype).min)
+
+    path = tl.export.snapshot(tl.trace(Model(), torch.randn(3, 2)), tmp_path / "model.lens.json")
+    texts = {arg.text for op in tl.load(path).recording.document.ops for arg in op.args}
+    assert {"0.00123", "1.75", "2.5", "1e-12", "-3.4028234663852886e+38"} <= texts
+    assert not {"731.25", "0.3"} & texts

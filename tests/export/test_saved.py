@@ -231,3 +231,29 @@ def test_a_snapshot_opens_through_the_same_door(tmp_path):
     path.write_bytes(b"\xef\xbb\xbf\r\n " + path.read_bytes())
     back = tl.load(path)
     assert Report(back, tmp_path).rows == [op.label for op in log.ops]
+
+
+def test_a_flipped_bit_is_found_in_its_value_and_its_views_alone(tmp_path):
+    log = tl.trace(lambda x: (x.exp()[1:], x.sin()), torch.randn(4, 8))
+    path = log.save(tmp_path / "trace.tl")
+    data = bytearray(path.read_bytes())
+    data[data.find(log["exp_1"].out.numpy().tobytes()) + 40] ^= 0x01
+    path.write_bytes(data)
+    loaded = tl.load(path)
+    for label in ("exp_1", "getitem_1", "exp_1"):
+        with pytest.raises(tl.FileFormatError, match="is damaged: its checksum is wrong"):
+            _ = loaded[label].out
+    assert loaded["sin_1"].out.equal(log["sin_1"].out)
+
+
+def test_every_piece_of_a_large_value_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchlens_nb.export.packing.PIECE", 100)
+    x = torch.randn(300)
+    path = tl.trace(torch.sin, x).save(tmp_path / "trace.tl")
+    whole = path.read_bytes()
+    for place in (0, 601, 1199):
+        data = bytearray(whole)
+        data[whole.find(x.numpy().tobytes()) + place] ^= 0x80
+        path.write_bytes(data)
+        with pytest.raises(tl.FileFormatError, match="checksum"):
+            _ = tl.load(path)["input_1"].out

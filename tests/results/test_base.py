@@ -68,7 +68,9 @@ def test_a_record_is_stored_without_homes_and_an_unknown_kind_is_named(tmp_path,
 
 def test_a_file_holds_further_traces_with_or_without_values(tmp_path):
     first, second = tl.trace(nn.Tanh(), torch.ones(2)), tl.trace(torch.exp, torch.full([2], 1.2345))
-    twice = tl.trace(lambda x: x.softmax(-1).softmax(-1), torch.randn(4, 5))
+    twice = tl.trace(
+        lambda x: nn.functional.cross_entropy(x.softmax(-1), torch.arange(4)), torch.randn(4, 5)
+    )
     first.recording.further = [second.recording, without_values(twice.recording)]
     loaded = tl.load(save(first.recording, tmp_path / "all.tl"))
     full, bare = map(tl.Trace, loaded.recording.further)

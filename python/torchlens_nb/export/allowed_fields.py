@@ -36,7 +36,7 @@ _ARCHITECTURE: dict[type[Struct], str] = {
     schema.Notice: "code text",
     schema.Failure: "type message op",
     schema.Conditions: """
-        torch_version package_version training grad_mode autocast devices rank world_size
+        torch_version package_version training grad_mode autocast devices rank world_size tf32
     """,
     schema.Saving: "policy",
 }

@@ -7,6 +7,7 @@ lies between the cells of a value is never written: it may be the rest of someon
 
 import math
 import warnings
+import zlib
 from bisect import bisect, insort
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,8 +21,8 @@ from torchlens_nb.internals.torch_private import address_of
 from torchlens_nb.records.validate import require
 
 ALIGNMENT = 16
-# A value crosses from its device in pieces of this many bytes.
-PIECE = 1 << 26
+# A value crosses from its device, and is checked, in pieces of about this many bytes.
+PIECE = 1 << 24
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Layout = Literal[
@@ -53,12 +54,21 @@ class Packed(Struct, frozen=True, omit_defaults=True, gc=False):
     layout: Layout = "strided"
 
 
+class Checksum(Struct, frozen=True, array_like=True, gc=False):
+    """The CRC-32 of one stretch that was written. Views share the stretches of their memory."""
+
+    offset: Count
+    length: Count
+    crc: int
+
+
 class Packer:
     """Appends tensors to a file, from its present position."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._start = file.tell()
+        self.checksums: list[Checksum] = []
         # For each device, the written ranges of live memory: first address, end, and offset.
         self._written: defaultdict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
 
@@ -95,7 +105,11 @@ class Packer:
         offset = self._file.tell() - self._start
         run = cells.as_strided([_span(cells.shape, cells.stride())], [1]).view(torch.uint8)
         for piece in run.tensor_split(1 + len(run) // PIECE):
-            self._file.write(piece.cpu().numpy().data)
+            # A live weight may be written meanwhile, so the sum and the file get one copy.
+            data = piece.cpu().numpy().tobytes()
+            place = self._file.tell() - self._start
+            self.checksums.append(Checksum(place, len(data), zlib.crc32(data)))
+            self._file.write(data)
         if not has_gaps:
             insort(written, (low, high, offset))
         return Part(dtype, offset, shape, cells.expand(shape).stride())

@@ -20,6 +20,7 @@ from torchlens_nb.export.allowed_fields import SHARE_SAFE, Fields, each_text, on
 from torchlens_nb.records.notes import Anchor, Notes, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.redaction import ENDS, without_data_keys
 from torchlens_nb.records.run import History, RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
 from torchlens_nb.rules.survey import with_findings
@@ -45,7 +46,7 @@ def for_sharing(recording: Recording, share_safe: bool = False) -> Recording:
     """The recording with `~` for home directories or, if `share_safe`, no value and no folder."""
     if share_safe:
         # Notes go too: they are free text, and people paste numbers into them.
-        public = restricted(Recording(_without_literals(recording)), SHARE_SAFE)
+        public = restricted(Recording(_without_keys(_without_literals(recording))), SHARE_SAFE)
     else:
         public = dataclasses.replace(recording, _memo={})
     public.document, public.notes = _rewritten_whole(public.document, public.notes, _homes(), "~")
@@ -180,6 +181,16 @@ def _run_without_values(run: RunRecord) -> RunRecord:
     notices = [*run.notices, "The history is left out, as share_safe asks."]
     bare = replace(run, history=History().pack(), fault=fault, notices=notices)
     return only_allowed(bare, SHARE_SAFE, _without_folders)
+
+
+def _without_keys(document: Document) -> Document:
+    """Takes the keys of dicts out of the names of tensors, and of the sentences that quote them."""
+    paths = {arg.name for op in document.ops for arg in op.args}
+    paths |= {op.name for op in document.ops if op.kind in ENDS}
+    if not (safe := {path: new for path in paths if (new := without_data_keys(path)) != path}):
+        return document
+    quoted = re.compile("|".join(map(re.escape, sorted(safe, key=len, reverse=True))))
+    return each_text(document, cache(lambda text: quoted.sub(lambda found: safe[found[0]], text)))
 
 
 def _without_literals(recording: Recording) -> Document:

@@ -8,6 +8,7 @@ import os
 import re
 import weakref
 import zlib
+from bisect import bisect, bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,7 +26,7 @@ from torchlens_nb.errors import FileFormatError, warn
 from torchlens_nb.export.allowed_fields import each_text
 from torchlens_nb.export.files import PathLike, atomic, output_path, progress
 from torchlens_nb.export.noted_files import begin_save
-from torchlens_nb.export.packing import Packed, Packer, check_packed, unpack
+from torchlens_nb.export.packing import Checksum, Packed, Packer, check_packed, unpack
 from torchlens_nb.export.privacy import for_sharing, without_homes
 from torchlens_nb.records.file_ranges import read_range
 from torchlens_nb.records.findings import RuleResult
@@ -73,6 +74,8 @@ class Index(Struct, omit_defaults=True):
     findings: dict[str, RuleResult] = {}
     run: RunRecord | None = None
     further: "list[Index]" = []
+    # In the order of the file, for the values of `further` too. Older files have none.
+    checksums: list[Checksum] = []
 
 
 def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Path:
@@ -80,7 +83,10 @@ def save(recording: Recording, path: PathLike, *, parameters: bool = True) -> Pa
     target = output_path(path, recording.document.conditions.rank)
     with atomic(target, begin_save(recording, target)) as draft, draft.open("wb") as file:
         file.seek(HEADER_BYTES)
-        _finish(file, "trace", _index(recording, Packer(file), parameters))
+        packer = Packer(file)
+        index = _index(recording, packer, parameters)
+        index.checksums = packer.checksums
+        _finish(file, "trace", index)
     return target
 
 
@@ -115,7 +121,8 @@ def read_record(path: Path, record_type: type[T]) -> T:
 def read_saved(path: Path) -> Recording:
     """The recording in a saved trace. Its slots read the file when asked."""
     with _reading(path, "trace"):
-        return _recording(*_open(path, Index))
+        index, size = _open(path, Index)
+        return _recording(index, _Values(path, size, index.checksums))
 
 
 @contextmanager
@@ -194,8 +201,10 @@ class _Values:
     fails once the file is larger than the machine's memory.
     """
 
-    def __init__(self, path: Path, size: int) -> None:
+    def __init__(self, path: Path, size: int, checksums: list[Checksum]) -> None:
         self.path, self.size = path, size
+        self._checksums = checksums
+        self._sound: set[Checksum] = set()
         self._file = path.open("rb")
         weakref.finalize(self, self._file.close)
         self._opened_as = self._state()
@@ -208,6 +217,12 @@ class _Values:
             raise FileFormatError(f"a value in {self.path} is damaged: {error}") from error
 
     def _read(self, offset: int, length: int) -> torch.Tensor:
+        first = bisect(self._checksums, offset, key=lambda it: it.offset + it.length)
+        stop = bisect_left(self._checksums, offset + length, key=lambda it: it.offset)
+        for stretch in set(self._checksums[first:stop]) - self._sound:
+            data = read_range(self._file, HEADER_BYTES + stretch.offset, stretch.length)
+            require(zlib.crc32(data.numpy().data) == stretch.crc, "its checksum is wrong")
+            self._sound.add(stretch)
         return read_range(self._file, HEADER_BYTES + offset, length)
 
     def _state(self) -> tuple[int, int]:
@@ -252,7 +267,7 @@ def _finish(file: BinaryIO, kind: str, record: Struct) -> None:
     file.write(room.to_bytes(8, "little") + msgspec.json.encode(header).ljust(room))
 
 
-def _open(path: Path, record_type: type[T]) -> tuple[T, _Values]:
+def _open(path: Path, record_type: type[T]) -> tuple[T, int]:
     with safe_open(path, framework="numpy") as file:
         metadata = file.metadata() or {}
         require(
@@ -267,7 +282,7 @@ def _open(path: Path, record_type: type[T]) -> tuple[T, _Values]:
         raw.seek(-len(index), os.SEEK_END)
         require(shape == [size] and raw.read() == index, "another program has rearranged it")
     require(metadata.get("crc") == f"{zlib.crc32(index)}", "it is damaged: its checksum is wrong")
-    return msgspec.json.decode(index, type=record_type), _Values(path, size)
+    return msgspec.json.decode(index, type=record_type), size
 
 
 def _check(index: Index, size: int) -> None:

@@ -1,14 +1,17 @@
-"""Finds the ops whose literal arguments may hold a number that Python read out of a tensor.
+"""Finds the ops whose literal arguments may hold a number that was computed from data.
 
 Such a number comes back as in `x / x.max().item()`, perhaps after Python has computed with it.
-So after the first read a number is trusted only when something else accounts for it.
+So after the first read a number is trusted only when something else accounts for it. A float may
+also have been read before the capture, so it needs that everywhere.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from math import prod
 
 import numpy as np
+import torch
 
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
@@ -16,6 +19,12 @@ from torchlens_nb.records.schema import OpRecord
 # Without its sign. The digits of a name, as in float32, are not a number.
 NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _MAX_REMEMBERED = 4096
+# Masks and guards against division by zero are made of these.
+_LIMITS = frozenset(
+    limit
+    for info in map(torch.finfo, (torch.float16, torch.bfloat16, torch.float32, torch.float64))
+    for limit in (0, 1, info.max, info.eps, info.tiny)
+)
 
 
 class PythonReads:
@@ -39,9 +48,12 @@ class PythonReads:
             self._too_many = max(cells.size, len(self._numbers)) > _MAX_REMEMBERED
             self._numbers.update(np.abs(cells.flat[:_MAX_REMEMBERED]).tolist())
 
-    def quoting(self, ops: Sequence[OpRecord]) -> tuple[int, ...]:
+    def quoting(
+        self, ops: Sequence[OpRecord], modules: Iterable[object] | None = None
+    ) -> tuple[int, ...]:
+        found = [] if modules is None else _with_unexplained_floats(ops, modules)
         if self.first is None:
-            return ()
+            return tuple(found)
 
         def is_trusted(number: float, op: OpRecord) -> bool:
             if number in self._numbers:
@@ -49,7 +61,7 @@ class PythonReads:
             in_source = op.source is not None and number in _numbers_in(op.source.text)
             return in_source or (not self._too_many and _is_setting(number, op))
 
-        return _quoting(ops, self.first, is_trusted)
+        return tuple(sorted({*found, *_quoting(ops, self.first, is_trusted)}))
 
 
 def quoting_ops(recording: Recording) -> frozenset[int]:
@@ -72,6 +84,41 @@ def quoting_ops(recording: Recording) -> frozenset[int]:
     return frozenset(
         _quoting(document.ops, first, lambda n, op: n not in read and _is_setting(n, op))
     )
+
+
+def _with_unexplained_floats(ops: Sequence[OpRecord], modules: Iterable[object]) -> list[int]:
+    """A float is explained by the op's line, a module's attribute or the function's defaults."""
+    # Large models repeat the same few arguments and lines.
+    floats_in, numbers_in = cache(_floats_in), cache(_numbers_in)
+    attributes = cache(
+        lambda: _floats_among(v for it in modules if it is not None for v in vars(it).values())
+    )
+    found = []
+    for op in ops:
+        for arg in op.args:
+            if arg.text and (floats := floats_in(arg.text)):
+                line = op.source.text if op.source else ""
+                floats = floats - numbers_in(line) - _defaults_of(op.func)
+                if floats and not floats <= attributes():
+                    found.append(op.index)
+                    break
+    return found
+
+
+def _floats_in(text: str) -> set[float]:
+    return {float(number) for number in NUMBER.findall(text) if not number.isdigit()} - _LIMITS
+
+
+def _floats_among(values: Iterable[object]) -> set[float]:
+    """Also those in a short tuple or list, such as the factors of an upsampling."""
+    flat = (it for v in values for it in (v[:8] if isinstance(v, list | tuple) else [v]))
+    return {abs(value) for value in flat if isinstance(value, int | float)}
+
+
+@cache
+def _defaults_of(func: str) -> set[float]:
+    """The functions of `torch.nn.functional` pass on their defaults as if they had been given."""
+    return _floats_among(getattr(vars(torch.nn.functional).get(func), "__defaults__", None) or ())
 
 
 def _numbers_in(text: str) -> set[float]:

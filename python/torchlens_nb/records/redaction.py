@@ -10,6 +10,8 @@ from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Document, OpRecord
 
 REDACTED = "<redacted>"
+# The ops whose name is a path into what the model took or returned.
+ENDS = ("input", "output")
 # Their argument is the very data of a tensor, such as token ids.
 _FROM_DATA = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
 
@@ -31,12 +33,28 @@ _PRIVATE_NAME = re.compile(
     r"passw(?:or)?d|secret|credential|(?:api|access|private)[_-]?key|(?:^|[\W_])(?:auth|token)\W*$",
     re.IGNORECASE,
 )
+_PLAIN_STEP = r"\.\w+(?=[.\[]|$)|\['[^\W\d]\w*'\]|\[(?:\d{1,4}|…)\]"
+_QUOTED_STEP = r"""\['(?:[^'\\]|\\.)*'\]|\["(?:[^"\\]|\\.)*"\]"""
+_PLAIN_PATH = re.compile(rf"\w*(?:{_PLAIN_STEP})*")
 
 
 def looks_private(text: str, name: str = "") -> bool:
     """Whether a value, written as Python writes it, looks like a path or a credential."""
     quoted = "'" in text or '"' in text
     return bool(_PRIVATE.search(text) or (quoted and _PRIVATE_NAME.search(name)))
+
+
+def without_data_keys(path: str) -> str:
+    """A path such as `rows['ann@example.com'][0]` with `[…]` for each key that may be data.
+
+    Identifiers stay, and so do short numbers, which are positions.
+    """
+    if _PLAIN_PATH.fullmatch(path):
+        return path
+    if not (head := re.match(r"\.?\w*(?:\.\w+)*(?=\[)", path)):
+        return "…"
+    steps = re.findall(rf"{_PLAIN_STEP}|{_QUOTED_STEP}|.+", path[head.end() :], re.DOTALL)
+    return head[0] + "".join(step if re.fullmatch(_PLAIN_STEP, step) else "[…]" for step in steps)
 
 
 def redacted(recording: Recording) -> Document:
@@ -48,17 +66,23 @@ def redacted(recording: Recording) -> Document:
     def hide(text: str, name: str = "", numbers: bool = False) -> str:
         return REDACTED if (numbers and NUMBER.search(text)) or looks_private(text, name) else text
 
+    @cache
+    def hide_path(path: str) -> str:
+        return hide(path) if without_data_keys(path) == path else REDACTED
+
     def argument(op: OpRecord, arg: Arg) -> Arg:
         text = arg.text and hide(arg.text, arg.name, op.index in quoting)
         if text and op.func in _FROM_DATA and text[0] in "[(":
             text = REDACTED
-        return replace(arg, name=hide(arg.name), text=text)
+        return replace(arg, name=hide_path(arg.name), text=text)
 
     ops = [
         replace(
             op,
             args=tuple(argument(op, arg) for arg in op.args),
-            name=hide(op.name, "", op.index in quoting),
+            name=hide(op.name, "", op.index in quoting)
+            if op.kind not in ENDS
+            else hide_path(op.name),
             intervention=hide(op.intervention),
         )
         for op in document.ops
