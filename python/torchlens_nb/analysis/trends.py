@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.records.run import QUANTITY_NAMES, History, Quantity
+from torchlens_nb.records.history import QUANTITY_NAMES, History, Quantity
 
 # The factor from which growth before a fault is worth a line. Weights come first among equals,
 # since activations and gradients grow because of them.

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torchlens_nb.analysis.trends import growth_before
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.plots import BLUE, INK, ORANGE, svg_uri, text
-from torchlens_nb.records.run import QUANTITIES, QUANTITY_NAMES, Quantity, RunState
+from torchlens_nb.records.history import QUANTITIES, QUANTITY_NAMES, Quantity
+from torchlens_nb.records.run import RunState
 
 # Generates TypeScript types.
 

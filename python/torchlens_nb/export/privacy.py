@@ -17,11 +17,12 @@ import msgspec
 from msgspec.structs import replace
 
 from torchlens_nb.export.allowed_fields import SHARE_SAFE, Fields, each_text, only_allowed
+from torchlens_nb.records.history import History
 from torchlens_nb.records.notes import Anchor, Notes, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.redaction import ENDS, without_data_keys
-from torchlens_nb.records.run import History, RunRecord
+from torchlens_nb.records.run import RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
 from torchlens_nb.rules.survey import with_findings
 

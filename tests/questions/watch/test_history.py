@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.questions.watch.loops import fault_of, seed, sgd, train
 from torchlens_nb.analysis.trends import growth_before, history_findings
-from torchlens_nb.records.run import MAX_ROWS, RECENT_ROWS, History
+from torchlens_nb.records.history import MAX_ROWS, RECENT_ROWS, History
 
 
 def norm(tensors):
@@ -63,7 +63,7 @@ def test_old_steps_thin_out_and_keep_their_peaks():
     history, steps = History(), 40_000
     history.add_layers(["a"])
     for step in range(steps):
-        history.set_loss(step, 9 if step == 1234 else 1)
+        history.set(step, "loss", 9 if step == 1234 else 1)
         if step % 5 == 0:
             history.set_layers(step, "activation", np.array([7.0 if step == 20_005 else 2.0]))
     assert RECENT_ROWS < len(history) <= MAX_ROWS

@@ -23,7 +23,8 @@ from torchlens_nb.questions.watch.norms import Numbers
 from torchlens_nb.questions.watch.peers import own_rank
 from torchlens_nb.questions.watch.result import Fault, Run, TrainingFault
 from torchlens_nb.questions.watch.watcher import SAMPLE_EVERY, Watcher
-from torchlens_nb.records.run import Quantity, RunState
+from torchlens_nb.records.history import Quantity
+from torchlens_nb.records.run import RunState
 from torchlens_nb.results.trace import Trace
 
 SAVE_EVERY_SECONDS = 30

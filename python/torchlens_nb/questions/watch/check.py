@@ -22,7 +22,7 @@ from torchlens_nb.questions.watch.norms import (
 )
 from torchlens_nb.questions.watch.peers import Peers, copies_of
 from torchlens_nb.questions.watch.tape import Entry
-from torchlens_nb.records.run import Quantity
+from torchlens_nb.records.history import Quantity
 
 # The ids of some weights, or None for all.
 Among = Container[int] | None

@@ -12,7 +12,7 @@ from torch import nn
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.internals.torch_private import children_of, own_buffers, own_parameters
 from torchlens_nb.questions.watch.norms import Held, Numbers, Reading, Readings, cells, stacked
-from torchlens_nb.records.run import History
+from torchlens_nb.records.history import History
 from torchlens_nb.tensors.containers import find_tensors
 
 # A layer that runs many times in a step, as a recurrent cell does, is measured this often.

@@ -16,8 +16,9 @@ from torchlens_nb.questions.watch.view.card import run_sheet
 from torchlens_nb.records import schema
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.frames import data_frame
+from torchlens_nb.records.history import QUANTITIES, History
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.run import QUANTITIES, FaultRecord, History, RunState
+from torchlens_nb.records.run import FaultRecord, RunState
 from torchlens_nb.results.base import Shown
 from torchlens_nb.results.finding import Findings
 from torchlens_nb.results.trace import Trace

@@ -38,7 +38,8 @@ from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.tape import Entry
 from torchlens_nb.questions.watch.zeroing import Zeroing
 from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.records.run import Quantity, RunState
+from torchlens_nb.records.history import Quantity
+from torchlens_nb.records.run import RunState
 
 SAMPLE_EVERY = 5
 SURVEY_EVERY = 50
@@ -430,7 +431,7 @@ class Watcher:
             if self._skipped_in_a_row == HOPELESS_SKIPS:
                 state.findings.append(_endless_skipping(step + 1 - HOPELESS_SKIPS))
         if loss is not None:
-            state.history.set_loss(step, loss)
+            state.history.set(step, "loss", loss)
         interception.wants_samples = state.steps % SAMPLE_EVERY == 0
         interception.tape.copied_bytes = 0
         # A generator's output may yet lead to the loss of an optimizer that steps after this one.
