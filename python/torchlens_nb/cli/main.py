@@ -8,11 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
-from pathlib import Path
 from typing import Any, get_args
 
+from torchlens_nb.cli.outputs import check_outputs, say
 from torchlens_nb.cli.progress import Steps, steps_to_open
-from torchlens_nb.errors import NotScalarError, TorchLensError, UsageError
+from torchlens_nb.cli.run import run_script
+from torchlens_nb.errors import NotScalarError, TorchLensError
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
 from torchlens_nb.records.version import __version__
 
@@ -28,6 +29,15 @@ TARGET = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    try:
+        # A script's output, errors and Ctrl-C are its own.
+        return run_script(arguments) if "script" in arguments else _write(arguments)
+    except TorchLensError as error:
+        say(f"torchlens-nb: error: {error}")
+        return 2
+
+
+def _write(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name or message that the terminal cannot encode must not cost the user the report.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -40,15 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if as_json:
             print(json.dumps(arguments.facts, indent=2))
     except NotScalarError as error:
-        _say(
+        say(
             "torchlens-nb: error: --backward needs a scalar output or one with .loss, and got "
             f"{error.got}; have the build function give the model its labels, or return a module "
             "that ends with the loss"
         )
         return 2
-    except TorchLensError as error:
-        _say(f"torchlens-nb: error: {error}")
-        return 2
+    except TorchLensError:
+        raise
     except (Exception, SystemExit):
         # The user's build function, most likely. Status 1 would promise a report.
         traceback.print_exc()
@@ -63,7 +72,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    about = "write one offline HTML file about a run"
+    about = "run a training script unedited, and say what is wrong with it"
+    run = commands.add_parser(
+        "run",
+        help=about,
+        description=about,
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
+        epilog="The exit status is that of the script, or 1 if that is 0 and --check fails.",
+        # Otherwise an argument of the script could be refused as an ambiguous one of ours.
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all after it goes to the script"
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m")
+    run.add_argument("--save", metavar="FILE", help="keep the run in this file, for tl.load")
+    run.add_argument("-o", "--output", metavar="REPORT", help="write an HTML report at the end")
+
+    about = "write one offline HTML file about a model or a saved result"
     report = commands.add_parser("report", help=about, description=about, epilog=EXIT_STATUS)
     report.set_defaults(run=_report)
     report.add_argument(
@@ -131,10 +157,12 @@ def _parser() -> argparse.ArgumentParser:
     viewer = commands.add_parser("viewer", help=about, description=about)
     viewer.set_defaults(run=_viewer)
 
-    report.add_argument(
-        "--silence", action="append", default=[], metavar="CODE", help="leave out these findings"
-    )
+    for command in (run, report):
+        command.add_argument(
+            "--silence", action="append", default=[], metavar="CODE", help="leave out a finding"
+        )
     for command, fails_on in (
+        (run, "on a fault or a finding, or when no step was seen"),
         (report, "on a fault or a finding, or when values could not be checked"),
         (compare, "unless the runs are known to be equal"),
     ):
@@ -176,7 +204,7 @@ def _report(arguments: argparse.Namespace) -> int:
 def _write_report(arguments: argparse.Namespace) -> int:
     names = [field.name for field in dataclasses.fields(HtmlReportOptions)]
     options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
-    _check_outputs([arguments.output, arguments.save_trace], arguments.targets)
+    check_outputs([arguments.output, arguments.save_trace], arguments.targets)
 
     from torchlens_nb.cards.costs import costs_headline
     from torchlens_nb.cli.targets import expand_ranks, open_target
@@ -261,7 +289,7 @@ def _report_run(
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    _check_outputs([arguments.output], [arguments.before, arguments.after])
+    check_outputs([arguments.output], [arguments.before, arguments.after])
 
     from torchlens_nb.cli.targets import open_target
     from torchlens_nb.questions.compare.diff import diff
@@ -298,15 +326,3 @@ def _viewer(arguments: argparse.Namespace) -> int:
 
     print(f"Wrote {write_viewer(arguments.output)}")
     return 0
-
-
-def _check_outputs(outputs: list[str | None], targets: list[str]) -> None:
-    taken = {Path(name).resolve() for t in targets for name in (t, t.rpartition(":")[0] or t)}
-    for output in filter(None, outputs):
-        if Path(output).resolve() in taken:
-            raise UsageError(f"{output} is named twice and would be overwritten")
-        taken.add(Path(output).resolve())
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

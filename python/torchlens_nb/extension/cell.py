@@ -1,4 +1,4 @@
-"""Runs the body of `%%torchlens` inside a recording.
+"""Runs the body of `%%torchlens` inside a recording or a watch.
 
 `shell.run_cell` would swallow an exception before the recording had seen it, so the body is
 compiled and run here.
@@ -7,27 +7,29 @@ compiled and run here.
 import ast
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
 from torchlens_nb.errors import TorchLensError
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.results.tracing import record
 
 # What IPython turns a `%%torchlens` cell into, before the line and the body.
 MAGIC_CALL = "get_ipython().run_cell_magic('torchlens', "
 
 
 class RecordedCell:
-    """Binds the trace to `name`, also when the code fails."""
+    """Binds the trace or the run to `name`, also when the code fails."""
 
-    def __init__(self, shell: Any, source: str, name: str, recorder: record) -> None:
+    def __init__(
+        self, shell: Any, source: str, name: str, recorder: AbstractContextManager[Result]
+    ) -> None:
         __tracebackhide__ = True
         self.shell, self.name, self.recorder = shell, name, recorder
-        self.log: Trace | None = None
+        self.log: Result | None = None
         # The empty line stands for the magic's own, so that line numbers are those of the cell.
         code = "\n" + shell.transform_cell(source)
         self.awaits = bool(shell.should_run_async(source, transformed_cell=code))
@@ -78,9 +80,10 @@ class RecordedCell:
                 self.shell.user_ns[self.name] = self.log
 
     def _finish(self, value: Any) -> Any:
-        assert self.log is not None
-        self.log.output = value
-        display(self.log)
+        # A watch shows itself while it goes on.
+        if isinstance(self.log, Trace):
+            self.log.output = value
+            display(self.log)
         return None if self.silenced else value
 
 

@@ -8,6 +8,8 @@ import argparse
 import shlex
 import sys
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from keyword import iskeyword
 from typing import Any, NoReturn
 
@@ -32,6 +34,7 @@ from torchlens_nb.extension.completion import COMMANDS, SWITCHES
 from torchlens_nb.extension.history import History
 from torchlens_nb.extension.replaced_notes import ReplacedNotes
 from torchlens_nb.records.version import __version__
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.results.tracing import record
 
@@ -88,7 +91,7 @@ class TorchLens(Magics):
         TRACE is a Python expression. Without it the newest trace is meant, which may be that of a
         capture that has just failed. `%config TorchLens` lists the settings.
         """
-        command, rest = [*line.strip().split(maxsplit=1), "", ""][:2]
+        command, rest = _first_word(line)
         if command not in COMMANDS:
             raise UsageError(USAGE)
         try:
@@ -99,20 +102,29 @@ class TorchLens(Magics):
     @cell_magic("torchlens")  # type: ignore[arg-type]
     @no_var_expand
     def record_cell(self, line: str, cell: str) -> Any:
-        """Record everything that the cell runs, and bind the trace to NAME.
+        """Record or watch everything that the cell runs, and bind the result to NAME.
 
         %%torchlens NAME [ARGUMENTS]
+            Record a trace. ARGUMENTS are those of `tl.record`, as in `model, save="none"`.
 
-        ARGUMENTS are those of `tl.record`, as in `%%torchlens log model, save="none"`. NAME is
-        bound also when the cell fails.
+        %%torchlens NAME --watch [ARGUMENTS]
+            Watch a training loop. ARGUMENTS are those of `tl.watch`, as in `path="run.tl"`.
+
+        NAME is bound also when the cell fails.
         """
         __tracebackhide__ = True
-        name, arguments = [*line.strip().split(maxsplit=1), "", ""][:2]
-        if not name.isidentifier() or iskeyword(name):
-            raise UsageError("%%torchlens NAME [ARGUMENTS], where NAME is a variable for the trace")
+        name, arguments = _first_word(line)
+        flag, after_flag = _first_word(arguments)
+        if not name.isidentifier() or iskeyword(name) or (flag[:2] == "--" and flag != "--watch"):
+            raise UsageError("%%torchlens NAME [--watch] [ARGUMENTS], where NAME is a variable")
+        begin: Callable[..., AbstractContextManager[Result]] = record
+        if flag == "--watch":
+            from torchlens_nb.questions.watch.call import watch
+
+            begin, arguments = watch, after_flag
         args, kwargs = self._evaluate(f"(lambda *a, **k: (a, k))({arguments}\n)", arguments)
         try:
-            recorder = record(*args, **kwargs)
+            recorder = begin(*args, **kwargs)
         except (TorchLensError, TypeError) as error:
             raise _one_line(error) from None
         body = RecordedCell(self.shell, cell, name, recorder)
@@ -261,6 +273,11 @@ def drop_refused_settings(shell: InteractiveShell) -> None:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see %torchlens?")
+
+
+def _first_word(line: str) -> tuple[str, str]:
+    first, rest = [*line.strip().split(maxsplit=1), "", ""][:2]
+    return first, rest
 
 
 def _one_line(error: object) -> UsageError:
