@@ -1,10 +1,7 @@
 """What we rely on in each piece of torch's private API. A new torch release fails here first."""
 
 import copy
-import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,27 +12,6 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from torchlens_nb.internals import torch_private as private
-
-
-def test_every_name_is_tested_here():
-    source, tests = Path(private.__file__).read_text(), Path(__file__).read_text()
-    names = re.findall(r"^(?:def |class |    (?=\w+: Callable))?(\w+)[(:]", source, flags=re.M)
-    names = [name for name in names if name not in ("try", "except") and name[0] != "_"]
-    assert len(names) > 20
-    assert [name for name in names if f"private.{name}" not in tests] == []
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ("torch.__version__ = type(torch.__version__)('2.5.1')", "this is torch 2.5.1"),
-        ("del torch._C._storage_id", f"torch {torch.__version__} lacks"),
-    ],
-)
-def test_a_torch_that_cannot_work_is_named(change, named):
-    script = f"import torch, torchlens_nb as tl; {change}; tl.trace"
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert re.search(f"TorchVersionError: .*{re.escape(named)}", error.splitlines()[-1])
 
 
 def test_modes_and_hooks_are_removed_wherever_they_are():

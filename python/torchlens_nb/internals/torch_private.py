@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new torch release can break only this module."""
+"""Our uses of torch's private API. Each is probed, so a release that breaks one is named."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache, wraps
 from operator import attrgetter
 from types import CodeType, FrameType, FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
 from torchlens_nb.errors import TorchVersionError
+from torchlens_nb.internals import probes
+from torchlens_nb.internals.reliances import Reliance, private, probed, probed_now
 
 OLDEST_TORCH = "2.6.0.dev0"
 P = ParamSpec("P")
 T = TypeVar("T")
+Guard = Callable[[], AbstractContextManager[None]]
 
 COMPILER = "torch._dynamo"
 # Where `module.compile()` puts what `module(...)` is to call.
@@ -26,38 +29,69 @@ if torch.__version__ < OLDEST_TORCH:
     raise TorchVersionError(
         f"torchlens-nb needs torch 2.6 or later, and this is torch {torch.__version__}"
     )
-try:
-    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
-    from torch.nn.modules.module import _global_forward_hooks_with_kwargs
-    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-    from torch.utils._pytree import tree_map_only
 
-    any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-    # Not None inside vmap, grad and the other function transforms.
-    current_transform: Callable[[], object] = torch._C._functorch.peek_interpreter_stack
-    # The same for all views of one block of memory, also when it is empty or on `meta`.
-    storage_key: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
-    count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-    pop_dispatch_mode: Callable[[None], Any] = torch._C._pop_torch_dispatch_stack
-    push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
-    _count_function_modes = torch._C._len_torch_function_stack
-    _pop_function_mode = torch._C._pop_torch_function_stack
-    _push_function_mode = torch._C._push_on_torch_function_stack
-    _current_backward_pass = torch._C._current_graph_task_id
-    next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-    without_function_modes = torch._C.DisableTorchFunction
-    _DisableAutocast = torch._C._DisableAutocast
-    _DisableSubclassFunctions = torch._C.DisableTorchFunctionSubclass
-    _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
-    _frames: Any = torch._C._dynamo.eval_frame
-    _forward_gradients_enabled = torch._C._is_fwd_grad_enabled
-    foreach_norm: Callable[..., list[torch.Tensor]] = torch._foreach_norm  # type: ignore[assignment]
-    foreach_mul: Callable[..., list[torch.Tensor]] = torch._foreach_mul  # type: ignore[assignment]
-except (ImportError, AttributeError) as error:
-    raise TorchVersionError(
-        f"torch {torch.__version__} lacks something that torchlens-nb needs ({error}); "
-        "upgrade torchlens-nb, or use an earlier torch"
-    ) from error
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+    TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+
+count_dispatch_modes: Callable[[], int] = private("torch:_C._len_torch_dispatch_stack")
+pop_dispatch_mode: Callable[[None], Any] = private("torch:_C._pop_torch_dispatch_stack")
+push_dispatch_mode: Callable[[Any], None] = private("torch:_C._push_on_torch_dispatch_stack")
+_disable_current_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+_count_function_modes = private("torch:_C._len_torch_function_stack")
+_pop_function_mode = private("torch:_C._pop_torch_function_stack")
+_push_function_mode = private("torch:_C._push_on_torch_function_stack")
+_current_backward_pass: Callable[[], int] = private("torch:_C._current_graph_task_id")
+_forward_gradients_enabled = private("torch:_C._is_fwd_grad_enabled")
+_set_grad_enabled = private("torch:_C._set_grad_enabled")
+_set_eval_frame = private("torch:_C._dynamo.eval_frame.set_eval_frame")
+_is_alias_of = private("torch:_C._is_alias_of")
+_tree_map_only = private("torch.utils._pytree:tree_map_only")
+
+any_autocast_enabled: Callable[[], bool] = probed_now(
+    "how it tells that autocast is on", probes.autocast_is_seen
+)(private("torch:_C._is_any_autocast_enabled"))
+# For every kind of device at once.
+without_autocast: Guard = probed_now("how autocast is turned off", probes.autocast_is_lifted)(
+    private("torch:_C._DisableAutocast")
+)
+without_function_modes: Guard = probed_now("how modes are turned off", probes.modes_are_lifted)(
+    private("torch:_C.DisableTorchFunction")
+)
+without_subclass_functions: Guard = probed_now(
+    "how the functions of a subclass are passed by", probes.subclass_is_passed_by
+)(private("torch:_C.DisableTorchFunctionSubclass"))
+# Not None inside vmap, grad and the other function transforms.
+current_transform: Callable[[], object] = probed_now(
+    "how it tells that a function transform is running", probes.transforms_are_seen
+)(private("torch:_C._functorch.peek_interpreter_stack"))
+# The same for all views of one block of memory, also when it is empty or on `meta`.
+storage_key: Callable[[torch.Tensor], int] = probed_now(
+    "how it identifies a tensor's memory", probes.views_share_a_key
+)(private("torch:_C._storage_id"))
+next_node_number: Callable[[], int] = probed_now(
+    "how autograd counts its nodes", probes.nodes_count_up
+)(private("torch:_C._autograd._get_sequence_nr"))
+foreach_norm: Callable[..., list[torch.Tensor]] = probed(
+    "its norms of many tensors", probes.norms_are_taken
+)(private("torch:_foreach_norm"))
+foreach_mul: Callable[..., list[torch.Tensor]] = probed(
+    "its products of many tensors", probes.products_are_taken
+)(private("torch:_foreach_mul"))
+
+CALL_SLOT = Reliance("how a module's call can be replaced", lambda: probes.call_is_replaced(_CALL))
+SHARDS = Reliance("where a DTensor keeps its shard", probes.shards_have_a_local_part)
+PENDING_COLLECTIVES = Reliance("how a collective is awaited", probes.collectives_can_be_pending)
+COMPILER_ENTRY = Reliance(
+    "how compiled code is entered", lambda: probes.entry_is_known(is_compiler_entry)
+)
+COMPILED_MODULES = Reliance(
+    "how it keeps compiled modules and backends",
+    lambda: probes.compiler_has("OptimizedModule", "eval_frame.cached_backends"),
+)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -77,6 +111,7 @@ class DispatchMode(TorchDispatchMode):
         return True
 
 
+@probed("its dispatch modes", lambda use: probes.kernels_are_seen(DispatchMode, use))
 @contextmanager
 def dispatch_mode_installed(mode: DispatchMode) -> Iterator[None]:
     """`with mode` also sets flags of the whole process, which overlapping threads leave set."""
@@ -90,6 +125,7 @@ def dispatch_mode_installed(mode: DispatchMode) -> Iterator[None]:
                 push_dispatch_mode(other)
 
 
+@probed("its function modes", probes.calls_are_seen)
 @contextmanager
 def function_mode_installed(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
     """`with mode` removes whichever mode is on top, which the block may have changed."""
@@ -102,6 +138,7 @@ def function_mode_installed(mode: torch.overrides.TorchFunctionMode) -> Iterator
                 _push_function_mode(other)
 
 
+@probed_now("its global forward hooks", probes.global_hook_gets_keywords)
 @contextmanager
 def forward_hook_installed(hook: Callable[..., Any]) -> Iterator[None]:
     """A global hook that gets keywords and also runs on errors. torch's handle leaks an entry."""
@@ -110,10 +147,11 @@ def forward_hook_installed(hook: Callable[..., Any]) -> Iterator[None]:
         try:
             yield
         finally:
-            _global_forward_hooks_with_kwargs.pop(handle.id, None)
+            nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 @cache
+@probed("how its Python functions look for a mode", probes.body_is_run)
 def without_override_check(func: FunctionType) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that runs its body even under a function mode."""
     scope = func.__globals__ | {"has_torch_function": lambda tensors: False}
@@ -122,16 +160,19 @@ def without_override_check(func: FunctionType) -> Callable[..., Any]:
     return copy
 
 
+@probed_now("how it tells that a backward pass is running", probes.is_false_here)
 def is_in_backward_pass() -> bool:
     return _current_backward_pass() != -1
 
 
+@probed("how autograd numbers its nodes", probes.nodes_are_numbered)
 def number_of_node(node: torch.autograd.graph.Node) -> int:
     """Each thread numbers the autograd nodes that it makes, counting up."""
     number: int = node._sequence_nr()
     return number
 
 
+@probed("its fused attention for the CPU", probes.attention_is_fused)
 def fused_cpu_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -149,25 +190,16 @@ def address_of(tensor: torch.Tensor) -> int:
     return int(getattr(tensor, "const_data_ptr", tensor.data_ptr)())
 
 
+@probed_now("how it counts writes to a tensor", probes.writes_are_counted)
 def version_of(tensor: torch.Tensor) -> int | None:
     """How often the tensor has been written. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
 
 
-def without_subclass_functions() -> AbstractContextManager[None]:
-    guard: AbstractContextManager[None] = _DisableSubclassFunctions()
-    return guard
-
-
-def without_autocast() -> AbstractContextManager[None]:
-    """For every kind of device at once."""
-    guard: AbstractContextManager[None] = _DisableAutocast()
-    return guard
-
-
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """The shard of a DTensor or the buffer of a pending collective, with no communication."""
     if hasattr(tensor, "placements"):
+        SHARDS.require()
         tensor = getattr(tensor, "_local_tensor", tensor)
     return getattr(tensor, "elem") if is_pending_collective(tensor) else tensor  # noqa: B009
 
@@ -180,23 +212,28 @@ def wait_for_functional_collective(result: torch.Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(result)
 
 
+@probed_now("where a module keeps its children", probes.lists("child"))
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """Unlike `named_children`, this lists a module under each of its names."""
     return module._modules
 
 
+@probed_now("where a module keeps its parameters", probes.lists("weight"))
 def own_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return module._parameters
 
 
+@probed_now("where a module keeps its buffers", probes.lists("running_var"))
 def own_buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     return module._buffers
 
 
+@probed_now("how it marks a lazy module", probes.lazy_module_is_seen)
 def awaits_lazy_initialisation(module: nn.Module) -> bool:
     return "_initialize_hook" in module.__dict__
 
 
+@probed_now("where a module's call keeps its keywords", probes.keywords_reach_the_module)
 def keywords_of_module_call(frame: FrameType) -> dict[str, Any]:
     """Global pre-hooks are not given keyword arguments, but the frame that calls them has them.
 
@@ -206,10 +243,12 @@ def keywords_of_module_call(frame: FrameType) -> dict[str, Any]:
     return keywords
 
 
+@probed_now("its higher-order operators", probes.plain_operator_is_not)
 def is_higher_order(func: object) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
 
+@probed_now("the schemas of its operators", probes.writes_are_declared)
 def operator_schema(func: object) -> tuple[str, str, tuple[tuple[int, str], ...]] | None:
     """Of something in `torch.ops`: its namespace, its name and the arguments that it writes."""
     if isinstance(func, torch._ops.OpOverloadPacket):
@@ -229,6 +268,7 @@ def compiler_is_loaded() -> bool:
     return COMPILER in sys.modules
 
 
+@probed("how compiled code is run eagerly", lambda _: probes.compiler_has("set_stance"))
 def force_eager() -> AbstractContextManager[None]:
     """The compiler may have been loaded only just now, and be no attribute of torch yet."""
     stance: AbstractContextManager[None] = sys.modules[COMPILER].set_stance("force_eager")
@@ -251,19 +291,23 @@ def is_compiler_entry(code: CodeType) -> bool:
     return named and code.co_filename.endswith("eval_frame.py")
 
 
+@probed_now("how it finds tensors in containers", probes.tensors_are_mapped)
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, change, tree)
+    return _tree_map_only(torch.Tensor, change, tree)
 
 
+@probed_now("how it finds the base of a view", probes.views_have_a_base)
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor of which autograd takes this one to be a view."""
     return tensor._base
 
 
+@probed_now("how it tells that tensors share memory", probes.views_share_memory)
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first is second or _is_alias_of(first, second)
 
 
+@probed("how autograd saves a result", probes.saved_result_is_spared)
 def spare_saved_result(tensor: torch.Tensor) -> None:
     """Give the op that made the tensor a copy for its derivative, so that it may be overwritten."""
     if saved := getattr(tensor.grad_fn, "_raw_saved_result", None):
@@ -280,6 +324,7 @@ class CallWrapper:
     """
 
     def __init__(self, module: nn.Module) -> None:
+        CALL_SLOT.require()
         self.module = module
         self.replaced = module.__dict__.get(_CALL)
         self.call: Callable[..., Any] = self.replaced or module._call_impl
@@ -301,53 +346,61 @@ def call_wrapper_of(module: object) -> CallWrapper | None:
 
 
 # These are no Python functions, which the compiler would take for the user's and compile.
-unwrapped_call: Callable[[Any], Callable[..., Any]] = attrgetter("_call_impl")
-forward_hooks_of: Callable[[nn.Module], Mapping[int, Any]] = attrgetter("_forward_hooks")
+unwrapped_call: Callable[[Any], Callable[..., Any]] = probed_now(
+    "how a module runs its hooks", probes.hooks_are_run
+)(attrgetter("_call_impl"))
+forward_hooks_of: Callable[[nn.Module], Mapping[int, Any]] = probed_now(
+    "where a module keeps its hooks", probes.hooks_are_listed
+)(attrgetter("_forward_hooks"))
 
 
+@probed_now("how a frame is kept from the compiler", probes.still_runs)
 def never_compiled(func: Callable[P, T]) -> Callable[P, T]:
     """The compiler leaves this function's own frame alone, but not the frames that it calls."""
-    if hasattr(_frames, "set_code_exec_strategy"):
-        skip = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
-        _frames.set_code_exec_strategy(func.__code__, skip)
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(func.__code__, skip)
     else:
-        _frames.skip_code(func.__code__)
+        frames.skip_code(func.__code__)
     return func
 
 
+@probed_now("how work is hidden from modes and the compiler", probes.work_is_hidden)
 def unobserved(func: Callable[P, T]) -> Callable[P, T]:
     """The function runs out of sight of the compiler, of autograd and of every mode."""
 
     @never_compiled
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
-        compiler, learning = _frames.set_eval_frame(None), torch.is_grad_enabled()
+        compiler, learning = _set_eval_frame(None), torch.is_grad_enabled()
         try:
             # `torch.no_grad()`, or guards that are not needed, would outlast many of the functions.
-            torch._C._set_grad_enabled(False)
+            _set_grad_enabled(False)
             if not (_count_function_modes() or count_dispatch_modes() or any_autocast_enabled()):
                 return func(*args, **kwargs)
             modes = _disable_current_modes() if count_dispatch_modes() else nullcontext()
-            with without_function_modes(), modes, _DisableAutocast():
+            with without_function_modes(), modes, without_autocast():
                 return func(*args, **kwargs)
         finally:
-            torch._C._set_grad_enabled(learning)
-            _frames.set_eval_frame(compiler)
+            _set_grad_enabled(learning)
+            _set_eval_frame(compiler)
 
     return wraps(func)(hidden)
 
 
+@probed_now("how the compiler is turned off", probes.still_runs)
 def outside_compiler(func: Callable[P, T]) -> Callable[P, T]:
     """As `torch.compiler.disable`, which would spend a second importing the compiler."""
 
     @never_compiled
     def eager(*args: P.args, **kwargs: P.kwargs) -> T:
         __tracebackhide__ = True
-        compiler = _frames.set_eval_frame(None)
+        compiler = _set_eval_frame(None)
         try:
             return func(*args, **kwargs)
         finally:
-            _frames.set_eval_frame(compiler)
+            _set_eval_frame(compiler)
 
     # With this mark, a compiled caller ends its graph here without trying to look inside.
     eager._torchdynamo_disable = True  # type: ignore[attr-defined]
@@ -356,20 +409,28 @@ def outside_compiler(func: Callable[P, T]) -> Callable[P, T]:
 
 def compiled_wrapper_class() -> type[nn.Module] | None:
     """The class of what `torch.compile(module)` returns, once the compiler is loaded."""
-    return getattr(sys.modules.get(COMPILER), "OptimizedModule", None)
+    if not compiler_is_loaded():
+        return None
+    COMPILED_MODULES.require()
+    wrapper: type[nn.Module] = sys.modules[COMPILER].OptimizedModule
+    return wrapper
 
 
 def has_compiled_anything() -> bool:
     """transformers loads the compiler whether or not anyone calls `torch.compile`."""
-    frames = sys.modules.get(f"{COMPILER}.eval_frame")
-    return frames is not None and any(frames.cached_backends.values())
+    if not compiler_is_loaded():
+        return False
+    COMPILED_MODULES.require()
+    return any(sys.modules[COMPILER].eval_frame.cached_backends.values())
 
 
+@probed_now("how function modes are listed", probes.modes_are_listed)
 def function_modes() -> list[Any]:
     """From the bottom of the stack to its top."""
     return [torch._C._get_function_stack_at(at) for at in range(_count_function_modes())]
 
 
+@probed_now("how function modes are set", probes.modes_are_set)
 def set_function_modes(modes: list[Any]) -> None:
     for _ in range(_count_function_modes()):
         _pop_function_mode()
@@ -377,32 +438,48 @@ def set_function_modes(modes: list[Any]) -> None:
         _push_function_mode(mode)
 
 
+@probed_now("how it runs a custom autograd function", probes.custom_function_is_seen)
 def may_be_in_custom_function() -> bool:
     """The `forward` of a custom autograd function runs with both kinds of gradient turned off."""
     return not _forward_gradients_enabled()
 
 
+@probed("where a loss scaler keeps its state", probes.update_starts_a_round)
 def scaler_round(scaler: torch.amp.GradScaler) -> object:
     """An object that the scaler replaces in each `update()`. Reading it waits for no device."""
     return scaler._per_optimizer_states
 
 
+@probed("how it marks the running DDP wrapper", probes.no_ddp_is_running)
 def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The wrapper whose forward pass is running."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
+@probed("how it marks a join of uneven ranks", probes.joinables_have_a_config)
 def allows_uneven_steps(ddp: nn.parallel.DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
 
+@probed("how a process group's store is reached", probes.store_is_reachable)
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+@probed("where an optimizer keeps its hooks", probes.step_hooks_are_dropped)
 def without_step_hooks(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """A shallow copy whose steps neither the optimizer's hooks nor its scheduler hear of."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
     vars(copy).pop("step", None)
     return copy
+
+
+def changes_that_affect_a_trace() -> list[str]:
+    """The notices for what a trace does without on this torch."""
+    found = [CALL_SLOT.left_out("Modules compiled in place are not pointed out")]
+    if compiler_is_loaded():
+        found.append(COMPILER_ENTRY.left_out("Compiled parts, which ran eagerly, are not named"))
+    if "torch.distributed._functional_collectives" in sys.modules:
+        found.append(PENDING_COLLECTIVES.left_out("Results of collectives may be read too early"))
+    return [text for text in found if text]

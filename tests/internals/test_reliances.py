@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from torchlens_nb.errors import TorchVersionError
+from torchlens_nb.internals import reliances
+from torchlens_nb.internals.reliances import Reliance, private, probed, probed_now, reliance_of
+
+NAMES_THE_VERSION = f"torch {torch.__version__} has changed".replace("+", r"\+")
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(reliances, "RELIANCES", [])
+
+
+def test_a_probe_runs_once_and_only_when_needed():
+    runs = []
+    double = probed("doubling", lambda func: runs.append(1) or func(2) == 4)(lambda x: 2 * x)
+    assert runs == []
+    assert (double(3), double(4), runs) == (6, 8, [1])
+    assert reliance_of(double).left_out("Nothing is doubled") is None
+
+
+@pytest.mark.parametrize("decorator", [probed, probed_now])
+@pytest.mark.parametrize("probe", [lambda func: False, lambda func: func.missing])
+def test_a_broken_function_names_the_version_when_called(decorator, probe):
+    double = decorator("doubling", probe)(lambda x: 2 * x)
+    with pytest.raises(TorchVersionError, match=f"{NAMES_THE_VERSION} doubling"):
+        double(3)
+
+
+def test_a_sound_hot_function_has_nothing_around_it():
+    assert probed_now("lengths", lambda func: func("ab") == 2)(len) is len
+
+
+def test_a_notice_says_what_is_left_out():
+    text = Reliance("doubling", lambda: False).left_out("Nothing is doubled")
+    assert text == f"Nothing is doubled, because torch {torch.__version__} has changed doubling."
+
+
+@pytest.mark.parametrize("name", ["torch:_C._gone", "torch._gone:thing"])
+@pytest.mark.parametrize(
+    "use", [lambda it: it(1), lambda it: isinstance(1, it), lambda it: type("Sub", (it,), {})()]
+)
+def test_a_missing_name_raises_only_when_used(name, use):
+    missing = private(name)
+    with pytest.raises(TorchVersionError, match=f"{NAMES_THE_VERSION} or removed `torch.*_gone"):
+        use(missing)
+
+
+def test_a_probe_is_out_of_reach_of_the_callers_modes():
+    def probe():
+        plain = torch.ones(1).is_cpu and torch.is_grad_enabled()
+        return plain and not torch.is_autocast_enabled("cpu") and reliances.is_probing()
+
+    with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
+        assert Reliance("modes", probe).holds()
+    assert not reliances.is_probing()
+
+
+def test_probes_leave_the_process_as_it_was_and_too_old_a_torch_is_named():
+    script = """
+import sys, threading, torch, torchlens_nb as tl
+version, torch.__version__ = torch.__version__, type(torch.__version__)("2.5.1")
+try:
+    tl.trace
+except tl.TorchVersionError as error:
+    print(error)
+torch.__version__, state = version, torch.get_rng_state()
+tl.trace(torch.nn.ReLU(), torch.ones(1))
+print(torch.equal(state, torch.get_rng_state()), threading.active_count())
+print("torch._dynamo" in sys.modules)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.stdout.endswith("this is torch 2.5.1\nTrue 1\nFalse\n"), ran.stderr
