@@ -78,9 +78,11 @@ def is_causal_bias(kind: type) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain RuntimeError that names its allocator."""
-    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_typed or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+    """Only CUDA and XPU raise an error of its own kind. The CPU and MPS say it in words."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    phrases = ("DefaultCPUAllocator", "out of memory", "not enough memory", "_ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def placements_of(tensor: torch.Tensor) -> str:
