@@ -134,3 +134,11 @@ def test_it_says_why_it_cannot(model, tmp_path):
         propagate(log.recording, {0: torch.randn(5, 4)})
     with pytest.raises(tl.UsageError, match="has shape"):
         propagate(log.recording, {0: torch.ones(4)})
+
+
+def test_a_changed_value_that_python_read_is_not_passed_over():
+    recording = traced(lambda x: x.sin() if x.sum() > 0 else x.cos(), torch.ones(2))
+    assert output(propagate(recording, {0: torch.full((2,), 2.0)}))[0] == torch.tensor(2.0).sin()
+    with pytest.raises(CannotPropagateError, match="Python read gt"):
+        propagate(recording, {0: -torch.ones(2)})
+    assert propagate(recording, {0: -torch.ones(2)}, strict=False).misread == {2}

@@ -13,7 +13,13 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from torchlens_nb.analysis.replay import invoke_wider, operand_value, share_weight_checks, widened
+from torchlens_nb.analysis.replay import (
+    difference,
+    invoke_wider,
+    operand_value,
+    share_weight_checks,
+    widened,
+)
 from torchlens_nb.errors import UsageError, ValueUnavailableError
 from torchlens_nb.ops.functions import UNINITIALISED
 from torchlens_nb.records.recording import Invocation, Operand, Recording
@@ -37,6 +43,8 @@ class Propagated(Recording):
     blocked: dict[int, str] = field(default_factory=dict)
     # The ops that were wanted in a wider float, but only run in their own precision.
     rounded: set[int] = field(default_factory=set)
+    # The changed ops that Python read. Later ops are computed as if it had read the old values.
+    misread: set[int] = field(default_factory=set)
 
 
 def propagate(
@@ -55,7 +63,8 @@ def propagate(
     `recompute` names ops to compute again although no operand has changed, which matters with a
     `dtype`: the float in which everything is then computed. No op after `until` is computed. With
     `only`, just what these ops need is computed, and the other new values are freed on the way.
-    An op that cannot be computed raises if `strict`, and is otherwise listed in `blocked`.
+    An op that cannot be computed raises if `strict`, and is otherwise listed in `blocked`. So does
+    a changed value that Python read before the last wanted op, which is listed in `misread`.
     """
     ops = recording.document.ops
     if only is None:
@@ -132,6 +141,10 @@ class _Walk:
         return first or any(write.op in ops for write in arg.writes)
 
     def run(self, wanted: Collection[int]) -> None:
+        ops = self.recording.document.ops
+        end = max((index for index in wanted if ops[index].kind != "output"), default=-1)
+        read = [index for index, ran in self.recording.read_by_python.items() if ran <= end]
+        wanted = {*wanted, *read}
         last_reader = self._plan(wanted)
         for index in sorted(last_reader):
             op = self.recording.document.ops[index]
@@ -142,6 +155,22 @@ class _Walk:
             for parent in op.parents:
                 if last_reader.get(parent) == index and parent not in wanted:
                     self.slots.pop(parent, None)
+        for index in filter(self._reads_otherwise, read):
+            if self.strict:
+                raise CannotPropagateError(
+                    f"Python read {ops[index].label}, which has changed, "
+                    "so the model might have gone on in another way"
+                )
+            self.result.misread.add(index)
+
+    def _reads_otherwise(self, index: int) -> bool:
+        """In a wider float, a number that Python read may differ by its rounding."""
+        if index not in self.result.changed:
+            return index in self.unknown
+        saved = self.recording.slot("op", index)
+        if self.dtype is None or saved.missing:
+            return True
+        return bool(difference(saved.get(), self.slots[index].get().to(saved.get().dtype)))
 
     def _plan(self, wanted: Collection[int]) -> dict[int, int]:
         """The ops to compute, each with the last that reads it. Unsaved operands are among them."""

@@ -12,7 +12,7 @@ from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.ops.functions import UNINITIALISED
-from torchlens_nb.questions.compare.outcome import SHAPES_DIFFER, Diff, count
+from torchlens_nb.questions.compare.outcome import SHAPES_DIFFER, Diff
 from torchlens_nb.questions.compare.params import ParamPair
 from torchlens_nb.questions.compare.values import (
     Difference,
@@ -24,6 +24,7 @@ from torchlens_nb.questions.compare.values import (
 )
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord
+from torchlens_nb.records.wording import counted
 
 _UNINITIALISED = "it may hold uninitialised memory"
 
@@ -133,21 +134,21 @@ def _compare_params(found: Diff, changes: Changes) -> dict[int, str]:
         if b in edited:
             changes.add("observation", record.kind, record.address, edited[b], [i], [j])
     if unread:
-        found.notices.append(f"Not compared: {count(unread, 'parameter')} with no stored value.")
+        found.notices.append(f"Not compared: {counted(unread, 'parameter')} with no stored value.")
     return edited
 
 
 def _caveats(found: Diff, changes: Changes) -> list[str]:
     caveats = []
     if changes.redacted:
-        caveats.append(f"Not compared: {count(changes.redacted, 'redacted argument')}.")
+        caveats.append(f"Not compared: {counted(changes.redacted, 'redacted argument')}.")
     if unsure := sum(len(c.before) + len(c.after) for c in found.section("unmatched")):
-        caveats.append(f"Not matched with confidence: {count(unsure, 'op')}.")
+        caveats.append(f"Not matched with confidence: {counted(unsure, 'op')}.")
     # What an empty buffer held hides nothing, since the ops that read it are compared.
     results = {*_results(found.after)}
     reasons = (why for b, why in found.skipped.items() if why != _UNINITIALISED or b in results)
     for reason, number in Counter(reasons).most_common():
-        caveats.append(f"Values skipped for {count(number, 'op')}: {reason}.")
+        caveats.append(f"Values skipped for {counted(number, 'op')}: {reason}.")
     return caveats
 
 
@@ -177,7 +178,7 @@ def outputs_agree(found: Diff) -> bool:
 def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
     ops = found.after.document.ops
     structural = len(found.section("computation", "wiring"))
-    facts = [f"{count(structural, 'change')} in computation or wiring"] * bool(structural)
+    facts = [f"{counted(structural, 'change')} in computation or wiring"] * bool(structural)
     if observed := dict.fromkeys(change.kind for change in found.section("observation")):
         facts.append(f"runtime differences: {', '.join(observed)}")
     onset = next((index for index, error in found.errors.items() if error.max_abs), None)

@@ -1,4 +1,4 @@
-"""`tl.compare`: what differs between two runs."""
+"""`tl.compare`: what differs between two traces, or two training runs."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -6,15 +6,19 @@ from os import PathLike
 from torchlens_nb.errors import UsageError
 from torchlens_nb.questions.compare.diff import MatchOption, diff
 from torchlens_nb.questions.compare.part import PartOption
-from torchlens_nb.questions.compare.result import Comparison
+from torchlens_nb.questions.compare.result import Comparison, TraceComparison
+from torchlens_nb.questions.compare.runs.result import RunComparison
+from torchlens_nb.questions.compare.values import Tolerance
+from torchlens_nb.questions.load import load
+from torchlens_nb.questions.watch.result import Run
 from torchlens_nb.results.trace import Trace
 
-Run = Trace | str | PathLike[str]
+Comparable = Trace | Run | str | PathLike[str]
 
 
 def compare(
-    before: Run,
-    after: Run,
+    before: Comparable,
+    after: Comparable,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -22,7 +26,7 @@ def compare(
     modules: Mapping[str, str] | None = None,
     part: PartOption | None = None,
 ) -> Comparison:
-    """Compare two traces, or the paths of saved traces or snapshots. No model is run.
+    """Compare two traces or two training runs, or the paths of saved ones. No model is run.
 
     A cell differs when `|after - before| > atol + rtol * |before|`. By default `rtol` follows the
     coarsest float on the way to each op, and `atol` is `rtol` times the value's root mean square.
@@ -32,27 +36,33 @@ def compare(
     `modules={"h.*": "layers.*"}` says which modules of `before` are which of `after`.
     `part=(axis, slice)` names the stretch of `before`'s first input that `after` ran on.
     """
-    before, after = _trace(before), _trace(after)
+    old, new = _opened(before), _opened(after)
+    if isinstance(old, Run) and isinstance(new, Run):
+        if match != "auto" or modules or part is not None:
+            raise UsageError("match=, modules= and part= pair the ops of traces, not of runs")
+        return RunComparison(old, new, Tolerance(rtol, atol))
+    if isinstance(old, Run) or isinstance(new, Run):
+        raise UsageError(
+            "tl.compare takes two traces or two runs, not one of each; "
+            "the trace of a run's fault is run.fault.trace"
+        )
     found = diff(
-        before.recording,
-        after.recording,
+        old.recording,
+        new.recording,
         rtol=rtol,
         atol=atol,
         match=match,
         modules=modules,
         part=part,
     )
-    return Comparison(found, before, after)
+    return TraceComparison(found, old, new)
 
 
-def _trace(run: Run) -> Trace:
-    if isinstance(run, str | PathLike):
-        from torchlens_nb.questions.load import load
-
-        run = load(run)
-    if not isinstance(run, Trace):
+def _opened(side: Comparable) -> Trace | Run:
+    opened = load(side) if isinstance(side, str | PathLike) else side
+    if not isinstance(opened, Trace | Run):
         raise UsageError(
-            "tl.compare takes traces, or paths of saved traces or snapshots, "
-            f"not a {type(run).__name__}; record a model with tl.trace first"
+            "tl.compare takes traces, runs, or the paths of saved ones, "
+            f"not a {type(opened).__name__}; record a model with tl.trace first"
         )
-    return run
+    return opened

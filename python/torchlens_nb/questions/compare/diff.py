@@ -14,14 +14,15 @@ from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import UsageError, warn
 from torchlens_nb.questions.compare.by_structure import compare_by_structure, outputs_agree
 from torchlens_nb.questions.compare.by_values import compare_by_values
-from torchlens_nb.questions.compare.flow import Flow
 from torchlens_nb.questions.compare.gradients import compare_gradients
-from torchlens_nb.questions.compare.outcome import Diff, count
+from torchlens_nb.questions.compare.outcome import Diff
+from torchlens_nb.questions.compare.pairing import Pairing
 from torchlens_nb.questions.compare.params import ParamPair
-from torchlens_nb.questions.compare.part import Part, PartOption
-from torchlens_nb.questions.compare.twins import Twins
+from torchlens_nb.questions.compare.part import InputPart, PartOption
+from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.questions.compare.values import Tolerance, default_rtols
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.wording import counted
 
 MatchOption = Literal["auto", "structure", "values"]
 
@@ -56,25 +57,27 @@ def diff(
             raise UsageError(f"pairing by values needs a trace, and {name} is a snapshot")
     sides = Side(before), Side(after)
     hints = Hints({} if modules is None else modules, *sides)
-    stretch = None if part is None else Part(part, before.document, after.document)
+    stretch = None if part is None else InputPart(part, before.document, after.document)
     with torch.no_grad():
         matching = match_structure(*sides)
 
         @cache
-        def twins() -> Twins:
+        def pairing() -> Pairing:
             sure = {b: a for b, a in matching.ops.items() if _is_sure(matching, a, b)}
-            found = Twins(Flow(sides[0], stretch), Flow(sides[1]), tolerance, hints, sure)
-            found.find_twins()
+            found = Pairing(
+                ValueGraph(sides[0], stretch), ValueGraph(sides[1]), tolerance, hints, sure
+            )
+            found.find_equals()
             return found
 
         too_few = match == "auto" and _share_paired(matching) < _ENOUGH_STRUCTURE
-        if asked or (too_few and _pairs_more(twins(), matching)):
-            found, params = _by_values(twins(), None if asked else matching)
+        if asked or (too_few and _pairs_more(pairing(), matching)):
+            found, params = _by_values(pairing(), None if asked else matching)
         else:
             found = _begin(before, after)
             params = compare_by_structure(found, matching, tolerance)
             if match == "auto" and _may_be_rewritten(found):
-                other, other_params = _by_values(twins(), matching)
+                other, other_params = _by_values(pairing(), matching)
                 if other.first_divergence is None:
                     found, params = other, other_params
         if found.match == "structure":
@@ -107,12 +110,12 @@ def _is_sure(matching: Matching, a: int, b: int) -> bool:
     return len(places) == 1
 
 
-def _pairs_more(twins: Twins, matching: Matching) -> bool:
-    """Whether values found twins that structure missed, or structure found next to nothing."""
-    before, after = twins.before, twins.after
+def _pairs_more(pairing: Pairing, matching: Matching) -> bool:
+    """Whether values found pairs that structure missed, or structure found next to nothing."""
+    before, after = pairing.before, pairing.after
     known = {(before.root[a], after.root[b]) for b, a in matching.ops.items()}
-    agreeing = [b for b in twins.pairs if twins.agrees(b) and after.ops[b].kind == "op"]
-    missed = any((twins.partner(b), b) not in known for b in agreeing)
+    agreeing = [b for b in pairing.pairs if pairing.agrees(b) and after.ops[b].kind == "op"]
+    missed = any((pairing.partner(b), b) not in known for b in agreeing)
     return missed or _share_paired(matching) < _ENOUGH_STRUCTURE / 2
 
 
@@ -127,14 +130,14 @@ def _may_be_rewritten(found: Diff) -> bool:
     return all(len(side.document.ops) - paired >= _MIN_OPS for _, side in _sides(found))
 
 
-def _by_values(twins: Twins, too_few: Matching | None) -> tuple[Diff, list[ParamPair]]:
-    found = _begin(twins.before.side.recording, twins.after.side.recording)
+def _by_values(pairing: Pairing, too_few: Matching | None) -> tuple[Diff, list[ParamPair]]:
+    found = _begin(pairing.before.side.recording, pairing.after.side.recording)
     text = "Ops are paired by their values, so computation and wiring are not compared."
     if too_few:
         share = f"{len(too_few.ops):,} of {len(too_few.after.ops):,}"
         text = f"Structure paired only {share} ops. {text}"
     found.notices.append(text)
-    return found, compare_by_values(found, twins)
+    return found, compare_by_values(found, pairing)
 
 
 def _warn_of_other_names(found: Diff) -> None:
@@ -160,7 +163,7 @@ def _begin(before: Recording, after: Recording) -> Diff:
         if side.document.outcome != "complete":
             found.caveats.append(f"The capture of {name} is {side.document.outcome}.")
         if opaque := sum(op.kind == "opaque" for op in side.document.ops):
-            found.caveats.append(f"Capture could not see into {count(opaque, 'op')} of {name}.")
+            found.caveats.append(f"Capture could not see into {counted(opaque, 'op')} of {name}.")
         if _has_notice(side, "compiled"):
             found.caveats.append(
                 f"The compiled parts of {name} were traced eagerly, "

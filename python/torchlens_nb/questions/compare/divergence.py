@@ -10,7 +10,7 @@ and the large numbers of a residual stream hide that. The error has to fall to t
 import math
 
 from torchlens_nb.questions.compare.outputs import Outputs
-from torchlens_nb.questions.compare.twins import Twin, Twins
+from torchlens_nb.questions.compare.pairing import Pairing, ValuePair
 
 # An error has gone when it is within this factor of the largest seen so far among agreeing ops,
 _ROUNDING_GROWTH = 4
@@ -23,8 +23,8 @@ _MERGES = frozenset({"add", "sub", "cat", "concat", "stack", "masked_fill", "whe
 class Divergence:
     """Ops are roots of `after`."""
 
-    def __init__(self, twins: Twins, outputs: Outputs) -> None:
-        self.twins, self.outputs, self.flow = twins, outputs, twins.after
+    def __init__(self, pairing: Pairing, outputs: Outputs) -> None:
+        self.pairing, self.outputs, self.graph = pairing, outputs, pairing.after
         # For each op that carries a disagreement, the relative error that it began with.
         self.carried: dict[int, float] = {}
         # The first agreeing op whose error is far beyond the rounding before it.
@@ -33,48 +33,48 @@ class Divergence:
         self.rounded: set[int] = set()
         self._hidden: list[int] = []
         self._follow_errors()
-        # The ops from which a disagreement or a lack of twins leads on to a result.
+        # The ops from which a disagreement or a lack of partners leads on to a result.
         self.unsettled = self._trace_back([*self._hidden, *self._bad_results()])
         self.first = self._first()
 
     def is_settled(self, root: int) -> bool:
-        return self.twins.agrees(root) and root not in self.carried
+        return self.pairing.agrees(root) and root not in self.carried
 
     def disagrees(self, root: int) -> bool:
         """Masks and positions are left out: right models write them in many ways."""
-        twin = self.twins.pairs.get(root)
-        if twin is None or twin.agrees:
+        pair = self.pairing.pairs.get(root)
+        if pair is None or pair.agrees:
             return False
-        old, new = twin.fit.old, twin.fit.new
-        if self.flow.ops[root].kind == "input":
+        old, new = pair.fit.old, pair.fit.new
+        if self.graph.ops[root].kind == "input":
             return new.is_float or root == 0
         return new.is_float and not (new.size > 1 and old.is_constant and new.is_constant)
 
     def passing(self) -> list[int]:
         """The counterparts that disagree to no effect, and so are no true partners."""
         felt = {self.first}
-        for root, parents in self.flow.parents.items():
+        for root, parents in self.graph.parents.items():
             if not felt.isdisjoint(parents):
                 felt.add(root)
         kept = felt | self.unsettled | self.rounded
-        return [at for at, twin in self.twins.pairs.items() if not (twin.agrees or at in kept)]
+        return [at for at, pair in self.pairing.pairs.items() if not (pair.agrees or at in kept)]
 
     def _follow_errors(self) -> None:
         rounding = 0.0
-        for root, parents in self.flow.parents.items():
+        for root, parents in self.graph.parents.items():
             origin = max((self.carried.get(parent, 0.0) for parent in parents), default=0.0)
-            twin = self.twins.pairs.get(root)
-            if twin and self.disagrees(root):
-                if twin.error.relative <= min(_ROUNDING_GROWTH * rounding, twin.error.rtol):
+            pair = self.pairing.pairs.get(root)
+            if pair and self.disagrees(root):
+                if pair.error.relative <= min(_ROUNDING_GROWTH * rounding, pair.error.rtol):
                     self.rounded.add(root)
                 else:
-                    origin = origin or twin.error.relative
-            elif root in self.twins.covered:
+                    origin = origin or pair.error.relative
+            elif root in self.pairing.covered:
                 origin = 0.0
-            elif twin and twin.agrees and twin.fit.new.is_float and twin.fit.new.fingerprint.rms:
-                error = twin.error
+            elif pair and pair.agrees and pair.fit.new.is_float and pair.fit.new.fingerprint.rms:
+                error = pair.error
                 gone = _ROUNDING_GROWTH * rounding, _SHARE_OF_RTOL * error.rtol
-                if origin and self._only_hides(root, twin):
+                if origin and self._only_hides(root, pair):
                     self._hidden += [parent for parent in parents if parent in self.carried]
                 elif not origin or error.relative <= max(*gone, _SHARE_OF_ORIGIN * origin):
                     if self.onset is None and error.relative > 10 * max(gone):
@@ -83,60 +83,60 @@ class Divergence:
             if origin:
                 self.carried[root] = origin
 
-    def _only_hides(self, root: int, twin: Twin) -> bool:
+    def _only_hides(self, root: int, pair: ValuePair) -> bool:
         """Whether this has all the error of an operand, which is small beside the rest of it."""
-        if self.flow.ops[root].func not in _MERGES:
+        if self.graph.ops[root].func not in _MERGES:
             return False
-        terms = self.twins.before.parents[self.twins.partner(root)]
+        terms = self.pairing.before.parents[self.pairing.partner(root)]
         return any(
             parent in self.carried
-            and parent in self.twins.pairs
-            and self.twins.partner(parent) in terms
-            and _error_norm(twin) >= _error_norm(self.twins.pairs[parent]) / 2
-            for parent in self.flow.parents[root]
+            and parent in self.pairing.pairs
+            and self.pairing.partner(parent) in terms
+            and _error_norm(pair) >= _error_norm(self.pairing.pairs[parent]) / 2
+            for parent in self.graph.parents[root]
         )
 
     def _bad_results(self) -> list[int]:
-        outputs, root = self.outputs, self.flow.root
-        bad = [b for b, twin in outputs.pairs.items() if not twin.agrees or root[b] in self.carried]
-        if unmet := {self.twins.before.root[a] for a in outputs.unchecked(self.twins.before)}:
-            for b in outputs.unchecked(self.flow) if outputs.pairs else outputs.new:
+        outputs, root = self.outputs, self.graph.root
+        bad = [b for b, pair in outputs.pairs.items() if not pair.agrees or root[b] in self.carried]
+        if unmet := {self.pairing.before.root[a] for a in outputs.unchecked(self.pairing.before)}:
+            for b in outputs.unchecked(self.graph) if outputs.pairs else outputs.new:
                 # To return only a piece of the right result, such as its last row, is no mistake.
-                if not (self.is_settled(root[b]) and self.twins.partner(root[b]) in unmet):
+                if not (self.is_settled(root[b]) and self.pairing.partner(root[b]) in unmet):
                     bad.append(b)
-        return [root[b] for b in bad if b not in self.flow.unread]
+        return [root[b] for b in bad if b not in self.graph.unread]
 
     def _trace_back(self, roots: list[int]) -> set[int]:
         found = {*roots}
         while roots:
             if not self.is_settled(root := roots.pop()):
-                fresh = {p for p in self.flow.parents[root] if not self.is_settled(p)} - found
+                fresh = {p for p in self.graph.parents[root] if not self.is_settled(p)} - found
                 found |= fresh
                 roots += fresh
         return found
 
     def _first(self) -> int | None:
-        flow = self.flow
+        graph = self.graph
         # A table that every layer reads is not at fault if an earlier layer agreed in spite of it.
         harmless: set[int] = set()
-        for root in reversed(flow.children):
+        for root in reversed(graph.children):
             if any(
-                child in harmless or (flow.varies[child] and self.is_settled(child))
-                for child in flow.children[root]
+                child in harmless or (graph.varies[child] and self.is_settled(child))
+                for child in graph.children[root]
             ):
                 harmless.add(root)
-        suspects = [at for at in sorted(self.unsettled) if flow.varies[at] or at not in harmless]
+        suspects = [at for at in sorted(self.unsettled) if graph.varies[at] or at not in harmless]
         paired = iter(sorted(filter(self.disagrees, suspects), key=self.rounded.__contains__))
         # With no counterpart anywhere, the blame falls on the first op that nothing explains.
         alone = (
             at
             for at in suspects
-            if flow.varies[at] and flow.ops[at].kind != "input" and not self.twins.agrees(at)
-            if at not in flow.unread
+            if graph.varies[at] and graph.ops[at].kind != "input" and not self.pairing.agrees(at)
+            if at not in graph.unread
         )
         return next(paired, next(alone, max(self.unsettled, default=None)))
 
 
-def _error_norm(twin: Twin) -> float:
-    old = twin.fit.old
-    return twin.error.relative * old.fingerprint.rms * math.sqrt(old.size)
+def _error_norm(pair: ValuePair) -> float:
+    old = pair.fit.old
+    return pair.error.relative * old.fingerprint.rms * math.sqrt(old.size)

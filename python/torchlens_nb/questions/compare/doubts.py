@@ -7,12 +7,13 @@ differs without reaching them.
 from torchlens_nb.analysis.matching.changes import Change
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.questions.compare.divergence import Divergence
-from torchlens_nb.questions.compare.flow import Flow
-from torchlens_nb.questions.compare.outcome import Diff, count
+from torchlens_nb.questions.compare.outcome import Diff
 from torchlens_nb.questions.compare.outputs import Outputs
-from torchlens_nb.questions.compare.twins import Twins
+from torchlens_nb.questions.compare.pairing import Pairing
+from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.questions.compare.values import DEFAULT_RTOL
 from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.wording import counted
 
 # With a record of one of these kinds, the runs are at best "close".
 DIFFERING_KINDS = ("setting", "order")
@@ -27,87 +28,89 @@ def note_doubts(found: Diff, divergence: Divergence, passing: list[int]) -> None
     _note_leftovers(found, divergence)
     _note_outputs(found, divergence.outputs)
     _note_passing(found, divergence, passing)
-    _note_settings(found, divergence.twins)
+    _note_settings(found, divergence.pairing)
     if divergence.first is None:
-        _note_inputs(found, divergence.twins)
+        _note_inputs(found, divergence.pairing)
         _note_blank_outputs(found, divergence.outputs)
         _note_dead_ends(found, divergence.outputs)
         _note_precision(found, divergence.outputs)
 
 
 def _note_leftovers(found: Diff, divergence: Divergence) -> None:
-    twins, outputs = divergence.twins, divergence.outputs
-    for name, flow, paired, left in (
-        ("before", twins.before, {*found.pairs.values(), *twins.agreeing}, outputs.old),
-        ("after", twins.after, {*found.pairs}, outputs.new),
+    pairing, outputs = divergence.pairing, divergence.outputs
+    for name, graph, paired, left in (
+        ("before", pairing.before, {*found.pairs.values(), *pairing.agreeing}, outputs.old),
+        ("after", pairing.after, {*found.pairs}, outputs.new),
     ):
-        lone = [op.label for op in flow.ops if paired.isdisjoint((op.index, flow.root[op.index]))]
+        lone = [op.label for op in graph.ops if paired.isdisjoint((op.index, graph.root[op.index]))]
         if lone:
-            labels = (lone, []) if flow is twins.before else ([], lone)
+            labels = (lone, []) if graph is pairing.before else ([], lone)
             detail = "no op of the other run holds their values"
             found.records.append(
-                Change("unmatched", f"in {name}", count(len(lone), "op"), detail, *labels)
+                Change("unmatched", f"in {name}", counted(len(lone), "op"), detail, *labels)
             )
-        if flow.unread:
-            reason = next(iter(flow.unread.values())).replace("the run", name)
-            found.caveats.append(f"Values skipped for {count(len(flow.unread), 'op')}: {reason}.")
-        unchecked = outputs.unchecked(flow) if outputs.pairs else left
-        # Past a divergence, results are expected to have no twin.
+        if graph.unread:
+            reason = next(iter(graph.unread.values())).replace("the run", name)
+            found.caveats.append(
+                f"Values skipped for {counted(len(graph.unread), 'op')}: {reason}."
+            )
+        unchecked = outputs.unchecked(graph) if outputs.pairs else left
+        # Past a divergence, results are expected to have no partner.
         if unchecked and divergence.first is None:
-            names = _names(flow, unchecked)
+            names = _names(graph, unchecked)
             found.caveats.append(f"Not compared, for want of a partner: {names} of {name}.")
         if not unchecked and left and not (outputs.old and outputs.new):
-            found.notices.append(f"Only {name} returns {_names(flow, left)}; both compute that.")
+            found.notices.append(f"Only {name} returns {_names(graph, left)}; both compute that.")
     if outputs.old and outputs.new and divergence.first is None and not found.caveats:
-        old, new = _names(twins.before, outputs.old), _names(twins.after, outputs.new)
+        old, new = _names(pairing.before, outputs.old), _names(pairing.after, outputs.new)
         found.caveats.append(f"The runs return different things: {old} of before, {new} of after.")
     if outputs.totals:
-        names = _names(twins.after, outputs.totals)
+        names = _names(pairing.after, outputs.totals)
         notes = found.notices if outputs.pairs else found.caveats
         notes.append(f"Not compared: {names}, which in before covers more than the part.")
 
 
 def _note_outputs(found: Diff, outputs: Outputs) -> None:
-    before, after = outputs.twins.before, outputs.twins.after
-    names = [{op.name for op in flow.ops if op.kind == "output"} for flow in (before, after)]
-    for b, twin in outputs.pairs.items():
-        old, new = before.ops[twin.fit.old.op], after.ops[b]
+    before, after = outputs.pairing.before, outputs.pairing.after
+    names = [{op.name for op in graph.ops if op.kind == "output"} for graph in (before, after)]
+    for b, pair in outputs.pairs.items():
+        old, new = before.ops[pair.fit.old.op], after.ops[b]
         if old.shape != new.shape and not before.part:
             detail = f"{list(old.shape or ())} → {list(new.shape or ())}"
-            detail += "" if twin.fit.in_order else ", with its axes in another order"
+            detail += "" if pair.fit.in_order else ", with its axes in another order"
             name = new.name or new.label
             found.records.append(
                 Change("observation", "shape", name, detail, [old.label], [new.label])
             )
-        if old.name != new.name and names[0] == names[1] and twin.agrees:
+        if old.name != new.name and names[0] == names[1] and pair.agrees:
             detail = f"after returns what before returns as {old.name}"
             found.records.append(
                 Change("observation", "order", new.name, detail, [old.label], [new.label])
             )
 
 
-def _names(flow: Flow, ops: list[int]) -> str:
-    names = ", ".join(flow.ops[at].name or flow.ops[at].label for at in ops[:_NAMES_SHOWN])
+def _names(graph: ValueGraph, ops: list[int]) -> str:
+    names = ", ".join(graph.ops[at].name or graph.ops[at].label for at in ops[:_NAMES_SHOWN])
     return names + f" and {len(ops) - _NAMES_SHOWN:,} more" * (len(ops) > _NAMES_SHOWN)
 
 
 def _note_passing(found: Diff, divergence: Divergence, passing: list[int]) -> None:
     """A layer that differs to no effect, as behind a gate of zero, may matter after training."""
-    flow = divergence.flow
-    layers = [at for at in passing if divergence.disagrees(at) and flow.family(at) == "weighted"]
+    graph = divergence.graph
+    layers = [at for at in passing if divergence.disagrees(at) and graph.family(at) == "weighted"]
     if layers:
-        place = describe_place(found.after, flow.ops[min(layers)])
-        more = f" and {count(len(layers) - 1, 'more layer')}" * (len(layers) > 1)
+        place = describe_place(found.after, graph.ops[min(layers)])
+        more = f" and {counted(len(layers) - 1, 'more layer')}" * (len(layers) > 1)
         found.notices.append(f"The runs differ at {place}{more}, and agree again afterwards.")
     if divergence.rounded and divergence.first is None:
-        ops = count(len(divergence.rounded), "op")
+        ops = counted(len(divergence.rounded), "op")
         found.notices.append(f"Rounding takes some cells of {ops} beyond the tolerance on the way.")
 
 
-def _note_settings(found: Diff, twins: Twins) -> None:
-    for root, twin in twins.pairs.items():
-        old, new = twins.before.ops[twin.fit.old.op], twins.after.ops[root]
-        if old.func == new.func and twin.agrees:
+def _note_settings(found: Diff, pairing: Pairing) -> None:
+    for root, pair in pairing.pairs.items():
+        old, new = pairing.before.ops[pair.fit.old.op], pairing.after.ops[root]
+        if old.func == new.func and pair.agrees:
             for name in _SETTINGS:
                 was, now = _setting(old, name), _setting(new, name)
                 if was and now and was != now:
@@ -124,28 +127,28 @@ def _setting(op: OpRecord, name: str) -> str | None:
     return given.get(name, _SETTINGS[name])
 
 
-def _note_inputs(found: Diff, twins: Twins) -> None:
+def _note_inputs(found: Diff, pairing: Pairing) -> None:
     """Later inputs under other names may differ, since right models write masks in many ways."""
     differing = []
-    for root, twin in twins.pairs.items():
-        old, new = twins.before.ops[twin.fit.old.op], twins.after.ops[root]
+    for root, pair in pairing.pairs.items():
+        old, new = pairing.before.ops[pair.fit.old.op], pairing.after.ops[root]
         alike = root == 0 or (old.name, old.dtype) == (new.name, new.dtype)
-        if new.kind == "input" and alike and not twin.agrees:
+        if new.kind == "input" and alike and not pair.agrees:
             differing.append(root)
     if differing:
-        found.caveats.append(f"The runs had different inputs: {_names(twins.after, differing)}.")
+        found.caveats.append(f"The runs had different inputs: {_names(pairing.after, differing)}.")
 
 
 def _note_blank_outputs(found: Diff, outputs: Outputs) -> None:
-    before, after = outputs.twins.before, outputs.twins.after
-    values = [twin.fit.new for twin in outputs.pairs.values()]
+    before, after = outputs.pairing.before, outputs.pairing.after
+    values = [pair.fit.new for pair in outputs.pairs.values()]
     if values and all(new.is_float and not new.fingerprint.rms for new in values):
         found.caveats.append("The outputs hold only zeros or NaN, so their agreement says little.")
     elif spoiled := [
         b
-        for b, twin in outputs.pairs.items()
-        if before.side.lineage[twin.fit.old.op] != after.side.lineage[b]
-        if twin.fit.new.tensor.isnan().any()
+        for b, pair in outputs.pairs.items()
+        if before.side.lineage[pair.fit.old.op] != after.side.lineage[b]
+        if pair.fit.new.tensor.isnan().any()
     ]:
         found.caveats.append(f"Both runs have NaN in {_names(after, spoiled)}, which says little.")
     for name, side in (("before", found.before), ("after", found.after)):
@@ -156,22 +159,22 @@ def _note_blank_outputs(found: Diff, outputs: Outputs) -> None:
 
 def _note_dead_ends(found: Diff, outputs: Outputs) -> None:
     """One run may compute more than it needs. If both do, and disagree, one may be wrong."""
-    twins = outputs.twins
-    old = [at for at in twins.before.dead_ends() if at not in twins.agreeing]
-    new = [at for at in twins.after.dead_ends() if not twins.agrees(at)]
-    if twins.before.part:
-        old = [at for at in old if twins.before.ops[at].shape]
-    sides = ("before", twins.before, old), ("after", twins.after, new)
-    if names := " and ".join(f"{_names(flow, ops)} of {name}" for name, flow, ops in sides if ops):
-        in_block = any(ops and flow.side.recording.document.open_ended for _, flow, ops in sides)
+    pairing = outputs.pairing
+    old = [at for at in pairing.before.dead_ends() if at not in pairing.agreeing]
+    new = [at for at in pairing.after.dead_ends() if not pairing.agrees(at)]
+    if pairing.before.part:
+        old = [at for at in old if pairing.before.ops[at].shape]
+    sides = ("before", pairing.before, old), ("after", pairing.after, new)
+    if names := " and ".join(f"{_names(of, ops)} of {name}" for name, of, ops in sides if ops):
+        in_block = any(ops and graph.side.recording.document.open_ended for _, graph, ops in sides)
         notes = found.caveats if (old and new) or in_block else found.notices
         notes.append(f"Not returned, and with no equal in the other run: {names}.")
 
 
 def _note_precision(found: Diff, outputs: Outputs) -> None:
-    errors = [twin.error for twin in outputs.pairs.values() if twin.error.max_abs]
+    errors = [pair.error for pair in outputs.pairs.values() if pair.error.max_abs]
     rtol = max((error.rtol for error in errors), default=0.0)
-    if outputs.twins.tolerance.rtol is not None or rtol <= DEFAULT_RTOL["float32"]:
+    if outputs.pairing.tolerance.rtol is not None or rtol <= DEFAULT_RTOL["float32"]:
         return
     found.notices.append(
         f"At this precision a mistake of up to {rtol:.0%} passes for rounding; "
@@ -179,11 +182,11 @@ def _note_precision(found: Diff, outputs: Outputs) -> None:
     )
     # Rounding goes up as often as down, so it leaves the norm of many cells nearly as it was.
     usual = 0.0
-    for root, twin in sorted(outputs.twins.pairs.items()):
-        old, new = twin.fit.old, twin.fit.new
-        if twin.agrees and new.is_float and new.size >= _MANY_CELLS and old.fingerprint.rms:
+    for root, pair in sorted(outputs.pairing.pairs.items()):
+        old, new = pair.fit.old, pair.fit.new
+        if pair.agrees and new.is_float and new.size >= _MANY_CELLS and old.fingerprint.rms:
             factor = new.fingerprint.rms / old.fingerprint.rms
-            if abs(factor - 1) > max(twin.error.rtol / 5, 4 * usual):
+            if abs(factor - 1) > max(pair.error.rtol / 5, 4 * usual):
                 place = describe_place(found.after, found.after.document.ops[root])
                 found.caveats.append(
                     f"The norm of {place} is {factor:.3g} times that in before, "

@@ -7,12 +7,13 @@ from torchlens_nb.analysis.matching.changes import Change
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Alignment
-from torchlens_nb.questions.compare.outcome import Diff, aligned, count
+from torchlens_nb.questions.compare.outcome import Diff, aligned
 from torchlens_nb.questions.compare.params import ParamPair, pair_unpaired, unpaired
 from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Error
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord
 from torchlens_nb.records.values import ValueKind
+from torchlens_nb.records.wording import counted
 
 # A gradient that is zero on paper, such as that of a bias before a norm, holds only rounding error.
 # It is known by being this share of the tolerance, or less, beside the gradient that it came from.
@@ -137,10 +138,10 @@ def compare_gradients(
             found.gradient_errors.pop(passing, None)
         differing = lasting
     for reason, number in gradients.skipped.most_common():
-        found.caveats.append(f"Not compared, {count(number, 'gradient')}: {reason}.")
+        found.caveats.append(f"Not compared, {counted(number, 'gradient')}: {reason}.")
     if gradients.negligible:
         number = gradients.negligible
-        found.notices.append(f"Left out, as mere rounding error: {count(number, 'gradient')}.")
+        found.notices.append(f"Left out, as mere rounding error: {counted(number, 'gradient')}.")
     if differing:
         labels = (
             [old_ops[found.pairs[b]].label for b in differing],
@@ -162,14 +163,14 @@ def compare_gradients(
             found.findings["gradients"] = f"{text}{own} {spoiled[first]}"
     elif found.gradient_errors:
         worst = max(error.relative for error in found.gradient_errors.values())
-        text = f"agree at {count(len(found.gradient_errors), 'op')}"
+        text = f"agree at {counted(len(found.gradient_errors), 'op')}"
         found.findings["gradients"] = f"{text}, with a relative error of at most {worst:.3g}"
 
 
 def _lasting(
     ops: list[OpRecord], compared: set[int], differing: dict[int, str], spoiled: dict[int, str]
 ) -> dict[int, str]:
-    """The differences that last to a leaf. Right models may use twins differently."""
+    """The differences that last to a leaf. Right models may use equal values differently."""
     lasts: dict[int, bool] = {}
     for op in ops:
         upstream = [lasts[parent] for parent in op.parents if parent in lasts]

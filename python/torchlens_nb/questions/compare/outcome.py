@@ -1,10 +1,7 @@
 """All that a comparison found. It is worked out once, so that showing it reads no tensor."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-import msgspec
 
 from torchlens_nb.analysis.matching.changes import Change, Section
 from torchlens_nb.analysis.wording import describe_place
@@ -61,10 +58,6 @@ class Diff:
         return aligned(old, new, self.alignments.get(index))
 
     @property
-    def equal(self) -> bool | None:
-        return None if self.status == "inconclusive" else self.status == "equal"
-
-    @property
     def coverage(self) -> str:
         old, new = len(self.before.document.ops), len(self.after.document.ops)
         if self.match == "values":
@@ -100,34 +93,23 @@ class Diff:
                 error = max(outputs, key=lambda error: error.relative)
                 self.findings["outputs"] = ("at worst, " if len(outputs) > 1 else "") + str(error)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Only what JSON can hold, so an infinite error is the text "inf"."""
+    def facts(self) -> dict[str, Any]:
         ops, old_ops = self.after.document.ops, self.before.document.ops
 
         def label(index: int | None) -> str | None:
             return None if index is None else ops[index].label
 
-        def errors(found: dict[int, Error]) -> dict[str, dict[str, object]]:
-            return {
-                ops[index].label: {
-                    name: number if math.isfinite(number) else str(number)
-                    for name, number in msgspec.structs.asdict(error).items()
-                }
-                for index, error in found.items()
-            }
+        def errors(found: dict[int, Error]) -> dict[str, Error]:
+            return {ops[index].label: error for index, error in found.items()}
 
         return {
-            "status": self.status,
-            "equal": self.equal,
-            "headline": self.headline,
             "match": self.match,
             "first_divergence": label(self.first_divergence),
             "first_gradient_divergence": label(self.first_gradient_divergence),
             "findings": dict(self.findings),
             "coverage": self.coverage,
             "caveats": list(self.caveats),
-            "notices": list(self.notices),
-            "records": msgspec.to_builtins(self.records),
+            "records": self.records,
             "matches": {ops[b].label: old_ops[a].label for b, a in self.pairs.items()},
             "errors": errors(self.errors),
             "gradient_errors": errors(self.gradient_errors),
@@ -140,7 +122,3 @@ def aligned(old: Slot, new: Slot, alignment: Alignment | None) -> Difference:
         return Difference(read(old, "before"), read(new, "after"))
     was, now = read_plain(old, "before"), read_plain(new, "after")
     return Difference(Strided(alignment.apply(was, tuple(now.shape))), Strided(now))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -5,8 +5,8 @@ when the other run computed it too, and otherwise it was not checked.
 """
 
 from torchlens_nb.questions.compare.arrangement import Fit, fit
-from torchlens_nb.questions.compare.flow import Flow
-from torchlens_nb.questions.compare.twins import NEAR, Twin, Twins
+from torchlens_nb.questions.compare.pairing import NEAR, Pairing, ValuePair
+from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.records.schema import Document
 
 
@@ -19,19 +19,19 @@ def results_of(document: Document, with_loss: bool) -> list[int]:
     return found or [op.index for op in document.ops[-1:]]
 
 
-def _with_cells(flow: Flow, results: list[int]) -> list[int]:
-    return [at for at in results if 0 not in (flow.ops[at].shape or ())]
+def _with_cells(graph: ValueGraph, results: list[int]) -> list[int]:
+    return [at for at in results if 0 not in (graph.ops[at].shape or ())]
 
 
 class Outputs:
-    def __init__(self, twins: Twins) -> None:
-        self.twins = twins
-        before, after = twins.before, twins.after
-        documents = [flow.side.recording.document for flow in (before, after)]
+    def __init__(self, pairing: Pairing) -> None:
+        self.pairing = pairing
+        before, after = pairing.before, pairing.after
+        documents = [graph.side.recording.document for graph in (before, after)]
         with_loss = all(document.backward for document in documents)
         self.old, self.new = (results_of(document, with_loss) for document in documents)
         # By op of `after`.
-        self.pairs: dict[int, Twin] = {}
+        self.pairs: dict[int, ValuePair] = {}
         # Under `part=`: results without axes, such as a loss, which sum over more in `before`.
         self.totals = []
         if before.part and any(before.ops[at].shape == () for at in self.old):
@@ -53,21 +53,21 @@ class Outputs:
         else:
             self._pair_nearest(self.old, self.new)
 
-    def unchecked(self, flow: Flow) -> list[int]:
+    def unchecked(self, graph: ValueGraph) -> list[int]:
         """The left-over results of one run that the other did not compute."""
-        if flow is self.twins.after:
-            return [b for b in self.new if not self._computed_in_before(flow.root[b])]
-        return [a for a in self.old if flow.root[a] not in self.twins.agreeing]
+        if graph is self.pairing.after:
+            return [b for b in self.new if not self._computed_in_before(graph.root[b])]
+        return [a for a in self.old if graph.root[a] not in self.pairing.agreeing]
 
     def _computed_in_before(self, root: int) -> bool:
-        after, agrees = self.twins.after, self.twins.agrees
+        after, agrees = self.pairing.after, self.pairing.agrees
         return agrees(root) or (after.is_piece(root) and agrees(after.parents[root][0]))
 
     def _pair_nearest(self, old: list[int], new: list[int], limit: float = float("inf")) -> None:
         fits = [found for b in new for a in old for found in self._fits(a, b)]
         for found in sorted(fits, key=lambda found: found.distance):
             if found.distance < limit and found.old.op in self.old and found.new.op in self.new:
-                self.pairs[found.new.op] = self.twins.measure(found)
+                self.pairs[found.new.op] = self.pairing.measure(found)
                 self.old.remove(found.old.op)
                 self.new.remove(found.new.op)
 
@@ -75,7 +75,7 @@ class Outputs:
         """A result with the right shape has to be in the right order, too."""
         return [
             fit(old, new, transposing=old.shape != new.shape)
-            for new in self.twins.after.values(b)
-            for old in self.twins.before.values(a)
-            if self.twins.may_hold(old, new)
+            for new in self.pairing.after.values(b)
+            for old in self.pairing.before.values(a)
+            if self.pairing.may_hold(old, new)
         ]

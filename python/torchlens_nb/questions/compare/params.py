@@ -9,7 +9,7 @@ from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Alignment, Fit, Value, fit
 from torchlens_nb.questions.compare.outcome import Diff
-from torchlens_nb.questions.compare.twins import Twins
+from torchlens_nb.questions.compare.pairing import Pairing
 from torchlens_nb.questions.compare.values import read_plain
 from torchlens_nb.records.recording import Recording
 
@@ -25,15 +25,15 @@ class ParamPair(NamedTuple):
     alignment: Alignment | None = None
 
 
-def params_of_twins(found: Diff, twins: Twins) -> list[ParamPair]:
+def params_of_pairs(found: Diff, pairing: Pairing) -> list[ParamPair]:
     """The parameters of paired ops that hold the same numbers."""
     pairs: dict[int, ParamPair] = {}
     # Buffers are paired among themselves, since a fresh running variance equals a fresh gain.
-    for (root, twin), buffers in product(twins.pairs.items(), (False, True)):
-        olds = _values(found.before, _read_by(found.before, twin.fit.old.op, buffers))
+    for (root, pair), buffers in product(pairing.pairs.items(), (False, True)):
+        olds = _values(found.before, _read_by(found.before, pair.fit.old.op, buffers))
         news = _values(found.after, _read_by(found.after, root, buffers)) if olds else []
         for new in news:
-            if new.op not in pairs and (best := _take_equal(olds, new, twin.error.rtol)):
+            if new.op not in pairs and (best := _take_equal(olds, new, pair.error.rtol)):
                 pairs[new.op] = ParamPair(best.old.op, new.op, root, best.alignment)
                 address = found.after.document.params[new.op].address
                 found.keys[address] = found.before.document.params[best.old.op].address

@@ -22,7 +22,7 @@ class Past(Window):
     """The positions before the stretch. Only a cache that `after` was given may hold them."""
 
 
-class Part:
+class InputPart:
     def __init__(self, option: PartOption, before: Document, after: Document) -> None:
         first = next((op for op in before.ops if op.kind == "input"), None)
         if first is None or not first.shape:

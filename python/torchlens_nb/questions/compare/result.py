@@ -1,4 +1,4 @@
-"""What `tl.compare` returns. Ops are named by their label in `after`."""
+"""What `tl.compare` returns."""
 
 from functools import cached_property
 from math import nan
@@ -13,23 +13,63 @@ from torchlens_nb.analysis.matching.changes import Change
 from torchlens_nb.arrays.cells import whole
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.errors import UsageError, ValueUnavailableError
-from torchlens_nb.questions.compare.outcome import Diff
+from torchlens_nb.export.options import ReportRequest
+from torchlens_nb.questions.compare.outcome import Diff, Status
 from torchlens_nb.questions.compare.values import Error
 from torchlens_nb.questions.compare.view.card import RECORDS_SHOWN, comparison_sheet
 from torchlens_nb.records.frames import data_frame
-from torchlens_nb.results.base import Shown
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
 
 T = TypeVar("T")
 
 
-class Comparison(Shown):
-    """The differences between two runs. `changes` is `computation` and `wiring` together."""
+class Comparison(Result):
+    """What differs between two traces, or between two training runs. It is true if nothing does."""
+
+    before: Result
+    after: Result
+    status: Status
+    headline: str
+
+    @property
+    def equal(self) -> bool | None:
+        """None when nothing was found to differ but the evidence is partial."""
+        return None if self.status == "inconclusive" else self.status == "equal"
+
+    @property
+    def ok(self) -> bool | None:
+        return self.equal
+
+    @property
+    def crashed(self) -> bool:
+        return self.before.crashed or self.after.crashed
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Write one offline HTML file, as `tl.export.html` does."""
+        return self.write_html(path, ReportRequest())
+
+    def _facts(self) -> dict[str, Any]:
+        verdict = {"status": self.status, "equal": self.equal, "headline": self.headline}
+        return {"kind": "comparison"} | verdict
+
+    def __bool__(self) -> bool:
+        return self.equal is True
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.headline}>"
+
+
+class TraceComparison(Comparison):
+    """Ops are named by their label in `after`. `changes` is `computation` and `wiring` together."""
+
+    before: Trace
+    after: Trace
 
     def __init__(self, diff: Diff, before: Trace, after: Trace) -> None:
         self.diff = diff
         self.before, self.after = before, after
-        self.status, self.match = diff.status, diff.match
+        self.status, self.headline, self.match = diff.status, diff.headline, diff.match
         self.changes: list[Change] = diff.section("computation", "wiring")
         self.computation = diff.section("computation")
         self.wiring = diff.section("wiring")
@@ -38,12 +78,8 @@ class Comparison(Shown):
         self.unmatched = diff.section("unmatched")
 
     @property
-    def equal(self) -> bool | None:
-        """None when nothing was found to differ but the evidence is partial."""
-        return self.diff.equal
-
-    def __bool__(self) -> bool:
-        return self.equal is True
+    def notices(self) -> tuple[str, ...]:
+        return (*self.diff.caveats, *self.diff.notices)
 
     @property
     def first_divergence(self) -> str | None:
@@ -87,9 +123,12 @@ class Comparison(Shown):
         cells = self.diff.difference(index)
         return cells.read(whole(cells.shape))
 
-    def to_dict(self) -> dict[str, Any]:
-        """The verdict, the records and the errors, as plain values that `json.dumps` takes."""
-        return self.diff.to_dict()
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | self.diff.facts()
+
+    def as_text(self, *, gaps: bool = True) -> str:
+        notices = self.notices if gaps else self.diff.caveats
+        return "\n".join([self.headline, *self.diff.details, *notices])
 
     def to_pandas(self) -> Any:
         """A row for each op of `after`, with its partner and errors. Unknown numbers are NaN."""
@@ -118,10 +157,11 @@ class Comparison(Shown):
             raise UsageError(f"limit must be a positive integer or None, not {limit!r}")
         return render(lambda: comparison_sheet(self.diff, limit))
 
-    def save(self, path: str | PathLike[str]) -> Path:
-        """Write one offline HTML file with both graphs and every difference."""
+    def write_html(self, path: str | PathLike[str], request: ReportRequest) -> Path:
+        """The page has both graphs and every difference."""
         from torchlens_nb.questions.compare.view.page import write_diff
 
+        self.for_sharing(request.options.share_safe)
         return write_diff(self.diff, path)
 
     def _sheet(self, root: str | None) -> Sheet:
@@ -133,6 +173,3 @@ class Comparison(Shown):
     def _by_label(self, facts: dict[int, T]) -> dict[str, T]:
         ops = self.diff.after.document.ops
         return {ops[index].label: fact for index, fact in facts.items()}
-
-    def __repr__(self) -> str:
-        return f"<Comparison: {self.diff.headline}>"

@@ -16,8 +16,8 @@ from torchlens_nb.analysis.matching.side import is_quantized, literal
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.questions.compare.arrangement import fit
 from torchlens_nb.questions.compare.divergence import Divergence
-from torchlens_nb.questions.compare.flow import ARITHMETIC, Flow
-from torchlens_nb.questions.compare.twins import NEAR, Twin
+from torchlens_nb.questions.compare.pairing import NEAR, ValuePair
+from torchlens_nb.questions.compare.value_graph import ARITHMETIC, ValueGraph
 from torchlens_nb.questions.compare.values import LARGE_MASK
 from torchlens_nb.questions.compare.weights import wrong_weight
 from torchlens_nb.records.schema import OpRecord, Shape
@@ -38,26 +38,26 @@ class Cause(NamedTuple):
 
 
 class Suspects:
-    def __init__(self, divergence: Divergence, root: int, twin: Twin | None) -> None:
-        self.twins, self.twin = divergence.twins, twin
-        self.before, self.after = before, after = self.twins.before, self.twins.after
+    def __init__(self, divergence: Divergence, root: int, pair: ValuePair | None) -> None:
+        self.pairing, self.pair = divergence.pairing, pair
+        self.before, self.after = before, after = self.pairing.before, self.pairing.after
         self.op, self.is_rounding = after.ops[root], root in divergence.rounded
-        passed, agreed = after.walk([root], after.parents, self.twins.agrees)
+        passed, agreed = after.walk([root], after.parents, self.pairing.agrees)
         self.new = [*passed, root]
-        if self.twins.agrees(root):
+        if self.pairing.agrees(root):
             self.new, agreed = [], [root]
         # The last op on the way here at which the runs agree.
         self.agreed = max(agreed, key=lambda at: (after.varies[at], at), default=None)
         self.old: list[int] = []
-        if twin and (end := before.root[twin.fit.old.op]):
-            inputs = {*map(self.twins.partner, agreed)} | self.twins.agreeing
-            if end not in {*map(self.twins.partner, agreed)}:
+        if pair and (end := before.root[pair.fit.old.op]):
+            inputs = {*map(self.pairing.partner, agreed)} | self.pairing.agreeing
+            if end not in {*map(self.pairing.partner, agreed)}:
                 self.old = [*before.walk([end], before.parents, inputs.__contains__)[0], end]
 
     def cause(self) -> Cause:
         if self.op.kind == "input" and self.new:
             return Cause("The inputs of the two runs differ.")
-        if self.twin is None:
+        if self.pair is None:
             steps = f"nothing in before matches {_steps(self.after, self.new)}"
             return Cause(f"From here on, {steps}." if self.new else "Before goes on from here.")
         for name, op in zip(("after", "before"), self._ends(), strict=False):
@@ -81,29 +81,29 @@ class Suspects:
         )
 
     def _training(self) -> Cause | None:
-        for name, flow, roots in (
+        for name, graph, roots in (
             ("after", self.after, self.new),
             ("before", self.before, self.old),
         ):
-            for op in (flow.ops[root] for root in roots):
-                if "dropout" in op.func and mode_of(flow.side.module(op.call)) == "train":
+            for op in (graph.ops[root] for root in roots):
+                if "dropout" in op.func and mode_of(graph.side.module(op.call)) == "train":
                     text = f"In {name}, {op.label} drops cells at random; call .eval() first."
-                    return Cause(text, op.index if flow is self.after else None)
+                    return Cause(text, op.index if graph is self.after else None)
         return None
 
     def _rearranged(self, old_ops: list[int], new_ops: list[int], depth: int = 8) -> Cause | None:
         """A reshape in place of a transpose keeps every number, and the next op is wrong."""
-        assert self.twin is not None
+        assert self.pair is not None
         before, after = self.before, self.after
-        read = [at for root in old_ops for at in before.ops[root].parents] or [self.twin.fit.old.op]
+        read = [at for root in old_ops for at in before.ops[root].parents] or [self.pair.fit.old.op]
         operands = [at for root in new_ops for at in after.ops[root].parents]
-        for index in operands or [self.twin.fit.new.op]:
+        for index in operands or [self.pair.fit.new.op]:
             root, op = after.root[index], after.ops[index]
             # Attention that is written out transposes its keys, and the fused kind does not.
             keys = op.func in ("transpose", "mT") and self._written_out_attention()
-            if keys or root not in self.twins.pairs or not self.twins.agrees(root):
+            if keys or root not in self.pairing.pairs or not self.pairing.agrees(root):
                 continue
-            used = [at for at in read if before.root[at] == self.twins.partner(root)]
+            used = [at for at in read if before.root[at] == self.pairing.partner(root)]
             fits = [
                 fit(old, new, transposing=False)
                 for new in after.values(index)
@@ -111,13 +111,15 @@ class Suspects:
                 for old in before.values(at)
                 if old.size == new.size and _same_rows(old.shape, new.shape)
             ]
-            if fits and self.twin.fit.in_order and all(f.distance > NEAR / 2 for f in fits):
+            if fits and self.pair.fit.in_order and all(f.distance > NEAR / 2 for f in fits):
                 # A layer that treats all rows alike hands on their wrong order, and seems to agree.
-                handed_on = not self.twins.pairs[root].fit.in_order and after.parents[root]
+                handed_on = not self.pairing.pairs[root].fit.in_order and after.parents[root]
                 if (
                     handed_on
                     and depth
-                    and (earlier := self._rearranged([self.twins.partner(root)], [root], depth - 1))
+                    and (
+                        earlier := self._rearranged([self.pairing.partner(root)], [root], depth - 1)
+                    )
                 ):
                     return earlier
                 while after.root[op.index] != op.index and _keeps_rows(
@@ -135,7 +137,7 @@ class Suspects:
 
     def _swapped(self) -> Cause | None:
         """The right function on the wrong one of two right values, as with a gate and its input."""
-        before, after, twins = self.before, self.after, self.twins
+        before, after, pairing = self.before, self.after, self.pairing
         partners = {before.ops[at].func: before.ops[at] for at in self.old}
         counts = Counter(
             [*(before.ops[at].func for at in self.old), *(after.ops[at].func for at in self.new)]
@@ -149,16 +151,16 @@ class Suspects:
                 if arg.op is not None
             }
             for arg in op.args:
-                if arg.op is not None and old.get(arg.name) in twins.agreeing:
+                if arg.op is not None and old.get(arg.name) in pairing.agreeing:
                     root = after.root[arg.op]
                     if (
-                        twins.agrees(root)
+                        pairing.agrees(root)
                         and after.varies[root]
-                        and twins.partner(root) != old[arg.name]
+                        and pairing.partner(root) != old[arg.name]
                     ):
                         read, wanted = (
                             describe_place(before.side.recording, before.ops[at])
-                            for at in (twins.partner(root), old[arg.name])
+                            for at in (pairing.partner(root), old[arg.name])
                         )
                         text = f"Its operand {arg.name} holds before's {read}, not its {wanted}."
                         return Cause(text, op.index)
@@ -168,12 +170,12 @@ class Suspects:
         """A mask, positions or a cache that differ."""
         recording = self.after.side.recording
         for root in reversed(self.new[:-1]):
-            op, twin = self.after.ops[root], self.twins.pairs.get(root)
-            if op.kind == "input" and twin is None and "float" in op.dtype:
+            op, pair = self.after.ops[root], self.pairing.pairs.get(root)
+            if op.kind == "input" and pair is None and "float" in op.dtype:
                 return f"It reads the input {op.name or op.label}, which matches nothing in before."
-            if twin and self.twins.partner(root) in self.old:
-                old, new = twin.fit.old, twin.fit.new
-                how = f"differs in {twin.error.differing:,} of {twin.error.cells:,} cells"
+            if pair and self.pairing.partner(root) in self.old:
+                old, new = pair.fit.old, pair.fit.new
+                how = f"differs in {pair.error.differing:,} of {pair.error.cells:,} cells"
                 if not new.is_float and new.size <= _CELLS_SHOWN:
                     how = f"is {new.tensor.tolist()} where before has {old.tensor.tolist()}"
                 return f"It depends on {describe_place(recording, op)}, which {how}."
@@ -186,9 +188,9 @@ class Suspects:
         return ""
 
     def _masks_or_rows(self) -> str:
-        if self.twin and self.twin.error.max_abs > -LARGE_MASK:
+        if self.pair and self.pair.error.max_abs > -LARGE_MASK:
             if not any(op.nonfinite and op.nonfinite.origins for op in self._ends()):
-                values = self.twin.fit.old, self.twin.fit.new
+                values = self.pair.fit.old, self.pair.fit.new
                 is_large = not all(0 < value.fingerprint.rms < _MAX_SCORE for value in values)
                 return "" if is_large else "One run masks cells that the other does not."
             name = "after" if self.op.nonfinite and self.op.nonfinite.origins else "before"
@@ -232,10 +234,10 @@ class Suspects:
     def _other_steps(self) -> str:
         old, new = _steps(self.before, self.old), _steps(self.after, self.new)
         families = [
-            flow.family(at)
-            for flow, roots in ((self.before, self.old), (self.after, self.new))
+            graph.family(at)
+            for graph, roots in ((self.before, self.old), (self.after, self.new))
             for at in roots
-            if flow.varies[at]
+            if graph.varies[at]
         ]
         if old == new or families == ["weighted"] * 2:
             return ""
@@ -248,9 +250,9 @@ class Suspects:
         return text
 
     def _scale(self) -> str:
-        if self.twin is None or not self.twin.fit.in_order:
+        if self.pair is None or not self.pair.fit.in_order:
             return ""
-        old, new = self.twin.fit.old.probe, self.twin.fit.new.probe
+        old, new = self.pair.fit.old.probe, self.pair.fit.new.probe
         factor = float(old @ new) / (float(old @ old) or np.inf)
         rest = np.linalg.norm(new - factor * old) / (np.linalg.norm(new) or np.nan)
         if abs(factor - 1) > 1e-3 and rest < abs(factor - 1) / 100 and rest < 0.02:
@@ -258,9 +260,9 @@ class Suspects:
         return ""
 
     def _fallback(self) -> str:
-        parents = (self.twins.pairs.get(parent) for parent in self.after.parents[self.op.index])
-        inherited = max((twin.error.relative for twin in parents if twin), default=0.0)
-        if self.twin and inherited > self.twin.error.relative / 100:
+        parents = (self.pairing.pairs.get(parent) for parent in self.after.parents[self.op.index])
+        inherited = max((pair.error.relative for pair in parents if pair), default=0.0)
+        if self.pair and inherited > self.pair.error.relative / 100:
             return f"Error built up: its operands are off by up to {inherited:.3g}."
         if len(dtypes := [*dict.fromkeys(op.dtype for op in self._ends())]) > 1:
             return f"Its dtype is {dtypes[0]} in after and {dtypes[1]} in before."
@@ -297,13 +299,13 @@ def _settings(op: OpRecord) -> dict[str, str]:
     return found
 
 
-def _steps(flow: Flow, roots: list[int]) -> str:
+def _steps(graph: ValueGraph, roots: list[int]) -> str:
     """The functions with their numbers, such as `mul(0.5), tanh`."""
     steps = []
     for op in (
-        flow.ops[root]
+        graph.ops[root]
         for root in roots
-        if flow.varies[root] or root == roots[-1] or flow.ops[root].func in ("triu", "tril")
+        if graph.varies[root] or root == roots[-1] or graph.ops[root].func in ("triu", "tril")
     ):
         shown = [
             text if name.isdigit() else f"{name}={text}"

@@ -16,7 +16,7 @@ from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Value
-from torchlens_nb.questions.compare.flow import Flow
+from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.questions.compare.values import Difference, read_plain
 from torchlens_nb.records.schema import Arg, OpRecord
 
@@ -34,7 +34,7 @@ class Weight:
 
 
 def wrong_weight(
-    before: Flow, old_ops: list[int], after: Flow, new_ops: list[int]
+    before: ValueGraph, old_ops: list[int], after: ValueGraph, new_ops: list[int]
 ) -> tuple[str, int | None] | None:
     """What is wrong with the first weight that has no equal, and the op of `after` to blame."""
     old, new = [*_weights(before, old_ops)], [*_weights(after, new_ops)]
@@ -64,7 +64,7 @@ def _transposed(weight: Weight, other: Weight) -> str:
     return f"As applied, {text}: {funcs[0]} transposes its weight and {funcs[1]} does not."
 
 
-def _unlike(weight: Weight, rivals: list[Weight], read: list[Weight], before: Flow) -> str:
+def _unlike(weight: Weight, rivals: list[Weight], read: list[Weight], before: ValueGraph) -> str:
     partner = f"its partner {rivals[0].address}" if rivals else "any weight that before reads here"
     own = Value(0, weight.tensor)
     if rivals and own.fingerprint.gap(Value(0, rivals[0].tensor).fingerprint) < 1e-6:
@@ -94,18 +94,18 @@ def _matters(weight: Weight) -> bool:
     return weight.is_parameter and not idle
 
 
-def _weights(flow: Flow, roots: list[int]) -> Iterator[Weight]:
-    recording = flow.side.recording
-    for op in (flow.ops[root] for root in roots):
+def _weights(graph: ValueGraph, roots: list[int]) -> Iterator[Weight]:
+    recording = graph.side.recording
+    for op in (graph.ops[root] for root in roots):
         # A view of a weight is judged where it is used.
-        if op.index != roots[-1] and _viewed_param(flow, Arg("", op.index)) is not None:
+        if op.index != roots[-1] and _viewed_param(graph, Arg("", op.index)) is not None:
             continue
         for arg in op.args:
-            if (param := _viewed_param(flow, arg)) is None:
+            if (param := _viewed_param(graph, arg)) is None:
                 continue
             slot = param_slot(recording, param) if arg.op is None else recording.slot("op", arg.op)
             with suppress(ValueUnavailableError):
-                tensor, record = read_plain(slot, "").squeeze(), flow.side.params[param]
+                tensor, record = read_plain(slot, "").squeeze(), graph.side.params[param]
                 turned = tensor.ndim == 2 and (
                     (op.func == "linear" and arg.name in ("1", "weight"))
                     or (op.func in ("matmul", "mm") and arg.name == "0")
@@ -115,10 +115,10 @@ def _weights(flow: Flow, roots: list[int]) -> Iterator[Weight]:
                     yield Weight(op, record.address, tensor, turned, record.kind == "parameter")
 
 
-def _viewed_param(flow: Flow, arg: Arg) -> int | None:
+def _viewed_param(graph: ValueGraph, arg: Arg) -> int | None:
     """The parameter that an argument is, or is a view or a cast of."""
     while arg.param is None and arg.op is not None:
-        op = flow.ops[arg.op]
+        op = graph.ops[arg.op]
         if op.aliases is None and op.func not in ("to", "contiguous", "float", "type_as"):
             return None
         arg = op.args[op.aliases or 0]

@@ -17,9 +17,9 @@ from torchlens_nb.cards.blocks import (
     clip,
     joined,
 )
-from torchlens_nb.cards.numbers import counted, shown
 from torchlens_nb.questions.compare.outcome import Diff, Status
 from torchlens_nb.questions.compare.view.plot import error_plot
+from torchlens_nb.records.wording import counted, shown
 
 RECORDS_SHOWN = 25
 SECTIONS: dict[Section, str] = {
@@ -29,7 +29,7 @@ SECTIONS: dict[Section, str] = {
     "condition": "Conditions",
     "unmatched": "Unmatched",
 }
-_TONES: dict[Status, Tone] = {
+TONES: dict[Status, Tone] = {
     "equal": "good",
     "close": "good",
     "different": "warn",
@@ -60,7 +60,7 @@ def comparison_sheet(
         records = sections[title]
         table = Table(("change", "where", "what", "ops"), [*map(_row, records[:limit])], 3)
         blocks.append(_fold(title, table, len(records), more, first=position == 0))
-    return Sheet(diff.headline, blocks, _TONES[diff.status])
+    return Sheet(diff.headline, blocks, TONES[diff.status])
 
 
 def _row(change: Change) -> list[Text]:

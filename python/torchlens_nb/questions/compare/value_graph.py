@@ -11,7 +11,7 @@ from math import prod
 from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Value, Window
-from torchlens_nb.questions.compare.part import Part
+from torchlens_nb.questions.compare.part import InputPart
 from torchlens_nb.questions.compare.values import default_rtols, read_plain, uninitialised
 from torchlens_nb.records.schema import Arg, OpRecord
 
@@ -26,8 +26,8 @@ ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "pow", "neg"})
 _REACH = 48
 
 
-class Flow:
-    def __init__(self, side: Side, part: Part | None = None) -> None:
+class ValueGraph:
+    def __init__(self, side: Side, part: InputPart | None = None) -> None:
         self.side, self.ops, self.part = side, side.ops, part
         self.rtols = default_rtols(side)
         self.root: list[int] = []

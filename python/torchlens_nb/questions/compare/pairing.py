@@ -1,8 +1,8 @@
 """Pairs the ops of two runs by what they computed, whatever their names and functions.
 
-Twins hold the same cells, and fingerprints find them anywhere in the run. What is left is looked
-for only just downstream of pairs: first as a piece of a larger value, then as a counterpart, which
-plays the same part but holds other numbers.
+Values that hold the same cells are found anywhere in the run, by their fingerprints. What is left
+is looked for only just downstream of pairs: first as a piece of a larger value, then as a
+counterpart, which plays the same part but holds other numbers.
 """
 
 from bisect import bisect_left
@@ -14,8 +14,8 @@ from typing import NamedTuple
 from torchlens_nb.analysis.matching.hints import Hints
 from torchlens_nb.analysis.matching.side import literals
 from torchlens_nb.questions.compare.arrangement import Fit, Value, fit, pieces
-from torchlens_nb.questions.compare.flow import ARITHMETIC, Flow
 from torchlens_nb.questions.compare.part import Past
+from torchlens_nb.questions.compare.value_graph import ARITHMETIC, ValueGraph
 from torchlens_nb.questions.compare.values import Error, Tolerance
 
 # Of the values that sort next to one by fingerprint: how many are looked at, and how many probed.
@@ -30,7 +30,7 @@ NEAR = 0.5
 _MAX_PIECES = 128
 
 
-class Twin(NamedTuple):
+class ValuePair(NamedTuple):
     fit: Fit
     error: Error
 
@@ -39,11 +39,11 @@ class Twin(NamedTuple):
         return not self.error.differing
 
 
-class Twins:
+class Pairing:
     def __init__(
         self,
-        before: Flow,
-        after: Flow,
+        before: ValueGraph,
+        after: ValueGraph,
         tolerance: Tolerance,
         hints: Hints,
         by_structure: dict[int, int],
@@ -51,7 +51,7 @@ class Twins:
         self.before, self.after, self.tolerance, self.hints = before, after, tolerance, hints
         self.by_structure = by_structure
         # By root of `after`.
-        self.pairs: dict[int, Twin] = {}
+        self.pairs: dict[int, ValuePair] = {}
         # Roots of `after` that several smaller values of `before` make up between them.
         self.covered: dict[int, list[int]] = {}
         # Roots of `before` that have a partner, with it; and those whose every cell agrees.
@@ -65,11 +65,11 @@ class Twins:
         self._sorted: dict[int, tuple[list[float], list[Value]]] = {}
         self._coarsest = max(before.rtols, default=0.0)
 
-    def find_twins(self) -> None:
+    def find_equals(self) -> None:
         values = [value for root in self.after.members for value in self.after.values(root)]
         for value in values:
             if value.size >= _MIN_CELLS and value.size in self._by_size and not value.is_constant:
-                self._find_twin(value)
+                self._find_equal(value)
         self._pair_inputs()
         # Under `part=`, a piece could be some other stretch than the one that was named.
         for value in () if self.before.part else values:
@@ -105,20 +105,20 @@ class Twins:
         is_cache = new.op > 0 and self.after.ops[self.after.root[new.op]].kind == "input"
         return is_cache or not isinstance(old.windows[0], Past)
 
-    def measure(self, found: Fit) -> Twin:
+    def measure(self, found: Fit) -> ValuePair:
         default = max(self.before.rtols[found.old.op], self.after.rtols[found.new.op])
-        return Twin(found, found.measure(*self.tolerance.given(default)))
+        return ValuePair(found, found.measure(*self.tolerance.given(default)))
 
-    def _pair(self, twin: Twin) -> None:
-        old = self.before.root[twin.fit.old.op]
-        self.pairs[twin.fit.new.op] = twin
-        self.taken.setdefault(old, twin.fit.new.op)
-        if twin.agrees:
+    def _pair(self, pair: ValuePair) -> None:
+        old = self.before.root[pair.fit.old.op]
+        self.pairs[pair.fit.new.op] = pair
+        self.taken.setdefault(old, pair.fit.new.op)
+        if pair.agrees:
             self.agreeing.add(old)
 
-    def _pair_piece(self, twin: Twin) -> None:
-        old = twin.fit.old
-        self.pairs[twin.fit.new.op] = twin
+    def _pair_piece(self, pair: ValuePair) -> None:
+        old = pair.fit.old
+        self.pairs[pair.fit.new.op] = pair
         found = self._pieces.setdefault(old.op, {})
         found[repr(old.windows)] = old.size
         if sum(found.values()) >= min(whole.size for whole in self.before.values(old.op)):
@@ -134,7 +134,7 @@ class Twins:
         rtol, atol = self.tolerance.given(max(self._coarsest, self.after.rtols[new.op]))
         return 4 * (max(rtol, 1e-5) + (atol / (new.fingerprint.rms or 1.0) if atol else 0.0))
 
-    def _find_twin(self, new: Value) -> None:
+    def _find_equal(self, new: Value) -> None:
         if new.size not in self._sorted:
             values = sorted(self._by_size[new.size], key=lambda value: value.fingerprint.key)
             self._sorted[new.size] = [value.fingerprint.key for value in values], values
@@ -147,21 +147,21 @@ class Twins:
             for position in range(max(0, at - _NEIGHBOURS), min(len(keys), at + _NEIGHBOURS))
             if (gap := (old := values[position]).fingerprint.gap(new.fingerprint)) <= slack
             if old.is_float == new.is_float and self.may_hold(old, new)
-            # An op that wrongly changes nothing is no twin of its operand's partner.
+            # An op that wrongly changes nothing is no equal of its operand's partner.
             if expected in (None, old.op) or old.op not in self.taken
         )
         fits = [fit(values[position], new) for *_, position in near[:_PROBED]]
         # The sort is stable, so of equal values the expected or untaken one stays first.
         fits.sort(key=lambda found: (not self.hints.allow(found.old.op, new.op), found.distance))
         for found in [found for found in fits if found.distance <= slack][:2]:
-            if (twin := self.measure(found)).agrees:
-                self._pair(twin)
+            if (pair := self.measure(found)).agrees:
+                self._pair(pair)
                 return
 
     def _pair_inputs(self) -> None:
         """Inputs that differ are partners by name, or else by position."""
         old, new = (
-            [op for op in flow.ops if op.kind == "input"] for flow in (self.before, self.after)
+            [op for op in graph.ops if op.kind == "input"] for graph in (self.before, self.after)
         )
         names = {op.name: op.index for op in old}
         own_names = {op.name for op in new}
@@ -185,8 +185,8 @@ class Twins:
                 if new.size < old.size <= _MAX_PIECES * new.size:
                     for piece in pieces(old, new, slack):
                         found = fit(piece, new)
-                        if found.distance <= slack and (twin := self.measure(found)).agrees:
-                            self._pair_piece(twin)
+                        if found.distance <= slack and (pair := self.measure(found)).agrees:
+                            self._pair_piece(pair)
                             return
                 elif old.size < new.size <= _MAX_PIECES * old.size:
                     for piece in pieces(new, old, slack):
@@ -198,17 +198,17 @@ class Twins:
         if sum(old.size for old in inside.values()) == new.size:
             self.covered[new.op] = [old.op for old in inside.values()]
 
-    def _sources(self, flow: Flow, root: int) -> list[int]:
+    def _sources(self, graph: ValueGraph, root: int) -> list[int]:
         """The nearest paired ops upstream. Masks count only where there is nothing else."""
-        paired = self.is_paired if flow is self.after else self.taken.__contains__
-        found = flow.walk([root], flow.parents, paired)[1]
-        return [at for at in found if flow.varies[at] and "float" in flow.ops[at].dtype] or found
+        paired = self.is_paired if graph is self.after else self.taken.__contains__
+        found = graph.walk([root], graph.parents, paired)[1]
+        return [at for at in found if graph.varies[at] and "float" in graph.ops[at].dtype] or found
 
-    def _is_weighted(self, flow: Flow, root: int) -> bool:
+    def _is_weighted(self, graph: ValueGraph, root: int) -> bool:
         """Whether a weight matrix is applied between the nearest paired ops and this one."""
-        paired = self.is_paired if flow is self.after else self.taken.__contains__
-        passed = flow.walk([root], flow.parents, paired)[0]
-        return any(flow.family(at) == "weighted" for at in (*passed, root))
+        paired = self.is_paired if graph is self.after else self.taken.__contains__
+        passed = graph.walk([root], graph.parents, paired)[0]
+        return any(graph.family(at) == "weighted" for at in (*passed, root))
 
     def _downstream(self, sources: list[int]) -> list[int]:
         """The roots of `before` without a partner that follow the partners of these."""
@@ -284,8 +284,8 @@ class Twins:
             return False
         # A formula has many products with a number, and one is not like another.
         old, new = (
-            (literals(flow.ops[at]), sum(flow.varies[parent] for parent in flow.parents[at]))
-            for flow, at in ((self.before, a), (self.after, b))
+            (literals(graph.ops[at]), sum(graph.varies[parent] for parent in graph.parents[at]))
+            for graph, at in ((self.before, a), (self.after, b))
         )
         return family not in ARITHMETIC or old == new
 
@@ -293,11 +293,11 @@ class Twins:
         """Whether both end a formula, such as an activation, whose result is used in one way."""
         return not self._readers(self.before, a).isdisjoint(self._readers(self.after, b))
 
-    def _readers(self, flow: Flow, root: int) -> set[str]:
-        own = self._sources(flow, root)
+    def _readers(self, graph: ValueGraph, root: int) -> set[str]:
+        own = self._sources(graph, root)
         readers = {
-            flow.family(child)
-            for child in flow.children[root]
-            if flow.family(child) not in ARITHMETIC or self._sources(flow, child) != own
+            graph.family(child)
+            for child in graph.children[root]
+            if graph.family(child) not in ARITHMETIC or self._sources(graph, child) != own
         }
-        return readers | {flow.ops[at].kind for at in flow.members[root]} & {"output"}
+        return readers | {graph.ops[at].kind for at in graph.members[root]} & {"output"}

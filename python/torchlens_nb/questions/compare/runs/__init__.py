@@ -1,0 +1,1 @@
+"""Two training runs -> the first step at which they part, and why."""
