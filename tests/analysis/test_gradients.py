@@ -166,7 +166,7 @@ def test_a_step_that_the_scaler_skips_is_ok(settings, tmp_path):
         assert (health.ok, health.first_bad) == (True, None), str(health)
         assert "skipped" in str(health).splitlines()[0]
         assert f"at scale {settings.get('scale', 65536):.6g}" in str(health)
-    assert bool(log.notices) == ("clip" in settings)
+    assert bool(log.recording.document.notices) == ("clip" in settings)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from torchlens_nb.analysis.wording import (
 from torchlens_nb.ops.functions import UNINITIALISED
 from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Cause, Document, Failure, OpRecord
+from torchlens_nb.records.schema import BadNumber, Cause, Document, Failure, OpRecord
 
 __all__ = ["QuietReason", "Status", "Verdict", "describe_place", "verdict_of"]
 
@@ -109,8 +109,11 @@ def _assess(recording: Recording) -> Verdict:
         cause = _cause(document, ops[first_bad])
         lines += _describe_fault(recording, ops[first_bad], cause, len(harmful))
         lines += _describe_hiding(recording, harm, first_bad)
+    number = document.bad_number
+    if not lines and number and number.value != "-inf":
+        lines += _describe_number(number)
     if not lines and (backward is None or backward.ok):
-        status, headline = _without_fault(document, checked, unchecked, bool(quiet))
+        status, headline = _without_fault(document, checked, unchecked, bool(quiet or number))
         if harm.skipped_step and status == "healthy":
             headline += "; GradScaler skipped the step"
         lines.append(headline)
@@ -177,6 +180,11 @@ def _describe_failure(recording: Recording, failure: Failure) -> list[str]:
     document = recording.document
     op = document.ops[failure.op]
     headline = f"Failed: {failure.type} at {describe_place(recording, op)}"
+    if explanation := failure.explanation:
+        lines = [f"{headline}: {explanation.summary}"]
+        for clue in explanation.clues:
+            lines += [clue.text, *source_lines(clue)]
+        return lines
     if (overwrite := failure.overwrite) is None:
         return [
             headline + (f": {op.reason.text}" if op.reason else ""),
@@ -242,6 +250,14 @@ def _describe_fault(
         f"{nonfinite_text(found)} in {op.dtype}{list(op.shape or ())}{first}; "
         f"{spread:,} op{'s' if spread != 1 else ''} affected",
     ]
+
+
+def _describe_number(number: BadNumber) -> list[str]:
+    name = subscripted(f"the result{number.path}", number.index)
+    lines = [f"{_noun(number.value == 'nan')} began outside torch: {name} is {number.value}"]
+    if read := number.read_at:
+        lines += [f"Python or NumPy first took values from torch at {read.brief}", read.text]
+    return [line for line in lines if line]
 
 
 def _describe_hiding(recording: Recording, harm: Harm, origin: int) -> list[str]:

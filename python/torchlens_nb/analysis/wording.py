@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Document, OpRecord, ParamRecord, Shape
+from torchlens_nb.records.schema import Arg, Clue, Document, OpRecord, ParamRecord, Shape
 
 NAMES_SHOWN = 6
 # How many ops back from an operand to look for the one parameter or buffer that it comes from.
@@ -18,7 +18,7 @@ def describe_place(recording: Recording, op: OpRecord) -> str:
     return f"{text} ({op.source.brief})" if op.source else text
 
 
-def source_lines(op: OpRecord) -> list[str]:
+def source_lines(op: OpRecord | Clue) -> list[str]:
     return [op.source.text] if op.source and op.source.text else []
 
 
@@ -60,7 +60,10 @@ def evidence_lines(document: Document, op: OpRecord) -> list[str]:
     if reason is None or reason.operand is None:
         return [f"Cause: {reason.evidence}"] if reason and reason.evidence else []
     arg = op.args[reason.operand]
-    text = f"Cause: {describe_operand(document, arg, reason.cell)} {reason.evidence}".rstrip()
+    operand = describe_operand(document, arg, reason.cell)
+    text = f"Cause: {operand} {reason.evidence}"
+    if not reason.evidence:
+        text = f"Cause: the value of {operand}, which this file leaves out"
     for _ in range(_SOURCE_DISTANCE):
         if arg.param is not None or arg.op is None:
             break

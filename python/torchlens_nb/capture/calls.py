@@ -7,6 +7,7 @@ import torch
 from msgspec import Struct
 from torch import nn
 
+from torchlens_nb.capture.backward import BackwardPasses
 from torchlens_nb.capture.captured import note_captured_tensors
 from torchlens_nb.capture.dataflow import Arguments
 from torchlens_nb.capture.kernels import KernelListener
@@ -42,7 +43,14 @@ _NOTHING_NOTED = _Before()
 
 
 class CallListener(Listener):
-    def __init__(self, recorder: Recorder, kernels: KernelListener, wrappers: WrapperWork) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        kernels: KernelListener,
+        wrappers: WrapperWork,
+        backward: BackwardPasses,
+    ) -> None:
+        self._backward = backward
         self.autocasts: dict[str, None] = {}
         self.first_python_read: Location | None = None
         self.reads = PythonReads()
@@ -77,7 +85,7 @@ class CallListener(Listener):
     def call_raised(self, call: Call, error: Exception) -> Callable[[], Any] | None:
         function, before = call.function, self._before
         if function.role is Role.BACKWARD:
-            self._end_backward()
+            self._end_backward(error)
         repeatable = function.role is _OP and before.arguments is None and not function.collective
         if repeatable and is_out_of_memory(error):
             freed = [listener.make_room() for listener in self._recorder.listeners]
@@ -189,7 +197,8 @@ class CallListener(Listener):
         recorder, flow = self._recorder, self._recorder.flow
         role, name, args = call.function.role, call.function.name, call.args
         if role is Role.BACKWARD:
-            self._start_backward(args[0] if args else call.kwargs.get("tensors"))
+            losses = args[0] if args else call.kwargs.get("tensors")
+            self._start_backward(results_of(losses, ()), location)
             return
         tensor = args[0]
         if name in _READS_NUMBERS or role is Role.READ:
@@ -214,7 +223,7 @@ class CallListener(Listener):
     def _after_other(self, call: Call, returned: Any, location: Location) -> None:
         recorder, role = self._recorder, call.function.role
         if role is Role.BACKWARD:
-            self._end_backward()
+            self._end_backward(None)
             self._add_returned_gradients(call.args, results_of(returned, ()), location)
             return
         tensor, inventory = call.args[0], recorder.inventory
@@ -233,9 +242,10 @@ class CallListener(Listener):
                 inventory.names[id(returned)] = f"{address}.grad"
             self._gradient_ids.add(id(returned))
 
-    def _start_backward(self, losses: Any) -> None:
+    def _start_backward(self, losses: list[torch.Tensor], location: Location) -> None:
         recorder = self._recorder
-        seeds = [op for tensor in results_of(losses, ()) for op in recorder.escape(tensor)[:1]]
+        seeds = [op for tensor in losses for op in recorder.escape(tensor)[:1]]
+        self._backward.start(losses, seeds, location.source)
         for listener in recorder.listeners:
             listener.backward_starting(seeds)
         # The backward pass adds to each `.grad` where no mode sees it.
@@ -244,7 +254,8 @@ class CallListener(Listener):
             if binding and (tensor := binding.ref()) is not None:
                 recorder.before_write(tensor).untracked = True
 
-    def _end_backward(self) -> None:
+    def _end_backward(self, error: Exception | None) -> None:
+        self._backward.end(error)
         for listener in self._recorder.listeners:
             listener.backward_ended()
 

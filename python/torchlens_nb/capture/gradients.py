@@ -17,6 +17,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from torchlens_nb.capture.backward import ACCUMULATOR, nodes_behind
 from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
@@ -390,10 +391,4 @@ def _succeeds(attempt: Callable[[], None]) -> bool:
 
 def accumulators_behind(roots: list[Node]) -> list[Node]:
     """The nodes behind these that would add to some tensor's `.grad`."""
-    seen = set(roots)
-    stack = list(seen)
-    while stack:
-        fresh = {node for node, _ in stack.pop().next_functions if node is not None} - seen
-        seen |= fresh
-        stack += fresh
-    return [node for node in seen if node.name() == "torch::autograd::AccumulateGrad"]
+    return [node for node in nodes_behind(roots) if node.name() == ACCUMULATOR]

@@ -6,6 +6,8 @@ import re
 from torchlens_nb.capture.calls import CallListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.values.keeping import ValueKeeper
+from torchlens_nb.internals.reliances import NOTICE_CODE
+from torchlens_nb.internals.torch_private import changes_that_affect_a_trace
 from torchlens_nb.records.schema import Saving
 from torchlens_nb.records.selectors import Selector
 
@@ -37,6 +39,8 @@ def add_run_notices(recorder: Recorder, calls: CallListener, ran_elsewhere: bool
             f"Values were read out of torch{where}; what Python computes from them has no edge "
             "back.",
         )
+    for text in changes_that_affect_a_trace():
+        recorder.notice(NOTICE_CODE, text)
     for rule, sites in recorder.selection.applied.items():
         if not sites:
             recorder.notice(

@@ -12,6 +12,9 @@ class OpListener:
     def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
         """An op has its result. `tensor` is the object that the model goes on with."""
 
+    def input_added(self, op: OpRecord, tensor: torch.Tensor) -> None:
+        """A tensor from outside has become an input."""
+
     def op_withheld(self, op: OpRecord) -> None:
         """An op was recorded whose value, a gathered weight, must not be held."""
 

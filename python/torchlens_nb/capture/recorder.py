@@ -18,7 +18,7 @@ from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.selection import Selection
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
-from torchlens_nb.internals.torch_private import is_pending_collective, local_part
+from torchlens_nb.internals.torch_private import is_pending_collective, local_part, next_node_number
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.tensors.facts import (
@@ -48,6 +48,8 @@ class Recorder:
         self.inventory = inventory
         self.open_ended = open_ended
         self.ops: list[OpRecord] = []
+        # For each op, how many nodes autograd had made on this thread when it returned.
+        self.node_numbers: list[int] = []
         self.calls = [CallRecord(0, None, 1, 0, 0)]
         self.stack = [OpenCall(0, 0, None)]
         self.invocations: dict[int, Invocation] = {}
@@ -106,6 +108,7 @@ class Recorder:
         op.kind, op.result, op.source = kind, result, location.source
         op.autograd_function = location.autograd_function or call.autograd_function
         self.ops.append(op)
+        self.node_numbers.append(next_node_number())
         return op
 
     def add_result(
@@ -198,6 +201,8 @@ class Recorder:
         arguments = Arguments()
         op = self.new_op("input", arguments, location, kind="input")
         op.name = name
+        for listener in self.listeners:
+            listener.input_added(op, tensor)
         return self.add_result(op, tensor, arguments, rules=rules)
 
     def add_alias(

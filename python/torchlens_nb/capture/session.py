@@ -3,6 +3,7 @@
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 
 from torchlens_nb.capture import interventions
+from torchlens_nb.capture.backward import BackwardPasses
 from torchlens_nb.capture.calls import CallListener
-from torchlens_nb.capture.failures import FailureListener
+from torchlens_nb.capture.failures import FailureFacts, FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
 from torchlens_nb.capture.gradients import GradientListener
 from torchlens_nb.capture.interventions import Intervention, as_rules
@@ -19,6 +21,7 @@ from torchlens_nb.capture.inventory import Inventory, type_name
 from torchlens_nb.capture.kernels import KernelListener
 from torchlens_nb.capture.modules import ModuleListener
 from torchlens_nb.capture.nonfinite.finite import FiniteCheck
+from torchlens_nb.capture.nonfinite.returned import bad_number_in, blame_returned_infinities
 from torchlens_nb.capture.nonfinite.stored import stored_results
 from torchlens_nb.capture.nonfinite.weights import WeightCheck
 from torchlens_nb.capture.notices import MAKES_PARTIAL, add_run_notices, add_saving_notices
@@ -49,7 +52,7 @@ _CALLERS_OF_USER_CODE = (interventions.__file__, selectors.__file__)
 
 
 def is_capturing() -> bool:
-    """Whether a capture is running on this thread."""
+    """Whether a capture is running on this thread, other than one that gives way."""
     return getattr(_capturing, "active", False)
 
 
@@ -72,11 +75,13 @@ class Session:
                 "a capture cannot start inside vmap, grad or another function transform, where "
                 "tensors have no values; trace the transformed function instead"
             )
+        if gives_way := getattr(_capturing, "gives_way", None):
+            gives_way()
         if is_capturing():
             raise UsageError("a capture is already running on this thread; captures do not nest")
         root = models[0] if len(models) == 1 else None
         self._name = name if root is None else type_name(root)
-        inventory = Inventory(root, self._name)
+        inventory = self.inventory = Inventory(root, self._name)
         recorder = self.recorder = Recorder(inventory, as_rules(intervene), open_ended)
         self._state = SavedState() if options.restore_state else None
         self._wrappers = WrapperWork(recorder)
@@ -92,15 +97,16 @@ class Session:
         )
         self._weights = WeightCheck(recorder)
         self._kernels = KernelListener(recorder, self._wrappers)
-        self._calls = CallListener(recorder, self._kernels, self._wrappers)
-        self._failures = FailureListener(recorder)
+        self._backward = BackwardPasses(recorder)
+        self._calls = CallListener(recorder, self._kernels, self._wrappers, self._backward)
+        self._failures = FailureListener(recorder, self._backward)
         self._modules = ModuleListener(
             recorder, self._kernels, values, self._note_adopted, self._check.flush, gradients
         )
         self._tracking = InputTracking()
         self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
         self._listeners: list[Listener] = [self._failures, self._modules, self._kernels]
-        for listener in (FlopCounter(), values, self._check, self._weights):
+        for listener in (FlopCounter(), values, self._check, self._weights, self._backward):
             self.add_listener(listener)
         if self._gradients:
             self.add_listener(self._gradients)
@@ -119,8 +125,10 @@ class Session:
         self._track_inputs = options.track_inputs
         # What the user can still reach when the run is over.
         self._held: list[Any] = []
+        self._outputs: list[schema.OpRecord] = []
         self.keep_gradient = values.save_gradient
         self.output: Any = None
+        self.failure_facts: FailureFacts | None = None
 
     def add_listener(self, listener: Listener | OpListener) -> None:
         if isinstance(listener, Listener):
@@ -145,15 +153,26 @@ class Session:
             "may be missing or unchecked.",
         )
 
-    def start(self, frame: FrameType) -> None:
-        """Observe what runs below `frame` on this thread."""
+    def start(self, frame: FrameType, gives_way: Callable[[], None] | None = None) -> None:
+        """Observe what runs below `frame` on this thread.
+
+        gives_way: is called when another capture begins on this thread, and must finish this one.
+        """
         self.recorder.stack[0].frame = frame
         interrupts.guard(self._unfinished)
         self._observer.start()
-        _capturing.active = True
+        _capturing.active, _capturing.gives_way = gives_way is None, gives_way
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        """The block runs as it would with no capture, and nothing of it is recorded."""
+        return self._observer.lifted()
+
+    @property
+    def op_count(self) -> int:
+        return len(self.recorder.ops)
 
     def _stop(self) -> None:
-        _capturing.active = False
+        _capturing.active, _capturing.gives_way = False, None
         self._observer.stop()
 
     def run(
@@ -186,7 +205,12 @@ class Session:
             seed = recorder.escape(loss)
             if not seed:
                 raise UsageError("backward= needs a scalar that the recorded run has computed")
-            self._gradients.run(loss, seed[0], self._tracking)
+            self._backward.start([loss], seed[:1], None)
+            try:
+                self._gradients.run(loss, seed[0], self._tracking)
+            except Exception as error:
+                self._backward.end(error)
+                raise
 
     def _add_inputs(
         self,
@@ -219,6 +243,7 @@ class Session:
         recorder.calls[0].outputs = tuple(op for op in made if op is not None)
         for path, tensor in found:
             recorder.add_alias(tensor, NOWHERE, path)
+            self._outputs.append(recorder.ops[-1])
 
     def finish(self, error: BaseException | None) -> tuple[Recording, BaseException | None]:
         """Stop observing and build the records. Finishing can fail too, on a full disk.
@@ -237,11 +262,14 @@ class Session:
             values.store.stop_spilling()
             self._release(succeeded=False)
         finally:
+            self._backward.remove_hooks()
             backward = self._gradients.finish() if self._gradients else None
             if self._state:
                 self._state.restore()
-        failure = None if error is None else self._failures.add_failed_op(error)
-        if failure:
+        failure = None
+        if error is not None:
+            failure = self._failures.add_failed_op(error)
+            self.failure_facts = self._failures.facts(error)
             values.slots[failure.op] = Slot(reason="failed")
         values.add_live_params()
         document = self._document(failure, backward)
@@ -254,7 +282,8 @@ class Session:
         }
         # The parts refer to each other, which would keep tensors alive until a collection.
         flow = recorder.flow
-        for part in (flow, recorder, self._kernels, self._failures, self._modules, self._check):
+        listeners = (self._kernels, self._failures, self._modules, self._check, self._backward)
+        for part in (flow, recorder, *listeners):
             vars(part).clear()
         del self._observer, self._weights, self._steps
         self._held.clear()
@@ -298,6 +327,8 @@ class Session:
         ops = recorder.ops
         recorder.calls[0].stop = len(ops)
         self._check.conclude(recorder.escaped, recorder.open_ended or failure is not None)
+        blame_returned_infinities(ops, self._outputs)
+        read = self._calls.first_python_read
         recorder.notices.update(dict.fromkeys(self._check.notices()))
         saving = self._values.account()
         add_run_notices(recorder, self._calls, self._modules.ran_elsewhere)
@@ -331,8 +362,9 @@ class Session:
             failure,
             backward,
             recorder.open_ended,
-            quoting_ops=self._calls.reads.quoting(ops),
+            quoting_ops=self._calls.reads.quoting(ops, inventory.objects),
             usage=self._usage.finish(inventory, ops, self._steps),
+            bad_number=bad_number_in(self.output, read.source if read else None),
         )
 
 

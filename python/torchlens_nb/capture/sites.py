@@ -24,12 +24,15 @@ TORCH_FOLDER = Path(torch.__file__).parent
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS, "<frozen ")
 ACCELERATE_HOOKS = os.path.join("accelerate", "hooks.py")
-_COMMAND = _OURS + "cli.py"
+_COMMAND = os.path.join(_OURS, "cli", "main.py")
 # The parts of this package that read a finished trace, which a user may do during another capture.
 _READERS = tuple(
-    f"{_OURS}{folder}{os.sep}"
-    for folder in "analysis arrays bridge cards explorer export graph handles".split()
+    _OURS + part.replace("/", os.sep)
+    for part in """analysis/ arrays/ bridge/ cards/ explorer/ export/ graph/ results/ rules/
+    questions/compare/ questions/explain/""".split()
 )
+# These call the model, although they lie among the readers.
+_RUNNERS = (os.path.join(_OURS, "results", "tracing.py"),)
 # The compiler of torch 2.6 tries out operators when it is imported, which may be during a run.
 _READERS += (str(TORCH_FOLDER / "_dynamo" / "variables"),)
 _MAX_LINE = 200
@@ -93,7 +96,8 @@ class Locator:
         position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
         number = self._numbers.setdefault((id(code), position), len(self._numbers))
         self.saw_compiled |= is_compiler_entry(code)
-        source, is_reader = _source(code, frame.f_lineno), code.co_filename.startswith(_READERS)
+        source, file = source_at(code, frame.f_lineno), code.co_filename
+        is_reader = file.startswith(_READERS) and file not in _RUNNERS
         site = _CallSite(number, source, _autograd_function(code), is_reader, code)
         self._sites[id(code), frame.f_lasti] = site
         if source is None and code.co_filename != _COMMAND:
@@ -101,7 +105,7 @@ class Locator:
         return site
 
 
-def _source(code: CodeType, line: int) -> Source | None:
+def source_at(code: CodeType, line: int) -> Source | None:
     if code.co_filename.startswith(_LIBRARIES) or code.co_filename.endswith(ACCELERATE_HOOKS):
         return None
     text = linecache.getline(code.co_filename, line).strip()[:_MAX_LINE]
@@ -140,6 +144,13 @@ def _cell_name(file: str) -> str | None:
     return None
 
 
+def is_called_by_us(frame: FrameType | None) -> bool:
+    """Whether the nearest code outside torch is that of this package."""
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES[0]):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_OURS)
+
+
 def drop_own_frames(error: BaseException) -> None:
     """Leave the model's traceback as it would be without the observers in between."""
     entry = error.__traceback__
@@ -154,7 +165,7 @@ def drop_own_frames(error: BaseException) -> None:
 def source_of_exception(traceback: TracebackType | None) -> Source | None:
     source = None
     while traceback is not None:
-        source = _source(traceback.tb_frame.f_code, traceback.tb_lineno) or source
+        source = source_at(traceback.tb_frame.f_code, traceback.tb_lineno) or source
         traceback = traceback.tb_next
     return source
 

@@ -30,13 +30,16 @@ from torchlens_nb.internals.torch_private import (
     dispatch_mode_installed,
     forward_hook_installed,
     function_mode_installed,
+    function_modes,
     is_in_backward_pass,
     pop_dispatch_mode,
     push_dispatch_mode,
+    set_function_modes,
     without_override_check,
 )
 from torchlens_nb.observe import process
 from torchlens_nb.observe.interrupts import interrupts
+from torchlens_nb.observe.shared_hooks import SharedHooks
 from torchlens_nb.ops.functions import Function, Role, describe
 
 Args = tuple[Any, ...]
@@ -84,6 +87,9 @@ class Listener:
     def call_raised(self, call: Call, error: Exception) -> Callable[[], Any] | None:
         """Return another way to make the call, to have that tried once in its place."""
 
+    def grad_mode_setting(self, enabled: bool, frame: FrameType) -> None:
+        """Gradients are about to be turned on or off, as by `no_grad`."""
+
     def kernel_starting(self, call: Call) -> None:
         """A kernel that no observed call accounts for is about to run, as from TorchScript."""
 
@@ -117,6 +123,7 @@ class Observer:
         self._settings += [process.no_full_collections] if many_objects else []
         self._on_error = on_error
         self._installed = ExitStack()
+        self._modes: tuple[_KernelMode, _CallMode] | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -152,6 +159,27 @@ class Observer:
         finally:
             self.paused = was_paused
 
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Pauses and takes the modes away, since torch avoids its fused paths under any mode."""
+        kernels, calls = self._modes or (None, None)
+        modes = function_modes()
+        with self.pause(), ExitStack() as undo:
+            if calls in modes:
+                set_function_modes([mode for mode in modes if mode is not calls])
+                undo.callback(self._put_back, calls, modes.index(calls))
+            top = pop_dispatch_mode(None) if count_dispatch_modes() else None
+            if top is not None and top is kernels:
+                undo.callback(lambda: self in _running and push_dispatch_mode(top))
+            elif top is not None:
+                push_dispatch_mode(top)
+            yield
+
+    def _put_back(self, mode: Any, position: int) -> None:
+        if self in _running:
+            modes = function_modes()
+            set_function_modes([*modes[:position], mode, *modes[position:]])
+
     def also_install(self, setting: AbstractContextManager[None]) -> None:
         """Enter this too when observing starts, and leave it when observing stops."""
         self._settings.append(setting)
@@ -163,13 +191,11 @@ class Observer:
             undo.enter_context(setting)
         modules, kernels = _ModuleHooks(self), _KernelMode(self)
         calls = _CallMode(self, kernels)
+        self._modes = kernels, calls
         for part in (modules, kernels, calls):
             undo.callback(part.disconnect)
         if modules.is_needed():
-            undo.enter_context(process.no_warning_of_global_hooks)
-            before: Callable[..., Any] = modules.before
-            undo.enter_context(register_module_forward_pre_hook(before))
-            undo.enter_context(forward_hook_installed(modules.after))
+            undo.enter_context(_module_hooks.joined(modules))
         if kernels.is_needed():
             undo.enter_context(dispatch_mode_installed(kernels))
         if calls.is_needed() or kernels.is_needed():
@@ -237,7 +263,7 @@ class _ModuleHooks(_Source):
         super().__init__(observer)
         self._thread = threading.get_ident()
 
-    def before(self, module: nn.Module, args: Args) -> Args | None:
+    def before(self, module: nn.Module, args: Args, frame: FrameType) -> Args | None:
         __tracebackhide__ = True
         if threading.get_ident() != self._thread:
             # On an accelerator, autograd's own threads run checkpointed modules a second time.
@@ -250,7 +276,6 @@ class _ModuleHooks(_Source):
         observer.paused = True
         replaced = None
         try:
-            frame = sys._getframe(1)
             for handler in self.handlers["module_entered"]:
                 if (given := handler(module, args, frame)) is not None:
                     args = replaced = given
@@ -262,7 +287,7 @@ class _ModuleHooks(_Source):
             interrupts.deliver()
         return replaced
 
-    def after(self, module: nn.Module, args: Args, *rest: Any) -> Any:
+    def after(self, module: nn.Module, args: Args, rest: Args) -> Any:
         __tracebackhide__ = True
         observer = self.observer
         if observer.paused or threading.get_ident() != self._thread or current_transform():
@@ -285,6 +310,33 @@ class _ModuleHooks(_Source):
         if interrupts.waiting_since:
             interrupts.deliver()
         return replaced
+
+
+@SharedHooks[_ModuleHooks]
+@contextmanager
+def _module_hooks() -> Iterator[None]:
+    with (
+        process.no_warning_of_global_hooks,
+        register_module_forward_pre_hook(_before_module),
+        forward_hook_installed(_after_module),
+    ):
+        yield
+
+
+def _before_module(module: nn.Module, args: Args) -> Any:
+    __tracebackhide__ = True
+    for hooks in _module_hooks.members:
+        args = hooks.before(module, args, sys._getframe(1)) or args
+    return args
+
+
+def _after_module(module: nn.Module, args: Args, *rest: Any) -> Any:
+    __tracebackhide__ = True
+    replaced = None
+    for hooks in _module_hooks.members:
+        if (given := hooks.after(module, args, rest)) is not None:
+            replaced, rest = given, (rest[0], given)
+    return replaced
 
 
 class _KernelMode(_Source, DispatchMode):
@@ -318,7 +370,7 @@ class _KernelMode(_Source, DispatchMode):
 class _CallMode(_Source, TorchFunctionMode):
     """Sees each torch call as the model's author wrote it."""
 
-    events = ("call_starting", "call_returned", "call_raised")
+    events = ("call_starting", "call_returned", "call_raised", "grad_mode_setting")
 
     def __init__(self, observer: Observer, kernels: _KernelMode) -> None:
         super().__init__(observer)
@@ -334,6 +386,9 @@ class _CallMode(_Source, TorchFunctionMode):
         role = function.role
         # Inside a function transform tensors have no values; the kernels below it are seen instead.
         if role is _QUERY or current_transform():
+            if function.name == "set_grad_enabled" and args:
+                with observer.pause():
+                    self.tell("grad_mode_setting", args[0], sys._getframe(1))
             return func(*args, **kwargs)
         if role is _OPEN:
             with self:

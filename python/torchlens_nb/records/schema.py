@@ -247,6 +247,20 @@ class Overwrite(Struct, frozen=True):
     written_by: int
 
 
+class Clue(Struct, frozen=True, omit_defaults=True):
+    """One sentence of an explanation, and the line of code to show under it."""
+
+    text: str
+    source: Source | None = None
+
+
+class Explanation(Struct, frozen=True, omit_defaults=True):
+    """The cause of an exception. It quotes shapes, dtypes and devices, but no values."""
+
+    summary: str
+    clues: tuple[Clue, ...] = ()
+
+
 class Failure(Struct, frozen=True, omit_defaults=True):
     """The exception that ended the run. Its message may quote data."""
 
@@ -254,6 +268,17 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     op: int
     overwrite: Overwrite | None = None
+    explanation: Explanation | None = None
+
+
+class BadNumber(Struct, frozen=True, omit_defaults=True):
+    """A Python number or a cell of a NumPy array, in the result of the run, that is not finite."""
+
+    value: BadValue
+    index: Shape = ()
+    path: str = ""
+    # Where Python first read values out of a tensor.
+    read_at: Source | None = None
 
 
 class Conditions(Struct, omit_defaults=True):
@@ -359,3 +384,4 @@ class Document(Struct, omit_defaults=True):
     # The ops whose literal arguments may hold a number that Python read out of a tensor. None
     # when the capture did not look for them.
     quoting_ops: tuple[int, ...] | None = None
+    bad_number: BadNumber | None = None

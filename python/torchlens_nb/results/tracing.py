@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchlens_nb.analysis.adjoints import complete
+from torchlens_nb.analysis.exceptions.explain import explain_failure
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.notices import ALSO_WARNED
 from torchlens_nb.capture.session import Session
@@ -116,6 +117,8 @@ def _finish(
     with interrupts.deferred():
         recording, final = session.finish(error)
         log.recording, log.output = recording, session.output
+    if session.failure_facts:
+        explain_failure(recording, session.failure_facts)
     if recording.document.backward:
         complete(recording, session.keep_gradient)
     if final is None:

@@ -17,6 +17,14 @@ export interface Backward {
   tracked?: number[];
 }
 
+/** A Python number or a cell of a NumPy array, in the result of the run, that is not finite. */
+export interface BadNumber {
+  value: "-inf" | "inf" | "nan";
+  index?: number[];
+  path?: string;
+  read_at?: Source | null;
+}
+
 export type BadValue = "-inf" | "inf" | "nan";
 
 /** One call of a module. It spans `ops[start:stop]`; the first call spans the whole capture. */
@@ -41,6 +49,12 @@ export interface Cause {
 }
 
 export type Check = "finite" | "nonfinite" | "not_float" | "unchecked";
+
+/** One sentence of an explanation, and the line of code to show under it. */
+export interface Clue {
+  text: string;
+  source?: Source | null;
+}
 
 /** The circumstances of the run. */
 export interface Conditions {
@@ -74,6 +88,13 @@ export interface Document {
   surveyed?: Record<string, RuleResult>;
   profile?: Profile | null;
   quoting_ops?: number[] | null;
+  bad_number?: BadNumber | null;
+}
+
+/** The cause of an exception. It quotes shapes, dtypes and devices, but no values. */
+export interface Explanation {
+  summary: string;
+  clues?: Clue[];
 }
 
 /** The exception that ended the run. Its message may quote data. */
@@ -82,6 +103,7 @@ export interface Failure {
   message: string;
   op: number;
   overwrite?: Overwrite | null;
+  explanation?: Explanation | null;
 }
 
 /** Where a tensor lies in its storage, in elements. */

@@ -1,0 +1,1 @@
+"""Explains the exceptions whose message hides the cause. Each file knows one kind."""
