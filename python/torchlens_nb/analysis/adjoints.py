@@ -29,16 +29,16 @@ from torchlens_nb.analysis.overwritten import find_overwrite
 from torchlens_nb.analysis.replay import remember_weights
 from torchlens_nb.capture.gradients import Keep, as_gradient, measure
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.table import SHAPED_LIKE, functions
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Gradient, Notice, OpRecord
 
 # Ops whose derivative can be infinite at a finite point. They are the suspects when the values
 # that would settle it were not saved.
-SINGULAR = frozenset(
-    {"sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p", "div", "reciprocal", "exp", "std"}
-    | {"acos", "asin", "atan2", "acosh", "atanh", "logit", "xlogy", "norm", "cdist", "logsumexp"}
-    | {"arccos", "arcsin", "arctan2", "arccosh", "arctanh", "erfinv", "divide", "true_divide"}
-    | {"float_power", "linalg_norm", "linalg_vector_norm", "hypot", "tan", "lgamma", "digamma"}
+SINGULAR = functions(
+    "sqrt rsqrt pow float_power log log2 log10 log1p div reciprocal exp std acos asin atan2 acosh "
+    "atanh logit xlogy cdist logsumexp erfinv norm linalg_norm linalg_vector_norm hypot tan lgamma "
+    "digamma"
 )
 # A replay that fails leaves one adjoint unknown; it must not cost the whole capture.
 _CANNOT_REPLAY = (ValueUnavailableError, RuntimeError)
@@ -120,7 +120,7 @@ def _checkpointed(recording: Recording) -> set[int]:
         op.requires_grad = (
             "float" in op.dtype
             and op.func not in ("detach", "data")
-            and not (op.func.endswith("_like") or op.func.startswith("new_"))
+            and op.func not in SHAPED_LIKE
             and any(record.requires_grad for record in (*operands, *(ops[i] for i in op.parents)))
         )
         read_inside = any(ops[child].autograd_function for child in recording.children[op.index])

@@ -3,8 +3,9 @@
 import torch
 
 from torchlens_nb.capture.dataflow import OpResult
-from torchlens_nb.capture.flops import FORMULAS, MOVES_DATA, count_flops
+from torchlens_nb.capture.flops import FORMULAS, count_flops
 from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.ops.table import MOVES_DATA, canonical
 
 
 class FlopCounter(OpListener):
@@ -12,5 +13,5 @@ class FlopCounter(OpListener):
         op = result.op
         if op.func in MOVES_DATA:
             op.flops = 0
-        elif op.func in FORMULAS:
+        elif canonical(op.func) in FORMULAS:
             op.flops = count_flops(op, result.arguments)

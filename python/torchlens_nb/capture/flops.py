@@ -11,20 +11,13 @@ import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
 from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.ops.table import MOVES_DATA as MOVES_DATA
+from torchlens_nb.ops.table import canonical
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
 from torchlens_nb.tensors.facts import ORDINARY, value_of
 
 # From the shapes of the tensor operands, the shape of the result and the arguments.
 Formula = Callable[[list[Shape], Shape, Sequence[Arg]], int | None]
-
-MOVES_DATA = frozenset(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t T mT "
-    "swapaxes movedim expand expand_as contiguous clone detach data getitem setitem select narrow "
-    "split chunk unbind cat concat stack repeat repeat_interleave roll flip pad gather "
-    "index_select embedding copy fill zero to type type_as float half bfloat16 double long int "
-    "bool cpu cuda tensor as_tensor arange zeros ones full empty zeros_like ones_like full_like "
-    "empty_like new_zeros new_ones new_full new_empty alias input output".split()
-)
 
 
 def _contracting(operand: int) -> Formula:
@@ -99,7 +92,7 @@ def _recurrent(last: int) -> Formula:
 
 
 _PRODUCTS = (
-    "linear matmul linalg_matmul mm bmm mv dot vdot inner int_mm scaled_mm scaled_mm_v2 "
+    "linear matmul vdot inner int_mm scaled_mm scaled_mm_v2 "
     "weight_int8pack_mm weight_int4pack_mm weight_int4pack_mm_for_cpu linear_relu linear_dynamic "
     "linear_relu_dynamic linear_dynamic_fp16 linear_relu_dynamic_fp16"
 ).split()
@@ -155,7 +148,7 @@ def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
         if isinstance(arg, torch.ScriptObject) and hasattr(arg, "weight"):
             shapes.append((arg.weight().squeeze(2) if "1d" in op.func else arg.weight()).shape)
     try:
-        return None if op.shape is None else FORMULAS[op.func](shapes, op.shape, op.args)
+        return None if op.shape is None else FORMULAS[canonical(op.func)](shapes, op.shape, op.args)
     except (AssertionError, IndexError, ValueError):
         # An operator of another library may have a familiar name and other operands.
         return None

@@ -1,1 +1,1 @@
-"""What is known about each torch function."""
+"""What we know about each torch function. `table.py` is the way in."""

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from torchlens_nb.internals.torch_private import is_higher_order, operator_schema
+from torchlens_nb.ops.table import RANDOM
+from torchlens_nb.ops.table import UNINITIALISED as UNINITIALISED
 
 # An argument, by position and by keyword.
 Place = tuple[int, str]
@@ -30,7 +32,6 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-UNINITIALISED = _words("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _TENSOR_ATTRIBUTES = _words("T mT H mH data real imag")
 _ROLES = {
     Role.QUERY: _words(
@@ -47,12 +48,6 @@ _ROLES = {
 }
 _BINARY = _words("add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift")
 _SYNONYMS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
-_RANDOM = _words(
-    "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal "
-    "poisson binomial uniform random exponential geometric cauchy log_normal rrelu gumbel_softmax "
-    "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu kaiming_uniform standard_gamma "
-    "sample_dirichlet"
-)
 _COLLECTIVES = _words(
     "all_reduce all_reduce_coalesced all_gather all_gather_into_tensor all_gather_single "
     "all_gather_coalesced reduce_scatter reduce_scatter_tensor reduce_scatter_single all_to_all "
@@ -130,7 +125,9 @@ def describe(func: Callable[..., Any]) -> Function:
         if namespace == "c10d" and name.endswith("_"):
             # An older torch shows `all_reduce` only as this kernel, whose schema omits the write.
             writes = _FIRST
-        return Function(_plain(name), writes=writes, random=_draws(name), collective=collective)
+        return Function(
+            _plain(name), writes=writes, random=_plain(name) in RANDOM, collective=collective
+        )
     name = getattr(func, "__name__", type(func).__name__)
     if is_higher_order(func):
         return Function(name, opaque=True)
@@ -149,15 +146,11 @@ def describe(func: Callable[..., Any]) -> Function:
         schema = operator_schema(getattr(torch.ops.aten, name, None))
         side_writes = schema[2][1:] if schema else ()
     writes = _FIRST if name.endswith("_") else ()
-    return Function(_plain(name), Role.OP, writes, side_writes, when, random=_draws(name))
+    return Function(_plain(name), Role.OP, writes, side_writes, when, random=_plain(name) in RANDOM)
 
 
 def _plain(name: str) -> str:
     return name.strip("_")
-
-
-def _draws(name: str) -> bool:
-    return _plain(name) in _RANDOM or "dropout" in name or "fractional_max_pool" in name
 
 
 def _describe_attribute(accessor: Any) -> Function:

@@ -8,9 +8,11 @@ largest single step is left out of the test: a layer scale or a loss scale is on
 from typing import NamedTuple
 
 from torchlens_nb.analysis.replay import operand_slots
+from torchlens_nb.ops.arguments import argument, literal
+from torchlens_nb.ops.table import functions
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import CannotCheck, Inspection, argument, literal
+from torchlens_nb.rules.inspection import CannotCheck, Inspection
 from torchlens_nb.rules.registry import Rule
 
 # The whole change, and what must be left of it without its largest step.
@@ -78,10 +80,10 @@ def steepest_climb(look: Inspection, sizes: dict[int, float], forward: bool) -> 
 
 def _has_idle_norm(look: Inspection, start: int, stop: int) -> bool:
     """An untrained batch norm does nothing in eval mode, and will keep sizes steady in training."""
-    for op in look.calling({"batch_norm"}):
-        variance = argument(op, 2, "running_var")
+    for op in look.calling(functions("batch_norm")):
+        variance = argument(op, "running_var")
         if start < op.index < stop and variance and variance.param is not None:
-            if literal(op, 5, "training") == "True":
+            if literal(op, "training") == "True":
                 return False
             value = look.value(operand_slots(look.recording, variance)[0])
             return value is None or not look.charge(value.nbytes) or bool((value == 1).all())

@@ -1,12 +1,20 @@
 """What a rule works with: the graph, a bounded way to read values, and a way to write a finding."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import torch
 
 from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.ops import arguments
+from torchlens_nb.ops.table import AFFINE, canonical, functions
+from torchlens_nb.ops.table import CONVOLUTIONS as CONVOLUTIONS
+from torchlens_nb.ops.table import PRODUCTS as PRODUCTS
+from torchlens_nb.ops.table import REARRANGES as REARRANGES
+from torchlens_nb.ops.table import RESHAPES as RESHAPES
+from torchlens_nb.ops.table import TRANSPOSES as TRANSPOSES
 from torchlens_nb.records.findings import FindingRecord, Usage
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
@@ -20,20 +28,8 @@ SMALLEST_READ = 1 << 16
 PAST_BUDGET = "past the card's budget; .findings reads the rest"
 
 
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-CASTS = words("to type type_as float double half bfloat16 cpu cuda contiguous clone alias detach")
-RESHAPES = words("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
-TRANSPOSES = words("permute transpose t T mT swapaxes swapdims movedim moveaxis")
-# The ops whose result has cells of their first operand, unchanged.
-REARRANGES = (
-    CASTS | RESHAPES | TRANSPOSES | words("getitem select narrow split chunk unbind expand")
-)
-CONVOLUTIONS = words("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-_LAYERS = CONVOLUTIONS | words("linear addmm embedding bilinear")
-PRODUCTS = words("matmul mm bmm einsum")
+_LAYERS = CONVOLUTIONS | (AFFINE - functions("baddbmm")) | functions("embedding")
+words = functions
 
 
 class CannotCheck(Exception):
@@ -55,19 +51,22 @@ class Inspection:
         self.gap = ""
         self._budget, self._past_budget = budget, past_budget
 
-    def calling(self, funcs: Collection[str]) -> list[OpRecord]:
+    def calling(self, funcs: Container[str]) -> list[OpRecord]:
         """The ops that call one of these functions, in order."""
-        return [self.ops[i] for i in sorted(i for f in funcs for i in self._by_func.get(f, ()))]
+        chosen = (each for func, each in self._by_func.items() if func in funcs)
+        return [self.ops[index] for index in sorted(chain.from_iterable(chosen))]
 
     def children(self, op: OpRecord) -> list[OpRecord]:
         return [self.ops[index] for index in self.recording.children[op.index]]
 
-    def operand(self, op: OpRecord, position: int = 0, keyword: str = "input") -> OpRecord | None:
+    def operand(
+        self, op: OpRecord, name: str | int = "input", keyword: str = ""
+    ) -> OpRecord | None:
         """The op that made an argument; None for a parameter or a Python value."""
-        arg = argument(op, position, keyword)
+        arg = argument(op, 0, keyword or str(name))
         return None if arg is None or arg.op is None else self.ops[arg.op]
 
-    def source_of(self, op: OpRecord | None, through: Collection[str]) -> OpRecord | None:
+    def source_of(self, op: OpRecord | None, through: Container[str]) -> OpRecord | None:
         """The nearest op at or above this one that calls none of these functions."""
         while op is not None and (op.func in through or op.returns_operand):
             if (above := self.operand(op)) is None:
@@ -180,8 +179,7 @@ class Inspection:
 
 
 def argument(op: OpRecord, position: int, keyword: str) -> Arg | None:
-    names = (str(position), keyword)
-    return next((arg for arg in op.args if arg.name in names), None)
+    return arguments.argument(op, keyword)
 
 
 def literal(op: OpRecord, position: int, keyword: str) -> str | None:
@@ -201,7 +199,7 @@ def by_line(ops: Iterable[OpRecord]) -> list[list[OpRecord]]:
     """One mistake in a block's code shows in every block, and is one finding."""
     groups: dict[object, list[OpRecord]] = defaultdict(list)
     for op in ops:
-        groups[op.func, op.source].append(op)
+        groups[canonical(op.func), op.source].append(op)
     return list(groups.values())
 
 

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from torchlens_nb.capture.dataflow import Arguments, OpResult
 from torchlens_nb.capture.nonfinite.reach import is_over_lists, own_operands
+from torchlens_nb.ops.arguments import argument_names
+from torchlens_nb.ops.table import canonical
 from torchlens_nb.records import recording
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
 from torchlens_nb.records.values import Slot
@@ -57,7 +59,7 @@ class Call:
     @property
     def func(self) -> str:
         """The same for the kernel that an optimizer runs over a list of weights."""
-        return self.op.func.removeprefix("foreach_").removeprefix("special_")
+        return canonical(self.op.func.removeprefix("foreach_"))
 
     @property
     def is_nan(self) -> bool:
@@ -86,23 +88,21 @@ class Call:
         item = f"[{self.op.result}]"
         return [arg for arg in self.op.args if arg.name[-1] != "]" or arg.name.endswith(item)]
 
-    def arg(self, place: int | None, *keywords: str) -> tuple[int, Arg]:
-        """The argument given at this place or by one of these keywords, and its position."""
-        names = {str(place), *keywords}
-        if self.op.args and is_over_lists(self.op):
-            names.add(f"{place}[{self.op.result}]")
-        for position, arg in enumerate(self.op.args):
-            if arg.name in names:
-                return position, arg
-        raise LookupError(place)
+    def arg(self, *names: str) -> tuple[int, Arg]:
+        """The argument that has one of these names in torch's signature, and its position."""
+        item = f"[{self.op.result}]" if self.op.args and is_over_lists(self.op) else ""
+        for position, name in enumerate(argument_names(self.op)):
+            if name.removesuffix(item) in names:
+                return position, self.op.args[position]
+        raise LookupError(names)
 
-    def tensor(self, place: int | None, *keywords: str) -> Operand:
-        return self._operand(self.arg(place, *keywords)[0])
+    def tensor(self, *names: str) -> Operand:
+        return self._operand(self.arg(*names)[0])
 
-    def number(self, place: int | None, *keywords: str, default: float | None = None) -> float:
+    def number(self, *names: str, default: float | None = None) -> float:
         """A Python number, or the cell of a tensor that went into the bad cell."""
         try:
-            position, arg = self.arg(place, *keywords)
+            position, arg = self.arg(*names)
         except LookupError:
             if default is None:
                 raise

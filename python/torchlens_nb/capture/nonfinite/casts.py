@@ -10,12 +10,12 @@ import torch
 
 from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.capture.nonfinite.origins import reads_only_shape
+from torchlens_nb.ops.table import CASTS, functions
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rerun.invoke import invoke
 from torchlens_nb.tensors.facts import value_of
 
-_CASTS = frozenset("to type type_as long int short".split())
-_CELL_BY_CELL = _CASTS | frozenset("add sub mul neg abs min max minimum maximum clamp".split())
+_CELL_BY_CELL = CASTS | functions("add sub mul neg abs min max minimum maximum clamp")
 
 
 class Casts:
@@ -30,7 +30,7 @@ class Casts:
     def begin(self, result: OpResult) -> None:
         """Start to follow the bad cells if this op, whose result they shaped, is a cast."""
         op = result.op
-        if op.func in _CASTS and "int" in op.dtype and op.layout == "strided":
+        if op.func in CASTS and "int" in op.dtype and op.layout == "strided":
             self._casts.append(op.index)
             self.holders[op.index] = (
                 {op.index},

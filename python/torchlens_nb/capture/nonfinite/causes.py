@@ -7,8 +7,7 @@ quotes a value. Values go in `evidence`, which shared files leave out.
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -17,14 +16,27 @@ import torch
 from torchlens_nb.capture.dataflow import Arguments, OpResult
 from torchlens_nb.capture.nonfinite.call import Call, Operand, number_text
 from torchlens_nb.capture.nonfinite.cells import find_cell, first_cell
+from torchlens_nb.ops.table import (
+    AFFINE,
+    ARITHMETIC,
+    ATTENTION,
+    CONVOLUTIONS,
+    FLOAT_CASTS,
+    NORMS,
+    PRODUCTS,
+    TOTALS,
+    Functions,
+    functions,
+)
 from torchlens_nb.records.schema import OpRecord, Reason, Shape
 from torchlens_nb.records.values import Slot
 
 Rule = Callable[[Call], Reason | None]
+Registry = list[tuple[Functions, Rule]]
 
 # The rules of each function are tried in the order in which they are defined.
-BAD_CELL_RULES: dict[str, list[Rule]] = defaultdict(list)
-FAILURE_RULES: dict[str, list[Rule]] = defaultdict(list)
+BAD_CELL_RULES: Registry = []
+FAILURE_RULES: Registry = []
 
 # The position of an index that is no tensor.
 _LITERAL = -1
@@ -43,32 +55,30 @@ def reason_for_bad_cell(
 ) -> Reason | None:
     """Why this cell of the result is not finite, although no known bad cell reaches it."""
     call = Call(ops, result.op, result.arguments, saved, result, cell, from_mask)
-    return _first_reason(BAD_CELL_RULES.get(call.func, ()), call)
+    return _first_reason(BAD_CELL_RULES, call)
 
 
 def reason_for_failure(
     ops: list[OpRecord], op: OpRecord, arguments: Arguments, error: BaseException
 ) -> Reason | None:
-    if op.func not in FAILURE_RULES or not _ABOUT_VALUES.search(str(error)):
+    if not _ABOUT_VALUES.search(str(error)):
         return None
-    call = Call(ops, op, arguments, {})
-    return _first_reason(FAILURE_RULES[op.func], call)
+    return _first_reason(FAILURE_RULES, Call(ops, op, arguments, {}))
 
 
-def _first_reason(rules: Iterable[Rule], call: Call) -> Reason | None:
-    for rule in rules:
+def _first_reason(rules: Registry, call: Call) -> Reason | None:
+    for funcs, rule in rules:
         # A rule meets every form of call: arguments that are missing or of another kind, tensors
         # without values, a device that an error has made unusable. It then has nothing to say.
         with suppress(LookupError, RuntimeError, TypeError, ValueError):
-            if reason := rule(call):
+            if call.func in funcs and (reason := rule(call)):
                 return reason
     return None
 
 
-def _rule(registry: dict[str, list[Rule]], funcs: str) -> Callable[[Rule], Rule]:
+def _rule(registry: Registry, funcs: str | Functions) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        for func in funcs.split():
-            registry[func].append(rule)
+        registry.append((functions(funcs) if isinstance(funcs, str) else funcs, rule))
         return rule
 
     return register
@@ -93,9 +103,9 @@ def _lost_eps(call: Call, operand: Operand) -> tuple[float, str] | None:
     for _ in range(_EPS_DISTANCE):
         makers = [Call(call.ops, call.ops[at], Arguments(), {}) for at in level if at is not None]
         for maker in makers:
-            if maker.func in ("add", "clamp", "clamp_min", "clip"):
+            if maker.func in ("add", "clamp", "clamp_min"):
                 with suppress(LookupError, ValueError):
-                    eps = maker.number(1, "other", "min")
+                    eps = maker.number("other", "min")
                     # Only in an optimizer's update is an added zero sure to be meant as an eps.
                     if (eps or call.func == "addcdiv") and _is_zero_in(eps, maker.op.dtype):
                         return eps, maker.op.dtype
@@ -109,7 +119,7 @@ def _is_zero_in(number: float, dtype: str) -> bool:
 
 @_rule(BAD_CELL_RULES, "normalize cosine_similarity")
 def _eps_argument(call: Call) -> Reason | None:
-    eps, dtype = call.number(None, "eps", default=1e-8), call.op.dtype
+    eps, dtype = call.number("eps", default=1e-8), call.op.dtype
     if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, dtype)):
         return None
     text = f"division by a norm of zero, because eps is zero in {dtype}"
@@ -119,7 +129,7 @@ def _eps_argument(call: Call) -> Reason | None:
 @_rule(BAD_CELL_RULES, "layer_norm group_norm rms_norm fused_adam fused_adamw fused_adagrad")
 def _no_eps(call: Call) -> Reason | None:
     """These kernels add their eps in float32, so it is lost only if it is zero there."""
-    eps = call.number(None, "eps")
+    eps = call.number("eps")
     if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, "float32")):
         return None
     return Reason("division by zero, because eps is zero", evidence=f"eps is {eps:g}")
@@ -127,16 +137,16 @@ def _no_eps(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "kl_div")
 def _negative_probability(call: Call) -> Reason | None:
-    target = call.tensor(1, "target")
+    target = call.tensor("target")
     cell = find_cell(target.value, lambda block: block < 0)
-    if cell is None or call.number(None, "log_target", default=0):
+    if cell is None or call.number("log_target", default=0):
         return None
     return _because("the logarithm of a negative target; is log_target=True meant?", target, cell)
 
 
 @_rule(BAD_CELL_RULES, "log log2 log10 log1p xlogy")
 def _logarithm(call: Call) -> Reason | None:
-    operand = call.tensor(1 if call.func == "xlogy" else 0, "input", "other")
+    operand = call.tensor("other" if call.func == "xlogy" else "input")
     number = call.value_at_cell(operand) + (call.func == "log1p")
     if number < 0:
         return _because("the logarithm of a negative number", *call.at(operand))
@@ -145,7 +155,7 @@ def _logarithm(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "sqrt rsqrt")
 def _root(call: Call) -> Reason | None:
-    operand = call.tensor(0, "input")
+    operand = call.tensor("input")
     number = call.value_at_cell(operand)
     if number < 0:
         return _because("the square root of a negative number", *call.at(operand))
@@ -163,41 +173,40 @@ def _overwritten_operand(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "pow float_power")
 def _power(call: Call) -> Reason | None:
-    base, exponent = call.number(0, "input"), call.number(1, "exponent")
+    base, exponent = call.number("input"), call.number("exponent")
     if not (base < 0 and exponent % 1) and not (base == 0 and exponent < 0):
         return None
     text = "a negative number to a fractional power" if base else "zero to a negative power"
-    if not call.arg(0, "input")[1].is_tensor:
-        return _because(text, *call.at(call.tensor(1, "exponent")))
-    operand = call.tensor(0, "input")
+    if not call.arg("input")[1].is_tensor:
+        return _because(text, *call.at(call.tensor("exponent")))
+    operand = call.tensor("input")
     return _because(text, *call.at(operand)) if base else _because_of_zero(text, call, operand)
 
 
-@_rule(BAD_CELL_RULES, "div divide true_divide floor_divide remainder fmod reciprocal addcdiv")
+@_rule(BAD_CELL_RULES, "div floor_divide remainder fmod reciprocal addcdiv")
 def _division(call: Call) -> Reason | None:
-    place = _divisor(call)
-    if call.number(*place) != 0:
+    name = _divisor(call)
+    if call.number(name) != 0:
         return None
-    if not call.arg(*place)[1].is_tensor:
+    if not call.arg(name)[1].is_tensor:
         return Reason("division by zero", evidence="the divisor is the Python number 0")
-    return _because_of_zero("division by zero", call, call.tensor(*place))
+    return _because_of_zero("division by zero", call, call.tensor(name))
 
 
-def _divisor(call: Call) -> tuple[int, str]:
-    return {"reciprocal": (0, "input"), "addcdiv": (2, "tensor2")}.get(call.func, (1, "other"))
+def _divisor(call: Call) -> str:
+    return {"reciprocal": "input", "addcdiv": "tensor2"}.get(call.func, "other")
 
 
 _DOMAINS = {
-    **dict.fromkeys(("acos", "arccos", "asin", "arcsin"), (-1, 1)),
-    **dict.fromkeys(("atanh", "arctanh", "erfinv"), (-1, 1)),
-    **dict.fromkeys(("acosh", "arccosh"), (1, math.inf)),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1, 1)),
+    "acosh": (1, math.inf),
     "logit": (0, 1),
 }
 
 
 @_rule(BAD_CELL_RULES, " ".join(_DOMAINS))
 def _domain(call: Call) -> Reason | None:
-    operand, (least, greatest) = call.tensor(0, "input"), _DOMAINS[call.func]
+    operand, (least, greatest) = call.tensor("input"), _DOMAINS[call.func]
     if least < call.value_at_cell(operand) < greatest:
         return None
     where = "outside" if call.is_nan else "at an end of"
@@ -207,15 +216,15 @@ def _domain(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "batch_norm instance_norm")
 def _negative_variance(call: Call) -> Reason | None:
-    variance, cell = call.tensor(2, "running_var"), (call.cell[1],)
-    if call.number(None, "training", "use_input_stats") or variance.value[cell] >= 0:
+    variance, cell = call.tensor("running_var"), (call.cell[1],)
+    if call.number("training", "use_input_stats") or variance.value[cell] >= 0:
         return None
     return _because("the square root of a negative variance", variance, cell)
 
 
 @_rule(BAD_CELL_RULES, "cross_entropy nll_loss")
 def _no_label(call: Call) -> Reason | None:
-    labels, ignored = call.tensor(1, "target"), call.number(None, "ignore_index", default=-100)
+    labels, ignored = call.tensor("target"), call.number("ignore_index", default=-100)
     if not labels.value.numel():
         return Reason("the batch is empty, so the mean is 0 / 0")
     if labels.value.is_floating_point():
@@ -223,7 +232,7 @@ def _no_label(call: Call) -> Reason | None:
     if bool((labels.value == ignored).all()):
         evidence = f"holds only {ignored:.0f}, the ignore_index"
         return Reason("every label is ignored, so the mean is 0 / 0", labels.position, (), evidence)
-    weights = call.tensor(2, "weight").value
+    weights = call.tensor("weight").value
     if not bool(weights[labels.value[labels.value != ignored]].any()):
         return Reason("the class of every label has the weight zero, so the mean is 0 / 0")
     return None
@@ -232,48 +241,53 @@ def _no_label(call: Call) -> Reason | None:
 @_rule(BAD_CELL_RULES, "mean var std var_mean std_mean mse_loss l1_loss smooth_l1_loss huber_loss")
 @_rule(BAD_CELL_RULES, "binary_cross_entropy binary_cross_entropy_with_logits")
 def _too_few_cells(call: Call) -> Reason | None:
-    operand = call.tensor(0, "input")
+    operand = call.tensor("input")
     if not operand.value.numel():
         return Reason("the mean of an empty tensor is 0 / 0", operand.position, (), "has no cells")
     count = operand.value.numel() // math.prod(call.op.shape or ())
-    if call.func[:3] not in ("var", "std") or count > call.number(None, "correction", default=1):
+    if call.func[:3] not in ("var", "std") or count > call.number("correction", default=1):
         return None
     if count == 1:
         return Reason("the sample variance of a single number is 0 / 0")
     return Reason("division by zero, because the correction leaves no degrees of freedom")
 
 
-_OF_ONE_CELL = "exp exp2 expm1 sinh cosh square pow add sub mul div addcmul addcdiv reciprocal lerp"
-_CASTS = "to type type_as half float bfloat16 copy"
-_OF_MANY_CELLS = (
-    "linear matmul mm bmm addmm baddbmm einsum dot conv1d conv2d conv3d conv_transpose1d "
-    "conv_transpose2d conv_transpose3d sum mean cumsum prod cumprod var norm linalg_vector_norm "
-    "mse_loss"
+_OF_ONE_CELL = ARITHMETIC | functions(
+    "exp exp2 expm1 sinh cosh square pow addcmul addcdiv reciprocal lerp"
 )
+_CASTS = FLOAT_CASTS | functions("copy")
 # These go wrong in other ways too, so only a finite result in a wider dtype shows an overflow.
-_OF_SEVERAL_STEPS = "layer_norm group_norm rms_norm batch_norm scaled_dot_product_attention"
+_OF_SEVERAL_STEPS = NORMS | ATTENTION
+_OF_MANY_CELLS = (
+    _OF_SEVERAL_STEPS
+    | PRODUCTS
+    | AFFINE
+    | CONVOLUTIONS
+    | TOTALS
+    | functions("cumsum prod cumprod var mse_loss")
+)
 
 
-@_rule(BAD_CELL_RULES, f"{_OF_ONE_CELL} {_CASTS} {_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}")
+@_rule(BAD_CELL_RULES, _OF_ONE_CELL | _CASTS | _OF_MANY_CELLS)
 def _overflow(call: Call) -> Reason | None:
     """From finite operands, overflow is the only way that is left for these to go wrong."""
     if call.from_mask or not call.operands_were_finite:
         return None
     dtype = call.op.dtype
     limit = torch.finfo(getattr(torch, dtype)).max
-    exact = call.result_in_wider_dtype() if call.func not in _CASTS.split() else None
+    exact = call.result_in_wider_dtype() if call.func not in _CASTS else None
     if exact is not None and math.isnan(exact):
         return None
     is_shown = exact is not None and math.isfinite(exact)
-    if not is_shown and (call.func in _OF_SEVERAL_STEPS.split() or _may_divide_by_zero(call)):
+    if not is_shown and (call.func in _OF_SEVERAL_STEPS or _may_divide_by_zero(call)):
         return None
-    if exact is None and call.is_nan and call.func in _OF_ONE_CELL.split():
+    if exact is None and call.is_nan and call.func in _OF_ONE_CELL:
         return None
     remark = f"; {dtype} holds at most {number_text(limit)}"
     if exact is not None and limit < abs(exact) < math.inf:
         remark = f", and the result would be {number_text(exact)}{remark}"
     text = f"overflow in {dtype}"
-    if call.func in f"{_OF_MANY_CELLS} {_OF_SEVERAL_STEPS}".split():
+    if call.func in _OF_MANY_CELLS:
         cells = [(each, each.value.abs()) for each in call.floating_operands()]
         largest = [(each, first_cell(sizes == sizes.max())) for each, sizes in cells]
     else:
@@ -288,9 +302,9 @@ def _may_divide_by_zero(call: Call) -> bool:
     """The rules above have found any zero, unless the call has overwritten it."""
     try:
         if call.func in ("div", "reciprocal", "addcdiv"):
-            call.number(*_divisor(call))
-        elif call.func == "pow" and call.number(1, "exponent") < 0:
-            call.number(0, "input")
+            call.number(_divisor(call))
+        elif call.func == "pow" and call.number("exponent") < 0:
+            call.number("input")
     except LookupError:
         return True
     return False
@@ -320,43 +334,41 @@ def _out_of_range(
 
 @_rule(FAILURE_RULES, "embedding embedding_bag")
 def _row_out_of_range(call: Call) -> Reason | None:
-    first, second = call.tensor(0, "input"), call.tensor(1, "weight")
-    # `torch.embedding` takes the table first, and `F.embedding` second.
-    table, indices = (first, second) if first.value.is_floating_point() else (second, first)
-    return _out_of_range(indices, len(table.value), "the table has {} rows")
+    rows = len(call.tensor("weight").value)
+    return _out_of_range(call.tensor("input", "indices"), rows, "the table has {} rows")
 
 
 @_rule(FAILURE_RULES, "cross_entropy nll_loss multi_margin_loss")
 def _label_out_of_range(call: Call) -> Reason | None:
-    scores, ignored = call.tensor(0, "input").value, call.number(None, "ignore_index", default=-100)
+    scores, ignored = call.tensor("input").value, call.number("ignore_index", default=-100)
     classes = scores.shape[1 if scores.dim() > 1 else 0]
-    return _out_of_range(call.tensor(1, "target"), classes, "there are {} classes", ignored=ignored)
+    return _out_of_range(call.tensor("target"), classes, "there are {} classes", ignored=ignored)
 
 
 @_rule(FAILURE_RULES, "one_hot")
 def _class_out_of_range(call: Call) -> Reason | None:
-    classes = int(call.number(1, "num_classes"))
-    indices = call.tensor(0, "input", "tensor")
+    classes = int(call.number("num_classes"))
+    indices = call.tensor("input", "tensor")
     return _out_of_range(indices, classes, "there are {} classes") if classes > 0 else None
 
 
 @_rule(FAILURE_RULES, "gather index_select index_add index_copy index_fill index_reduce")
 @_rule(FAILURE_RULES, "scatter scatter_add scatter_reduce")
 def _index_along_dimension(call: Call) -> Reason | None:
-    dim = int(call.number(1, "dim"))
-    size, what = call.tensor(0, "input").value.shape[dim], f"dimension {dim} has size {{}}"
-    return _out_of_range(call.tensor(2, "index"), size, what, from_end=call.func == "index_fill")
+    dim = int(call.number("dim"))
+    size, what = call.tensor("input").value.shape[dim], f"dimension {dim} has size {{}}"
+    return _out_of_range(call.tensor("index"), size, what, from_end=call.func == "index_fill")
 
 
 @_rule(FAILURE_RULES, "take put")
 def _flat_index(call: Call) -> Reason | None:
-    size = call.tensor(0, "input").value.numel()
-    return _out_of_range(call.tensor(1, "index"), size, "the tensor has {} cells", from_end=True)
+    size = call.tensor("input").value.numel()
+    return _out_of_range(call.tensor("index"), size, "the tensor has {} cells", from_end=True)
 
 
 @_rule(FAILURE_RULES, "getitem setitem index_put")
 def _subscript(call: Call) -> Reason | None:
-    shape, key = call.tensor(0).value.shape, call.arguments.args[1]
+    shape, key = call.tensor("input").value.shape, call.arguments.args[1]
     items = [
         Operand(_LITERAL, torch.as_tensor(item, device="cpu"))
         if isinstance(item, int | list | np.ndarray | np.integer)
@@ -381,7 +393,7 @@ def _subscript(call: Call) -> Reason | None:
 
 @_rule(FAILURE_RULES, "binary_cross_entropy")
 def _not_a_probability(call: Call) -> Reason | None:
-    for operand in (call.tensor(0, "input"), call.tensor(1, "target")):
+    for operand in (call.tensor("input"), call.tensor("target")):
         cell = find_cell(operand.value, lambda block: ~((block >= 0) & (block <= 1)))
         if cell is not None:
             return _because("a probability is outside 0 to 1", operand, cell)
@@ -390,6 +402,6 @@ def _not_a_probability(call: Call) -> Reason | None:
 
 @_rule(FAILURE_RULES, "div floor_divide remainder fmod")
 def _integer_division(call: Call) -> Reason | None:
-    divisor = call.tensor(1, "other")
+    divisor = call.tensor("other")
     cell = find_cell(divisor.value, lambda block: block == 0)
     return None if cell is None else _because("integer division by zero", divisor, cell)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchlens_nb.ops.masks import outside_mask
 from torchlens_nb.records.schema import BadValue, Shape
 from torchlens_nb.tensors.facts import stored_numbers
 
@@ -60,7 +61,7 @@ def name_of_bad_value(cell: torch.Tensor) -> BadValue:
 
 
 def looks_like_mask(cells: torch.Tensor) -> bool:
-    return find_cell(cells, lambda block: (block != 0) & (block != -math.inf)) is None
+    return find_cell(cells, outside_mask) is None
 
 
 def first_bad_cell(value: torch.Tensor) -> BadCell | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from torchlens_nb.capture.dataflow import Binding, OpResult
+from torchlens_nb.ops.table import KEEPS_NAN, SELECTS, SKIPS_NAN
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rerun.invoke import invoke
 from torchlens_nb.tensors.facts import is_dense, value_of
@@ -23,18 +24,7 @@ EVERY_CELL = torch.ones((), dtype=torch.bool, device="cpu")
 # Inside the domain of log, sqrt, logit, acos and division.
 _HARMLESS = 0.5
 _REPLACEMENTS = (_HARMLESS, -100.0, 100.0)
-
-# A NaN in an operand always gives a NaN in the same place of the result.
-CELL_BY_CELL = frozenset(
-    "add sub mul div neg addcmul addcdiv sqrt rsqrt exp log abs square sin cos tanh sigmoid".split()
-)
-# These copy cells or leave them out, as the code that calls them asks.
-_SELECTING = frozenset(
-    "where masked_fill getitem setitem copy fill zero clone contiguous reshape flatten cat stack "
-    "gather index_select embedding".split()
-)
-# These are there to remove NaN, so the result that they give for one is what the code asked for.
-_CLEANING = frozenset("nan_to_num nansum nanmean nanmedian nanquantile fmax fmin".split())
+CELL_BY_CELL = KEEPS_NAN
 
 
 def is_over_lists(op: OpRecord) -> bool:
@@ -67,7 +57,7 @@ def reached(result: OpResult, marked: Marked) -> torch.Tensor | None:
     if is_over_lists(op):
         if any(cells.shape != value.shape for cells in marked.values()):
             return None
-    elif op.func not in CELL_BY_CELL or any(op.args[at].name == "out" for at in marked):
+    elif op.func not in KEEPS_NAN or any(op.args[at].name == "out" for at in marked):
         found = _rerun(result, marked, math.nan, lambda real: torch.full_like(real, _HARMLESS))
         return None if found is None else found.isnan()
     if not all(is_dense(value_of(tensor)) for _, tensor, _ in own_operands(result)):
@@ -85,7 +75,7 @@ def swallows(result: OpResult, marked: Marked) -> bool:
     One that stays the same was not: the model's code has left that NaN out.
     """
     op = result.op
-    if op.func in CELL_BY_CELL or op.func in _SELECTING or op.func in _CLEANING:
+    if op.func in KEEPS_NAN or op.func in SELECTS or op.func in SKIPS_NAN:
         return False
     if op.aliases is not None or op.intervention or is_over_lists(op):
         return False

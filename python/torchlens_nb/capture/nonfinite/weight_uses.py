@@ -9,23 +9,25 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from torchlens_nb.capture.nonfinite.cells import BadCell
+from torchlens_nb.ops.arguments import argument_names
+from torchlens_nb.ops.table import CONVOLUTIONS, NORMS, PRODUCTS, ROW_NORMS, TRANSPOSES, functions
 from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord, Shape
 
 # A weight that meets only these has been overwritten or passed on, but not used.
-NOT_READING = frozenset(
-    "copy fill zero normal uniform kaiming_uniform constant setitem data detach".split()
+NOT_READING = functions(
+    "copy fill zero normal uniform kaiming_uniform constant setitem data detach"
 )
 
-_CONVOLUTIONS = frozenset("conv1d conv2d conv3d".split())
-_PRODUCTS = frozenset("linear matmul mm bmm addmm".split())
-_NORMS = frozenset("layer_norm rms_norm group_norm".split())
-_SAME_CELLS = frozenset("add sub mul t T transpose permute view reshape float".split())
-_SHOWING = _CONVOLUTIONS | _PRODUCTS | _NORMS | _SAME_CELLS
-# What these read is used as a number, so it is not a mask however it looks.
-_NOT_FOR_MASKS = (
-    _CONVOLUTIONS | _PRODUCTS | _NORMS | {"batch_norm", "instance_norm", "embedding", "div"}
+_CONVOLUTIONS = CONVOLUTIONS - functions("conv_transpose*")
+_SHOWING = (
+    _CONVOLUTIONS
+    | ROW_NORMS
+    | TRANSPOSES
+    | functions("linear matmul addmm add sub mul view reshape float")
 )
-_TAKING_MASKS = ("softmax", "logsumexp", "attention", "cross_entropy")
+# What these read is used as a number, so it is not a mask however it looks.
+_NOT_FOR_MASKS = CONVOLUTIONS | PRODUCTS | NORMS | functions("linear addmm embedding div")
+_TAKING_MASKS = functions("*softmax *logsumexp *attention cross_entropy")
 
 
 def shown_finite(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[ParamRecord]) -> list[int]:
@@ -44,7 +46,7 @@ def shown_finite(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[ParamRe
 def _uses_every_cell(op: OpRecord, ops: Sequence[OpRecord]) -> bool:
     if op.kind != "op" or op.intervention or not op.nbytes or op.layout != "strided":
         return False
-    for arg in () if op.func in _NORMS else op.args:
+    for arg in () if op.func in ROW_NORMS else op.args:
         if arg.name in ("alpha", "beta", "out"):
             return False
         # A sparse operand leaves out the cells that its zeros would meet.
@@ -55,10 +57,10 @@ def _uses_every_cell(op: OpRecord, ops: Sequence[OpRecord]) -> bool:
 
 def _has_whole_window(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[ParamRecord]) -> bool:
     """Whether some window lies off the padding, which a kernel is free to skip."""
-    args = {arg.name: arg for arg in op.args}
+    args = dict(zip(argument_names(op), op.args, strict=True))
 
-    def largest(*names: str) -> int:
-        text = next((args[name].text for name in names if name in args), "1")
+    def largest(name: str) -> int:
+        text = args[name].text if name in args else "1"
         return max(map(int, re.findall(r"\b\d+", text or "")))
 
     def sizes(arg: Arg) -> Shape:
@@ -66,8 +68,8 @@ def _has_whole_window(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[Pa
         return (shape or ())[-int(op.func[4]) :]
 
     with suppress(KeyError, ValueError):
-        stride, dilation = largest("3", "stride"), largest("5", "dilation")
-        pairs = zip(sizes(args["0"]), sizes(args["1"]), strict=True)
+        stride, dilation = largest("stride"), largest("dilation")
+        pairs = zip(sizes(args["input"]), sizes(args["weight"]), strict=True)
         return all(size >= dilation * (kernel - 1) + stride for size, kernel in pairs)
     return False
 
@@ -102,7 +104,7 @@ def is_mask(
     # arrive at an op that takes masks, unless the run read only its finite cells.
     origins = {op.index for op in readers if op.nonfinite}
     for op in ops[readers[0].index :]:
-        if op.func.endswith(_TAKING_MASKS):
+        if op.func in _TAKING_MASKS:
             held = (ops[parent].nonfinite for parent in op.parents)
             arrived = (origin for found in held if found for origin in found.origins)
             if not origins or op.index in origins or not origins.isdisjoint(arrived):

@@ -26,6 +26,7 @@ from torchlens_nb.analysis.replay import (
 )
 from torchlens_nb.analysis.verify import skip_reason
 from torchlens_nb.errors import UsageError, ValueUnavailableError
+from torchlens_nb.ops.table import canonical
 from torchlens_nb.questions.explain.match import match_rule
 from torchlens_nb.questions.explain.notation import (
     Phrase,
@@ -309,11 +310,11 @@ class _Author:
         if (match := self.matches[op.index]) and not match.over_axes:
             phrases = {letter: write(arg) for letter, arg in match.args.items()}
             # `3 * x` reaches torch as `x * 3`.
-            scaled = op.func == "mul" and not match.args["b"].is_tensor
+            scaled = canonical(op.func) == "mul" and not match.args["b"].is_tensor
             return self.writer.formula("b * a" if scaled else match.rule.primal, phrases)
         operands = [write(arg) for arg in op.args[:MAX_TERMS]]
-        if op.func in _COMPARISONS and len(op.args) == 2:
-            return self.writer.comparison(operands[0], _COMPARISONS[op.func], operands[1])
+        if (sign := _COMPARISONS.get(canonical(op.func))) and len(op.args) == 2:
+            return self.writer.comparison(operands[0], sign, operands[1])
         if op.func == "getitem" and len(op.args) <= MAX_TERMS:
             return subscript(operands[0], operands[1:])
         args = [

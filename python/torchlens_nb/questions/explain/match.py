@@ -14,6 +14,7 @@ import torch
 
 from torchlens_nb.analysis.replay import operand_value
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.table import canonical
 from torchlens_nb.questions.explain.rules import (
     MAX_CHECKED_CELLS,
     Rule,
@@ -100,7 +101,7 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
     args = dict(zip("abc", operands[:count], strict=False))
     options = (arg for arg in given.values() if arg not in args.values())
     # The axis of a softmax is settled by the check of its result.
-    if op.func not in ("sum", "mean", "softmax") and any(
+    if canonical(op.func) not in ("sum", "mean", "softmax") and any(
         arg.text not in _NEUTRAL for arg in options
     ):
         return None

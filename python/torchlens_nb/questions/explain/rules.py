@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from torchlens_nb.ops.table import canonical
+
 # Rules are checked cell by cell in float64, which is not worth it for a tensor past this size.
 MAX_CHECKED_CELLS = 1 << 22
 
@@ -93,17 +95,6 @@ RULES: dict[str, Rule] = {
         ]
     ),
 }
-SYNONYMS = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot"), "matmul"),
-    "subtract": "sub",
-    "multiply": "mul",
-    "divide": "div",
-    "true_divide": "div",
-    "negative": "neg",
-    "arcsin": "asin",
-    "arccos": "acos",
-    "arctan": "atan",
-}
 # What a reader may not know by name.
 GLOSSARY = {
     "step": "1 where its argument is positive, 0 elsewhere",
@@ -132,7 +123,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def rule_for(func: str, dims: list[int]) -> Rule | None:
-    name = SYNONYMS.get(func, func)
+    name = canonical(func)
     return RULES.get(" ".join([name, *map(str, dims[:2])]), RULES.get(name))
 
 

@@ -6,19 +6,23 @@ Averaged into a loss, the pairs teach the model to predict the mean of the targe
 from collections.abc import Iterator
 from math import prod
 
-from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.records.schema import Arg, OpRecord, Shape
-from torchlens_nb.rules.inspection import (
-    CASTS,
+from torchlens_nb.ops.table import (
+    ARITHMETIC,
+    COPIES,
+    FLOAT_CASTS,
+    LOSSES,
+    LOSSES_OF_DISTANCE,
+    POINTWISE,
     REARRANGES,
     RESHAPES,
+    TOTALS,
     TRANSPOSES,
-    Inspection,
-    by_line,
-    words,
+    canonical,
 )
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.schema import Arg, OpRecord, Shape
+from torchlens_nb.rules.inspection import Inspection, by_line
 from torchlens_nb.rules.registry import define
-from torchlens_nb.rules.trace.double_softmax import _ARITHMETIC, _COMPARING_LOSSES, LOSSES
 
 RULE = define(
     "broadcast",
@@ -28,11 +32,7 @@ RULE = define(
     order=25,
 )
 
-_CELLWISE = (_ARITHMETIC | CASTS) | words(
-    "pow square abs neg sqrt exp log log1p cosh relu softplus sigmoid log_sigmoid tanh clamp clip "
-    "clamp_min clamp_max min max minimum maximum where lt le gt ge"
-)
-_TOTALS = words("mean sum nanmean nansum norm linalg_norm linalg_vector_norm")
+_CELLWISE = POINTWISE | ARITHMETIC | FLOAT_CASTS | COPIES
 # A loss is a few ops long. Looking further would make a long chain of such ops quadratic.
 _REACH = 24
 
@@ -41,9 +41,9 @@ _REACH = 24
 def broadcast(look: Inspection) -> Iterator[FindingRecord]:
     suspects = [
         op
-        for op in look.calling(_ARITHMETIC | _COMPARING_LOSSES)
+        for op in look.calling(ARITHMETIC | LOSSES_OF_DISTANCE)
         if _pairs_all_with_all(_shapes(look, op))
-        if op.func in _COMPARING_LOSSES or (_is_unasked(look, op) and _ends_in_loss(look, op))
+        if op.func in LOSSES_OF_DISTANCE or (_is_unasked(look, op) and _ends_in_loss(look, op))
     ]
     for ops in by_line(suspects):
         first, second = _shapes(look, ops[0])
@@ -107,7 +107,7 @@ def _lineage(look: Inspection, op: OpRecord | None) -> Iterator[OpRecord]:
 
 
 def _adds_axis(look: Inspection, op: OpRecord) -> bool:
-    if op.func in TRANSPOSES or op.func == "unsqueeze":
+    if op.func in TRANSPOSES or canonical(op.func) == "unsqueeze":
         return True
     if op.func == "getitem":
         return any("None" in (arg.text or "") for arg in op.args)
@@ -126,9 +126,9 @@ def _ends_in_loss(look: Inspection, op: OpRecord) -> bool:
             if child.index in reached or len(reached) >= _REACH:
                 continue
             reached.add(child.index)
-            if child.func in _COMPARING_LOSSES or (child.func in _TOTALS and child.shape == ()):
+            if child.func in LOSSES_OF_DISTANCE or (child.func in TOTALS and child.shape == ()):
                 totalled |= _is_last(look, child)
-            elif child.func in _TOTALS or (child.func in _CELLWISE and child.shape == step.shape):
+            elif child.func in TOTALS or (child.func in _CELLWISE and child.shape == step.shape):
                 waiting.append(child)
             else:
                 return False
@@ -145,7 +145,7 @@ def _is_own_matrix(look: Inspection, arg: Arg, shape: Shape | None) -> bool:
     if arg.op is None:
         return look.params[arg.param or 0].shape == shape
     return look.ops[arg.op].shape == shape and not any(
-        step.func in _ARITHMETIC and _pairs_all_with_all(_shapes(look, step))
+        step.func in ARITHMETIC and _pairs_all_with_all(_shapes(look, step))
         for step in _lineage(look, look.ops[arg.op])
     )
 

@@ -12,16 +12,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from torchlens_nb.ops.table import (
+    CONVOLUTIONS,
+    COPIES,
+    FLOAT_CASTS,
+    JOINS,
+    NORMS,
+    RESHAPES,
+    canonical,
+    functions,
+)
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import (
-    CASTS,
-    CONVOLUTIONS,
-    RESHAPES,
-    Inspection,
-    listed,
-    words,
-)
+from torchlens_nb.rules.inspection import Inspection, listed
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -52,8 +55,14 @@ VERY_FAR = 10.0
 # A saturated unit is flat in this share of the rows.
 MOSTLY = 0.85
 
-_NORMS = words("batch_norm layer_norm group_norm instance_norm rms_norm")
-_KEEPS_UNITS = CASTS | RESHAPES | _NORMS | words("dropout add max_pool1d max_pool2d avg_pool2d")
+_KEEPS_UNITS = (
+    FLOAT_CASTS
+    | COPIES
+    | RESHAPES
+    | NORMS
+    | functions("dropout add max_pool1d max_pool2d avg_pool2d")
+)
+_GOES_AROUND = JOINS | functions("add")
 
 
 class Activation(NamedTuple):
@@ -102,12 +111,15 @@ def _finding(
 
 
 def _activations(look: Inspection) -> Iterator[Activation]:
-    found = [(op, op.func, look.operand(op)) for op in look.calling({*SILENT_BELOW, *FLAT_BEYOND})]
+    calls = look.calling(functions(" ".join([*SILENT_BELOW, *FLAT_BEYOND])))
+    found = [(op, canonical(op.func), look.operand(op)) for op in calls]
     for call in look.document.calls:
         # GPT-2 and its heirs write GELU out, in a module of its own.
         module = look.document.modules[call.module]
         if "GELU" in module.type and call.stop - call.start > 1 and call.outputs:
-            before = look.operand(look.ops[call.start]) or look.operand(look.ops[call.start], 1)
+            before = look.operand(look.ops[call.start]) or look.operand(
+                look.ops[call.start], "other"
+            )
             found.append((look.ops[call.outputs[0]], "gelu", before))
     for op, func, before in sorted(found, key=lambda it: it[0].index):
         # A sigmoid at the end of a good classifier is saturated.
@@ -258,7 +270,7 @@ def _blocks_the_way(look: Inspection, activation: Activation, sample: torch.Tens
         op = look.ops[op.parents[0]]
         first = op if op.index in look.layers else first
         later = (child for child in look.children(op) if child.index > activation.op.index)
-        if any(child.func in ("add", "cat") or child.index in look.layers for child in later):
+        if any(child.func in _GOES_AROUND or child.index in look.layers for child in later):
             return False
     # Copies of one example prove nothing. An early layer shows whether the examples differ.
     value = look.value(look.recording.slot("op", first.index))

@@ -9,11 +9,19 @@ from collections.abc import Iterator
 import torch
 
 from torchlens_nb.analysis.replay import operand_slots
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import (
+    FILLS,
+    FROM_NUMBERS,
+    JOINS,
+    REARRANGES,
+    UNINITIALISED,
+    canonical,
+    functions,
+)
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
-from torchlens_nb.rules.inspection import REARRANGES, Inspection, number, words
+from torchlens_nb.rules.inspection import Inspection, number
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -35,12 +43,22 @@ NEAR = 0.5
 # A value inherits its size from an operand that is at least this share of it.
 INHERITED = 0.4
 
-_FILLS = words(
-    "masked_fill full full_like new_full fill fill_diagonal index_fill where tensor as_tensor "
-    "new_tensor scalar_tensor setitem scatter pad nan_to_num clamp clamp_min clip max maximum"
+# Memory that has not been written yet may hold any number.
+_FILLS = (
+    FILLS
+    | FROM_NUMBERS
+    | UNINITIALISED
+    | functions(
+        "masked_fill fill_diagonal index_fill where setitem scatter pad nan_to_num clamp "
+        "clamp_min max maximum"
+    )
 )
 # These may make a mask from 0 and 1, or apply a stored one.
-_CARRIERS = REARRANGES | words("input add sub rsub mul neg triu tril baddbmm repeat cat")
+_CARRIERS = (
+    REARRANGES
+    | JOINS
+    | functions("input add sub rsub mul neg triu tril baddbmm softmax log_softmax")
+)
 
 
 @RULE.implement
@@ -93,10 +111,9 @@ def _magnitude(look: Inspection, op: OpRecord) -> float:
 
 
 def _makes_mask(look: Inspection, op: OpRecord) -> bool:
-    # Memory that has not been written yet may hold any number.
-    if op.func in _FILLS or op.func in UNINITIALISED:
+    if op.func in _FILLS:
         return True
-    if op.func not in _CARRIERS and op.func not in ("softmax", "log_softmax"):
+    if op.func not in _CARRIERS:
         return False
     least = INHERITED * _magnitude(look, op)
     recording = look.recording
@@ -107,7 +124,7 @@ def _makes_mask(look: Inspection, op: OpRecord) -> bool:
             slots.append(recording.slot("op", arg.op))
         elif arg.param is not None and "float" in look.params[arg.param].dtype:
             slots.append(operand_slots(recording, arg)[0])
-        elif op.func in ("add", "sub") and abs(number(arg.text) or 0) >= least:
+        elif canonical(op.func) in ("add", "sub") and abs(number(arg.text) or 0) >= least:
             return True
     return any(_holds_mask(look, slot, least) for slot in slots)
 

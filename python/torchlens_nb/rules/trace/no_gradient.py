@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from math import prod
 
 from torchlens_nb.analysis.contributions import CHECKPOINT
+from torchlens_nb.ops.table import LOSSES, SHAPED_AS, SHAPED_LIKE, canonical, functions
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import Inspection, words
+from torchlens_nb.rules.inspection import Inspection
 from torchlens_nb.rules.registry import define
-from torchlens_nb.rules.trace.double_softmax import LOSSES
 
 RULE = define(
     "no_gradient",
@@ -22,14 +22,11 @@ RULE = define(
     order=40,
 )
 
-# These take a shape or a dtype from their first operand, or from their second, and no values.
-_SHAPED_LIKE = words("zeros_like ones_like full_like empty_like rand_like randn_like")
-_SHAPED_AS = words("type_as view_as reshape_as expand_as to")
-_COPIES = words("detach data tensor deepcopy")
+_COPIES = functions("detach data tensor new_tensor deepcopy")
 # Autograd goes through these, with a derivative of zero.
-_DRAWS = words("bernoulli normal poisson multinomial")
-_STEPS = _DRAWS | words("round floor ceil trunc sign sgn")
-_COMPARE_WITH_TARGET = LOSSES | words("sub rsub cosine_similarity cosine_embedding_loss dist")
+_DRAWS = functions("bernoulli normal poisson multinomial")
+_STEPS = _DRAWS | functions("round floor ceil trunc sign sgn")
+_COMPARE_WITH_TARGET = LOSSES | functions("sub rsub cosine_similarity dist")
 
 
 @RULE.implement
@@ -107,7 +104,7 @@ def _cuts(look: Inspection, seeds: tuple[int, ...]) -> dict[int, int | None]:
     for op in reversed(look.ops[: max(seeds, default=-1) + 1]):
         if op.index not in cuts:
             continue
-        if op.func in _SHAPED_LIKE or op.func.startswith("new_"):
+        if op.func in SHAPED_LIKE and op.func not in _COPIES:
             del cuts[op.index]
             continue
         cut = cuts[op.index]
@@ -116,7 +113,7 @@ def _cuts(look: Inspection, seeds: tuple[int, ...]) -> dict[int, int | None]:
         elif cut is not None and _is_plain_cut(look, op) and not _is_plain_cut(look, look.ops[cut]):
             # All that follows a `detach` is without gradient too, until it meets another weight.
             cut = cuts[op.index] = op.index
-        for parent in op.parents[:1] if op.func in _SHAPED_AS else op.parents:
+        for parent in op.parents[:1] if op.func in SHAPED_AS else op.parents:
             if cut is None or parent not in cuts:
                 cuts[parent] = cut
     return cuts
@@ -145,7 +142,7 @@ def _checkpoint_is_fed(look: Inspection, op: OpRecord) -> bool:
 def _is_plain_cut(look: Inspection, op: OpRecord) -> bool:
     """Whether this op itself drops a gradient that one of its operands could take."""
     if op.requires_grad:
-        return op.func in _STEPS | _COPIES or op.autograd_function == CHECKPOINT
+        return op.func in _STEPS or op.func in _COPIES or op.autograd_function == CHECKPOINT
     return any(look.ops[parent].requires_grad for parent in op.parents) or any(
         arg.param is not None and look.params[arg.param].requires_grad for arg in op.args
     )
@@ -194,7 +191,8 @@ def _becomes_target(look: Inspection, cut: OpRecord) -> bool:
 
 
 def _weighs_log_probabilities(look: Inspection, op: OpRecord) -> bool:
-    return op.func == "mul" and any(look.ops[at].func == "log_softmax" for at in op.parents)
+    above = (canonical(look.ops[at].func) for at in op.parents)
+    return canonical(op.func) == "mul" and "log_softmax" in above
 
 
 def _is_separate_model(look: Inspection, params: list[int]) -> bool:

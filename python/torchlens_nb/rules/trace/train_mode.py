@@ -5,16 +5,11 @@ Its results then depend on chance or on the other rows, and look worse than the 
 
 from collections.abc import Iterator
 
+from torchlens_nb.ops.arguments import literal
+from torchlens_nb.ops.table import ATTENTION, DROPOUTS, REARRANGES, canonical, functions
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import (
-    REARRANGES,
-    Inspection,
-    by_line,
-    literal,
-    number,
-    words,
-)
+from torchlens_nb.rules.inspection import Inspection, by_line, number
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -25,15 +20,11 @@ RULE = define(
     order=30,
 )
 
-_DROPOUTS = words(
-    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout"
-)
-
 
 @RULE.implement
 def train_mode(look: Inspection) -> Iterator[FindingRecord]:
     spans = look.usage.eval_spans
-    candidates = look.calling(_DROPOUTS | {"scaled_dot_product_attention", "batch_norm"})
+    candidates = look.calling(DROPOUTS | ATTENTION | functions("batch_norm"))
     active = [
         op
         for op in candidates
@@ -44,7 +35,7 @@ def train_mode(look: Inspection) -> Iterator[FindingRecord]:
         op = ops[0]
         if rate := _drop_rate(op):
             flag = "training=self.training"
-            if op.func not in _DROPOUTS:
+            if op.func not in DROPOUTS:
                 flag = "dropout_p=0 unless self.training"
             elif look.recording.module_of(op).type.endswith(("Dropout", "Dropout1d", "Dropout2d")):
                 flag = ""
@@ -71,14 +62,14 @@ def train_mode(look: Inspection) -> Iterator[FindingRecord]:
 
 
 def _drop_rate(op: OpRecord) -> float | None:
-    if op.func == "scaled_dot_product_attention":
-        return number(literal(op, 4, "dropout_p"))
-    training = literal(op, 2, "training") or literal(op, 2, "train")
-    return number(literal(op, 1, "p")) if op.func in _DROPOUTS and training == "True" else None
+    if op.func in ATTENTION:
+        return number(literal(op, "dropout_p"))
+    training = literal(op, "training")
+    return number(literal(op, "p")) if op.func in DROPOUTS and training == "True" else None
 
 
 def _uses_batch_statistics(look: Inspection, op: OpRecord) -> bool:
-    if op.func != "batch_norm" or literal(op, 5, "training") != "True":
+    if canonical(op.func) != "batch_norm" or literal(op, "training") != "True":
         return False
     # Weight standardisation and hand-made instance norms borrow the kernel, with a batch of one.
     source = look.source_of(look.operand(op), REARRANGES)
