@@ -53,8 +53,8 @@ class OptimizerSteps:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            register_optimizer_step_pre_hook(self._hook(self._before)),
-            register_optimizer_step_post_hook(self._hook(self._after)),
+            register_optimizer_step_pre_hook(self._hook(self.before)),
+            register_optimizer_step_post_hook(self._hook(self.after)),
         ):
             yield
 
@@ -70,7 +70,7 @@ class OptimizerSteps:
 
         return hook
 
-    def _before(self, optimizer: Optimizer) -> None:
+    def before(self, optimizer: Optimizer) -> None:
         inventory = self._inventory
         for index, param in enumerate(inventory.params):
             tensor = inventory.tensors[index]
@@ -80,10 +80,10 @@ class OptimizerSteps:
                 # A prime stride spreads the sample over rows and columns alike.
                 count = value.numel()
                 cells = torch.arange(min(count, SAMPLE), device=value.device) * 1_000_003 % count
-                self._samples[index] = _Sample(cells, value.take(cells))
+                self._samples[index] = _Sample(cells, _cells_of(value, cells))
         self._note_gradients()
 
-    def _after(self, optimizer: Optimizer) -> None:
+    def after(self, optimizer: Optimizer) -> None:
         self._steps.append(len(self._ops))
         for group in optimizer.param_groups:
             rate = None if group.get("lr") is None else float(group["lr"])
@@ -105,7 +105,7 @@ class OptimizerSteps:
                 sample.update.had_gradient = True
                 if _can_sample(grad := value_of(grad)):
                     sample.after.append(
-                        (value_of(tensor).take(sample.cells), grad.take(sample.cells))
+                        (_cells_of(value_of(tensor), sample.cells), _cells_of(grad, sample.cells))
                     )
 
     def finish(self) -> tuple[tuple[int, ...], dict[int, Update]]:
@@ -118,7 +118,7 @@ class OptimizerSteps:
             weights = [weights for weights, _ in sample.after]
             with suppress(RuntimeError, IndexError):
                 # Code after the step may have written it, or moved it away.
-                now = value_of(self._inventory.tensors[index]).take(sample.cells)
+                now = _cells_of(value_of(self._inventory.tensors[index]), sample.cells)
                 weights.append(now.to(sample.before))
             _judge(sample, weights)
         left_out = {
@@ -145,6 +145,13 @@ class OptimizerSteps:
             held = {id(tensor) for group in groups for tensor in group["params"]}
             found |= held if held.isdisjoint(self._held) else set()
         return found
+
+
+def _cells_of(value: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
+    """As `take`, which MPS lacks. Flattening a tensor that is not contiguous would copy it."""
+    if value.is_contiguous():
+        return value.view(-1)[cells]
+    return value[torch.unravel_index(cells, value.shape)]
 
 
 def _can_sample(value: torch.Tensor) -> bool:

@@ -108,6 +108,13 @@ def settle(recording: Recording, budget: int | None = None) -> dict[str, RuleRes
     return results
 
 
+def apply_afresh(recording: Recording, code: str) -> RuleResult:
+    """Apply one rule again, after the recording has gained what it reads, and keep the result."""
+    (rule,) = (each for each in rules_of("trace") if each.code == code)
+    result = recording.memo(_Known).final[rule] = _apply(rule, Inspection(recording, None))
+    return result
+
+
 class _Known:
     """The results so far. They are kept by rule, so that one that is defined again runs again."""
 

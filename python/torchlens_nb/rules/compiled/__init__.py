@@ -1,0 +1,1 @@
+"""The rules about code that `torch.compile` has compiled."""
