@@ -42,5 +42,5 @@ def assert_close(before: Trace | Saved, after: Trace | Saved, **compare_options:
     """Fail unless `tl.compare`, given these options, finds the two equal."""
     __tracebackhide__ = True
     comparison = compare(before, after, **compare_options)
-    if comparison.equal is not True:
+    if not comparison.passed:
         raise AssertionError(str(comparison))

@@ -46,7 +46,7 @@ def test_an_untrusted_card_keeps_its_look_and_its_folds(notebook, theme):
     assert card.get_attribute("onclick") is None
     expect(card).to_have_css("border-left-width", "4px")
     expect(card.get_by_text("PROOF")).to_be_visible()
-    colour = card.get_by_text("not verified").evaluate("cell => getComputedStyle(cell).color")
+    colour = card.get_by_text("not replayed").evaluate("cell => getComputedStyle(cell).color")
     assert (int(re.findall(r"\d+", colour)[0]) > 128) == (theme == "dark")
     key = card.get_by_text("log['spare.bias']")
     expect(key).to_be_hidden()
@@ -61,4 +61,4 @@ def test_a_card_reads_without_styles_or_scripts(open_file, tmp_path):
     path.write_text(f'<meta charset="utf-8">{bare}', encoding="utf-8")
     lines = open_file(path, javascript=False).page.locator("body").inner_text().splitlines()
     assert lines[0].startswith("NaN began at linear_1_1:1")
-    assert any(line.startswith("PROOF\tcomplete · not verified") for line in lines)
+    assert any(line.startswith("PROOF\trecorded to the end") for line in lines)

@@ -8,7 +8,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.export.runs import RETURN, pixels_of, run
 
-SECTIONS = ["Capture honesty", "Summary", "Graph", "Modules", "Ops", "Arrays", "Manifest"]
+SECTIONS = ["Graph", "Summary", "Modules", "Ops", "Arrays", "Manifest"]
 with_and_without_script = pytest.mark.parametrize("javascript", [True, False])
 
 
@@ -49,6 +49,15 @@ def test_every_outcome_reads(open_report, fault, javascript):
     expect(page.locator("#manifest > h2")).to_be_in_viewport()
     expect(page.locator("h1")).to_be_in_viewport()
     expect(page.locator("h1")).to_contain_text(str(log.health).splitlines()[0])
+
+
+@pytest.mark.parametrize("fault", [None, "nan"])
+@pytest.mark.parametrize("width", [1400, 760])
+def test_the_graph_begins_on_the_first_screen_of_a_laptop(open_report, fault, width):
+    page = open_report(run(fault))
+    page.set_viewport_size({"width": width, "height": 720})
+    expect(page.locator("#tl-app")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])

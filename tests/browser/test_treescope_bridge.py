@@ -24,7 +24,7 @@ def test_a_nested_trace_unfolds_to_keys_that_can_be_copied(show):
     tab = show({"run": tl.trace(torch.log, -torch.ones(2))})
     key = tab.page.get_by_text("['run']['log_1_1']", exact=True)
     # Treescope opens an only child by itself.
-    expect(tab.page.get_by_text("PROOF complete")).to_be_visible()
+    expect(tab.page.get_by_text("PROOF recorded to the end")).to_be_visible()
     expect(key).to_be_hidden()
     tab.page.get_by_text("keys, shown 3 of 3").click()
     expect(key).to_be_visible()

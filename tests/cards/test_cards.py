@@ -25,12 +25,11 @@ def row(shown, name):
 def test_the_verdict_comes_first_and_proof_is_never_folded():
     log = loop()
     assert unfolded(log.card()).startswith("Healthy")
-    proof = (
-        'PROOF complete · not verified · 8 of 8 floating ops checked · save="all": 8 values kept'
-    )
-    assert proof in unfolded(log.card())
+    proof = "PROOF recorded to the end · 8 of 8 floating ops checked · 8 values kept (400 B) · "
+    assert f"{proof}not replayed by .verify()" in unfolded(log.card())
+    assert "<details open" not in log.card()
     log.verify()
-    assert "PROOF complete · verified: 6 ops replayed" in unfolded(log.card())
+    assert f"{proof}verified: 6 ops replayed" in unfolded(log.card())
     assert 'save="none": 0 values kept' in row(loop(save="none"), "PROOF")
     tight = loop(options=tl.options.CaptureOptions(max_saved_bytes=100))
     assert "dropped past the budget of 100 B" in row(tight, "PROOF")
@@ -44,11 +43,36 @@ def test_a_nan_card_names_the_op_and_its_cause():
     assert row(poisoned()["add_1"], "health").endswith("began at linear_1_1:1")
 
 
+@pytest.mark.parametrize(
+    ("function", "x", "advice"),
+    [
+        (torch.log, torch.zeros(2), "log_softmax"),
+        (torch.sqrt, -torch.ones(2), "above zero"),
+        (torch.acos, torch.full([2], 2.0), "inside that domain"),
+        (torch.reciprocal, torch.zeros(2), "divisor"),
+        (torch.mean, torch.zeros(0), "such a batch"),
+        (torch.exp, torch.full([2], 20.0).half(), "bfloat16"),
+        (torch.exp, torch.full([2], 200.0), "large operand"),
+        (torch.relu, torch.tensor([torch.nan]), "check the data"),
+        (nn.LayerNorm(2, eps=0), torch.ones(2), "raise eps"),
+        (nn.Embedding(2, 2), torch.tensor([5]), "indices"),
+    ],
+)
+def test_a_fault_says_what_to_try(function, x, advice):
+    log = tl.trace(function, x, options=tl.options.CaptureOptions(on_error="return"))
+    assert advice in row(log, "TRY")
+
+
+def test_advice_on_a_bad_weight_points_at_training_and_a_sound_run_gets_none():
+    assert "tl.watch()" in row(poisoned(), "TRY")
+    assert "TRY" not in str(loop()) + str(failed())
+
+
 def test_a_failure_card_lists_the_operands():
     card = unfolded(failed().card("log"))
     assert card.startswith("Failed: RuntimeError at linear_2_2 in 1")
     assert "cannot be multiplied (3x8 and 6x2)" in card
-    assert "PROOF failed" in card
+    assert "PROOF recorded up to the failure" in card
     for text in (card, words(failed().failed_op.card("log"))):
         assert "operand 0 float32[3, 8] on cpu · log['linear_1_1']" in text
         assert "operand 1 float32[2, 6] on cpu · log['1.weight']" in text

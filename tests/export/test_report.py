@@ -24,10 +24,10 @@ def test_every_outcome_gets_every_section_and_row(fault, tmp_path):
     log = run(fault)
     report = Report(log, tmp_path)
     assert re.findall(r'<(?:header|section) id="(\w+)"', report.html) == [
-        "banner", "honesty", "summary", "graph", "modules", "ops", "arrays", "manifest",
+        "banner", "honesty", "graph", "summary", "modules", "ops", "arrays", "manifest",
     ]  # fmt: skip
     assert str(log.health).splitlines()[0] in report.text("banner")
-    assert f"Net {log.outcome}" in report.text("banner")
+    assert ("Net failed" in report.text("banner")) == (fault == "shape")
     assert report.rows == [op.label for op in log.ops]
     for row in log.summary():
         assert " ".join(" ".join(row_cells(row)).split()) in report.text("summary")
@@ -84,7 +84,7 @@ def test_a_sound_backward_pass_is_reported_with_what_it_did_not_reach(tmp_path):
     model, (x,) = build()
     model.spare = nn.Parameter(torch.ones(1))
     report = Report(tl.trace(model, x, backward=torch.sum), tmp_path)
-    assert report.text("verdict") == "Gradients are finite No gradient reached: spare"
+    assert "Gradients are finite No gradient reached: spare" in report.text("honesty")
     assert report.manifest["honesty"]["gradients"] == "Gradients are finite"
     assert report.images == []
 
@@ -150,6 +150,14 @@ def test_honesty_has_what_happened_after_the_capture(share_safe, tmp_path):
     assert log.notices
     for fact in (*log.notices, badge, "changed since capture, first Net.head.weight"):
         assert fact in honesty
+
+
+def test_a_report_does_not_say_that_it_holds_values_which_it_lacks(tmp_path):
+    log = tl.trace(torch.log, -torch.ones(2))
+    assert "kept (24 B) in the trace" in Report(log, tmp_path).text("honesty")
+    safe = Report(log, tmp_path, share_safe=True)
+    assert "this file holds no values" in safe.text("honesty")
+    assert "values kept" not in safe.html
 
 
 def test_without_a_graph_there_is_no_script_to_run(tmp_path):

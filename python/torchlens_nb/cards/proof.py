@@ -21,26 +21,32 @@ class Fact(NamedTuple):
     tone: Tone = "plain"
 
 
+_OUTCOMES = {
+    "complete": Fact("outcome", "recorded to the end"),
+    "partial": Fact("outcome", "recorded in part", "warn"),
+    "failed": Fact("outcome", "recorded up to the failure"),
+}
+NO_VALUES = Fact("save policy", "this file holds no values")
+
+
 def verdict_tone(recording: Recording) -> Tone:
     tone = STATUS_TONES.get(verdict_of(recording).status, "bad")
     return "warn" if tone == "good" and survey_of(recording, for_card=True).findings else tone
 
 
-def proof_facts(recording: Recording) -> list[Fact]:
-    """The PROOF row: outcome, verification, what the non-finite check covered, what was kept."""
-    outcome = recording.document.outcome
-    tones: dict[str, Tone] = {"complete": "plain", "partial": "warn", "failed": "bad"}
+def proof_facts(recording: Recording, in_report: bool = False) -> list[Fact]:
+    """The PROOF row: how much was recorded, checked and kept, and whether it was replayed."""
     verdict = verdict_of(recording)
     if (proof := last_proof(recording)) is None:
-        verification = Fact("verification", "not verified")
+        verification = Fact("verification", "not replayed by .verify()")
     else:
         tone: Tone = "good" if proof.ok else "bad" if proof.mismatches else "warn"
         verification = Fact("verification", clip(proof.badge, 400), tone)
     return [
-        Fact("outcome", outcome, tones[outcome]),
-        verification,
+        _OUTCOMES[recording.document.outcome],
         Fact("non-finite check", verdict.coverage, "warn" if verdict.ok is None else "plain"),
-        _kept(recording),
+        _kept(recording, in_report),
+        verification,
     ]
 
 
@@ -94,18 +100,21 @@ def quiet_summary(recording: Recording) -> str:
     return ", ".join(f"{reason}: {counted(count, 'op')}" for reason, count in reasons.items())
 
 
-def _kept(recording: Recording) -> Fact:
+def _kept(recording: Recording, in_report: bool) -> Fact:
     saving = recording.document.saving
     policy = f'"{saving.policy}"' if saving.policy in ("all", "none") else clip(saving.policy, 120)
     if not recording.has_values:
-        return Fact("save policy", "this file holds no values", "warn")
+        return NO_VALUES._replace(tone="warn")
     budget = "" if saving.budget is None else f" of {byte_size(saving.budget)}"
     counts = {
         "on disk": saving.spilled,
         "around the first fault": saving.around_fault,
         f"dropped past the budget{budget}": saving.over_budget,
     }
-    parts = [f"{counted(saving.saved, 'value')} kept ({byte_size(saving.saved_bytes)})"]
+    kept = f"{counted(saving.saved, 'value')} kept ({byte_size(saving.saved_bytes)})"
+    parts = [kept + " in the trace" * in_report]
     parts += [f"{count:,} {where}" for where, count in counts.items() if count]
     tone: Tone = "warn" if saving.over_budget else "plain"
-    return Fact("save policy", f"save={policy}: {', '.join(parts)}", tone)
+    return Fact(
+        "save policy", f"save={policy}: " * (saving.policy != "all") + ", ".join(parts), tone
+    )

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.analysis.summary import summary_of
+from torchlens_nb.analysis.summary import SummaryTable, summary_of
 from torchlens_nb.analysis.verify import Proof
+from torchlens_nb.cards.advice import advice_on_fault
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.costs import with_costs
 from torchlens_nb.cards.expressions import Keys, fitting
@@ -40,10 +41,10 @@ def trace_sheet(keys: Keys, *, lookup: bool = True) -> Sheet:
     if len(table.rows) > 1:
         rows = choose_rows(table, MODULE_ROWS)
         cut = f"{shown(len(rows), len(table.rows))} rows; .summary() has more"
+        remarks = [_work(table), cut * (len(rows) < len(table.rows))]
         notes = [Line(Span(note, "note")) for note in footnotes(table, rows)]
-        title = _title("Modules", cut if len(rows) < len(table.rows) else "")
-        # After a fault the reader's next step is the fault, not the architecture.
-        blocks.append(Fold(title, [rows_table(rows), *notes], open=verdict.tone != "bad"))
+        # Closed, so that the graph below the card begins on the first screen.
+        blocks.append(Fold(_title("Modules", *remarks), [rows_table(rows), *notes]))
     return Sheet(verdict.heading, [*blocks, _lookup(keys)] if lookup else blocks, verdict.tone)
 
 
@@ -68,6 +69,8 @@ def _verdict(keys: Keys) -> Sheet:
         for detail in verdict.details
     ]
     rows: list[tuple[str, Text]] = []
+    if advice := advice_on_fault(recording):
+        rows.append(("TRY", advice))
     if document.failure:
         failed = document.ops[document.failure.op]
         blocks[:0] = [Line(_message(document.failure))]
@@ -80,13 +83,11 @@ def _verdict(keys: Keys) -> Sheet:
         rows.append(("FIRST BAD", joined([keys.op(verdict.first_bad), cause], " ")))
     if verdict.frontier:
         rows.append(("FRONTIER", keys.ops(verdict.frontier)))
-    uncounted = sum(table.without_formula.values())
     run = [
         clip(document.name, 80),
         counted(len(document.ops), "op"),
         counted(table.num_params, "parameter"),
-        flop_count(table.flops)
-        + (f" ({counted(uncounted, 'op')} not counted)" if uncounted else ""),
+        _work(table) if len(table.rows) == 1 else "",
         clip(", ".join(conditions_of(recording)), 200),
     ]
     rows.append(("RUN", joined(run)))
@@ -102,7 +103,7 @@ def _verdict(keys: Keys) -> Sheet:
         rows.append(("NO ALARM", [quiet, keys.op(min(verdict.quiet))]))
     found = finding_blocks(survey.findings, keys)
     # A fault comes before any finding, and a finding before the facts of the run.
-    blocks += [Rows(rows), *found] if verdict.ok is False else [*found, Rows(rows)]
+    blocks = [*blocks, Rows(rows), *found] if verdict.ok is False else [*found, *blocks, Rows(rows)]
     return Sheet(headline_of(recording), blocks, verdict_tone(recording))
 
 
@@ -150,5 +151,10 @@ def _lookup(keys: Keys) -> Fold:
     return Fold(joined([title, keys.note]), [Rows(rows, wrap=True)])
 
 
-def _title(name: str, remark: str) -> Text:
-    return joined([name, Span(remark, "muted") if remark else ""])
+def _work(table: SummaryTable) -> str:
+    uncounted = sum(table.without_formula.values())
+    return flop_count(table.flops) + f" ({counted(uncounted, 'op')} not counted)" * (uncounted > 0)
+
+
+def _title(name: str, *remarks: str) -> Text:
+    return joined([name, *(Span(remark, "muted") for remark in remarks if remark)])

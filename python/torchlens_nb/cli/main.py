@@ -122,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--save-trace", metavar="PATH", help="also save the trace, with values")
 
     about = "write one offline HTML file about what differs between two runs"
-    compare = commands.add_parser("compare", help=about, description=about)
+    compare = commands.add_parser("compare", help=about, description=about, epilog=EXIT_STATUS)
     compare.set_defaults(run=_compare)
     compare.add_argument("before", metavar="BEFORE", help=f"a snapshot, {TARGET}")
     compare.add_argument("after", metavar="AFTER", help="likewise")
@@ -221,7 +221,9 @@ def _write_report(arguments: argparse.Namespace) -> int:
     reports = len(targets) if "{rank}" in arguments.output else 1
     steps.expected = sum(map(steps_to_open, targets)) + reports
     recordings = [
-        open_target(target, steps, backward=arguments.backward, profiled=arguments.profile)
+        open_target(
+            target, steps, backward=arguments.backward, profiled=arguments.profile
+        ).recording
         for target in targets
     ]
     if any(recording.run for recording in recordings):
@@ -292,8 +294,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     check_outputs([arguments.output], [arguments.before, arguments.after])
 
     from torchlens_nb.cli.targets import open_target
-    from torchlens_nb.questions.compare.diff import diff
-    from torchlens_nb.questions.compare.view.page import write_diff
+    from torchlens_nb.questions.compare.call import compare
 
     steps = arguments.steps
     steps.expected = steps_to_open(arguments.before) + steps_to_open(arguments.after) + 2
@@ -302,7 +303,7 @@ def _compare(arguments: argparse.Namespace) -> int:
         for target in (arguments.before, arguments.after)
     )
     steps("Comparing")
-    found = diff(
+    found = compare(
         before,
         after,
         rtol=arguments.rtol,
@@ -312,13 +313,13 @@ def _compare(arguments: argparse.Namespace) -> int:
         part=arguments.part,
     )
     steps.close()
-    print(found.headline, *found.details, *found.caveats, sep="\n")
+    print(found.as_text())
     steps("Writing the comparison")
-    path = write_diff(found, arguments.output)
+    path = found.write_html(arguments.output, ReportRequest())
     steps.close()
     print(f"Wrote {path}")
     arguments.facts = found.to_dict() if arguments.json else None
-    return int(arguments.check and found.status != "equal")
+    return int(found.crashed or (arguments.check and not found.passed))
 
 
 def _viewer(arguments: argparse.Namespace) -> int:

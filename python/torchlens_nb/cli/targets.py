@@ -52,8 +52,8 @@ def order_runs(recordings: Sequence[Recording]) -> list[Run]:
 
 def open_target(
     target: str, say: Callable[[str], None], *, backward: bool = False, profiled: bool = False
-) -> Recording:
-    """The recording, also of a model that fails. `say` is told of each step that may be long."""
+) -> Trace | Any:
+    """What the file holds or the trace, also of a model that fails. `say` is told of each step that may be long."""
     where, colon, name = target.rpartition(":")
     if target.endswith(".py"):
         where, name = target, "build"
@@ -62,7 +62,7 @@ def open_target(
             flag = "--backward" if backward else "--profile"
             raise UsageError(f"{flag} needs a model to run, and {target} is a file")
         say(f"Reading {target}")
-        return load(target).recording
+        return load(target)
     say(f"Building the model with {where}:{name}")
     with _neighbours.of(Path(where).expanduser().parent if where.endswith(".py") else Path()):
         build = getattr(_import(where), name, None)
@@ -71,11 +71,10 @@ def open_target(
         model, args, kwargs = _call_from(build(), f"{name}()")
         if profiled:
             say("Profiling")
-            return _profiled(model, args, kwargs, backward).recording
+            return _profiled(model, args, kwargs, backward)
         say("Tracing")
         options = CaptureOptions(on_error="return")
-        log = trace(model, *args, input_kwargs=kwargs, backward=backward or None, options=options)
-    return log.recording
+        return trace(model, *args, input_kwargs=kwargs, backward=backward or None, options=options)
 
 
 def _profiled(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backward: bool) -> Trace:

@@ -69,8 +69,12 @@ _HEALTH: dict[type[Struct], str] = {
 }
 # Of a run, counts and positions. Its history and the sentences of its fault are replaced first.
 _RUN: dict[type[Struct], str] = {
-    run.RunRecord: "name steps history skipped fault findings notices is_running rank",
-    run.FaultRecord: "step kind seen unexplained cause began_on verdict_there",
+    run.RunRecord: """
+        name steps history skipped fault later_faults findings finding_traces not_checked checkups
+        skipped_batches notices is_running ending rank
+    """,
+    run.FaultRecord: "step kind seen unexplained cause began_on verdict_there is_in_state trace",
+    run.Ending: "kind name",
     run.PackedHistory: " ".join(run.PackedHistory.__struct_fields__),
 }
 

@@ -22,7 +22,7 @@ from torchlens_nb.records.notes import Anchor, Notes, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.redaction import ENDS, without_data_keys
-from torchlens_nb.records.run import RunRecord
+from torchlens_nb.records.run import FaultRecord, RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
 from torchlens_nb.rules.survey import with_findings
 
@@ -166,22 +166,30 @@ def _renamed(
 
 
 def _run_without_values(run: RunRecord) -> RunRecord:
-    """The history is made of values, and the sentences about a fault quote them."""
-    if fault := run.fault:
-        seen = {
-            "exception": "the step raised an exception",
-            "optimizer": "the update made a weight not finite",
-        }.get(fault.kind, f"a {fault.kind} is not finite")
-        fault = replace(
-            fault,
-            seen=fault.seen and seen,
-            unexplained=fault.unexplained and "No replay shows where it began",
-            cause=fault.cause and "the cause is left out",
-            verdict_there=fault.verdict_there and seen,
-        )
-    notices = [*run.notices, "The history is left out, as share_safe asks."]
-    bare = replace(run, history=History().pack(), fault=fault, notices=notices)
+    bare = replace(
+        run,
+        history=History().pack(),
+        fault=run.fault and _fault_without_values(run.fault),
+        later_faults=[*map(_fault_without_values, run.later_faults)],
+        notices=[*run.notices, "The history is left out, as share_safe asks."],
+    )
     return only_allowed(bare, SHARE_SAFE, _without_folders)
+
+
+def _fault_without_values(fault: FaultRecord) -> FaultRecord:
+    """Its sentences quote values, and whether each is empty is part of the verdict."""
+    ruined = "the optimizer's state" if fault.is_in_state else "a weight"
+    seen = {
+        "exception": "the step raised an exception",
+        "optimizer": f"the update made {ruined} not finite",
+    }.get(fault.kind, f"a {fault.kind} is not finite")
+    return replace(
+        fault,
+        seen=fault.seen and seen,
+        unexplained=fault.unexplained and "No replay shows where it began",
+        cause=fault.cause and "the cause is left out",
+        verdict_there=fault.verdict_there and seen,
+    )
 
 
 def _without_keys(document: Document) -> Document:

@@ -21,8 +21,10 @@ from torchlens_nb.analysis.gradients import gradient_verdict
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.summary import summary_of
 from torchlens_nb.cards import numbers, proof, summary
-from torchlens_nb.cards.blocks import clip
+from torchlens_nb.cards.advice import advice_on_fault
+from torchlens_nb.cards.blocks import clip, plain
 from torchlens_nb.cards.costs import reported_costs
+from torchlens_nb.cards.findings import survey_rows
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, output_path, write_text
 from torchlens_nb.export.noted_files import begin_save
@@ -61,8 +63,10 @@ def write_report(
         public.document = without_process(public.document)
     document, verdict, table = public.document, verdict_of(public), summary_of(public)
     facts = [
-        fact._replace(text=text_for_sharing(fact.text, options.share_safe))
-        for fact in proof.proof_facts(recording)
+        proof.NO_VALUES
+        if options.share_safe and fact.name == proof.NO_VALUES.name
+        else fact._replace(text=text_for_sharing(fact.text, options.share_safe))
+        for fact in proof.proof_facts(recording, in_report=True)
     ]
     notices = proof.notices_of(dataclasses.replace(public, values=recording.values))
 
@@ -103,6 +107,8 @@ def write_report(
         headline=headline_of(public),
         survey=survey_of(public),
         facts=facts,
+        advice=advice_on_fault(public),
+        coverage=[(name, plain(text)) for name, text in survey_rows(survey_of(public))],
         notices=notices,
         ranks=ranks,
         run=run,
@@ -158,6 +164,7 @@ def _honesty(
         "findings": [finding.code for finding in survey_of(recording).findings],
         "gradients": gradients and gradients.headline,
         **{re.sub(r"\W", "_", fact.name): fact.text for fact in facts},
+        "outcome": recording.document.outcome,
         "rank": recording.document.conditions.rank,
         "ranks": ranks and ranks.headline,
         "notices": notices,
