@@ -1,75 +1,92 @@
 """What a call found around it: its arguments, the random state and the state of its modules."""
 
 import copy
-import dataclasses
 import random
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from types import FunctionType, MethodType, ModuleType
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from torchlens_nb.internals.torch_private import foreach_mul
 from torchlens_nb.rerun.invoke import RandomSource, random_state, set_random_state
+from torchlens_nb.rerun.reach import PLAIN, attributes_of, is_enterable, slot_values
 from torchlens_nb.tensors.facts import is_dense
 
 # A larger buffer is nearly always a constant, such as a mask or a table of positions.
 COPIED_BUFFER_BYTES = 1 << 22
-_DEEPEST = 8
-_LEAVES = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.Size})
-_NOT_DATA = (type, ModuleType, FunctionType, MethodType, nn.Module, torch.optim.Optimizer)
+_DEEPEST = 12
+_BASES = (OrderedDict, dict, list, deque)
+_NOT_DATA = (type, ModuleType, FunctionType, MethodType, nn.Module, Optimizer, torch.Tensor)
 
 
 def rebuild(value: Any, kind: Any, change: Callable[[Any], Any], depth: int = _DEEPEST) -> Any:
     """A copy of the containers, with `change` applied to each instance of `kind` in them.
 
-    Any other object is copied only if it holds such an instance, as a batch class does.
+    Any other object is copied only if it holds such an instance, as a batch or a cache does.
     """
-    cls = type(value)
-    if cls in _LEAVES:
-        return value
-    if isinstance(value, kind):
-        return change(value)
-    if not depth or isinstance(value, _NOT_DATA):
-        return value
-    if cls is tuple or cls is list:
-        return cls([rebuild(item, kind, change, depth - 1) for item in value])
-    if cls is dict:
-        return {key: rebuild(item, kind, change, depth - 1) for key, item in value.items()}
-    if cls is slice:
-        return slice(*rebuild((value.start, value.stop, value.step), kind, change, 1))
-    if cls is np.ndarray:
-        return value.copy()
-    if isinstance(value, tuple):
-        items = [rebuild(item, kind, change, depth - 1) for item in value]
-        # A PackedSequence checks its fields in `__new__`, which `_make` does not call.
-        return cls._make(items) if hasattr(cls, "_make") else cls(items)
-    return _rebuild_object(value, kind, change, depth - 1)
+    return _Rebuilder(kind, change).copy(value, depth)
 
 
-def _rebuild_object(value: Any, kind: Any, change: Callable[[Any], Any], depth: int) -> Any:
-    changed: list[object] = []
+class _Rebuilder:
+    __slots__ = ("change", "changes", "kind", "seen")
 
-    def noted(found: Any) -> Any:
-        changed.append(found)
-        return change(found)
+    def __init__(self, kind: Any, change: Callable[[Any], Any]) -> None:
+        self.kind, self.change, self.changes = kind, change, 0
+        self.seen: dict[int, Any] = {}
 
-    attributes = dict(getattr(value, "__dict__", {}))
-    if dataclasses.is_dataclass(value) and not attributes:
-        attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    items: Mapping[Any, Any] = value if isinstance(value, dict) else {}
-    items = dict(enumerate(value)) if isinstance(value, list) else items
-    attributes, items = rebuild((attributes, dict(items)), kind, noted, depth + 1)
-    if not changed:
-        return value
-    rebuilt = copy.copy(value)
-    for name, item in attributes.items():
-        object.__setattr__(rebuilt, name, item)
-    for key, item in items.items():
-        rebuilt[key] = item
-    return rebuilt
+    def copy(self, value: Any, depth: int) -> Any:
+        cls = type(value)
+        if cls in PLAIN:
+            return value
+        if isinstance(value, self.kind):
+            self.changes += 1
+            return self.change(value)
+        if not depth or cls is torch.Size or isinstance(value, _NOT_DATA):
+            return value
+        depth -= 1
+        if cls is tuple or cls is list or cls is set or cls is frozenset:
+            return cls([self.copy(item, depth) for item in value])
+        if cls is dict or cls is MappingProxyType:
+            return cls({key: self.copy(item, depth) for key, item in value.items()})
+        if cls is slice:
+            return slice(*self.copy((value.start, value.stop, value.step), 1))
+        if cls is np.ndarray:
+            return value.copy()
+        if isinstance(value, tuple):
+            items = [self.copy(item, depth) for item in value]
+            # A PackedSequence checks its fields in `__new__`, which `_make` does not call.
+            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+        if id(value) not in self.seen and is_enterable(value):
+            # An object that leads back to itself finds the original there.
+            self.seen[id(value)] = value
+            self.seen[id(value)] = self._copy_object(value, depth)
+        twin = self.seen.get(id(value), value)
+        self.changes += twin is not value
+        return twin
+
+    def _copy_object(self, value: Any, depth: int) -> Any:
+        # The base class's own methods are used, since a subclass may refuse writes.
+        base: Any = next((it for it in _BASES if isinstance(value, it)), None)
+        pairs = base.items(value) if isinstance(value, dict) else enumerate(value if base else ())
+        before = self.changes
+        attributes, slots, items = (
+            self.copy(dict(part), depth + 1)
+            for part in (attributes_of(value), slot_values(value), pairs)
+        )
+        if self.changes == before:
+            return value
+        twin = copy.copy(value)
+        attributes_of(twin).update(attributes)
+        for slot, item in slots.items():
+            slot.__set__(twin, item)
+        for key, item in items.items():
+            base.__setitem__(twin, key, item)
+        return twin
 
 
 class RandomState:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchlens_nb as tl
+from tests.rerun.tally import Tally
 from tests.rules.silent_bugs import Net, codes, mlp, only
 
 WIDTH = 8
@@ -352,11 +353,11 @@ def test_a_read_only_config_keeps_its_entries():
 
 @pytest.mark.parametrize("bug", [None, "rows"])
 def test_the_number_of_runs(bug):
-    model, runs = decoder(bug), []
+    model, runs = decoder(bug), Tally()
     model.register_forward_hook(lambda *_: runs.append(1))
     ids, keep = left_padded(2, 40)
     tl.check(model, ids, keep, causal_dim=1, padding=~keep)
-    assert len(runs) <= 6
+    assert 1 < len(runs) <= 7
 
 
 def test_what_cannot_be_checked_is_said():
@@ -365,7 +366,7 @@ def test_what_cannot_be_checked_is_said():
         assert codes(log) == []
         return log.card().text
 
-    x, noise = torch.randn(3, 4, 2), torch.Generator()
+    x, rows = torch.randn(3, 4, 2), iter(torch.randn(9, 2))
     assert "batch_leak (the batch has one row)" in gaps(torch.tanh, x[:1])
     assert "future_leak (there is one position)" in gaps(torch.tanh, x[:, :1], causal_dim=1)
     assert "padding_leak (nothing is padded)" in gaps(torch.tanh, x, padding=torch.zeros(3, 4))
@@ -373,7 +374,9 @@ def test_what_cannot_be_checked_is_said():
     assert "batch_leak (no output has an axis for the rows" in gaps(torch.sum, x)
     pooled = Net(lambda m, x: m.head(x.mean(1)), head=nn.Linear(2, 4))
     assert "future_leak (no output has an axis" in gaps(pooled, x, causal_dim=1)
-    assert "other results for the same" in gaps(lambda x: x + torch.rand(2, generator=noise), x)
+    assert "other results for the same" in gaps(lambda x: x + random.SystemRandom().random(), x)
+    assert "reads from an iterator" in gaps(lambda x: x + next(rows), x)
+    assert len(list(rows)) == 8
     assert "raised KeyError" in gaps(lambda y: {True: y}[y.tolist() == x.tolist()], x)
     with pytest.warns(tl.TorchLensWarning, match="batch has one row"):
         tl.testing.assert_healthy(tl.check(torch.tanh, x[:1]))

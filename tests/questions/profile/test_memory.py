@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchlens_nb as tl
+from tests.rerun.tally import Tally
 
 NARROW, WIDE = 1024 * 64 * 4, 1024 * 256 * 4
 KB = 1024
@@ -117,7 +118,7 @@ def test_attention_on_meta_takes_what_it_takes_on_the_cpu(masked):
 
 
 def test_a_profile_keeps_no_activation_alive():
-    made = []
+    made = Tally()
 
     def run(x):
         hidden = x.exp()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import torchlens_nb as tl
+from tests.rerun.tally import Tally
 
 
 class Stateful(nn.Module):
@@ -87,7 +88,7 @@ def test_a_cache_among_the_arguments_grows_once():
 
 
 def test_an_interrupt_in_a_repeat_leaves_one_call():
-    model, runs = nn.BatchNorm1d(2), []
+    model, runs = nn.BatchNorm1d(2), Tally()
 
     def run(x):
         runs.append(model(x))

@@ -10,6 +10,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.capture.helpers import Net, assert_nothing_installed
+from tests.rerun.tally import Tally
 
 pytestmark = pytest.mark.filterwarnings("error::torchlens_nb.TorchLensWarning")
 
@@ -34,7 +35,7 @@ def model():
         return Net(lambda self, x: x.add_(self.mlp(x).cumsum(1)), mlp=mlp)
 
     parts = {"embed": nn.Embedding(10, 6), "position": nn.Embedding(4, 6), "head": nn.Linear(6, 3)}
-    return Net(run, h=nn.ModuleList(block() for _ in range(6)), batches=[], **parts)
+    return Net(run, h=nn.ModuleList(block() for _ in range(6)), batches=Tally(), **parts)
 
 
 def gap(logits):
@@ -79,11 +80,11 @@ def test_patching_gives_what_hooks_give(model, sites, address, batch_dim):
 
 
 def test_stacking_spares_passes_and_earlier_modules_and_leaves_the_model_as_it_was(model):
-    ran = []
+    ran = Tally()
     model.h[0].mlp.register_forward_hook(lambda _, args, out: ran.append(len(out)))
     zeroing(model, sites="h.*", over=1, batch_dim=0)
     # The baseline, and two stacked passes of 16 tries and a control, each with its check.
-    assert (model.batches, ran) == ([2, 34, 2, 34, 2], [2, 34, 2, 2])
+    assert (model.batches[:], ran[:]) == ([2, 34, 2, 34, 2], [2, 34, 2, 2])
     assert not any("forward" in vars(module) for module in model.modules())
 
 

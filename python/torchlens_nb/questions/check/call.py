@@ -1,6 +1,5 @@
 """`tl.check`: a trace whose findings also cover what must not depend on what."""
 
-import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,22 +13,22 @@ from torchlens_nb.questions.check.fixed_statistics import FixedStatistics
 from torchlens_nb.questions.check.probes import Plan
 from torchlens_nb.questions.check.search import LeakSearch
 from torchlens_nb.records.findings import RuleResult
-from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Notice
-from torchlens_nb.rerun.attributes import SavedAttributes
+from torchlens_nb.rerun.iterators import moved
+from torchlens_nb.rerun.snapshots import rebuild
+from torchlens_nb.rerun.undo import State
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.results.tracing import trace
+from torchlens_nb.results.tracing import checked_call, trace
 from torchlens_nb.rules.inspection import CannotCheck, Inspection
-from torchlens_nb.tensors.containers import find_inputs, find_tensors
-
-_RESTORING = CaptureOptions(restore_state=True)
+from torchlens_nb.tensors.containers import find_inputs
 
 
 def check(
     model: Callable[..., Any],
     /,
     *args: Any,
+    backward: bool | Callable[[Any], torch.Tensor] | None = None,
     batch_dim: int | None = 0,
     causal_dim: int | None = None,
     padding: torch.Tensor | None = None,
@@ -38,38 +37,37 @@ def check(
 ) -> Trace:
     """Trace `model(*args, **kwargs)`, and run it a few more times to look for leaks.
 
+    backward: as for `tl.trace`, so that the rules about gradients apply too.
     batch_dim: the input's axis of rows, none of which may depend on another; None if it has none.
     causal_dim: the input's axis of positions, none of which may depend on a later one.
     padding: by row and position, true where padded. No real result may depend on those cells.
-    input_kwargs: keywords for the model whose names clash with these four.
+    input_kwargs: keywords for the model whose names clash with these five.
 
     The model, its inputs and the random state are left as they were.
     """
     __tracebackhide__ = True
-    if not callable(model) or isinstance(model, type):
-        raise UsageError(f"tl.check takes a module or a function, not {type(model).__name__}")
-    if not isinstance(input_kwargs, Mapping | None):
-        raise UsageError(f"input_kwargs is a dict, not a {type(input_kwargs).__name__}")
-    if twice := sorted(kwargs.keys() & (input_kwargs or {}).keys()):
-        raise UsageError(f"given both as a keyword and in input_kwargs: {', '.join(twice)}")
-    kwargs = {**kwargs, **(input_kwargs or {})}
+    kwargs = checked_call("check", model, kwargs, input_kwargs)
     target = model.func if isinstance(model, functools.partial) else model
     owner = getattr(target, "__self__", target)
     decodes_labels = getattr(getattr(owner, "config", None), "is_encoder_decoder", False) is True
     inputs = find_inputs(model.forward if isinstance(model, nn.Module) else model, args, kwargs)
     plan = Plan(inputs, batch_dim, causal_dim, padding, decodes_labels)
 
+    _refuse_lazy(owner)
+    state = State(model, args, kwargs)
+
     def run(func: Callable[..., Any], replaced: Mapping[int, torch.Tensor], **more: Any) -> Trace:
         __tracebackhide__ = True
-        own_args, own_kwargs = _copied(args, kwargs, replaced)
-        with SavedAttributes(owner) as saved:
-            log = trace(func, *own_args, input_kwargs=own_kwargs, options=_RESTORING, **more)
-            saved.restore_parameters(log.recording)
-        return log
+        own_args, own_kwargs = _copied((args, kwargs), replaced)
+        with state.undone():
+            return trace(func, *own_args, input_kwargs=own_kwargs, **more)
 
-    log = run(model, {})
+    log = run(model, {}, backward=backward)
     document = log.recording.document
-    document.surveyed = _search(log.recording, plan, model, run)
+    if obstacle := moved(state.positions):
+        document.surveyed |= dict.fromkeys(plan.asked, RuleResult((), obstacle))
+    else:
+        document.surveyed |= _search(log.recording, plan, model, run)
     document.notices += [
         Notice("leak_not_checked", f"Not checked: {code} ({result.not_checked}).")
         for code, result in document.surveyed.items()
@@ -106,20 +104,21 @@ def _search(
     return LeakSearch(look, plan, rerun, any(statistics), bool(masks)).results()
 
 
-def _copied(
-    args: tuple[Any, ...], kwargs: dict[str, Any], replaced: Mapping[int, torch.Tensor]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Arguments for one run, since a model may write to its inputs or add to a cache among them."""
-    memo: dict[int, Any] = {
-        id(tensor): tensor
-        if isinstance(tensor, nn.Parameter)
-        else tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        for _, tensor in find_tensors((args, kwargs))
-    }
-    memo.update(replaced)
+def _refuse_lazy(owner: object) -> None:
+    for module in owner.modules() if isinstance(owner, nn.Module) else ():
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise UsageError(
+                f"{type(module).__name__} has not made its weights yet; call the model once"
+            )
 
-    def fresh(value: Any) -> Any:
-        has_state = isinstance(value, torch.Generator) or find_tensors(value)
-        return copy.deepcopy(value, memo) if has_state else value
 
-    return [fresh(value) for value in args], {name: fresh(it) for name, it in kwargs.items()}
+def _copied(arguments: Any, replaced: Mapping[int, torch.Tensor]) -> Any:
+    """The trace keeps what the model writes to its inputs, so those must not be put back."""
+    copies = dict(replaced)
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in copies and not isinstance(tensor, nn.Parameter):
+            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return copies.get(id(tensor), tensor)
+
+    return rebuild(arguments, torch.Tensor, own, depth=64)

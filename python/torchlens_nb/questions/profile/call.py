@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from torchlens_nb.questions.profile.measure import add_costs, is_out_of_memory
-from torchlens_nb.questions.profile.repeats import Repeater, copy_around_tensors
+from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.results.tracing import checked_call, loss_function, root_module, trace
+from torchlens_nb.results.tracing import checked_call, loss_function, trace
 
 
 def profile(
@@ -35,13 +36,19 @@ def profile(
     keywords = checked_call("profile", model, kwargs, input_kwargs)
     loss_of = loss_function(backward)
     with torch.enable_grad() if loss_of else nullcontext():
-        repeater = Repeater(model, root_module(model), args, keywords, loss_of)
+        repeater = Repeater(model, args, keywords, loss_of)
         # To track the inputs would make autograd save more than it does in the user's own run.
         options = CaptureOptions(track_inputs=False)
         try:
-            log = trace(
-                model, *args, save="none", backward=backward, options=options, input_kwargs=keywords
-            )
+            with repeater.state.undone(only_if_interrupted=True):
+                log = trace(
+                    model,
+                    *args,
+                    save="none",
+                    backward=backward,
+                    options=options,
+                    input_kwargs=keywords,
+                )
         except Exception as error:
             if is_out_of_memory(error) and (partial_log := vars(error).get("partial_log")):
                 # The frames hold the tensors that filled the memory.
@@ -54,5 +61,5 @@ def profile(
 
 def _measure(log: Trace, repeater: Repeater) -> None:
     # The output's graph holds all that was saved for backward, and the repeats need that room.
-    log.output = copy_around_tensors(log.output, torch.Tensor.detach)
+    log.output = rebuild(log.output, torch.Tensor, torch.Tensor.detach)
     add_costs(log.recording, repeater)

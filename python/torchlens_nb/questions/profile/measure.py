@@ -83,9 +83,9 @@ class _Measurement:
 
     def _measure_memory(self, see_saves: bool = True) -> Memory:
         ledger = Ledger(self._repeater, self._device)
-        observer = Observer([self._repeater, ledger], eager=True)
+        observer = Observer([ledger], eager=True)
         try:
-            with self._repeat() as run, ledger.installed(see_saves), observer:
+            with self._repeat(guarded=True) as run, ledger.installed(see_saves), observer:
                 try:
                     _output = run()
                 finally:
@@ -147,9 +147,9 @@ class _Measurement:
         self._profile.allocator_peak_bytes = backend.max_memory_allocated(self._device) - before
 
     @contextmanager
-    def _repeat(self) -> Iterator[Callable[[], object]]:
+    def _repeat(self, guarded: bool = False) -> Iterator[Callable[[], object]]:
         """When the recorded run ran out of memory, a repeat is measured as far as it gets."""
-        with self._repeater.prepared() as run:
+        with self._repeater.prepared(guarded) as run:
             try:
                 yield run
             except Exception as error:

@@ -92,13 +92,6 @@ class Ledger(Steps):
 
     def run_kernel(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         function = describe(func)
-        if self._repeater.is_busy:
-            return func(*args, **kwargs)
-        for tensor in function.written(args, kwargs):
-            if memory_of(tensor) not in self._alive:
-                self._repeater.before_write(tensor)
-        if (generator := kwargs.get("generator")) is not None:
-            self._repeater.before_draw(generator)
         returned = func(*args, **kwargs)
         # `torch.tensor` fills its result out of sight, and then hands it to `lift_fresh`. So does
         # `from_numpy`, whose memory cannot be resized and may have been there before.
@@ -179,10 +172,10 @@ class Ledger(Steps):
     def leaf_found(self, tensor: torch.Tensor) -> None:
         # A leaf that this run made must not be kept alive.
         if memory_of(value_of(tensor)) not in self._alive:
-            self._repeater.before_gradient(tensor)
+            self._repeater.state.note(tensor)
 
     def backward_ended(self) -> None:
-        for tensor in self._repeater.gradients:
+        for tensor in self._repeater.learners():
             gradient = tensor.grad if isinstance(tensor, torch.nn.Parameter) else None
             if gradient is not None and (key := memory_of(value_of(gradient))) in self._alive:
                 self._alive[key][0].held_as = "gradient"

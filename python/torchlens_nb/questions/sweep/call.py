@@ -50,7 +50,7 @@ def sweep(
         if axis is not None and type(axis) is not int:
             raise UsageError(f"{name} is the number of an axis, not {axis!r}")
     root = root_module(model)
-    sweeper = Sweeper(Runner(model, root, sites), root, (args, kwargs), action, metric, over)
+    sweeper = Sweeper(Runner(model, root, sites), model, (args, kwargs), action, metric, over)
 
     row_of = {place: row for row, place in enumerate(sweeper.keys)}
     width = max(((one.part or 0) + 1 for one in sweeper.tries), default=0)
@@ -62,7 +62,7 @@ def sweep(
     done = torch.zeros_like(values, dtype=torch.bool)
     results = sweeper.results(batch_dim)
     with suppress(KeyboardInterrupt):
-        for _ in progress(sweeper.tries, "Sweeping", "try"):
+        for _ in progress([] if sweeper.unrepeatable else sweeper.tries, "Sweeping", "try"):
             one, result = next(results)
             cell = row_of[one.place], one.part or 0
             values[cell], done[cell] = result, True

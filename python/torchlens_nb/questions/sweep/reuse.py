@@ -5,7 +5,7 @@ Those got the same inputs then. No hook can skip a module, so for the length of 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -13,19 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchlens_nb.internals.torch_private import map_tensors
 from torchlens_nb.observe.observer import Args, Kwargs, Listener
+from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.tensors.containers import find_tensors
 
 
 class Survey(Listener):
-    """Finds the modules that can be skipped, and how large the values of a run are.
+    """Finds the modules that can be skipped, and how large the values of a run are."""
 
-    on_model: gets each outermost module before it runs.
-    """
-
-    def __init__(self, on_model: Callable[[nn.Module], None]) -> None:
-        self._on_model = on_model
+    def __init__(self) -> None:
         self.output_bytes = 0
         self._calls: Counter[nn.Module] = Counter()
         self._enclosing: dict[nn.Module, set[nn.Module]] = {}
@@ -33,8 +29,6 @@ class Survey(Listener):
         self._with_plain_output: set[nn.Module] = set()
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        if not self._stack:
-            self._on_model(module)
         self._calls[module] += 1
         self._stack.append(module)
         self._enclosing.setdefault(module, set()).update(self._stack)
@@ -50,6 +44,10 @@ class Survey(Listener):
         """Skipping must not change how the calls of a module that runs repeatedly are numbered."""
         repeated = (self._enclosing[module] for module, count in self._calls.items() if count > 1)
         return self._with_plain_output.difference(*repeated)
+
+
+def _copied(output: Any) -> Any:
+    return rebuild(output, torch.Tensor, torch.clone)
 
 
 def _is_plain(output: Any) -> bool:
@@ -89,7 +87,7 @@ class Reuse(Listener):
                     self._undo.callback(attributes.update, forward=attributes["forward"])
                 else:
                     self._undo.callback(attributes.pop, "forward", None)
-                attributes["forward"] = lambda *_, held=output, **__: map_tensors(torch.clone, held)
+                attributes["forward"] = lambda *_, held=output, **__: _copied(held)
             yield
 
     def value_changed(self) -> None:
@@ -108,6 +106,6 @@ class Reuse(Listener):
             for inner in inside:
                 self._outputs.pop(inner, None)
             if module not in self._outputs:
-                self._outputs[module] = map_tensors(torch.clone, output)
+                self._outputs[module] = _copied(output)
             inside = [module]
         self._held_inside[-1] += inside

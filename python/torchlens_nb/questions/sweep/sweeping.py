@@ -10,17 +10,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from torchlens_nb.capture.interventions import Action, Intervention, Place, PlacedAction
 from torchlens_nb.capture.module_values import tensors_given
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.errors import TorchLensError, UsageError
-from torchlens_nb.internals.torch_private import map_tensors
 from torchlens_nb.observe.observer import Args, Kwargs
 from torchlens_nb.questions.sweep.reuse import Reuse, Survey
 from torchlens_nb.questions.sweep.visiting import Runner
-from torchlens_nb.rerun.state import SavedState
+from torchlens_nb.rerun.iterators import moved
+from torchlens_nb.rerun.snapshots import rebuild
+from torchlens_nb.rerun.undo import State
 
 # Past this, a larger batch is no faster, and it has more of the model left to run.
 MAX_STACKED = 32
@@ -44,7 +44,7 @@ class Sweeper:
     def __init__(
         self,
         runner: Runner,
-        root: nn.Module | None,
+        model: Callable[..., Any],
         inputs: tuple[Args, Kwargs],
         action: Action,
         metric: Callable[[Any], Any],
@@ -53,10 +53,7 @@ class Sweeper:
         """Runs the baseline, which finds the sites."""
         self._runner, self._inputs, self._metric, self._over = runner, inputs, metric, over
         self._rule = Intervention(runner.selector, action)
-        # Every pass starts from the same buffers and random state, and leaves them so.
-        self._state = SavedState()
-        if root is not None:
-            self._state.add(root)
+        self._state = State(model, inputs)
         # How many tries ran one at a time, and why if they were meant to be stacked.
         self.obstacle = ""
         self.alone = 0
@@ -69,14 +66,16 @@ class Sweeper:
         # Those that leave the value as it is, such as a patch before the prompts first differ.
         self._idle: set[Try] = set()
         self._precision = torch.finfo(torch.float64).eps
-        self._survey = Survey(self._state.add)
-        output = self._run(inputs, self._note_site, self._survey)
-        self.keys = runner.keys_of(list(self._shapes))
+        self._survey = Survey()
         self._output_shapes: list[torch.Size] = []
-        map_tensors(self._note_output, output)
         # That of the results: float32, unless the metric gives float64.
         self.dtype = torch.float32
-        self._baseline = self._rows(output)
+        with self._state.undone():
+            output = runner.run(*inputs, self._note_site, self._survey)
+            self.keys = runner.keys_of(list(self._shapes))
+            rebuild(output, torch.Tensor, self._note_output)
+            self._baseline = self._rows(output)
+        self.unrepeatable = moved(self._state.positions)
         self.baseline = self._baseline.mean().to(self.dtype).item()
         self._scale = self._baseline.nan_to_num(0, 0, 0).abs().max().item()
         self._reuse = Reuse(set() if runner.needs_ops else self._survey.skippable())
@@ -128,22 +127,15 @@ class Sweeper:
             raise UsageError(f"over={self._over}, but {place} has shape {list(shape)}")
         return range(shape[self._over])
 
-    def _run(self, inputs: Any, visit: Any, *listeners: Any) -> Any:
-        __tracebackhide__ = True
-        try:
-            # A model may write to its inputs.
-            args, kwargs = map_tensors(torch.clone, inputs)
-            return self._runner.run(args, kwargs, visit, *listeners)
-        finally:
-            self._state.restore()
-
     def _rows(self, output: Any) -> torch.Tensor:
         with torch.no_grad():
             result = self._metric(output)
         if getattr(result, "dtype", None) is torch.float64:
             self.dtype = torch.float64
         try:
-            rows = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach()
+            # MPS gives zeros when it moves to the CPU and to float64 in one call.
+            on_host = result.cpu() if isinstance(result, torch.Tensor) else result
+            rows = torch.as_tensor(on_host, dtype=torch.float64, device="cpu").detach().clone()
         except (TypeError, ValueError, RuntimeError):
             raise UsageError(f"metric returned a {type(result).__name__}, not numbers") from None
         if rows.squeeze().ndim > 1 or not rows.numel():
@@ -166,13 +158,15 @@ class Sweeper:
                 self._change(tensor := tensor.clone(), one)
             return tensor
 
-        output = self._run(self._inputs, visit)
-        if not reached:
-            raise UsageError(
-                f"{one.place} was in the first run but not in a later one; does the model, or a "
-                "cache among its inputs, keep state between calls?"
-            )
-        return self._rows(output)
+        # The metric is inside, since it may read what the model's hooks have collected.
+        with self._state.undone(guarded=False):
+            output = self._runner.run(*self._inputs, visit)
+            if not reached:
+                raise UsageError(
+                    f"{one.place} was in the first run but not in a later one; the model takes "
+                    "another path for a reason that cannot be wound back"
+                )
+            return self._rows(output)
 
     def _width(self, tries: Sequence[Try], batch_dim: int) -> int:
         """How many tries go in a pass: whole sites if they fit in half of the free memory."""
@@ -241,10 +235,15 @@ class Sweeper:
                     self._change(shares[at], tries[at])
             return tensor
 
-        with self._reuse.one_pass():
-            output = self._run(map_tensors(repeat, self._inputs), visit, self._reuse)
-        if waiting:
-            raise StackingError(f"a stacked batch does not reach {waiting.pop()}")
+        args, kwargs = rebuild(self._inputs, torch.Tensor, repeat)
+        with self._state.undone(guarded=False):
+            with self._reuse.one_pass():
+                output = self._runner.run(args, kwargs, visit, self._reuse)
+            if waiting:
+                raise StackingError(f"a stacked batch does not reach {waiting.pop()}")
+            return self._stacked_rows(output, copies)
+
+    def _stacked_rows(self, output: Any, copies: int) -> torch.Tensor:
         with suppress(Exception):
             return self._rows(output).view(copies, len(self._baseline))
         # The metric may hold something for each row of the user's own batch, such as its answers.
@@ -258,7 +257,7 @@ class Sweeper:
             axis = _grown_axis(tensor.shape, next(shapes), copies)
             return tensor if axis is None else tensor.chunk(copies, axis)[at]
 
-        return map_tensors(share, output)
+        return rebuild(output, torch.Tensor, share)
 
     def _check(self, tries: Sequence[Try], rows: torch.Tensor, reused: bool) -> None:
         self._scale = max(self._scale, rows.nan_to_num(0, 0, 0).abs().max().item())
