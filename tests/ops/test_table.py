@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import torchlens_nb as tl
 from torchlens_nb.ops import table
-from torchlens_nb.ops.arguments import argument_names
+from torchlens_nb.ops.arguments import argument_names, given
 from torchlens_nb.ops.functions import describe
 from torchlens_nb.ops.masks import outside_mask
 
@@ -118,3 +118,9 @@ def test_arguments_have_their_names_however_they_were_given(call, names):
 def test_a_mask_is_zeros_and_cells_far_below(dtype):
     cells = [0, -torch.inf, torch.finfo(dtype).min, -1e9, -100, 1, torch.inf, torch.nan]
     assert outside_mask(torch.tensor(cells).to(dtype)).tolist() == [False] * 4 + [True] * 4
+
+
+def test_a_live_call_has_the_same_names():
+    x = torch.ones(2)
+    found = given("nll_loss", (x, x), {"ignore_index": 3})
+    assert found == {"input": x, "target": x, "ignore_index": 3}

@@ -1,14 +1,12 @@
 """The last step of a capture with gradients: what the hooks could not see.
 
-It adds up the few adjoints that autograd never holds as one tensor, finds the op whose derivative
-made a non-finite gradient, and finds the write that made a backward pass fail. All need replay, so
-they are done once, here, and written into the document, where files find them.
+It adds up the few adjoints that autograd never holds as one tensor, and finds the op whose
+derivative made a non-finite gradient. Both need replay, so they are done once, here, and written
+into the document, where files find them.
 """
 
 from bisect import bisect_right
 from contextlib import suppress
-
-from msgspec.structs import replace
 
 from torchlens_nb.analysis.contributions import (
     CHECKPOINT,
@@ -25,7 +23,6 @@ from torchlens_nb.analysis.contributions import (
 )
 from torchlens_nb.analysis.gradients import spoiled_leaves
 from torchlens_nb.analysis.harm import UNSCALE
-from torchlens_nb.analysis.overwritten import find_overwrite
 from torchlens_nb.analysis.replay import remember_weights
 from torchlens_nb.capture.gradients import Keep, as_gradient, measure
 from torchlens_nb.errors import ValueUnavailableError
@@ -49,8 +46,6 @@ def complete(recording: Recording, keep: Keep) -> None:
     if document.backward is None:
         return
     remember_weights(recording)
-    if failure := document.failure:
-        document.failure = replace(failure, overwrite=find_overwrite(recording, failure))
     ops = document.ops
     unseen = _written_views(recording) | _handed_on(recording) | _checkpointed(recording)
     for index in sorted(unseen, reverse=True):

@@ -6,7 +6,6 @@ capture ends.
 
 import gc
 import math
-import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -14,12 +13,9 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.observe.shared_hooks import optimizer_hooks
 from torchlens_nb.records.findings import Update
 from torchlens_nb.tensors.facts import is_dense, value_of
 
@@ -44,7 +40,6 @@ class OptimizerSteps:
         self, inventory: Inventory, ops: Sized, pause: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         self._inventory, self._ops, self._pause = inventory, ops, pause
-        self._thread = threading.get_ident()
         self._samples: dict[int, _Sample] = {}
         self._steps: list[int] = []
         self._held: set[int] = set()
@@ -52,21 +47,17 @@ class OptimizerSteps:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(self._hook(self.before)),
-            register_optimizer_step_post_hook(self._hook(self.after)),
-        ):
+        with optimizer_hooks(self._hook(self.before), self._hook(self.after)):
             yield
 
     def _hook(self, handler: Callable[[Optimizer], None]) -> Callable[..., None]:
         def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
-            if threading.get_ident() == self._thread:
-                try:
-                    with self._pause():
-                        handler(optimizer)
-                except Exception:
-                    # The user's step must go on. The rule then says that it saw none.
-                    self._failed = True
+            try:
+                with self._pause():
+                    handler(optimizer)
+            except Exception:
+                # The user's step must go on. The rule then says that it saw none.
+                self._failed = True
 
         return hook
 
