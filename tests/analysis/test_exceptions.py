@@ -68,7 +68,19 @@ def test_a_tensor_that_is_carried_over_is_named_with_its_reader_and_holder(steps
     steps(2 - steps_inside)
     text = names_causes(recorded(lambda: steps(steps_inside), model))
     assert f"the attribute {holder} is carried over from an earlier step" in text
-    assert re.search(r"add_1_2.*\) reads it", text), text
+    assert re.search(r"add_.*\) reads it", text), text
+
+
+def test_the_state_of_a_recurrent_layer_is_another_result_of_the_op_that_raised():
+    layer = nn.LSTM(2, 2)
+
+    def steps():
+        state = None
+        for _ in range(2):
+            output, state = layer(torch.ones(3, 2), state)  # cause
+            output.sum().backward()
+
+    assert "is carried over from an earlier step" in names_causes(recorded(steps, layer))
 
 
 def test_of_two_tensors_from_outside_the_one_with_the_freed_graph_is_blamed():

@@ -23,6 +23,7 @@ from torchlens_nb.ops.functions import UNINITIALISED
 from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import BadNumber, Cause, Document, Failure, OpRecord
+from torchlens_nb.records.wording import counted, plural
 
 __all__ = ["QuietReason", "Status", "Verdict", "describe_place", "verdict_of"]
 
@@ -137,7 +138,7 @@ def _without_fault(
     document: Document, checked: int, unchecked: int, any_quiet: bool
 ) -> tuple[Status, str]:
     codes = {notice.code for notice in document.notices}
-    count = f"{unchecked:,} floating op{'s' if unchecked != 1 else ''}"
+    count = counted(unchecked, "floating op")
     if not document.ops:
         return "unchecked", "Not checked: no torch op ran on this thread"
     if not codes.isdisjoint(("check_failed", "recording_failed")):
@@ -147,7 +148,7 @@ def _without_fault(
     ):
         return (
             "unchecked",
-            f"Not checked: {count} ha{'ve' if unchecked > 1 else 's'} no values to check",
+            f"Not checked: {count} {plural(unchecked, 'has', 'have')} no values to check",
         )
     headline = f"Healthy: no {'harmful ' if any_quiet else ''}NaN or infinity"
     left_out = [count] * bool(unchecked) + [what for code, what in _GAPS.items() if code in codes]
@@ -248,7 +249,7 @@ def _describe_fault(
         *source_lines(op),
         *evidence,
         f"{nonfinite_text(found)} in {op.dtype}{list(op.shape or ())}{first}; "
-        f"{spread:,} op{'s' if spread != 1 else ''} affected",
+        f"{counted(spread, 'op')} affected",
     ]
 
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from torchlens_nb.records import wording
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Document, OpRecord, ParamRecord, Shape
 
-NAMES_SHOWN = 6
 # How many ops back from an operand to look for the one parameter or buffer that it comes from.
 _SOURCE_DISTANCE = 4
 
@@ -24,8 +24,7 @@ def source_lines(op: OpRecord | Clue) -> list[str]:
 
 def listed(lead: str, names: Sequence[str]) -> list[str]:
     """One line that names the first few, or no line when there are none."""
-    cut = f" (shown {NAMES_SHOWN} of {len(names):,})" if len(names) > NAMES_SHOWN else ""
-    return [f"{lead}: {', '.join(names[:NAMES_SHOWN])}{cut}"] if names else []
+    return [f"{lead}: {wording.listed(names)}"] if names else []
 
 
 def subscripted(name: str, cell: Shape) -> str:

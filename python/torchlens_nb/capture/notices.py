@@ -10,6 +10,7 @@ from torchlens_nb.internals.reliances import NOTICE_CODE
 from torchlens_nb.internals.torch_private import changes_that_affect_a_trace
 from torchlens_nb.records.schema import Saving
 from torchlens_nb.records.selectors import Selector
+from torchlens_nb.records.wording import counted
 
 # A trace with one of these lacks some of what the model computed.
 MAKES_PARTIAL = frozenset({"opaque", "other_thread", "recording_failed"})
@@ -56,16 +57,17 @@ def add_saving_notices(recorder: Recorder, values: ValueKeeper, saving: Saving) 
         recorder.notice(
             "save_unmatched", f"No value was saved: no op matches {saving.policy}.{nearest}"
         )
+    lost = counted(saving.over_budget, "value was", "values were")
     if values.store.ran_out:
         recorder.notice(
             "out_of_memory",
-            f"Memory ran out, so {saving.over_budget:,} values were dropped to let the run go on; "
+            f"Memory ran out, so {lost} dropped to let the run go on; "
             "set spill_dir, or save fewer with a selector.",
         )
     elif saving.over_budget:
         recorder.notice(
             "save_budget",
-            f"{saving.over_budget:,} values were not kept because the save budget was spent; "
+            f"{lost} not kept because the save budget was spent; "
             "raise max_saved_bytes or set spill_dir.",
         )
 

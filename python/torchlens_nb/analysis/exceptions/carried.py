@@ -24,12 +24,14 @@ def explain_second_backward(
         return _carried(recording, facts, node.behind, [*reaching, failed], "")
     if node.op is None:
         return None
+    # The results of one call share their node.
+    results = {op.index for op in ops[node.op :] if op.index - op.result == node.op}
     for earlier in reversed(facts.passes[:-1]):
         freed = {op.index for op in _reaching(ops, earlier.seeds)}
-        if node.op not in freed:
+        if freed.isdisjoint(results):
             continue
         # The way from the node that raised to the new loss, as far as it is older than that pass.
-        way = {node.op}
+        way = set(results)
         for op in reaching:
             if op.index < earlier.start and not way.isdisjoint(op.parents):
                 way.add(op.index)

@@ -75,12 +75,9 @@ def _follow_sizes(recording: Recording, op: OpRecord, message: str) -> list[_Tra
     # The other size is a number in the call, as in `view`, or a setting of the module.
     asked = set(map(int, re.findall(r"\d+", " ".join(arg.text or "" for arg in op.args))))
     is_reshape = "is invalid for input of size" in message
-    return [
-        _follow_size(recording, axis)
-        for axes in operands[:1]
-        for axis in axes
-        if axis.size not in {1, *asked} and (is_reshape or axis.size in named)
-    ]
+    odd = [axis for axes in operands[:1] for axis in axes if axis.size not in {1, *asked}]
+    odd = [axis for axis in odd if is_reshape or axis.size in named]
+    return [_follow_size(recording, axis) for axis in odd if is_reshape or len(odd) == 1]
 
 
 def _follow_size(recording: Recording, start: Axis) -> _Trail:
@@ -117,7 +114,8 @@ def _follow_dtypes(recording: Recording, op: OpRecord, message: str) -> list[_Tr
     named = list(filter(is_named, tensors_of(op))) if _ABOUT_DTYPES.search(message) else []
     by_dtype = {record_of(recording, arg).dtype: arg for arg in reversed(named)}
     # When the message names one dtype, it does not say which operand should have had another.
-    args = _in_order(op, by_dtype) if len(by_dtype) > 1 else named
+    computed = [arg for arg in named if arg.param is None]
+    args = _in_order(op, by_dtype) if len(by_dtype) > 1 else computed or named
     return [_follow(recording, arg, "dtype", lambda it: it.dtype) for arg in args]
 
 

@@ -55,7 +55,11 @@ def _cause(recording: Recording, op: OpRecord, facts: FailureFacts) -> tuple[str
     invocation = recording.invocations.get(op.index)
     if invocation and not invocation.grad_enabled:
         switch = facts.turned_grad_off(op.index)
-        clues = [Clue(f"Gradients were turned off{at_line(switch)}", switch)] if switch else []
+        clues = []
+        if switch:
+            # For a decorator, that is the line which calls the function.
+            how = "" if "grad" in switch.text else " by the call"
+            clues.append(Clue(f"Gradients were turned off{how}{at_line(switch)}", switch))
         if facts.in_optimizer_step:
             clues.append(Clue("The optimizer runs the closure; it must do so under enable_grad"))
         return "it runs under no_grad or inference_mode", tuple(clues)
