@@ -25,7 +25,7 @@ from torchlens_nb.cards.proof import (
 )
 from torchlens_nb.cards.records import call_of, operand_rows, source_of, varied
 from torchlens_nb.cards.summary import choose_rows, footnotes, rows_table
-from torchlens_nb.records.schema import Failure
+from torchlens_nb.records.schema import Document, Failure
 from torchlens_nb.rules.survey import headline_of, survey_of
 
 MODULE_ROWS = 16
@@ -61,9 +61,7 @@ def _verdict(keys: Keys) -> Sheet:
     document = recording.document
     verdict = verdict_of(recording)
     table = summary_of(recording)
-    overwrite = document.failure and document.failure.overwrite
-    cited = (*verdict.frontier, *([overwrite.written_by] if overwrite else ()))
-    quoted = {op.source.text for op in (document.ops[i] for i in cited) if op.source}
+    quoted = source_texts(document) if verdict.details else ()
     blocks: list[Block] = [
         Line(Span(clip(detail, 700), "mono" if detail in quoted else "plain"))
         for detail in verdict.details
@@ -105,6 +103,15 @@ def _verdict(keys: Keys) -> Sheet:
     # A fault comes before any finding, and a finding before the facts of the run.
     blocks = [*blocks, Rows(rows), *found] if verdict.ok is False else [*found, *blocks, Rows(rows)]
     return Sheet(headline_of(recording), blocks, verdict_tone(recording))
+
+
+def source_texts(document: Document) -> set[str]:
+    """The lines of code that a verdict may quote, which are set apart from its sentences."""
+    explanation = document.failure and document.failure.explanation
+    sources = [op.source for op in document.ops]
+    sources += [clue.source for clue in explanation.clues] if explanation else []
+    sources += [document.bad_number.read_at] if document.bad_number else []
+    return {source.text for source in sources if source}
 
 
 def verification_sheet(keys: Keys, proof: Proof) -> Sheet:

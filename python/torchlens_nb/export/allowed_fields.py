@@ -52,14 +52,17 @@ _METRICS: dict[type[Struct], str] = {
 }
 # Where a run went wrong, as counts, positions and sentences that quote no value.
 _HEALTH: dict[type[Struct], str] = {
-    schema.Document: "backward surveyed",
+    schema.Document: "backward surveyed bad_number",
     findings.RuleResult: "findings not_checked",
     findings.FindingRecord: "code what advice place op module params also step",
     schema.OpRecord: "nonfinite harmed_by grad reason",
     schema.Reason: "text operand cell",
     schema.ParamRecord: "grad fault",
     schema.ParamFault: "op index value written",
-    schema.Failure: "overwrite",
+    schema.Failure: "overwrite explanation",
+    schema.Explanation: "summary clues",
+    schema.Clue: "text",
+    schema.BadNumber: "value index",
     schema.Overwrite: "saved_by operand written_by",
     schema.NonFinite: "nan posinf neginf first origins mask cause",
     schema.Cause: "param index value",

@@ -25,6 +25,7 @@ from torchlens_nb.cards.advice import advice_on_fault
 from torchlens_nb.cards.blocks import clip, plain
 from torchlens_nb.cards.costs import reported_costs
 from torchlens_nb.cards.findings import survey_rows
+from torchlens_nb.cards.trace import source_texts
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, output_path, write_text
 from torchlens_nb.export.noted_files import begin_save
@@ -218,5 +219,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals |= {"numbers": numbers, "proof": proof, "summary": summary}
-    environment.globals |= {"clip": clip, "headline_of": headline_of}
+    environment.globals |= {"clip": clip, "headline_of": headline_of, "source_texts": source_texts}
     return environment.from_string(template("report.html"))

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from torchlens_nb.cards.run_chart import chart_of
 from torchlens_nb.export.facts import finding_facts
 from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ReportRequest
@@ -14,6 +13,7 @@ from torchlens_nb.export.privacy import for_sharing
 from torchlens_nb.export.report.run_part import RunPart, write_run_page
 from torchlens_nb.export.report.write import write_report
 from torchlens_nb.questions.watch.view.card import run_sheet
+from torchlens_nb.questions.watch.view.page import chart_html
 from torchlens_nb.rules.silencing import split_silenced
 from torchlens_nb.rules.survey import with_findings
 
@@ -36,7 +36,7 @@ def write_run_report(run: "Run", path: PathLike, request: ReportRequest) -> Path
     verdict = dataclasses.replace(public.verdict, of_trace=())
     findings, silenced = split_silenced(public.findings_over_time())
     sheet = run_sheet(public.state, verdict, None, findings, silenced, picture=False)
-    part = RunPart(sheet, chart_of(public.state))
+    part = RunPart(sheet, chart_html(public, request))
     if run.fault is None or run.fault.trace is None:
         return write_run_page(part, path, public.state.rank)
     return write_report(run.fault.trace.recording, path, request, part)
