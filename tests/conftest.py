@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from tests.browser.harness import FileTab, chromium, jupyterlab
 
+pytest_plugins = ["tests.device.plugin"]
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
