@@ -252,7 +252,7 @@ def test_a_model_that_is_all_nan_is_followed_without_replays(monkeypatch):
         weight.data.fill_(NAN)
     log = tl.trace(model, X)
     assert "parameter 0.weight[0, 0] is nan" in str(log.health)
-    assert "(shown 6 of 79)" in str(log.health)
+    assert " and 73 more" in str(log.health)
     assert len(replays) <= 1
     assert {op.nonfinite.origins for op in log.recording.document.ops[1:]} == {(1,)}
 

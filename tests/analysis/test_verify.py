@@ -23,7 +23,7 @@ def wrong(log):
 
 
 def test_the_badge_waits_for_a_proof(log):
-    assert "not verified" in str(log)
+    assert "not replayed" in str(log)
     proof = log.verify()
     assert (proof.ok, proof.checked, proof.skipped) == (True, 4, 0)
     assert "4 ops replayed" in str(log)

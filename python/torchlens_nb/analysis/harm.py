@@ -9,9 +9,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from torchlens_nb.analysis.wording import is_gradient
-from torchlens_nb.capture.nonfinite.origins import MAX_ORIGINS, TESTS
+from torchlens_nb.capture.nonfinite.origins import MAX_ORIGINS
 from torchlens_nb.capture.nonfinite.weight_uses import NOT_READING
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import LOOKUPS, TESTS, UNINITIALISED, canonical
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, OpRecord
 
@@ -87,7 +87,7 @@ def _assess(recording: Recording) -> Harm:
     harm = harmful_ops(recording, touched, skipped.origins if skipped else ())
     at_weights = {param.fault.op for param in document.params if param.fault}
     # A bad row that a lookup never touched cannot be the cause of what follows it.
-    idle = {at for at in at_weights if "embedding" in ops[at].func and not ops[at].nonfinite}
+    idle = {at for at in at_weights if ops[at].func in LOOKUPS and not ops[at].nonfinite}
     first = min((harm | at_weights) - idle or idle, default=None)
     from_gradient = first is not None and _reads_gradient(document, ops[first])
     return Harm(touched, frozenset(harm | at_weights), first, from_gradient, skipped)
@@ -136,7 +136,9 @@ def _skipped_step(recording: Recording, touched: tuple[int, ...]) -> SkippedStep
     origins = {index for index in touched if _reads_gradient(document, ops[index])}
     # The scaled loss itself can overflow, although the loss is finite.
     for seed in document.backward.seeds if document.backward else ():
-        if ops[seed].func == "mul" and not any(ops[at].nonfinite for at in ops[seed].parents):
+        if canonical(ops[seed].func) == "mul" and not any(
+            ops[at].nonfinite for at in ops[seed].parents
+        ):
             origins.add(seed)
     if min(harmful_ops(recording, touched, origins), default=len(ops)) < check.index:
         return None

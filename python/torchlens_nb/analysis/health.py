@@ -19,7 +19,7 @@ from torchlens_nb.analysis.wording import (
     source_lines,
     subscripted,
 )
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import UNINITIALISED
 from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import BadNumber, Cause, Document, Failure, OpRecord

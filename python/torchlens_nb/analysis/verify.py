@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torchlens_nb.analysis.replay import difference, has_changed, operand_slots, replay_call
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import UNINITIALISED
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.wording import counted
 
 
 class Mismatch(NamedTuple):
@@ -40,7 +41,7 @@ class Proof:
         if self.mismatches:
             text = f"verification FAILED: {len(self.mismatches):,} of {self.checked:,} ops differ"
         elif self.checked:
-            text = f"verified: {self.checked:,} op{'s' * (self.checked != 1)} replayed"
+            text = f"verified: {counted(self.checked, 'op')} replayed"
             text += f", {self.on_meta:,} for their shapes alone" if self.on_meta else ""
         else:
             text = "nothing to verify"

@@ -43,7 +43,7 @@ from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
 from torchlens_nb.rerun.invoke import substitute
-from torchlens_nb.rerun.state import SavedState
+from torchlens_nb.rerun.undo import State
 from torchlens_nb.tensors.containers import find_inputs, find_tensors
 
 _capturing = threading.local()
@@ -83,12 +83,12 @@ class Session:
         self._name = name if root is None else type_name(root)
         inventory = self.inventory = Inventory(root, self._name)
         recorder = self.recorder = Recorder(inventory, as_rules(intervene), open_ended)
-        self._state = SavedState() if options.restore_state else None
+        self._state = State(copies=False) if options.restore_state else None
         self._wrappers = WrapperWork(recorder)
         for model in models:
             inventory.adopt(model, 0)
             if self._state:
-                self._state.add(model)
+                self._state.note_buffers(model)
         self._wrappers.note_modules(inventory.objects)
 
         values = self._values = ValueKeeper(recorder, save, options)
@@ -139,7 +139,7 @@ class Session:
     def _note_adopted(self, module: nn.Module) -> None:
         self._wrappers.note_modules(module.modules())
         if self._state:
-            self._state.add(module)
+            self._state.note_buffers(module)
 
     def _note_own_error(self, error: Exception) -> None:
         """A fault of ours must not end the user's run, or be blamed on it."""

@@ -10,6 +10,7 @@ from torchlens_nb.arrays.stats import Stats, stats_of
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.records import layer_sheet, op_sheet, with_picture
 from torchlens_nb.records.schema import Shape, Source
+from torchlens_nb.records.wording import counted
 from torchlens_nb.results.base import Handle, keys_of
 from torchlens_nb.results.param import Param
 
@@ -191,4 +192,4 @@ class Layer(Handle):
             )
 
     def __repr__(self) -> str:
-        return f"<Layer {self.label}, {self.num_passes:,} pass{'es' * (self.num_passes != 1)}>"
+        return f"<Layer {self.label}, {counted(self.num_passes, 'pass', 'passes')}>"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from torchlens_nb.analysis.exceptions.clues import record_of, tensors_of
+from torchlens_nb.ops.table import CONVOLUTIONS, JOINS, RESHAPES, canonical, functions
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
 from torchlens_nb.rerun.invoke import invoke
 
-_PRODUCTS = ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm")
-_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel")
+_PRODUCTS = functions("matmul addmm baddbmm")
 
 
 class Axis(NamedTuple):
@@ -36,7 +36,7 @@ def axes_of(recording: Recording, op: OpRecord) -> list[list[Axis]]:
 
 def meeting_axes(recording: Recording, op: OpRecord) -> Iterator[tuple[Axis, Axis]]:
     """The pairs of axes that the op needs to be of one size, the likeliest to differ first."""
-    operands, func = [axes for axes in axes_of(recording, op) if axes], op.func
+    operands, func = [axes for axes in axes_of(recording, op) if axes], canonical(op.func)
     if len(operands) < 2:
         return
     first, second = operands[-2:] if func in _PRODUCTS else operands[:2]
@@ -45,7 +45,7 @@ def meeting_axes(recording: Recording, op: OpRecord) -> Iterator[tuple[Axis, Axi
     elif func in _PRODUCTS:
         yield first[-1], second[-2:][0]
         yield from _broadcast(first[:-2], second[:-2])
-    elif func.startswith("conv") and len(first) + 1 >= len(second) > 2:
+    elif func in CONVOLUTIONS and len(first) + 1 >= len(second) > 2:
         yield first[1 - len(second)], second[0 if "transpose" in func else 1]
     elif func in ("batch_norm", "group_norm", "instance_norm", "prelu"):
         yield first[:2][-1], second[0]
@@ -71,7 +71,7 @@ def meeting_axes(recording: Recording, op: OpRecord) -> Iterator[tuple[Axis, Axi
         yield from _broadcast(first, operands[-1]) if func != "getitem" else ()
     else:
         for one, other in combinations(operands, 2):
-            is_joined = "cat" in func or "stack" in func
+            is_joined = func in JOINS
             yield from zip(one, other, strict=False) if is_joined else _broadcast(one, other)
 
 
@@ -101,9 +101,9 @@ def sources_of(recording: Recording, op: OpRecord, dim: int) -> list[Axis]:
 
 
 def _by_rule(op: OpRecord, operands: list[list[Axis]], dim: int) -> list[Axis] | None:
-    shape, func, first = op.shape or (), op.func, operands[0]
+    shape, func, first = op.shape or (), canonical(op.func), operands[0]
     from_end = dim - len(shape)
-    if func in _RESHAPES:
+    if func in RESHAPES:
         before = math.prod(shape[:dim])
         return [axis for axis in first if math.prod(axis.shape[: axis.dim]) == before]
     if len(operands) < 2:
@@ -113,7 +113,7 @@ def _by_rule(op: OpRecord, operands: list[list[Axis]], dim: int) -> list[Axis] |
         return second[:1] if from_end == -1 else first[dim : dim + 1]
     if func == "embedding" and len(second) == 2 and len(first) == len(shape) - 1:
         return second[1:] if from_end == -1 else first[dim : dim + 1]
-    if func.startswith("conv") and len(first) == len(shape):
+    if func in CONVOLUTIONS and len(first) == len(shape):
         return [second["transpose" in func] if from_end == 1 - len(second) else first[dim]]
     if func in _PRODUCTS and min(map(len, operands[-2:])) > 1 and from_end >= -2:
         return [operands[from_end][from_end]]

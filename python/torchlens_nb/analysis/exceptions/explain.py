@@ -6,8 +6,8 @@ from torchlens_nb.analysis.exceptions.carried import explain_second_backward
 from torchlens_nb.analysis.exceptions.derivative import explain_derivative
 from torchlens_nb.analysis.exceptions.mismatch import explain_mismatch
 from torchlens_nb.analysis.exceptions.no_graph import explain_missing_graph
+from torchlens_nb.analysis.exceptions.overwritten import find_overwrite
 from torchlens_nb.analysis.exceptions.recomputed import explain_recomputation
-from torchlens_nb.analysis.overwritten import find_overwrite
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Notice

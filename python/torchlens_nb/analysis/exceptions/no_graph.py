@@ -3,6 +3,7 @@
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, tensors_of
 from torchlens_nb.analysis.wording import describe_param
 from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.ops.table import FROM_NUMBERS, SHAPED_AS, SHAPED_LIKE
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Explanation, Failure, OpRecord
 from torchlens_nb.tensors.facts import FLOATING
@@ -43,9 +44,9 @@ def explain_missing_graph(
 
 def _giving_values(op: OpRecord) -> list[Arg]:
     """The operands, without those that lend only their shape or their dtype."""
-    if op.func.endswith("_like") or op.func.startswith("new_"):
+    if op.func in SHAPED_LIKE:
         return tensors_of(op)[1:]
-    return tensors_of(op)[:1] if op.func == "to" or op.func.endswith("_as") else tensors_of(op)
+    return tensors_of(op)[:1] if op.func in SHAPED_AS else tensors_of(op)
 
 
 def _cause(recording: Recording, op: OpRecord, facts: FailureFacts) -> tuple[str, tuple[Clue, ...]]:
@@ -73,7 +74,7 @@ def _cause(recording: Recording, op: OpRecord, facts: FailureFacts) -> tuple[str
 def _without_cut(recording: Recording, behind: list[OpRecord], facts: FailureFacts) -> Explanation:
     document = recording.document
     for op in behind:
-        if op.kind == "op" and not op.parents and op.func in ("tensor", "as_tensor"):
+        if op.kind == "op" and not op.parents and op.func in FROM_NUMBERS:
             reads = [(when, read) for read, when in recording.read_by_python.items()]
             tracked = [
                 it for it in reads if it[0] <= op.index and document.ops[it[1]].requires_grad

@@ -17,7 +17,6 @@ from torchlens_nb.capture.nonfinite.cells import (
     name_of_bad_value,
 )
 from torchlens_nb.capture.nonfinite.reach import (
-    CELL_BY_CELL,
     EVERY_CELL,
     Marked,
     own_operands,
@@ -25,7 +24,21 @@ from torchlens_nb.capture.nonfinite.reach import (
     spread,
     swallows,
 )
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import (
+    AFFINE,
+    CONVOLUTIONS,
+    KEEPS_NAN,
+    LOOKUPS,
+    LOSSES,
+    NORMS,
+    PRODUCTS,
+    SATURATES,
+    SHAPED_LIKE,
+    TESTS,
+    UNINITIALISED,
+    canonical,
+    functions,
+)
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rerun.invoke import overlay
@@ -39,29 +52,22 @@ MAX_ORIGINS = 8
 
 ATTENTION = "scaled_dot_product_attention"
 
-# These ask whether a cell is bad, and so have the right answer for one.
-TESTS = frozenset("isnan isinf isfinite isneginf isposinf isreal isclose eq ne".split())
-_BUILDERS = frozenset("new_zeros new_ones new_full new_empty new_tensor".split())
-# These give the right limit for an infinite operand.
-_SATURATING = frozenset(
-    "softmax log_softmax softmin logsumexp logaddexp logcumsumexp "
-    "cross_entropy exp exp2 expm1 sigmoid logsigmoid log_sigmoid tanh atan erf softplus relu "
-    "relu6 hardtanh clamp clamp_min clamp_max clip max min amax amin maximum minimum cummax "
-    "cummin argmin lt le gt ge sign".split()
-)
-_RANKING = frozenset("argmax topk sort argsort".split())
-_DIVIDING = frozenset("div reciprocal".split())
+_RANKING = functions("argmax topk sort argsort")
+_DIVIDING = functions("div reciprocal")
 # Once summed up, an infinity is no longer a mask.
-_SUMMING = frozenset("sum mean linear matmul mm bmm addmm cross_entropy kl_div".split())
+_SUMMING = PRODUCTS | AFFINE | LOSSES | functions("sum mean")
 # Every cell of the result is computed from each operand.
-_USING_ALL_OPERANDS = CELL_BY_CELL | frozenset(
-    "linear matmul mm bmm addmm einsum conv1d conv2d conv3d layer_norm rms_norm group_norm "
-    f"batch_norm cross_entropy {ATTENTION}".split()
+_USING_ALL_OPERANDS = (
+    KEEPS_NAN
+    | PRODUCTS
+    | CONVOLUTIONS
+    | NORMS
+    | functions(f"linear addmm cross_entropy {ATTENTION}")
 )
 
 
 def reads_only_shape(op: OpRecord) -> bool:
-    return op.func in _BUILDERS or op.func.endswith("_like")
+    return op.func in SHAPED_LIKE
 
 
 class OriginFinder:
@@ -188,7 +194,7 @@ class OriginFinder:
     def _decides(self, result: OpResult, origin: int, marked: Marked) -> bool:
         """Whether cells of this origin shaped a result that does not show them."""
         op = result.op
-        if op.func in TESTS or reads_only_shape(op):
+        if op.func in TESTS or op.func in SHAPED_LIKE:
             return False
         if op.intervention or op.aliases is not None:
             return False
@@ -216,10 +222,10 @@ class OriginFinder:
         if op.func == ATTENTION:
             return all(arg.name in ("3", "attn_mask") for arg in args)
         return (
-            op.func in _SATURATING
+            op.func in SATURATES
             or (op.func in _RANKING and not any(found.posinf for found in held))
             # The logistic function, written out.
-            or (op.func in _DIVIDING and self._ops[origin].func == "exp")
+            or (op.func in _DIVIDING and canonical(self._ops[origin].func) == "exp")
         )
 
     def _mask_source(self, op: OpRecord) -> int:
@@ -270,7 +276,7 @@ def _add_params(result: OpResult, incoming: dict[int, Marked]) -> Cause | None:
 
 def _rows_read(result: OpResult, bad: torch.Tensor) -> torch.Tensor:
     """Of a table with several bad rows, the cause is one that the lookup has touched."""
-    if result.op.func in ("embedding", "embedding_bag"):
+    if result.op.func in LOOKUPS:
         for _, rows, _ in result.arguments.operands:
             if not rows.is_floating_point():
                 read = torch.zeros_like(bad[:, :1])
@@ -288,6 +294,6 @@ def _intended(
         return cells.isinf()
     if op.kind == "input" or result.arguments.has_array:
         return cells.isinf() if looks_like_mask(cells) else None
-    if masked is None or op.func in _SUMMING or op.func.endswith("loss"):
+    if masked is None or op.func in _SUMMING:
         return None
     return masked & cells.isinf()

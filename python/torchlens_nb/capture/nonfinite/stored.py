@@ -6,7 +6,7 @@ The model has not discarded a value that it keeps, hands to other code, or write
 import torch
 
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import UNINITIALISED
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.tensors.facts import stored_numbers, value_of
 
