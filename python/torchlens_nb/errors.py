@@ -2,10 +2,37 @@
 
 import sys
 import warnings
+from types import TracebackType
+
+_INSIDE = ("torchlens_nb.", "contextlib")
 
 
 class TorchLensError(Exception):
     """The base of every error that this package raises."""
+
+    def _message_in_notebook(self) -> str:
+        return str(self)
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows. The frames of this package say nothing that the message does not."""
+        shown = type(type(self).__name__, (Exception,), {})(self._message_in_notebook())
+        shown.__notes__ = getattr(self, "__notes__", [])
+        if self.__cause__ and _users_frames(self.__cause__.__traceback__):
+            shown.__cause__ = self.__cause__
+        formatter = sys.modules["IPython"].get_ipython().InteractiveTB
+        frames = _users_frames(self.__traceback__)
+        return list(formatter.structured_traceback(type(shown), shown, frames))
+
+
+def _users_frames(entry: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while entry is not None:
+        if not entry.tb_frame.f_globals.get("__name__", "").startswith(_INSIDE):
+            entries.append(entry)
+        entry = entry.tb_next
+    for kept in reversed(entries):
+        entry = TracebackType(entry, kept.tb_frame, kept.tb_lasti, kept.tb_lineno)
+    return entry
 
 
 class UsageError(TorchLensError, ValueError):
@@ -53,7 +80,6 @@ def warn(code: str, message: str) -> None:
     warning.code = code
     # The warning points at the user's line, however deep inside this package it is raised.
     frame, level = sys._getframe(), 1
-    inside = ("torchlens_nb.", "contextlib")
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inside):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)

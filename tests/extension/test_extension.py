@@ -209,6 +209,14 @@ def test_usage_errors_are_one_line(shell):
         assert expected in line
 
 
+def test_a_refusal_shows_the_users_frames_alone(shell):
+    run(shell, "def write(log):\n    tl.export.html(log, graph='round')")
+    shown = run(shell, "write(loop())", raises=True).stdout
+    assert ("UsageError" in shown, "round" in shown, "write" in shown) == (True, True, True)
+    assert "torchlens_nb" not in shown
+    assert sys.last_traceback.tb_next.tb_next.tb_next.tb_frame.f_code.co_name == "html"
+
+
 def test_help_and_completion(shell):
     def completions(line):
         with provisionalcompleter():

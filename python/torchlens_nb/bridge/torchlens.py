@@ -15,26 +15,33 @@ import torch
 
 from torchlens_nb.bridge.torchlens_frames import CallTree, Crash, read_crash, source_of
 from torchlens_nb.capture.dataflow import Binding, Dataflow, OpResult
-from torchlens_nb.capture.flops import MOVES_DATA
 from torchlens_nb.capture.nonfinite.finite import FiniteCheck
 from torchlens_nb.capture.nonfinite.weights import find_faults_afterwards
 from torchlens_nb.errors import UsageError
 from torchlens_nb.ops.functions import Function, describe
+from torchlens_nb.ops.table import MOVES_DATA
 from torchlens_nb.records import schema
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.version import __version__
+from torchlens_nb.records.wording import counted
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.tensors.facts import bytes_of, name_of
 
 NOTICES = {
     "from_torchlens": "Recorded by TorchLens, with its labels: buffers are ops, the returned "
     "object and gradients are left out, and calls cannot be replayed.",
-    "unsaved_unchecked": "TorchLens saved no value for {count:,} floating ops. They are "
-    "unchecked, and a NaN may have begun in one of them.",
-    "parameters_gone": "{count:,} parameters have no value, because their model no longer exists.",
+    "unsaved_unchecked": "TorchLens saved no value for {ops}, so a NaN may have begun there "
+    "unchecked.",
+    "parameters_gone": "{parameters} no value, because the model no longer exists.",
     "halted": "TorchLens was halted before the end of the run.",
 }
+
+
+def _notice(code: str, count: int) -> schema.Notice:
+    parameters = counted(count, "parameter has", "parameters have")
+    text = NOTICES[code].format(ops=counted(count, "floating op"), parameters=parameters)
+    return schema.Notice(code, text)
 
 
 def is_torchlens_trace(value: object) -> bool:
@@ -258,7 +265,7 @@ class _Converter:
             self.tree.modules,
             self.tree.calls,
             self.params,
-            [schema.Notice(code, NOTICES[code].format(count=n)) for code, n in counts.items() if n],
+            [_notice(code, n) for code, n in counts.items() if n],
             schema.Conditions(
                 str(torch.__version__),
                 __version__,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torchlens_nb.analysis.keys import meanings_of
 from torchlens_nb.cards.blocks import Span, Text, clip, joined
-from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.wording import shown
 
 # A key cannot be shortened and still evaluate, so one past this length is shown as plain text.
 MAX_KEY_LENGTH = 300

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.verify import last_proof
 from torchlens_nb.cards.blocks import Tone, clip
-from torchlens_nb.cards.numbers import byte_size, counted
+from torchlens_nb.cards.numbers import byte_size
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.survey import survey_of
 
 STATUS_TONES: dict[str, Tone] = {"healthy": "good", "unchecked": "warn"}

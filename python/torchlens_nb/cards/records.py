@@ -11,13 +11,14 @@ from torchlens_nb.arrays.stats import cheap_stats
 from torchlens_nb.arrays.thumbnail import thumbnail
 from torchlens_nb.cards.blocks import Line, Picture, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.expressions import Keys, listed
-from torchlens_nb.cards.numbers import amount, byte_size, counted, flop_count, shown, tensor_type
+from torchlens_nb.cards.numbers import amount, byte_size, flop_count, tensor_type
 from torchlens_nb.cards.proof import when_changed
 from torchlens_nb.records.counts import nonfinite_text
 from torchlens_nb.records.metrics import FLOPS, Metric, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.values import WHY_MISSING, Slot
+from torchlens_nb.records.wording import counted, shown
 
 MAX_ROWS = 10
 ARGS_SHOWN = 8

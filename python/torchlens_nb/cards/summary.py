@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torchlens_nb.analysis.summary import SummaryRow, SummaryTable
 from torchlens_nb.cards.blocks import Line, Sheet, Span, Table, Text, clip, joined
-from torchlens_nb.cards.numbers import amount, byte_size, counted, flop_count, shown
+from torchlens_nb.cards.numbers import amount, byte_size, flop_count
 from torchlens_nb.records.metrics import FLOPS, METRICS, SECONDS, Metric
+from torchlens_nb.records.wording import counted, shown
 
 FIRST_COLUMNS = ("module", "type", "output", "parameters")
 NUMBERS_FROM = 3

@@ -15,7 +15,7 @@ from torchlens_nb.cards.costs import with_costs
 from torchlens_nb.cards.expressions import Keys, fitting
 from torchlens_nb.cards.findings import finding_blocks, survey_rows
 from torchlens_nb.cards.notices import LINES_SHOWN, bounded_rows, notice_rows
-from torchlens_nb.cards.numbers import counted, flop_count, shown
+from torchlens_nb.cards.numbers import flop_count
 from torchlens_nb.cards.proof import (
     conditions_of,
     notices_of,
@@ -26,6 +26,7 @@ from torchlens_nb.cards.proof import (
 from torchlens_nb.cards.records import call_of, operand_rows, source_of, varied
 from torchlens_nb.cards.summary import choose_rows, footnotes, rows_table
 from torchlens_nb.records.schema import Document, Failure
+from torchlens_nb.records.wording import counted, shown
 from torchlens_nb.rules.survey import headline_of, survey_of
 
 MODULE_ROWS = 16

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from torchlens_nb.records import findings, metrics, run, schema
+from torchlens_nb.records import findings, history, metrics, run, schema
 
 T = TypeVar("T", bound=Struct)
 Fields = Mapping[type[Struct], tuple[str, ...]]
@@ -78,7 +78,7 @@ _RUN: dict[type[Struct], str] = {
     """,
     run.FaultRecord: "step kind seen unexplained cause began_on verdict_there is_in_state trace",
     run.Ending: "kind name",
-    run.PackedHistory: " ".join(run.PackedHistory.__struct_fields__),
+    history.PackedHistory: " ".join(history.PackedHistory.__struct_fields__),
 }
 
 

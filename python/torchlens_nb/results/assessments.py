@@ -10,6 +10,7 @@ from torchlens_nb.analysis.verify import Proof
 from torchlens_nb.cards.blocks import Card, Sheet, render
 from torchlens_nb.cards.summary import MAX_ROWS, summary_sheet
 from torchlens_nb.cards.trace import health_sheet, verification_sheet
+from torchlens_nb.records.wording import counted
 from torchlens_nb.results.base import Handle, Shown, keys_of
 from torchlens_nb.results.op import Op
 
@@ -113,4 +114,5 @@ class Summary(Shown):
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"<Summary of {self.name}: {self.num_params:,} parameters, {self.flops:,} FLOPs>"
+        size = f"{counted(self.num_params, 'parameter')}, {counted(self.flops, 'FLOP')}"
+        return f"<Summary of {self.name}: {size}>"

@@ -21,6 +21,7 @@ from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Outcome
 from torchlens_nb.records.selectors import Selectable, select
+from torchlens_nb.records.wording import counted
 from torchlens_nb.results.assessments import Health, Summary, Verification
 from torchlens_nb.results.base import Result, is_interactive, keys_of
 from torchlens_nb.results.finding import Findings
@@ -293,7 +294,8 @@ class Trace(Result):
     def __repr__(self) -> str:
         if self._recording is None:
             return "<Trace, still being recorded>"
-        return f"<Trace of {self.name}, {len(self):,} ops. {headline_of(self._recording)}>"
+        size = counted(len(self), "op")
+        return f"<Trace of {self.name}, {size}. {headline_of(self._recording)}>"
 
 
 def _layer_labels(recording: Recording) -> list[str]:

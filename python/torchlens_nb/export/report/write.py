@@ -39,6 +39,7 @@ from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
 from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
+from torchlens_nb.records import wording
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, Source
@@ -218,6 +219,11 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"numbers": numbers, "proof": proof, "summary": summary}
+    environment.globals |= {
+        "numbers": numbers,
+        "wording": wording,
+        "proof": proof,
+        "summary": summary,
+    }
     environment.globals |= {"clip": clip, "headline_of": headline_of, "source_texts": source_texts}
     return environment.from_string(template("report.html"))

@@ -70,4 +70,4 @@ def run_facts(run: "Run") -> dict[str, Any]:
 
 
 def _finding(finding: "Finding") -> dict[str, Any]:
-    return finding_facts(finding.record, finding.trace and finding.trace.recording)
+    return finding_facts(finding.record, None if finding.trace is None else finding.trace.recording)
