@@ -34,7 +34,7 @@ def found(function, inputs, **options):
 
 @pytest.mark.parametrize(("same_input", "step"), [(False, 8), (True, 3)])
 def test_a_counter_is_named_once_with_its_line(same_input, step):
-    model = torch.compile(Counting(), backend="eager")
+    model = torch.compile(Counting(), backend="eager", dynamic=False)
     (finding,) = found(model, torch.ones(step + 2, 2), same_input=same_input)
     line = inspect.getsourcelines(Counting.forward)[1] + 1
     assert (finding.step, finding.place) == (step, f"test_recompiling.py:{line}")

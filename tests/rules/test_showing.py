@@ -1,13 +1,14 @@
 """Findings wherever a trace is shown: the card, files, assertions and the command."""
 
 import json
+import re
 
 import pytest
 import torch
 from torch import nn
 
 import torchlens_nb as tl
-from tests.rules.silent_bugs import codes, dead_layer, mlp
+from tests.rules.silent_bugs import codes, dead_layer, mlp, step
 from torchlens_nb.cli.main import main
 from torchlens_nb.results import base
 from torchlens_nb.rules import survey
@@ -182,3 +183,45 @@ def test_a_script_gets_no_lookup_keys(monkeypatch):
     assert "load_ext" not in str(log)
     monkeypatch.setattr(base, "root_resolver", lambda trace: "log")
     assert "Lookup keys" in str(log)
+
+
+def test_a_finding_is_silenced_by_itself_or_by_the_place_on_its_card():
+    log = dead_layer()
+    finding = log.findings[1]
+    label, place = finding.op.label, finding.record.place
+    printed = re.search(r"where +(.*)", finding.card(root="log").text)[1]
+    assert printed.startswith(f"log['{label}']")
+    with tl.silence(finding):
+        assert codes(log) == codes(dead_layer()) == ["double_softmax"]
+    for where in (printed, place, label, finding.op.source.brief, finding.module):
+        for keyword in ("place", "module"):
+            with tl.silence("dead_units", **{keyword: where}):
+                assert codes(log) == ["double_softmax"]
+    with tl.silence("dead_units", place="relu_9_9"):
+        assert len(log.findings) == 2
+
+
+def test_the_line_that_a_card_offers_silences_its_finding_until_cleared():
+    model = mlp(4, 4, 1, activation=torch.nn.Tanh)
+    log = step(model, torch.optim.SGD(model[2].parameters(), 0.1), torch.ones(2, 4))
+    with tl.silence("not_updated", place=log.findings[0].record.place):
+        assert codes(log) == []
+    eval(re.search(r"tl\.silence\(.*\)", str(log))[0])
+    assert codes(log) == []
+    tl.silence.clear()
+    assert codes(log) == ["not_updated"]
+
+
+@pytest.mark.parametrize(
+    ("what", "options"),
+    [
+        ((), {}),
+        ((), {"module": "0"}),
+        (("relu_1_2",), {}),
+        (([],), {}),
+        (("broadcast",), {"place": " "}),
+    ],
+)
+def test_a_silence_that_could_match_nothing_is_refused(what, options):
+    with pytest.raises(tl.UsageError):
+        tl.silence(*what, **options)

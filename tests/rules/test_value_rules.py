@@ -194,3 +194,41 @@ def test_masks_are_large_on_purpose(dtype, share, masked):
     mask = torch.zeros(4, 4, dtype=dtype).masked_fill(HIDDEN, low)
     model = Net(lambda *args: masked(*args).softmax(-1), stored=mask.clone())
     assert codes(tl.trace(model, SCORES.to(dtype), mask, low)) == []
+
+
+OVERFLOWING = {
+    "normalize": (F.normalize, 2000, torch.float16),
+    "normalize p=1": (lambda x: F.normalize(x, p=1), 40, torch.float16),
+    "normalize of a view": (lambda x: F.normalize(x[:1].T, dim=0), 1e20, torch.bfloat16),
+    "cosine": (lambda x: torch.cosine_similarity(x, x), 2000, torch.float16),
+    "cosine loss": (lambda x: F.cosine_embedding_loss(x, x, torch.ones(2)), 3e9, torch.float32),
+    "rms_norm": (lambda x: F.rms_norm(x, (4096,)), 1e20, torch.float32),
+    "renorm": (lambda x: x.renorm(2, 0, 1.0), 1e20, torch.float32),
+    "widest": (F.normalize, 1e200, torch.float64),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_a_norm_that_overflows_inside_its_kernel(name):
+    function, scale, dtype = OVERFLOWING[name]
+    x = torch.randn(2, 4096, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    log = tl.trace(function, (x * scale).to(dtype))
+    assert only(log, "hidden_overflow").op == log.ops[-2]
+    assert not str(log).startswith("Healthy")
+    assert str(tl.trace(function, x.to(dtype))).startswith("Healthy")
+
+
+def test_one_row_or_one_weight_that_overflows_is_enough():
+    x = torch.ones(3, 4096, dtype=torch.float16)
+    x[1] = 2000
+    assert only(tl.trace(F.normalize, x), "hidden_overflow").numbers == {"largest": 2000}
+    model = Net(lambda net, y: F.normalize(net.table) * y, table=nn.Parameter(x))
+    only(tl.trace(model, torch.ones(1).half()), "hidden_overflow")
+
+
+def test_a_large_operand_that_the_kernel_handles_is_no_overflow():
+    x = torch.full((4096, 4), 2000.0).half()
+    assert codes(tl.trace(F.normalize, x)) == []
+    unsaved = tl.trace(F.normalize, x, save="none")
+    assert any("hidden_overflow" in line for line in unsaved.findings.not_checked)
+    only(tl.trace(F.normalize, x.T, save="none"), "hidden_overflow")

@@ -13,7 +13,7 @@ function Facts({ finding }: { finding: FindingRecord }) {
   return (
     <>
       {finding.evidence && <div>{finding.evidence}.</div>}
-      <div class="muted">Try: {finding.advice}.</div>
+      {finding.advice && <div class="muted">Try: {finding.advice}.</div>}
     </>
   );
 }

@@ -78,7 +78,7 @@ def contributions_to(recording: Recording, quantity: Quantity) -> list[Contribut
         rest = quantity.adjoint(recording)
     else:
         dtype = getattr(torch, record.dtype)
-        rest = torch.zeros((), dtype=dtype).expand(record.shape or ())
+        rest = torch.zeros((), dtype=dtype, device="cpu").expand(record.shape or ())
     zero = torch.zeros((), dtype=rest.dtype, device=rest.device).expand(rest.shape)
     flows = {use: pull_back(recording, quantity, use) for _, use, kind in parts if kind == "flow"}
     if any(kind in ("seed", "custom") for _, _, kind in parts):

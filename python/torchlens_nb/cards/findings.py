@@ -3,15 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torchlens_nb.cards.blocks import Block, Line, Rows, Sheet, Span, Text, clip, joined
+from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, clip, joined
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.findings import FindingRecord
-from torchlens_nb.rules.rules import LEAK_CODES
 from torchlens_nb.rules.survey import Survey, findings_headline
 
 __all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
 
+_RULED_OUT = {
+    "batch_leak": "no row depends on another",
+    "future_leak": "no position depends on a later one",
+    "padding_leak": "padding affects no real result",
+    "compiled_differs": "the compiled code agrees with the eager pass",
+}
+FINDINGS_OPEN = 3
 FINDINGS_SHOWN = 6
 FINDINGS_LISTED = 50
 _NO_BACKWARD, _NO_STEP = "(no backward pass)", "(no optimizer step)"
@@ -22,24 +28,45 @@ def finding_blocks(
     keys: Keys | Sequence[Keys | None] | None = None,
     limit: int = FINDINGS_SHOWN,
 ) -> list[Block]:
-    """A few lines for each finding. `keys` are those of their one trace, or of each one's."""
-    blocks: list[Block] = []
+    """A section for each finding. `keys` are those of their one trace, or of each one's."""
     each = keys if isinstance(keys, Sequence) else [keys] * limit
-    for finding, own in zip(findings[:limit], each, strict=False):
-        blocks.append(Line([Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)]))
-        rows: list[tuple[str, Text]] = [("where", clip(finding.place, 300))]
-        if own and finding.op is not None:
-            op = own.recording.document.ops[finding.op]
-            source, rest = op.source, clip(finding.place.removeprefix(op.label), 300)
-            rows = [("where", [own.op(op.index), rest])]
-            rows.append(("line", Span(source.text, "mono") if source and source.text else ""))
-            rows.append(("also at", own.ops(finding.also, 4) if finding.also else ""))
-        rows.insert(0, ("step", "" if finding.step is None else f"{finding.step:,}"))
-        rows += [("evidence", clip(finding.evidence, 500)), ("try", clip(finding.advice, 300))]
-        blocks.append(Rows([(name, text) for name, text in rows if text]))
+    blocks: list[Block] = [
+        Fold(
+            [Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)],
+            [finding_rows(finding, own)],
+            open=number < FINDINGS_OPEN,
+        )
+        for number, (finding, own) in enumerate(zip(findings[:limit], each, strict=False))
+    ]
     if len(findings) > limit:
         blocks.append(Line(Span(f"{shown(limit, len(findings))}; .findings has them all", "muted")))
-    return blocks
+    return [*blocks, how_to_silence(findings[0])] if findings else []
+
+
+def finding_rows(finding: FindingRecord, keys: Keys | None) -> Rows:
+    where: Text = clip(finding.place, 300)
+    line: Text = ""
+    also: Text = ""
+    if keys and finding.op is not None:
+        op = keys.recording.document.ops[finding.op]
+        where = [keys.op(op.index), clip(finding.place.removeprefix(op.label), 300)]
+        line = Span(op.source.text, "mono") if op.source and op.source.text else ""
+        also = keys.ops(finding.also, 4) if finding.also else ""
+    rows = {
+        "step": "" if finding.step is None else f"{finding.step:,}",
+        "where": where,
+        "line": line,
+        "also at": also,
+        "evidence": clip(finding.evidence, 500),
+        "try": clip(finding.advice, 300),
+    }
+    return Rows([(name, text) for name, text in rows.items() if text])
+
+
+def how_to_silence(finding: FindingRecord) -> Line:
+    where = f", module={finding.module!r}" if finding.module else ""
+    call = Span(clip(f"tl.silence({finding.code!r}{where})", 200), "mono")
+    return Line([Span("If that is meant, silence it, as in ", "muted"), call])
 
 
 def caveat_rows(
@@ -55,11 +82,11 @@ def caveat_rows(
 
 
 def survey_rows(survey: Survey) -> list[tuple[str, Text]]:
-    """For a trace's card: that leaks were looked for in vain, and what was not looked for."""
-    clear = ", ".join(code for code in survey.clear if code in LEAK_CODES)
-    rows: list[tuple[str, Text]] = [("NOT FOUND", clear)] if clear else []
-    # A gap in the search for leaks is a notice, which has a row of its own.
-    gaps = [line for line in survey.not_checked if not line.startswith(LEAK_CODES)]
+    """For a trace's card: what experiments have ruled out, and what was not looked for."""
+    clear = [_RULED_OUT[code] for code in survey.clear if code in _RULED_OUT]
+    rows: list[tuple[str, Text]] = [("PASSED", "; ".join(clear))] if clear else []
+    # A gap in an experiment is a notice, which has a row of its own.
+    gaps = [line for line in survey.not_checked if not line.startswith(tuple(_RULED_OUT))]
     return rows + caveat_rows(survey.silenced, _in_plain_words(gaps))
 
 

@@ -149,6 +149,10 @@ RECURRENT = functions("lstm gru rnn_tanh rnn_relu")
 # The first use the statistics of their operand alone, and the others may use stored ones.
 ROW_NORMS = functions("layer_norm rms_norm group_norm")
 NORMS = ROW_NORMS | functions("batch_norm instance_norm")
+DIVIDES_BY_NORM = NORMS | functions(
+    "normalize cosine_similarity cosine_embedding_loss weight_norm renorm corrcoef "
+    "local_response_norm"
+)
 DROPOUTS = functions("*dropout dropout1d dropout2d dropout3d")
 RANDOM = (
     _tagged("nondeterministic_seeded")

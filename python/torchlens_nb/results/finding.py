@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, overload
 from torchlens_nb.cards.blocks import Sheet
 from torchlens_nb.cards.findings import (
     FINDINGS_LISTED,
-    finding_blocks,
+    finding_rows,
     findings_headline,
     findings_sheet,
+    how_to_silence,
 )
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.results.base import Shown, keys_of
@@ -45,7 +46,7 @@ class Finding(Shown):
 
     def _sheet(self, root: str | None) -> Sheet:
         keys = None if self.trace is None else keys_of(self.trace, root)
-        rows = finding_blocks([self.record], keys)[1:]
+        rows = [finding_rows(self.record, keys), how_to_silence(self.record)]
         return Sheet(f"{self.code}: {self.record.what}", rows, "warn")
 
     def __eq__(self, other: object) -> bool:

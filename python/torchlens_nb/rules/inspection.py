@@ -19,10 +19,10 @@ from torchlens_nb.records.findings import FindingRecord, Usage
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
+from torchlens_nb.records.wording import listed
 from torchlens_nb.rules.registry import Rule
 from torchlens_nb.tensors.facts import is_dense
 
-NAMES_SHOWN = 4
 # Reading even a few cells takes about as long as reading this many bytes.
 SMALLEST_READ = 1 << 16
 PAST_BUDGET = "past the card's budget; .findings reads the rest"
@@ -73,6 +73,12 @@ class Inspection:
                 break
             op = above
         return op
+
+    def magnitude(self, op: OpRecord) -> float | None:
+        """The largest finite one. A part of a value has none of its own, and takes the whole's."""
+        while op.absmax is None and op.aliases is not None and op.parents:
+            op = self.ops[op.parents[0]]
+        return op.absmax
 
     def weight_of(self, op: OpRecord) -> int | None:
         """The stored matrix that the op reads, itself or through casts and transposes."""
@@ -165,10 +171,11 @@ class Inspection:
             if param.requires_grad and index not in chosen
             for prefix in _prefixes(param.address)
         }
-        return listed(
+        patterns = (
             next((f"{p}.*" for p in _prefixes(address) if p not in mixed and p != address), address)
             for address in (self.params[index].address for index in params)
         )
+        return listed(dict.fromkeys(patterns), 4)
 
     @cached_property
     def _by_func(self) -> dict[str, list[int]]:
@@ -201,12 +208,6 @@ def by_line(ops: Iterable[OpRecord]) -> list[list[OpRecord]]:
     for op in ops:
         groups[canonical(op.func), op.source].append(op)
     return list(groups.values())
-
-
-def listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    rest = len(distinct) - NAMES_SHOWN
-    return ", ".join(distinct[:NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _prefixes(address: str) -> Iterator[str]:

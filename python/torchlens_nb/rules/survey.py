@@ -20,6 +20,7 @@ from torchlens_nb.internals.torch_private import without_autocast
 from torchlens_nb.records.findings import FindingRecord, RuleResult
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document
+from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.inspection import PAST_BUDGET, CannotCheck, Inspection
 from torchlens_nb.rules.registry import Rule, codes_of, rules_of
 from torchlens_nb.rules.rules import LEAK_CODES
@@ -65,9 +66,7 @@ def survey_of(recording: Recording, *, for_card: bool = False) -> Survey:
 def findings_headline(findings: Sequence[FindingRecord]) -> str:
     """As `2 findings: dead_units, not_updated`."""
     codes = ", ".join(dict.fromkeys(finding.code for finding in findings))
-    return (
-        f"{len(findings):,} finding{'s' * (len(findings) > 1)}: {codes}" if codes else "No findings"
-    )
+    return f"{counted(len(findings), 'finding')}: {codes}" if codes else "No findings"
 
 
 def headline_of(recording: Recording) -> str:

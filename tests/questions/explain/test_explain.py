@@ -1,5 +1,7 @@
 """What `tl.explain` says, read from its text form."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -101,9 +103,9 @@ def test_an_op_without_a_rule_shows_its_number():
 
 def test_large_tensors_and_parameters():
     model = nn.Linear(4, 2)
-    text = lines(tl.trace(model, torch.ones(4, 4), backward=torch.sum), notation="code")
-    assert "input = ⟨4×4, norm 4⟩" in text
-    assert "grad_bias = grad_bias_from_v1 = [4, 4]" in text
+    text = lines(tl.trace(model, torch.ones(9, 4), backward=torch.sum), notation="code")
+    assert "input = ⟨9×4, norm 6⟩" in text
+    assert "grad_bias = grad_bias_from_v1 = [9, 9]" in text
     assert not any("no formula" in line for line in text)
 
 
@@ -184,3 +186,46 @@ def test_a_weight_written_through_data_is_refused_without_gradients_too():
     model.weight.data += 1
     with pytest.raises(tl.ValueUnavailableError, match="has changed since capture"):
         tl.explain(log)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_nothing_flows_back_through_an_update(loaded, tmp_path):
+    model, x = torch.nn.Linear(1, 1, bias=False), torch.tensor([2.0])
+    torch.nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0625)
+    with tl.record(model) as log:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    text = str(tl.explain(tl.load(log.save(tmp_path / "a.tl")) if loaded else log, notation="code"))
+    # The weight is 1, 1/2 and 1/4 in turn, and its gradient is 8 times that.
+    for name, gradient in [("weight", 8), ("v4", 4), ("v8", 2)]:
+        assert re.search(rf"^  grad_{name} = .* = \[\[{gradient}\]\]$", text, re.MULTILINE), name
+    assert "grad_weight_from_v4 = 0 " in text
+    assert "grad_input = 0   # it needs no gradient" in text
+    assert "autograd's" not in text
+    assert "stop-gradient" not in text
+
+
+def test_a_small_network_is_shown_in_real_matrices():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+    steps = tl.explain(tl.trace(model, torch.ones(4, 2), backward=torch.sum))
+    assert "norm" not in str(steps)
+    assert "repeat(4,auto)" in steps._repr_html_()
+
+
+def test_a_default_device_changes_nothing():
+    log = tl.trace(lambda x: (2 * x).tanh().mean(), torch.ones(2), backward=True)
+    expected = str(tl.explain(log))
+    with torch.device("meta"):
+        assert str(tl.explain(log)) == expected
+
+
+def test_a_trace_from_a_gpu_is_explained_without_one(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+    log = tl.trace(model, torch.ones(1, 2), backward=torch.sum)
+    expected = str(tl.explain(tl.load(log.save(tmp_path / "cpu.tl"))))
+    for record in (*log.recording.document.ops, *log.recording.document.params):
+        record.device = "cuda:7"
+    assert str(tl.explain(tl.load(log.save(tmp_path / "gpu.tl")))) == expected

@@ -12,6 +12,7 @@ from torchlens_nb.analysis.contributions import (
     Quantity,
     Use,
     contributions_to,
+    hands_on,
     is_custom,
     is_seed,
     kind_of,
@@ -49,6 +50,8 @@ MAX_TERMS = 12
 MAX_INLINED = 100
 
 UPDATED = "updated"
+
+_AT_UPDATE = "the update is outside autograd, so nothing passes back"
 
 Share = tuple[Kind, torch.Tensor | None]
 
@@ -102,6 +105,11 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
     if chosen is not None:
         total = sum(op.kind in ("op", "opaque") for op in document.ops)
         steps.notes.append(f"Shown {len(ops)} of {total:,} ops; what they read counts as given.")
+    if steps.backward and any(op.grad and _is_update(recording, op) for op in ops):
+        steps.notes.append(
+            "Each value of an updated weight has its own adjoint here; the trace's gradient of the "
+            "weight is their sum."
+        )
     if document.failure:
         steps.notes.append(f"The run failed at {document.ops[document.failure.op].label}.")
     if any(arg.writes for op in pool for arg in op.args):
@@ -207,7 +215,9 @@ class _Author:
             self._number(_arg_for(quantity)),
         )
         card = Card(_key("primal", quantity), op.label, equation)
-        if is_custom(op) and op.autograd_function:
+        if _is_update(self.recording, op):
+            card.tags.append("update")
+        elif is_custom(op) and op.autograd_function:
             card.tags.append(f"in {op.autograd_function}")
         elif _is_boundary(self.recording, op):
             card.tags.append("stop-gradient")
@@ -222,11 +232,21 @@ class _Author:
         equation = (symbol, writer.value(self._adjoint(quantity), "adjoint"))
         card = Card(_key("adjoint", quantity), self._caption(quantity), equation)
         card.needs.add(_key("primal", quantity))
+        if not record.requires_grad and not (record.grad or self._was_cut(quantity)):
+            card.equation, card.note = (symbol, atom("0", "adjoint")), "it needs no gradient"
+            return card
         uses = uses_of(recording, quantity)
         # A loaded trace cannot replay; its contributions then come from the rules alone.
         found: list[Share] = [(kind_of(recording, quantity, use), None) for use in uses]
         with suppress(ValueUnavailableError):
             found = [(part.kind, part.value) for part in contributions_to(recording, quantity)]
+        ops = recording.document.ops
+        updates = [use for use in uses if _is_update(recording, ops[use.consumer])]
+        if updates:
+            card.equation = (
+                symbol,
+                writer.value(self._before_update(quantity, updates), "adjoint"),
+            )
         for use, share in zip(uses[:MAX_TERMS], found, strict=False):
             card.terms.append(self._term(card, quantity, use, share))
         if is_seed(recording, quantity):
@@ -235,7 +255,7 @@ class _Author:
             if len(found) > len(uses) > 0:
                 seed = (atom("seed", "contribution"), writer.value(found[-1][1], "contribution"))
                 card.terms.append(Term("seed", (), seed))
-        elif found and all(kind == "stop" for kind, _ in found):
+        elif found and not updates and all(kind == "stop" for kind, _ in found):
             card.tags.append("stop-gradient")
         if not record.grad:
             card.equation, card.note = (symbol, atom("0", "adjoint")), "no gradient reached it"
@@ -256,6 +276,20 @@ class _Author:
             card.equation = (symbol, *sums, card.equation[1])
         return card
 
+    def _was_cut(self, quantity: Quantity) -> bool:
+        record = quantity.record(self.recording)
+        return isinstance(record, OpRecord) and _is_boundary(self.recording, record)
+
+    def _before_update(self, quantity: Quantity, updates: list[Use]) -> torch.Tensor | None:
+        """Autograd adds the gradients of a weight's later values to the same leaf."""
+        total = self._adjoint(quantity)
+        for consumer, operand in updates:
+            op = self.recording.document.ops[consumer]
+            if op.grad and op.mutates == operand:
+                later = self._adjoint(Quantity("op", consumer))
+                total = None if total is None or later is None else total - later
+        return total
+
     def _term(self, card: Card, quantity: Quantity, use: Use, share: Share) -> Term:
         """One use as a bare number, and then with its working where a rule gives that number."""
         writer, op, (kind, value) = self.writer, self.recording.document.ops[use.consumer], share
@@ -265,6 +299,8 @@ class _Author:
         mark = writer.operand(use.operand) if twice else ""
         caption = f"through {result}" + (f", operand {use.operand}" if twice else "")
         symbol = atom(writer.contribution(name, result) + mark, "contribution")
+        if _is_update(self.recording, op):
+            return Term(caption, (), (symbol, atom("0", "contribution")), _AT_UPDATE)
         if kind in ("stop", "unused"):
             return Term(caption, (), (symbol, atom("0", "contribution")), _NOTES[kind])
 
@@ -276,6 +312,8 @@ class _Author:
         if match is None or working is None:
             card.needs |= {_key("primal", quantity_of(each)) for each in op.args if each.is_tensor}
             note = f"no formula is known for {op.func} here; the number is autograd's"
+            if op.mutates is not None and hands_on(self.recording, op) is not None:
+                note = "written under no_grad, which autograd takes for no change"
             note = _NOTES.get(kind, note) if op.index in self.matches else "outside the selection"
             return Term(caption, (), (symbol, writer.value(value, "contribution")), note)
 
@@ -376,6 +414,17 @@ def _is_boundary(recording: Recording, op: OpRecord) -> bool:
     operands = (quantity_of(arg).record(recording) for arg in op.args if arg.is_tensor)
     tracked = op.requires_grad or is_custom(op)
     return not tracked and "float" in op.dtype and any(record.grad for record in operands)
+
+
+def _is_update(recording: Recording, op: OpRecord) -> bool:
+    """Whether it writes to a leaf of autograd, which torch allows only out of its sight."""
+    document, step = recording.document, op
+    while step.mutates is not None:
+        arg = step.args[step.mutates]
+        if arg.param is not None:
+            return document.params[arg.param].requires_grad
+        step = document.ops[arg.op or 0]
+    return step.kind == "input" and step.requires_grad and hands_on(recording, op) is not None
 
 
 def _sources(arg: Arg) -> list[Quantity]:

@@ -36,6 +36,10 @@ ROLES: dict[Role, tuple[str, str, str, str]] = {
 _RULE = "1px solid rgba(128,136,150,0.3)"
 _TAG = f"border:{_RULE};border-radius:9px;padding:0 7px;font-size:11px"
 _FAINT = "font-size:12px;opacity:0.72"
+_MATRIX = (
+    "display:grid;gap:0 9px;text-align:right;white-space:nowrap;font-size:12px;line-height:1.45;"
+    "border:solid;border-width:0 1px;border-radius:5px;padding:1px 5px;margin:2px 0"
+)
 _MATHBOOK = "font-family:'STIX Two Text',Cambria,'Noto Serif','DejaVu Serif',serif;font-size:15px"
 _CODE = "font-family:ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace;font-size:13px"
 
@@ -59,7 +63,8 @@ def explain_html(steps: Steps, book: bool) -> str:
         sides.append(("Backward", "each adjoint, in reverse", steps.backward, "adjoint", 460))
         switches = '<div class="tlx-switches" data-idle></div>'
     columns = "".join(
-        f'<div class="tlx-side" data-side="{title}" style="flex:{width} 1 {width}px;min-width:0">'
+        f'<div class="tlx-side" data-side="{title}" '
+        f'style="flex:{width} 1 {width}px;min-width:0;overflow-x:auto">'
         f"{_heading(title, hint)}{''.join(_card(card, role, font) for card in cards)}</div>"
         for title, hint, cards, role, width in sides
     )
@@ -161,8 +166,13 @@ def _equation(equation: Equation) -> str:
 
 def _run(run: Run) -> str:
     text = escape(run.text)
+    if run.rows:
+        cells = "".join(f"<span>{escape(cell)}</span> " for row in run.rows for cell in row)
+        columns = f"grid-template-columns:repeat({len(run.rows[0])},auto)"
+        text = f'<span style="{_MATRIX};{columns}">{cells}</span>'
     if run.role:
         name, tint, line, _ = ROLES[run.role]
         style = f"background:rgba({tint},0.16);{line} rgb({tint});border-radius:3px;padding:0 3px"
+        style += ";display:inline-block;vertical-align:middle;margin:2px 0" * bool(run.rows)
         text = f'<span title="{name}" style="{style}">{text}</span>'
     return f"<sup>{text}</sup>" if run.raised else text

@@ -113,7 +113,7 @@ def _match(recording: Recording, op: OpRecord) -> Match | None:
         return None
     result = recording.slot("op", op.index).get()
     cells = max(math.prod(op.shape), 1)
-    values |= {"y": _wide(result), "n": torch.tensor(values["a"].numel() / cells).double()}
+    values |= {"y": _wide(result), "n": _scalar(values["a"].numel() / cells)}
     over_axes = None
     if op.func in ("sum", "mean") and (axes := _axes(op)):
         reduced = getattr(values["a"], op.func)(axes, keepdim=True)
@@ -134,7 +134,11 @@ def _axes(op: OpRecord) -> list[int]:
 def _value(recording: Recording, arg: Arg) -> torch.Tensor:
     if arg.is_tensor:
         return operand_value(recording, arg)
-    return torch.tensor(float(arg.text or ""), dtype=torch.float64)
+    return _scalar(float(arg.text or ""))
+
+
+def _scalar(number: float) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
 def _wide(value: torch.Tensor) -> torch.Tensor:

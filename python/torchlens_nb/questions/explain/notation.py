@@ -16,8 +16,8 @@ Role = Literal["primal", "adjoint", "contribution", "local", "constant"]
 
 # How tightly an expression binds; a looser one gets brackets.
 COMPARISON, SUM, PRODUCT, SIGN, POWER, ATOM = range(6)
-# A tensor with more cells is shown by shape and norm.
-MAX_CELLS = 6
+# A tensor with more cells, or with a longer axis, is shown by shape and norm.
+MAX_CELLS, MAX_SIZE = 32, 8
 
 _OPERATORS: dict[type[ast.operator], tuple[int, str, str]] = {
     ast.Add: (SUM, " + ", " + "),
@@ -36,6 +36,8 @@ class Run(NamedTuple):
     text: str
     role: Role | None = None
     raised: bool = False
+    # The cells of a matrix, which HTML lays out as a grid in place of the text.
+    rows: tuple[tuple[str, ...], ...] = ()
 
 
 class Phrase(NamedTuple):
@@ -121,8 +123,12 @@ class Writer:
     def value(self, value: torch.Tensor | None, role: Role) -> Phrase:
         if value is None or value.is_meta:
             return atom("⟨not saved⟩", role)
-        if value.numel() <= MAX_CELLS:
-            return atom(self._cells(value.to_dense().tolist()), role)
+        if value.numel() <= MAX_CELLS and max(value.shape, default=0) <= MAX_SIZE:
+            cells = value.to_dense().tolist()
+            if value.dim() != 2 or len(cells) < 2:
+                return atom(self._cells(cells), role)
+            rows = tuple(tuple(map(self._cells, row)) for row in cells)
+            return Phrase((Run(self._cells(cells), role, rows=rows),))
         shape = "×".join(map(str, value.shape))
         return atom(f"⟨{shape}, norm {self._cells(_norm(value))}⟩", role)
 

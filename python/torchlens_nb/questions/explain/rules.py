@@ -137,7 +137,11 @@ def evaluate(formula: str, values: Mapping[str, Any]) -> torch.Tensor:
 
     def function(name: str) -> Any:
         found = _FUNCTIONS.get(name) or getattr(torch, name)
-        return lambda *args: found(*(torch.as_tensor(arg, dtype=torch.float64) for arg in args))
+        return lambda *args: found(*map(_wide, args))
 
     names = {name: values[name] if name in values else function(name) for name in code.co_names}
-    return torch.as_tensor(eval(code, {"__builtins__": {}}, names), dtype=torch.float64)
+    return _wide(eval(code, {"__builtins__": {}}, names))
+
+
+def _wide(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float64, device="cpu")

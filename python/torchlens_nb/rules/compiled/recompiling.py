@@ -16,6 +16,7 @@ from types import CodeType
 
 from torchlens_nb.internals.compiler import guard_failures, recompile_limit
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -77,7 +78,7 @@ class Recompilations:
         return RULE.finding(
             advice=_FOR_SHAPES if re.search(r"size|stride|shape", _guard(reason)) else "",
             place=f"{PurePath(file).name}:{line}",
-            evidence=f"The guard `{_guard(reason)}` failed {failed:,} times{ending}",
+            evidence=f"The guard `{_guard(reason)}` failed {counted(failed, 'time')}{ending}",
             numbers={"failures": failed, "line": int(line)},
             step=step,
         )

@@ -24,7 +24,8 @@ from torchlens_nb.ops.table import (
 )
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import Inspection, listed
+from torchlens_nb.records.wording import listed
+from torchlens_nb.rules.inspection import Inspection
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -93,14 +94,14 @@ def _finding(
 ) -> FindingRecord:
     first, count, units, rows = layers[0]
     state = "are saturated" if saturated else "never fire"
-    others = listed(look.recording.module_of(it.op).address or it.op.label for it, *_ in layers[1:])
+    others = [look.recording.module_of(it.op).address or it.op.label for it, *_ in layers[1:]]
     return look.finding(
         RULE,
         f"Most units of a layer {state}",
         ops=[activation.op for activation, *_ in layers],
         params=[arg.param for arg in first.layer.args if arg.param is not None],
         evidence=f"{count:,} of {units:,} {first.func} units {state} over {rows:,} rows"
-        + (f"; likewise in {others}" if others else ""),
+        + (f"; likewise in {listed(dict.fromkeys(others), 4)}" if others else ""),
         advice="scale the inputs or the weights down, or normalise before the activation"
         if saturated
         else "",

@@ -97,17 +97,10 @@ def _source(look: Inspection, op: OpRecord, known: dict[int, bool]) -> OpRecord:
     least = INHERITED * (op.absmax or 0)
     while op.index not in known:
         parents = (look.ops[index] for index in op.parents)
-        if not (above := next((it for it in parents if _magnitude(look, it) >= least), None)):
+        if not (above := next((it for it in parents if (look.magnitude(it) or 0) >= least), None)):
             break
         op = above
     return op
-
-
-def _magnitude(look: Inspection, op: OpRecord) -> float:
-    """A part of a value has no magnitude of its own, and takes that of the whole."""
-    while op.absmax is None and op.aliases is not None and op.parents:
-        op = look.ops[op.parents[0]]
-    return op.absmax or 0
 
 
 def _makes_mask(look: Inspection, op: OpRecord) -> bool:
@@ -115,7 +108,7 @@ def _makes_mask(look: Inspection, op: OpRecord) -> bool:
         return True
     if op.func not in _CARRIERS:
         return False
-    least = INHERITED * _magnitude(look, op)
+    least = INHERITED * (look.magnitude(op) or 0)
     recording = look.recording
     slots = [recording.slot("op", op.index)]
     for arg in op.args:

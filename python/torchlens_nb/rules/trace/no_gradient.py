@@ -11,6 +11,7 @@ from torchlens_nb.analysis.contributions import CHECKPOINT
 from torchlens_nb.ops.table import LOSSES, SHAPED_AS, SHAPED_LIKE, canonical, functions
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.inspection import Inspection
 from torchlens_nb.rules.registry import define
 
@@ -92,7 +93,7 @@ def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRec
         f"No gradient reaches any weight, because {why}",
         ops=[last],
         params=starved,
-        evidence=f"{weights:,} trainable weights ran and get none",
+        evidence=f"{counted(weights, 'trainable weight')} ran and got none",
         advice=advice,
         weights=weights,
     )

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from math import prod
 
 from torchlens_nb.records.findings import FindingRecord, Update
-from torchlens_nb.rules.inspection import CannotCheck, Inspection, listed
+from torchlens_nb.records.wording import counted, listed
+from torchlens_nb.rules.inspection import CannotCheck, Inspection
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -32,7 +33,7 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
         at: update for at, update in usage.updates.items() if _has_gradient(look, at, update)
     }
     held = {at: update for at, update in updates.items() if update.optimizer}
-    names = listed(update.optimizer for update in usage.updates.values() if update.optimizer)
+    names = listed(sorted({update.optimizer for update in usage.updates.values()} - {""}))
 
     def finding(params: list[int], why: str, more: str, advice: str) -> FindingRecord:
         weights, total = _size(look, params), _size(look, list(updates))
@@ -65,7 +66,7 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
             RULE,
             f"{RULE.text}, because no backward pass ran",
             params=idle,
-            evidence=f"{_size(look, idle):,} weights had no gradient at the step",
+            evidence=f"{counted(_size(look, idle), 'weight')} had no gradient at the step",
             advice="call backward() on the loss before step()",
             weights=_size(look, idle),
         )
@@ -77,7 +78,7 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
             yield finding(list(held), "its learning rate is 0", "did not move", "set the rate")
     elif stuck := _rounded_away(look, held):
         moved, pushed = (sum(getattr(held[at], n) for at in stuck) for n in ("moved", "pushed"))
-        dtypes = listed(look.params[at].dtype for at in stuck)
+        dtypes = listed(sorted({look.params[at].dtype for at in stuck}))
         rate = held[stuck[0]].rate
         yield finding(
             stuck,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import prod
 
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.inspection import (
     Inspection,
 )
@@ -39,7 +40,7 @@ def unregistered(look: Inspection) -> Iterator[FindingRecord]:
             RULE,
             ops=[look.ops[index] for index in users],
             params=params,
-            evidence=f"{weights:,} trainable weights, in {look.owners(params)}, are missing from "
-            "parameters(), state_dict() and to()",
+            evidence=f"parameters(), state_dict() and to() miss {counted(weights, 'trainable weight')}"
+            f", in {look.owners(params)}",
             weights=weights,
         )
