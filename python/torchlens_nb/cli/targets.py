@@ -53,7 +53,7 @@ def order_runs(recordings: Sequence[Recording]) -> list[Run]:
 def open_target(
     target: str, say: Callable[[str], None], *, backward: bool = False, profiled: bool = False
 ) -> Trace | Any:
-    """What the file holds or the trace, also of a model that fails. `say` is told of each step that may be long."""
+    """What the file holds, or the trace even of a model that fails. `say` hears of long steps."""
     where, colon, name = target.rpartition(":")
     if target.endswith(".py"):
         where, name = target, "build"
