@@ -337,10 +337,10 @@ struct Runtime : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(DeviceIndex) const override { wait_for_device(state.host_reads); }
 
-  Stream getStream(Device device) const override { return Stream(Stream::DEFAULT, device); }
+  Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
+  Stream exchangeStream(Stream stream) const noexcept override { return stream; }
   bool queryStream(const Stream&) const override { return true; }
   void synchronizeStream(const Stream&) const override {
     TORCH_CHECK(!state.is_like_mps, "Backend doesn't support synchronizing streams.");

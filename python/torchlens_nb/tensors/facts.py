@@ -77,6 +77,18 @@ def is_causal_bias(kind: type) -> bool:
     return kind.__name__ == "CausalBias" and kind.__module__ == "torch.nn.attention.bias"
 
 
+def holds_packed_bytes(tensor: torch.Tensor, owner: torch.nn.Module | None = None) -> bool:
+    """Whether the cells are no numbers, whatever the dtype says, so that a NaN means nothing.
+
+    bitsandbytes keeps 4-bit weights in a float tensor when asked to, so that FSDP can shard them.
+    FSDP then replaces the parameter, and only the module that owns it still knows.
+    """
+    if vars(tensor).get("quant_state") is not None:
+        return True
+    is_packing = owner is not None and vars(owner).get("quant_state") is not None
+    return is_packing and getattr(owner, "weight", None) is tensor
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA and XPU raise an error of its own kind. The CPU and MPS say it in words."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

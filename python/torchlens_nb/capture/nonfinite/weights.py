@@ -24,7 +24,7 @@ from torchlens_nb.capture.nonfinite.weight_uses import (
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.internals.torch_private import own_buffers, own_parameters, without_autocast
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import UNINITIALISED
 from torchlens_nb.records.schema import OpRecord, ParamFault, ParamRecord
 from torchlens_nb.tensors.facts import FLOATING, is_dense, value_of
 

@@ -1,0 +1,1 @@
+"""What only a run on an accelerator needs."""
