@@ -10,6 +10,8 @@ function scaled(value: number, units: string[]): string {
 export const count = (value: number) => scaled(value, ["", "K", "M", "G", "T", "P"]);
 export const bytes = (value: number) => scaled(value, [" B", " kB", " MB", " GB", " TB", " PB"]);
 export const shape = (sizes?: number[] | null) => (sizes ? sizes.join("×") || "scalar" : "");
+export const counted = (count: number, noun: string) =>
+  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const reason = (error: unknown) => (error instanceof Error ? error.message : String(error));
 
 export function duration(seconds: number): string {

@@ -2,10 +2,9 @@
 
 import { untracked, useSignal, useSignalEffect } from "@preact/signals";
 import { useRef } from "preact/hooks";
+import { counted } from "../app/format";
 import { Link } from "./parts";
 import type { Store, Typing } from "./store";
-
-const counted = (count: number, noun: string) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 export function Status({ store }: { store: Store }) {
   const { app, link } = store;

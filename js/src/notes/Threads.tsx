@@ -2,7 +2,7 @@
 
 import type { Message, Thread } from "../generated/records/notes";
 import { changed, isLost, labelOf, newId } from "./model";
-import { Carried, Field, Form, Link, Undo } from "./parts";
+import { Attach, Carried, Field, Form, Link, Undo } from "./parts";
 import type { Store } from "./store";
 
 export function Threads({ store }: { store: Store }) {
@@ -114,6 +114,7 @@ function Item({ store, thread }: { store: Store; thread: Thread }) {
           disabled={isLost(anchor)}
           act={() => store.reveal(anchor).catch(store.app.report)}
         />
+        <Attach store={store} anchor={anchor} attach={(anchor) => update({ anchor })} />
         <Link name="Delete" single act={() => store.remove("threads", id)} />
       </div>
       {`${id}/text` in store.drafts.value && (

@@ -2,7 +2,7 @@
 
 import type { View } from "../generated/records/notes";
 import { anchorsOf, changed, labelOf, moved, newId } from "./model";
-import { Carried, Field, Form, Link } from "./parts";
+import { Attach, Carried, Field, Form, Link } from "./parts";
 import type { Store } from "./store";
 
 interface Props {
@@ -92,6 +92,13 @@ function Item({ store, list, view, index }: Props & { view: View; index: number 
       <div class="notes-row">
         <Link name="Edit" act={() => setEditing(id)} />
         <Link name="Update to this view" act={() => store.look().then(update, store.app.report)} />
+        {view.selection && (
+          <Attach
+            store={store}
+            anchor={view.selection}
+            attach={(selection) => update({ selection })}
+          />
+        )}
         {list === "views" && <Link name="Add to walkthrough" single act={addStep} />}
         <Link name="Delete" single act={() => store.remove(list, id)} />
         {list === "views" && (

@@ -43,6 +43,12 @@ export const countOf = ({ views, steps, threads }: Notes) =>
 
 export const anchorsOf = ({ selection, open }: View) => (selection ? [selection, ...open] : open);
 
+/** What each note is about. A view that selects nothing is about nothing. */
+export const marksOf = ({ views, steps, threads }: Notes) => [
+  ...[...views, ...steps].flatMap(({ selection }) => selection ?? []),
+  ...threads.map(({ anchor }) => anchor),
+];
+
 /** The list with the item at `index` moved one place up (-1) or down (1). */
 export function moved<T>(items: T[], index: number, by: -1 | 1): T[] {
   return items.toSpliced(index, 1).toSpliced(index + by, 0, ...items.slice(index, index + 1));

@@ -3,8 +3,10 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import type { Anchor } from "../generated/records/notes";
-import { labelOf } from "./model";
+import { isLost, labelOf } from "./model";
 import type { Store } from "./store";
+
+const UNLISTED = "The order of its parts changed, or a detail that was not kept.";
 
 interface FieldProps {
   store: Store;
@@ -111,27 +113,54 @@ export function Undo({ store }: { store: Store }) {
   );
 }
 
-/** How anchors fared when they were carried over. The verdict shows; the originals unfold. */
+/** How anchors fared when they were carried over, and what changed. The originals unfold. */
 export function Carried({ anchors }: { anchors: Anchor[] }) {
   const carried = anchors.filter(({ status }) => status);
   if (!carried.length) return null;
   const troubled = carried.filter(({ status }) => status !== "unchanged");
   const listed = troubled.length ? troubled : carried;
+  // A view has many anchors, and the first is what it is about.
+  const changed = listed.find(({ status }) => status === "context changed");
+  const changes = changed?.original?.changes;
   return (
-    <details class="notes-carried">
-      <summary>
-        {[...new Set(listed.map(({ status }) => status))].map((status) => (
-          <span key={status} class="notes-tag" data-status={status}>
-            {status}
-          </span>
+    <>
+      <details class="notes-carried">
+        <summary>
+          {[...new Set(listed.map(({ status }) => status))].map((status) => (
+            <span key={status} class="notes-tag" data-status={status}>
+              {status}
+            </span>
+          ))}
+        </summary>
+        {listed.map((anchor) => (
+          <div key={labelOf(anchor)}>
+            Written about <code>{anchor.original?.label ?? labelOf(anchor)}</code> ({anchor.status})
+            <pre>{anchor.original?.context.join("\n")}</pre>
+          </div>
         ))}
-      </summary>
-      {listed.map((anchor) => (
-        <div key={labelOf(anchor)}>
-          Written about <code>{anchor.original?.label ?? labelOf(anchor)}</code> ({anchor.status})
-          <pre>{anchor.original?.context.join("\n")}</pre>
-        </div>
-      ))}
-    </details>
+      </details>
+      {changed && (
+        <ul class="notes-changes" aria-label="What changed">
+          {changed !== anchors[0] && <li>In {labelOf(changed)}:</li>}
+          {(changes?.length ? changes : [UNLISTED]).map((line) => (
+            <li key={line}>{line}</li>
+          ))}
+        </ul>
+      )}
+    </>
   );
+}
+
+/** Puts a note that has lost its target, or is not sure of it, on what is selected. */
+export function Attach(props: { store: Store; anchor: Anchor; attach(anchor: Anchor): unknown }) {
+  const { store, anchor, attach } = props;
+  const { selection, edge, report } = store.app;
+  const place = selection.value;
+  if (!anchor.status || anchor.status === "unchanged") return null;
+  if (!place?.key || place.kind === "group") {
+    return isLost(anchor) ? <span class="muted">Select a node to attach this to it.</span> : null;
+  }
+  if (!isLost(anchor) && !edge.value && place.key === anchor.key) return null;
+  const act = () => store.selected().then((chosen) => chosen && attach(chosen), report);
+  return <Link name={`Attach to ${edge.value ? "this edge" : place.key}`} act={act} />;
 }

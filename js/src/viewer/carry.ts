@@ -1,12 +1,23 @@
-/** Moves notes to a newer snapshot, with the marks that analysis/notes_carry.py gives them. */
+/** Moves notes to a newer snapshot, with the marks that analysis/matching/notes_carry.py gives them. */
 
-import type { Anchor, Notes, View } from "../generated/records/notes";
-import type { Arg } from "../generated/records/schema";
+import type { Anchor, Notes, Original, View } from "../generated/records/notes";
 import { isLost, labelOf } from "../notes/model";
-import { type Graph, type Pairs, stem } from "./pairs";
+import { type Graph, stem } from "./graph";
+import { Pairs } from "./pairs";
+import {
+  changesBetween,
+  checksum,
+  contextOf,
+  Descriptions,
+  type Kind,
+  keyOf,
+  MAX_LINES,
+  opsOf,
+  type Target,
+} from "./targets";
 
-// An anchor keeps this many lines about its original target; all of them are compared.
-const MAX_CONTEXT = 12;
+/** For a lost anchor, the graph in which it last had a target, and that anchor. */
+const homes = new WeakMap<Anchor, [Graph, Anchor]>();
 
 export class Carrier {
   private readonly old: Graph;
@@ -14,14 +25,18 @@ export class Carrier {
   /** The old items that are certainly gone. */
   private readonly gone = new Set<number>();
   private readonly samePicture: boolean;
+  private readonly earlier = new Map<Graph, Carrier>();
+  private readonly descriptions = new Map<Graph, Descriptions>();
 
   constructor(private readonly pairs: Pairs) {
     [this.old, this.now] = pairs.graphs;
     for (const { side, item, certain } of pairs.unpaired) {
-      if (certain && !side) for (const each of [item, ...this.old.span(item)]) this.gone.add(each);
+      if (certain && !side && !pairs.doubtful.has(item))
+        for (const each of [item, ...this.old.span(item)]) this.gone.add(each);
     }
     for (const [a, b] of pairs.partners[0]) {
-      if (a >= 0 && this.old.sortOf(a) !== this.now.sortOf(b)) this.gone.add(a);
+      const [old, now] = a < 0 ? [] : [this.old.op(a), this.now.op(b)];
+      if (old?.func !== now?.func || old?.name !== now?.name) this.gone.add(a);
     }
     const [was, is] = pairs.graphs.map((graph) =>
       JSON.stringify(
@@ -54,56 +69,102 @@ export class Carrier {
   }
 
   readonly anchor = (anchor: Anchor): Anchor => {
-    if (isLost(anchor)) return anchor;
-    const { old, now } = this;
-    const kind = anchor.kind === "edge" ? "op" : anchor.kind;
-    const table = old.document[`${kind}s`];
-    const keys = anchor.kind === "edge" ? [anchor.key, anchor.source] : [anchor.key];
-    const before = keys.map((key) =>
-      table.findIndex((_, index) => keyOf(old, kind, index) === key),
+    const home = homes.get(anchor);
+    if (home) {
+      const carrier = this.earlier.get(home[0]) ?? new Carrier(new Pairs([home[0], this.now]));
+      this.earlier.set(home[0], carrier);
+      return carrier.anchor(home[1]);
+    }
+    if (isLost(anchor)) return this.foundAgain(anchor);
+    const { kind, key, source } = anchor;
+    const table = this.old.document[kind === "edge" ? "ops" : (`${kind}s` as const)];
+    const before = (kind === "edge" ? [key, source] : [key]).map((each) =>
+      table.findIndex((_, index) => keyOf(this.old, kind, index) === each),
     );
     if (before.includes(-1)) return { ...anchor, status: "target missing" };
-    const context = contextOf(old, anchor.kind, before);
+    const was = contextOf(this.old, kind, before);
     const original = anchor.original ?? {
       label: labelOf(anchor),
-      context: context.slice(0, MAX_CONTEXT),
+      context: was.slice(0, MAX_LINES),
+      checksum: checksum(was),
     };
-    const after = before.map((index) => this.partner(kind, index));
-    if (after.includes(-1)) {
-      const isGone = (index: number) => {
-        const ops = opsOf(old, kind, index);
-        if (this.partner(kind, index) >= 0) return false;
-        return ops.length ? ops.every((op) => this.gone.has(op)) : this.gone.has(~index);
-      };
-      return {
-        ...anchor,
-        status: before.some(isGone) ? "target missing" : "target ambiguous",
-        original,
-      };
-    }
-    const [index = 0, from] = after;
-    if (from !== undefined && !now.op(index).parents?.includes(from)) {
-      return { ...anchor, status: "target missing", original };
-    }
-    // Once changed, it differs from its original however often it is carried on.
-    const same =
-      anchor.status !== "context changed" &&
-      context.join("\n") === contextOf(now, anchor.kind, after).join("\n");
-    const [key = "", source] = after.map((each) => keyOf(now, kind, each));
+    const after = this.partners(kind, before);
+    if (!after) return this.lost(anchor, original, before);
+    const now = contextOf(this.now, kind, after);
+    const same = was.join("\n") === now.join("\n") && anchor.status !== "context changed";
+    const changes = changesBetween(was, now, original.changes);
+    return this.placed(kind, after, original, changes, same || original.checksum === checksum(now));
+  };
+
+  private placed(
+    kind: Kind,
+    target: Target,
+    original: Original,
+    changes: string[],
+    same: boolean,
+  ): Anchor {
+    const [key = "", source] = target.map((index) => keyOf(this.now, kind, index));
     return {
-      kind: anchor.kind,
+      kind,
       key,
       source,
       status: same ? "unchanged" : "context changed",
-      original,
+      original: { ...original, changes: same ? [] : changes, last_seen: [] },
     };
-  };
+  }
+
+  private described(graph: Graph): Descriptions {
+    const found = this.descriptions.get(graph) ?? new Descriptions(graph);
+    this.descriptions.set(graph, found);
+    return found;
+  }
+
+  private lost(anchor: Anchor, original: Original, before: Target): Anchor {
+    const { kind } = anchor;
+    const isGone = (index: number) => {
+      const ops = opsOf(this.old, kind, index);
+      return ops.length ? ops.every((op) => this.gone.has(op)) : this.gone.has(~index);
+    };
+    const unpaired = before.filter((index) => this.partner(kind, index) < 0);
+    const doubted = unpaired.length && !unpaired.some(isGone);
+    const words = this.described(this.old).of(kind, before);
+    // Words that fit something else in this graph would lead to that in the next.
+    const last_seen = this.described(this.now).fitting(kind, words).length ? [] : words;
+    const status = doubted ? "target ambiguous" : "target missing";
+    const lost: Anchor = { ...anchor, status, original: { ...original, last_seen } };
+    homes.set(lost, [this.old, anchor]);
+    return lost;
+  }
+
+  /** For an anchor that was lost when its file was saved. */
+  private foundAgain(anchor: Anchor): Anchor {
+    const { kind, original } = anchor;
+    if (!original?.last_seen?.length) return anchor;
+    const [fitting, rival] = this.described(this.now).fitting(kind, original.last_seen);
+    if (!fitting || rival) return anchor;
+    const now = contextOf(this.now, kind, fitting);
+    // A line that the original seems to lack may be among those that it did not keep.
+    const changes = changesBetween(original.context, now).filter(
+      (line) => original.context.length < MAX_LINES || line.startsWith("was"),
+    );
+    return this.placed(kind, fitting, original, changes, original.checksum === checksum(now));
+  }
+
+  private partners(kind: Kind, before: Target): Target | undefined {
+    const after = before.map((index) => this.partner(kind, index));
+    const [index = 0, from] = after;
+    if (after.includes(-1)) return;
+    if (from === undefined || this.now.op(index).parents?.includes(from)) return after;
+  }
 
   /** The position of a record in the newer snapshot, or -1. */
   private partner(kind: Kind, index: number): number {
-    const partners = this.pairs.partners[0];
-    if (kind === "call") return ~(partners.get(~index) ?? 0);
-    if (kind === "op") return this.gone.has(index) ? -1 : (partners.get(index) ?? -1);
+    if (kind !== "param") {
+      const item = kind === "call" ? ~index : index;
+      const partner = this.pairs.partners[0].get(item);
+      if (partner === undefined || this.gone.has(item) || this.pairs.doubtful.has(item)) return -1;
+      return kind === "call" ? ~partner : partner;
+    }
     // A parameter is found where a paired op reads it, under the same name.
     const name = stem(keyOf(this.old, kind, index));
     const found = opsOf(this.old, kind, index).flatMap((op) => {
@@ -113,48 +174,4 @@ export class Carrier {
     });
     return new Set(found).size === 1 ? (found[0] ?? -1) : -1;
   }
-}
-
-type Kind = Exclude<Anchor["kind"], "edge">;
-
-const keyOf = (graph: Graph, kind: Kind, index: number) =>
-  kind === "param" ? (graph.document.params[index]?.address ?? "") : graph.place(kind, index).key;
-
-function opsOf(graph: Graph, kind: Kind, index: number): number[] {
-  if (kind === "param")
-    return graph.where(({ args }) => args?.some(({ param }) => param === index));
-  return graph.span(kind === "call" ? ~index : index);
-}
-
-/** What a target is and what surrounds it, in lines that people can read. */
-function contextOf(graph: Graph, kind: Anchor["kind"], [index = 0, from = 0]: number[]): string[] {
-  const tensor = (record?: { dtype?: string; shape?: number[] | null }) =>
-    `${record?.dtype ?? ""}[${record?.shape?.join(", ") ?? ""}]`;
-  const place = (index: number) => {
-    const { name, func, call } = graph.op(index);
-    const { address } = graph.module(call);
-    return (name || func) + (address && ` in ${address}`);
-  };
-  const value = (op: number) => `${place(op)}: ${tensor(graph.op(op))}`;
-  const parameter = (at: number) =>
-    `${keyOf(graph, "param", at)}: ${tensor(graph.document.params[at])}`;
-  const argument = ({ op, param, text }: Arg) =>
-    param != null ? parameter(param) : op != null ? value(op) : text;
-  const args = (op: number) => graph.op(op).args ?? [];
-  const surroundings = (op: number) => [
-    value(op) + (graph.op(op).mutates == null ? "" : " (in place)"),
-    ...args(op).map((arg) => `argument ${arg.name} is ${argument(arg)}`),
-    ...(graph.readers[op] ?? []).map((reader) => `feeds ${place(reader)}`),
-  ];
-  if (kind === "edge") {
-    const names = args(index)
-      .filter(({ op }) => op === from)
-      .map(({ name }) => `as argument ${name}`);
-    return [`from ${value(from)}`, `to ${value(index)}`, ...names];
-  }
-  const ops = opsOf(graph, kind, index);
-  if (kind === "param") return [parameter(index), ...ops.map((op) => `read by ${place(op)}`)];
-  const head =
-    kind === "call" ? [`${graph.module(index).type} at ${graph.module(index).address}`] : [];
-  return [...head, ...ops.flatMap(surroundings)];
 }

@@ -1,19 +1,21 @@
 /** What differs between two snapshots, in the form in which Python reports a comparison. */
 
+import { counted } from "../app/format";
 import type { Entry, View } from "../generated/questions/compare/view/graphs";
 import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
-import { type Graph, type Pairs, stem, type Unpaired } from "./pairs";
+import { type Graph, stem } from "./graph";
+import type { Pairs, Unpaired } from "./pairs";
 
 const REDACTED = "<redacted>";
 const DEVICE = /^(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b/;
 // How many paired ancestors are remembered for an op that has no partner.
 const MAX_ANCESTORS = 32;
 const MAX_NAMED = 8;
+const WHICH_IS_A_GUESS =
+  "They are alike and a snapshot has no weights, so which is marked is a guess.";
 
 const show = (value: unknown) =>
   Array.isArray(value) ? `[${value.join(", ")}]` : `${value || "none"}`;
-const counted = (count: number, noun: string) =>
-  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 export function compareSnapshots(pairs: Pairs): View {
   const changes = new Changes(pairs);
@@ -141,7 +143,18 @@ class Changes {
         item < 0 ? graph.module(~item).address : placeOf(graph, graph.op(item), items.length);
       const ops = side ? [[], span] : [span, []];
       if (certain) {
-        this.add("computation", side ? "added" : "removed", subject, sort, ops);
+        const kind = side ? "added" : "removed";
+        const likes = (item < 0 && this.pairs.candidates[side].get(item)) || [];
+        const [first, last] = [likes[0] ?? item, likes.at(-1) ?? item];
+        if (first === last) this.add("computation", kind, subject, sort, ops);
+        else {
+          const more = likes.filter((it) => !this.pairs.partners[side].has(it)).length;
+          const row = [first, last].map((it) => graph.place("call", ~it).key).join(" to ");
+          const which = `${more === 1 ? "one" : more} ${sort} among ${row}`;
+          const sizes = [likes.length - more, likes.length];
+          const detail = `${(side ? sizes : sizes.reverse()).join(" became ")}. ${WHICH_IS_A_GUESS}`;
+          this.add("computation", kind, which, detail, ops);
+        }
         for (const op of span) this.ancestors[side]?.set(op, []);
       } else {
         const detail = `${sort}; the other snapshot may have it, but no partner is certain`;

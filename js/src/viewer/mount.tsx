@@ -3,17 +3,19 @@
 import { signal } from "@preact/signals";
 import { render } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { reason } from "../app/format";
+import { counted, reason } from "../app/format";
 import { mount } from "../app/mount";
 import type { App } from "../app/state";
 import { mountComparison } from "../compare/mount";
 import type { Snapshot } from "../generated/export/snapshots";
+import type { Notes } from "../generated/records/notes";
 import { type NotesInFile, notesInFile } from "../notes/file";
-import { countOf } from "../notes/model";
+import { changed, countOf, isLost, marksOf } from "../notes/model";
 import { EmbeddedSource } from "../sources/embedded";
 import { Carrier } from "./carry";
 import { compareSnapshots } from "./changes";
-import { Graph, Pairs } from "./pairs";
+import { Graph, groupBy } from "./graph";
+import { Pairs } from "./pairs";
 import { readSnapshot, writeSnapshot } from "./read";
 import type { Schema } from "./schema";
 
@@ -39,8 +41,10 @@ const ACTIONS = {
 type Action = keyof typeof ACTIONS;
 
 const opened = signal<Opened>();
-const comparison = signal<Pane>();
+const comparison = signal<Pane & { after: string; swap(): void }>();
 const carriedOver = signal("");
+/** Takes back the last update of the architecture. */
+const undoUpdate = signal<() => void>();
 const reading = signal("");
 const problem = signal("");
 const dragging = signal(false);
@@ -84,18 +88,32 @@ function open(name: string, snapshot: Snapshot, current?: Opened): void {
   if (!current?.notes.unsaved() || confirm(question)) show(name, snapshot);
 }
 
-function compare(name: string, before: Snapshot, current?: Opened): void {
+type Named = Pick<Opened, "name" | "snapshot">;
+
+function compare(name: string, snapshot: Snapshot, current?: Named): void {
   if (!current) return;
-  const after = current.snapshot;
-  const view = compareSnapshots(new Pairs([new Graph(before), new Graph(after)]));
+  const [before, after] = [snapshot, current.snapshot];
+  const view = compareSnapshots(pairsOf(before, after));
   const element = document.createElement("div");
   function start() {
     const app = mountComparison(element, { before, after, view }, "100%");
     app.panel.value = "Changes";
     return app;
   }
+  const swap = () => compare(current.name, after, { name, snapshot });
   closeComparison();
-  comparison.value = { name, element, start };
+  comparison.value = { name, element, start, after: current.name, swap };
+}
+
+const pairsOf = (before: Snapshot, after: Snapshot) =>
+  new Pairs([new Graph(before), new Graph(after)]);
+
+/** The notes and the drafts of what is open, anchored in another snapshot. */
+function carried(from: Opened, to: Snapshot) {
+  const carrier = new Carrier(pairsOf(from.snapshot, to));
+  const { notes, typing } = from.notes.current();
+  const target = typing?.target && carrier.anchor(typing.target);
+  return { notes: carrier.notes(notes), typing: typing && { ...typing, target } };
 }
 
 function update(name: string, snapshot: Snapshot, current?: Opened): void {
@@ -105,19 +123,50 @@ function update(name: string, snapshot: Snapshot, current?: Opened): void {
       "it has notes of its own, and one set would be dropped. Choose a snapshot that has none.",
     );
   }
-  const carrier = new Carrier(new Pairs([new Graph(current.snapshot), new Graph(snapshot)]));
-  const { notes: written, typing } = current.notes.current();
-  const notes = carrier.notes(written);
-  const target = typing?.target && carrier.anchor(typing.target);
-  show(name, snapshot, { notes, typing: typing && { ...typing, target } });
-  const marks = [...notes.views, ...notes.steps].map(({ selection }) => selection?.status);
-  marks.push(...notes.threads.map(({ anchor }) => anchor.status));
-  const tally = [...new Set(marks)]
-    .filter(Boolean)
-    .map((mark) => `${marks.filter((it) => it === mark).length} ${mark}`);
-  carriedOver.value = countOf(notes)
+  const [written, moved] = [current.notes.current().notes, carried(current, snapshot)];
+  const [was, marks] = [marksOf(written), marksOf(moved.notes)];
+  const attached = was.filter((anchor) => !isLost(anchor)).length;
+  const lost = marks.filter((anchor, nth) => isLost(anchor) && !isLost(was[nth] ?? anchor)).length;
+  const question =
+    `${lost} of ${counted(attached, "note")} would have no target in ${name}. It may be another ` +
+    "model. Update to it all the same?";
+  if (lost > attached / 2 && !confirm(question)) return;
+  show(name, snapshot, moved);
+  const tally = [...groupBy(marks, ({ status }) => status)].map(
+    ([status, { length }]) => `${length} ${status}`,
+  );
+  carriedOver.value = countOf(moved.notes)
     ? `Notes carried over from ${current.name}${tally.length ? ": " : ""}${tally.join(", ")}. Download to keep them.`
     : `${current.name} had no notes to carry over.`;
+  undoUpdate.value = () => {
+    const now = opened.value as Opened;
+    const back = carried(now, current.snapshot);
+    back.notes = withOldAnchors(back.notes, now.notes.current().notes, moved.notes, written);
+    show(current.name, current.snapshot, back);
+  };
+}
+
+/**
+ * `back` has all that was written since an update made `moved` of `written`. Where `latest` has a
+ * note at the place that the update gave it, the note gets its old place again.
+ */
+function withOldAnchors(back: Notes, latest: Notes, moved: Notes, written: Notes): Notes {
+  const restored = { ...back };
+  for (const list of ["views", "steps", "threads"] as const) {
+    for (const [nth, old] of written[list].entries()) {
+      const [given, now] = [moved[list][nth], latest[list].find(({ id }) => id === old.id)];
+      const placed = (note?: object) => {
+        const { anchor, camera, selection, open, unfolded } = Object(note);
+        return anchor ? { anchor } : { camera, selection, open, unfolded };
+      };
+      if (JSON.stringify(placed(given)) === JSON.stringify(placed(now))) {
+        Object.assign(restored, {
+          [list]: changed<{ id: string }>(restored[list], old.id, placed(old) as object),
+        });
+      }
+    }
+  }
+  return restored;
 }
 
 function show(name: string, snapshot: Snapshot, carried?: Parameters<typeof notesInFile>[3]) {
@@ -133,7 +182,7 @@ function show(name: string, snapshot: Snapshot, carried?: Parameters<typeof note
   closeComparison();
   opened.value?.app?.dispose();
   opened.value = { name, snapshot, notes, element, start };
-  carriedOver.value = "";
+  [carriedOver.value, undoUpdate.value] = ["", undefined];
   document.title = name;
 }
 
@@ -165,7 +214,7 @@ function Viewer({ take }: { take(files: FileList | null, action: Action): void }
           <h1>
             {name ?? "Snapshot viewer"}{" "}
             {shown && (
-              <small>{`${shown.name} · ${ops?.length.toLocaleString("en")} ops · ${outcome} capture`}</small>
+              <small>{`${shown.name} · ${counted(ops?.length ?? 0, "op")} · ${outcome} capture`}</small>
             )}
           </h1>
           <ul>
@@ -194,14 +243,24 @@ function Viewer({ take }: { take(files: FileList | null, action: Action): void }
       {older ? (
         <div class="context">
           <span>
-            Before is <b>{older.name}</b> and After is <b>{shown?.name}</b>.
+            Before is <b>{older.name}</b> and After is <b>{older.after}</b>.
           </span>
+          <button type="button" onClick={older.swap}>
+            Swap
+          </button>
           <button type="button" onClick={closeComparison}>
             Close comparison
           </button>
         </div>
       ) : (
-        carriedOver.value && <output class="context">{carriedOver.value}</output>
+        carriedOver.value && (
+          <div class="context">
+            <output>{carriedOver.value}</output>
+            <button type="button" onClick={undoUpdate.value}>
+              Undo the update
+            </button>
+          </div>
+        )
       )}
       {shown ? (
         <Stage pane={older ?? shown} />

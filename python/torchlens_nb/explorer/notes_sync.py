@@ -6,25 +6,18 @@ all but the first change of a trait while a cell runs, and a save could overtake
 
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 import traitlets
 
-from torchlens_nb.analysis.matching.notes_carry import carry_notes
-from torchlens_nb.analysis.matching.side import param_slot
-from torchlens_nb.errors import FileFormatError, UsageError, ValueUnavailableError
-from torchlens_nb.internals.torch_private import local_part
+from torchlens_nb.analysis.matching.notes_carry import carry_notes, remains_of
+from torchlens_nb.errors import FileFormatError, UsageError
 from torchlens_nb.records.notes import Notes, Writing, merged
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.validate import check_notes
-from torchlens_nb.records.values import Slot
 
-# The matcher tells like blocks apart by fewer cells than this, from the start of each weight.
-_KEPT_CELLS = 256
 # Notes that have not been carried to another trace yet, oldest first. They outlive their traces.
 _uncarried: dict["SharedNotes", None] = {}
 # Each holds a document, so a script that annotates traces in a loop must not keep them all.
@@ -110,16 +103,18 @@ class SharedNotes:
 
     def publish(self) -> None:
         """Brings the widgets, and what will remain of the recording, up to date."""
-        recording, remains = self.recording, self._remains
+        recording = self.recording
         notes = recording.notes
         if notes is not self._published:
-            self._published = remains.notes = notes
+            self._published = notes
             _uncarried.pop(self, None)
             if notes:
                 _uncarried[self] = None
                 if len(_uncarried) > _MAX_UNCARRIED:
                     del _uncarried[next(iter(_uncarried))]
-                remains.values = remains.values or {"param": _first_cells(recording)}
+                if recording is not self._remains and not self._remains.notes:
+                    self._remains = remains_of(recording)
+            self._remains.notes = notes
         offer = self._offer()
         for widget in list(self._widgets):
             widget.notes = msgspec.json.decode(msgspec.json.encode(notes))
@@ -154,13 +149,3 @@ class SharedNotes:
             raise UsageError(f"the notes were left as they were: {error}") from None
         finally:
             self.publish()
-
-
-def _first_cells(recording: Recording) -> dict[int, Slot]:
-    slots = {}
-    for index in recording.values.get("param", {}):
-        # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
-        with suppress(RuntimeError, ValueUnavailableError), torch.no_grad():
-            cells = local_part(param_slot(recording, index).get()).reshape(-1)
-            slots[index] = Slot(cells[:_KEPT_CELLS].to("cpu", copy=True))
-    return slots

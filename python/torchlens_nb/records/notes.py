@@ -16,11 +16,17 @@ Zoom = Annotated[float, Meta(ge=1e-6, le=1e3)]
 AnchorStatus = Literal["unchanged", "context changed", "target missing", "target ambiguous"]
 
 
-class Original(Struct, frozen=True):
+class Original(Struct, frozen=True, omit_defaults=True):
     """An anchor's target as it was in the architecture that the note was written about."""
 
     label: str
+    # The first lines about it, and a checksum of them all.
     context: tuple[str, ...]
+    checksum: int | None = None
+    # The lines that have gone or come since.
+    changes: tuple[str, ...] = ()
+    # While the anchor is lost: descriptions of its last target, by which it is found again.
+    last_seen: tuple[str, ...] = ()
 
 
 class Anchor(Struct, frozen=True, omit_defaults=True):

@@ -40,6 +40,9 @@ export interface Notes {
 export interface Original {
   label: string;
   context: string[];
+  checksum?: number | null;
+  changes?: string[];
+  last_seen?: string[];
 }
 
 /** A discussion about one node or edge. */

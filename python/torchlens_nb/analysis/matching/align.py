@@ -6,7 +6,7 @@ those gaps, so a loose key never reaches across a sure match.
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ _SAME = 1e-6
 
 Pair = tuple[int, int]
 Gap = tuple[list[int], list[int]]
+T = TypeVar("T")
 
 
 class Stage(NamedTuple):
@@ -37,6 +38,18 @@ def align(
     return pairs, gaps
 
 
+def grouped(
+    rows: tuple[list[T], list[T]], key: Callable[[int, T], Hashable]
+) -> Iterable[tuple[list[T], list[T]]]:
+    """The items of both sides that share a `key(side, item)`, without those whose key is None."""
+    groups: dict[Hashable, tuple[list[T], list[T]]] = {}
+    for side, items in enumerate(rows):
+        for item in items:
+            if (found := key(side, item)) is not None:
+                groups.setdefault(found, ([], []))[side].append(item)
+    return groups.values()
+
+
 def equally_often(before: Iterable[Hashable], after: Iterable[Hashable]) -> list[Pair]:
     """The positions of keys that both sides have equally often, the nth with the nth."""
     places: dict[Hashable, Gap] = {}
@@ -47,7 +60,7 @@ def equally_often(before: Iterable[Hashable], after: Iterable[Hashable]) -> list
     return sorted(pair for pairs in even for pair in pairs)
 
 
-def nearest(before: list[list[float]], after: list[list[float]]) -> list[Pair]:
+def nearest(before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]) -> list[Pair]:
     """The positions of vectors that are several times nearer to each other than to any other."""
     lengths = {len(vector) for vector in (*before, *after)}
     if len(lengths) != 1 or not 1 < len(before) * len(after) <= _MAX_DISTANCES:

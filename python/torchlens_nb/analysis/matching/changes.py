@@ -15,13 +15,13 @@ from msgspec import Struct
 
 from torchlens_nb.analysis.matching.match import Matching
 from torchlens_nb.analysis.matching.side import Side, is_quantized, literal, stem
+from torchlens_nb.ops.table import FLOAT_CASTS
 from torchlens_nb.records.redaction import REDACTED
 from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
 
 Section = Literal["computation", "wiring", "observation", "condition", "unmatched"]
 
 _DEVICE = re.compile(r"(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b[^a-zA-Z]*(index=\d+\))?")
-_CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
 # How many paired ancestors are remembered for an op that has no partner.
 _MAX_ANCESTORS = 32
 
@@ -181,14 +181,14 @@ class Changes:
                 else:
                     kind = "removed" if side is before else "added"
                     partners = self.call_partners[side is after]
-                    if run[0] < 0 and side.first_calls[side.calls[~run[0]].module] in partners:
+                    if run[0] < 0 and not partners.keys().isdisjoint(side.calls_alike(~run[0])):
                         detail += ", one call of it"
                     self.add("computation", kind, subject, detail, *labels)
 
     def _casts_weights(self, side: Side, run: list[int]) -> bool:
         """Casting a parameter to the dtype it has is no op, so only one precision has such ops."""
         return self.dtype_texts[0] != self.dtype_texts[1] and all(
-            item >= 0 and side.ops[item].func in _CASTS and not side.ops[item].parents
+            item >= 0 and side.ops[item].func in FLOAT_CASTS and not side.ops[item].parents
             for item in run
         )
 
@@ -385,6 +385,7 @@ def _circumstances(side: Side) -> dict[str, object]:
         "mode": "train" if conditions.training else "eval",
         "grad mode": conditions.grad_mode,
         "autocast": ", ".join(conditions.autocast) or "off",
+        "tf32": ", ".join(conditions.tf32) or "off",
         "devices": ", ".join(conditions.devices),
         "rank": conditions.rank,
         "world size": conditions.world_size,

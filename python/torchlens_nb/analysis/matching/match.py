@@ -1,8 +1,8 @@
 """Pairs the ops of two runs by module, source and dataflow.
 
 The two call trees are walked together. Inside a pair of calls, the direct ops and the child calls
-are aligned as sequences. What that leaves over is paired only where dataflow proves it: the same
-function on operands that are already paired.
+are paired where that is certain, and the rest are aligned as sequences. What that leaves over is
+paired only where dataflow proves it: the same function on operands that are already paired.
 """
 
 from collections import Counter
@@ -10,7 +10,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from torchlens_nb.analysis.matching.align import Gap, Pair, Stage, align, equally_often, nearest
+from torchlens_nb.analysis.matching.align import Gap, Pair, Stage, align, equally_often, grouped
+from torchlens_nb.analysis.matching.certain import certain_pairs
+from torchlens_nb.analysis.matching.identity import Identities, identify
 from torchlens_nb.analysis.matching.side import Side, is_quantized, literals, stem
 from torchlens_nb.records.schema import OpRecord
 
@@ -42,6 +44,10 @@ class Matching:
     # Calls of `before`, and of `after`, in a row of like modules that is longer in one run, where
     # no weights tell which is which. They are paired in order, and so is everything in them.
     guessed: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
+    # Items of `before` whose partner is only likely, and those that may or may not have one. The
+    # same then holds for everything in them.
+    uncertain: set[int] = field(default_factory=set)
+    doubtful: set[int] = field(default_factory=set)
 
     def guessed_ops(self) -> tuple[set[int], set[int]]:
         """The ops of `before`, and of `after`, whose partner or lack of one is only a guess."""
@@ -114,13 +120,24 @@ class _Matcher:
         alike = [*map(self.before.sort_of, old)] == [*map(self.after.sort_of, new)]
         if alike and len(old) == 1 and min(old[0], new[0]) >= 0:
             return [(old[0], new[0])]
-        turns = _turns(self.before, old), _turns(self.after, new)
-        # With the same children on both sides nothing has shifted, and addresses can be trusted.
-        steady = {turn[:2] for turn in turns[0].values()} == {t[:2] for t in turns[1].values()}
+        sides, items = (self.before, self.after), (old, new)
+        identities = identify(sides, items, self.use_weights)
+        sure = certain_pairs(sides, items, identities, text=self.use_text, weights=self.use_weights)
+        pairs = [*sure.items()]
+        if not len(sure) == len(old) == len(new):
+            likely = self.align_rest(items, sure, identities, alike)
+            self.mark_doubts(items, sure, likely, identities)
+            pairs += likely
+        return pairs
+
+    def align_rest(
+        self, items: Gap, sure: dict[int, int], identities: Identities, alike: bool
+    ) -> list[Pair]:
+        """The likeliest partners of the items that have no sure one."""
         stages = [
             Stage(
-                partial(self.key, self.before, turns[0] if steady else {}, level),
-                partial(self.key, self.after, turns[1] if steady else {}, level),
+                partial(self.key, self.before, identities.steady, level),
+                partial(self.key, self.after, identities.steady, level),
                 level < _STRICT_LEVELS,
             )
             for level in range(_LEVELS)
@@ -128,15 +145,25 @@ class _Matcher:
         if alike:
             # An op inside torch's own modules has its caller's line as source, which may differ.
             stages.append(Stage(self.before.sort_of, self.after.sort_of, strict=False))
-        # Weights go first: in a loop over like layers, the ops between them say nothing of which
-        # layer is which, yet would outvote them.
-        twins = self.twins(old, new) if self.use_weights and not steady else {}
-        weights = Stage(lambda a: a, twins.get, strict=False)
-        pairs, gaps = align(old, new, [weights] * bool(twins) + stages)
-        items = old, new
+        taken = {*sure}, {*sure.values()}
+        pairs: list[Pair] = []
+        gaps: list[Gap] = []
+        for gap in align(*items, [Stage(sure.get, lambda b: b, strict=False)])[1]:
+            old, new = ([item for item in gap[s] if item not in taken[s]] for s in (0, 1))
+            paired, left = align(old, new, stages)
+            pairs += paired
+            gaps += left
         # What ran in another order is left in two different gaps.
         for stage in stages[: _STRICT_LEVELS if gaps else 0]:
-            old, new = [a for gap in gaps for a in gap[0]], [b for gap in gaps for b in gap[1]]
+            old, new = (
+                [
+                    item
+                    for gap in gaps
+                    for item in gap[s]
+                    if item >= 0 or side.name(~item) not in identities.strangers[s]
+                ]
+                for s, side in enumerate((self.before, self.after))
+            )
             crossed = equally_often(map(stage.before, old), map(stage.after, new))
             pairs += [(old[i], new[j]) for i, j in crossed]
             taken = {old[i] for i, _ in crossed}, {new[j] for _, j in crossed}
@@ -145,72 +172,51 @@ class _Matcher:
                 for left, right in gaps
             ]
         self.found.gaps += [gap for gap in gaps if any(gap)]
-        if not steady:
-            self.mark_guesses(items, pairs, twins)
         return pairs
 
-    def mark_guesses(self, items: Gap, pairs: list[Pair], twins: dict[int, int]) -> None:
-        """Like calls are in doubt when one of them is left over between the same two sure calls."""
-        sides = self.before, self.after
-        calls = [[~item for item in row if item < 0] for row in items]
-        partners = {~a: ~b for a, b in pairs if a < 0}, {~b: ~a for a, b in pairs if a < 0}
-        rows = [
-            {call: (stem(side.name(call)), side.structure(call)) for call in own}
-            for side, own in zip(sides, calls, strict=True)
-        ]
-        uneven = {rows[s][call] for s in (0, 1) for call in calls[s] if call not in partners[s]}
-        sure = {a for a in partners[0] if rows[0][a] not in uneven}
-        sure |= {~a for a, b in pairs if twins.get(b) == a}
-        groups: dict[Hashable, list[tuple[int, int]]] = {}
+    def mark_doubts(
+        self, items: Gap, sure: dict[int, int], likely: list[Pair], identities: Identities
+    ) -> None:
+        """An item is in doubt while the other run has a like one with no sure partner."""
+        sides, found = (self.before, self.after), self.found
+        paired = {a for a, _ in likely}, {b for _, b in likely}
+        bounds = {a: a for a in sure}, {b: a for a, b in sure.items()}
+        found.uncertain.update(paired[0])
+
+        def likeness(s: int, item: int) -> Hashable:
+            name = sides[s].name(~item) if item < 0 else ""
+            gone = name in identities.strangers[s] and item not in paired[s]
+            return None if item in bounds[s] or gone else (stem(name), sides[s].sort_of(item))
+
+        for was, now in grouped(items, likeness):
+            found.doubtful.update(was if now else ())
+
+        rows: dict[Hashable, list[tuple[int, int]]] = {}
         for s in (0, 1):
             last_sure = None
-            for call in calls[s]:
-                if (in_before := partners[1].get(call) if s else call) in sure:
-                    last_sure = in_before
-                else:
-                    groups.setdefault((last_sure, rows[s][call]), []).append((s, call))
-        for group in groups.values():
-            paired = [call in partners[s] for s, call in group]
+            for call in (item for item in items[s] if item < 0):
+                last_sure = bounds[s].get(call, last_sure)
+                if like := likeness(s, call):
+                    rows.setdefault((last_sure, like), []).append((s, call))
+        for row in rows.values():
             # One module that is called more often in one run is no row of modules.
-            addresses = {sides[s].name(call) for s, call in group}
-            if any(paired) and not all(paired) and len(addresses) > 1:
-                for s, call in group:
-                    self.found.guessed[s].add(call)
+            names = {sides[s].name(~call) for s, call in row}
+            if len(names) > 1 and len({call in paired[s] for s, call in row}) > 1:
+                for s, call in row:
+                    found.guessed[s].add(~call)
 
-    def twins(self, old: list[int], new: list[int]) -> dict[int, int]:
-        """For calls of `after`, the one call of `before` that has their weights, or nearly."""
-        sides = self.before, self.after
-        rows: dict[Hashable, Gap] = {}
-        for s, items in enumerate((old, new)):
-            for item in items:
-                if item < 0 and sides[s].params_of(~item):
-                    row = stem(sides[s].name(~item)), sides[s].structure(~item)
-                    rows.setdefault(row, ([], []))[s].append(item)
-        found: dict[int, int] = {}
-        for was, now in rows.values():
-            keys = [[sides[s].content(~item, True) for item in (was, now)[s]] for s in (0, 1)]
-            found.update((now[j], was[i]) for i, j in equally_often(*keys))
-            taken = {*found.values()}
-            was, now = [a for a in was if a not in taken], [b for b in now if b not in found]
-            cells = [[sides[s].weight_cells(~item) for item in (was, now)[s]] for s in (0, 1)]
-            found.update((now[j], was[i]) for i, j in nearest(*cells))
-        return found
-
-    def key(
-        self, side: Side, turns: dict[int, tuple[str, str, int]], level: int, item: int
-    ) -> Hashable:
+    def key(self, side: Side, steady: bool, level: int, item: int) -> Hashable:
         """What must agree for two items to pair, from the surest evidence to the weakest."""
         if item >= 0:
             return self.op_key(side, level, side.ops[item])
-        if turns:
-            return turns[item]
         call = ~item
         name, kind = side.name(call), side.module(call).type
+        row = name if steady else stem(name)
         keys: tuple[Callable[[], Hashable], ...] = (
-            lambda: (stem(name), side.structure(call), side.content(call, self.use_weights)),
-            lambda: (stem(name), side.structure(call), side.content(call, False)),
-            lambda: (stem(name), side.structure(call)),
-            lambda: (stem(name), kind),
+            lambda: (row, side.contents(call), self.use_weights and side.weight_cells(call)),
+            lambda: (row, side.contents(call)),
+            lambda: (row, side.structure(call)),
+            lambda: (row, kind),
             lambda: (name, kind),
             lambda: name,
             lambda: side.structure(call),  # A rename, which `changes` flags.
@@ -250,6 +256,7 @@ class _Matcher:
                 rivals[own] -= 1
                 a = found.ops[op.index] = candidates.pop()
                 taken.add(a)
+                found.uncertain.add(a)
                 if found.calls.get(op.call) != before.ops[a].call:
                     found.moved.add(op.index)
         for old, new in found.gaps:
@@ -262,6 +269,7 @@ class _Matcher:
                     and readers.intersection(before.recording.children[a])
                 ):
                     found.ops[b] = a
+                    found.uncertain.add(a)
 
 
 def _flow(side: Side, op: OpRecord, translate: Callable[[int], int]) -> Hashable:
@@ -270,18 +278,6 @@ def _flow(side: Side, op: OpRecord, translate: Callable[[int], int]) -> Hashable
     shapes = [side.params[arg.param].shape for arg in op.args if arg.param is not None]
     place = op.source.function if op.source and not operands else ""
     return op.func, op.result, op.name, literals(op), place, *operands, *shapes
-
-
-def _turns(side: Side, items: list[int]) -> dict[int, tuple[str, str, int]]:
-    """Each child call as its name, its class, and which call of that module it is here."""
-    seen: Counter[str] = Counter()
-    turns = {}
-    for item in items:
-        if item < 0:
-            name = side.name(~item)
-            seen[name] += 1
-            turns[item] = name, side.sort_of(item), seen[name]
-    return turns
 
 
 def _wrapper(side: Side, other: Side) -> str:
@@ -316,7 +312,7 @@ def _adapted(side: Side, call: int, other: Side, layer: int) -> int | None:
     if not children or other.children(layer) or not other.params_of(layer):
         return None
     like = [child for child in children if side.structure(child) == other.structure(layer)]
-    same = [child for child in like if side.content(child, True) == other.content(layer, True)]
+    same = [child for child in like if side.weight_cells(child) == other.weight_cells(layer)]
     return (same or like)[0] if like and len(side.items[call]) > 1 else None
 
 

@@ -1,34 +1,71 @@
 """Moves notes to a new architecture, and says for each anchor how well it still fits.
 
-Targets are paired by the matcher of `tl.compare`, and never across a rename or by a guess. Labels
-are renumbered whenever an op is inserted, so an anchor's context is described without them.
+Targets are paired by the matcher of `tl.compare`, and never across a rename or by a guess. An
+anchor whose target is lost is matched later from the graph in which it last had one. A file does
+not hold that graph, so the anchor also keeps descriptions of its target.
 """
 
 import dataclasses
-from collections import Counter
-from math import prod
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from torchlens_nb.analysis.matching.changes import Changes
 from torchlens_nb.analysis.matching.match import Matching, match
-from torchlens_nb.analysis.matching.side import Side, stem
+from torchlens_nb.analysis.matching.side import Side, first_cells, stem
+from torchlens_nb.analysis.matching.targets import (
+    MAX_LINES,
+    Descriptions,
+    Target,
+    changes_between,
+    checksum,
+    context_of,
+    ops_of,
+)
 from torchlens_nb.records.notes import Anchor, AnchorStatus, Notes, Original, View
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.redaction import redacted
-from torchlens_nb.records.schema import Arg, Document
+from torchlens_nb.records.schema import Document
 from torchlens_nb.records.validate import targets_of
+from torchlens_nb.records.values import Slot
 
-# An anchor keeps this many lines about its original target; all of them are compared.
-MAX_CONTEXT = 12
+
+class _Homes(dict[Anchor, tuple[Recording, Anchor]]):
+    """For a recording's lost anchors, the graph in which each last had a target, and that one."""
+
+    def __init__(self, _: Recording) -> None:
+        super().__init__()
+
+
+def remains_of(recording: Recording) -> Recording:
+    """All that is needed to carry a recording's notes over, without its large tensors."""
+    remains = Recording(recording.document, has_values=recording.has_values)
+    remains.values["param"] = {}
+    for index in recording.values.get("param", {}):
+        if (cells := first_cells(recording, index)) is not None:
+            remains.values["param"][index] = Slot(cells)
+    remains.memo(_Homes).update(recording.memo(_Homes))
+    return remains
 
 
 def carry_notes(old: Recording, new: Recording) -> Notes:
     """The notes of `old`, anchored in `new`."""
-    # An anchor's context quotes arguments, and goes wherever the notes go, such as into a snapshot.
-    old, new = (dataclasses.replace(it, document=redacted(it), _memo={}) for it in (old, new))
-    carrier = _Carrier(old, new)
-    notes = old.notes.with_anchors(carrier.anchor)
+    carrier, homes = _Carrier(old, new), old.memo(_Homes)
+    earlier: dict[Recording, _Carrier] = {}
+    remains = cache(partial(remains_of, old))
+
+    def carried(anchor: Anchor) -> Anchor:
+        if home := homes.get(anchor):
+            if home[0] not in earlier:
+                earlier[home[0]] = _Carrier(home[0], new)
+            moved = earlier[home[0]].anchor(home[1])
+        else:
+            moved = carrier.anchor(anchor)
+        if moved.lost and (home or not anchor.lost):
+            new.memo(_Homes)[moved] = home or (remains(), anchor)
+        return moved
+
+    notes = old.notes.with_anchors(carried)
     views, steps = (tuple(map(carrier.view, views)) for views in (notes.views, notes.steps))
     return replace(notes, views=views, steps=steps)
 
@@ -45,10 +82,14 @@ def same_picture(old: Document, new: Document) -> bool:
 
 class _Carrier:
     def __init__(self, old: Recording, new: Recording) -> None:
+        # A context quotes arguments, and goes wherever the notes go, such as into a snapshot.
+        old, new = (dataclasses.replace(it, document=redacted(it), _memo={}) for it in (old, new))
         self.old, self.new, self.targets = old, new, targets_of(old)
         matching = match(Side(old), Side(new))
         ops, self.doubtful = _paired_ops(matching)
         self.pairs = {"op": ops, "call": _paired_calls(matching), "param": self._paired_params(ops)}
+        self.pairs["edge"] = ops
+        self.described = cache(partial(Descriptions, old)), cache(partial(Descriptions, new))
         self.keys = {
             kind: {index: key for key, index in table.items()}
             for kind, table in targets_of(new).items()
@@ -63,28 +104,76 @@ class _Carrier:
         )
 
     def anchor(self, anchor: Anchor) -> Anchor:
+        kind = anchor.kind
         if anchor.lost:
-            return anchor
-        kind = "op" if anchor.kind == "edge" else anchor.kind
-        keys = [anchor.key, anchor.source] if anchor.kind == "edge" else [anchor.key]
-        before = [self.targets[kind][key] for key in keys]
-        context = _context(self.old, anchor.kind, before)
-        original = anchor.original or Original(anchor.label, tuple(context[:MAX_CONTEXT]))
-        status: AnchorStatus
-        if unpaired := [index for index in before if index not in self.pairs[kind]]:
-            doubted = all(self.doubtful.intersection(_ops(self.old, kind, at)) for at in unpaired)
-            status = "target ambiguous" if doubted else "target missing"
-            return replace(anchor, status=status, original=original)
-        after = [self.pairs[kind][index] for index in before]
-        if anchor.kind == "edge" and after[1] not in self.new.document.ops[after[0]].parents:
-            return replace(anchor, status="target missing", original=original)
-        # Once changed, it differs from its original however often it is carried on.
-        same = anchor.status != "context changed" and context == _context(
-            self.new, anchor.kind, after
+            return self._found_again(anchor)
+        keys = [anchor.key, anchor.source] if kind == "edge" else [anchor.key]
+        before = tuple(self.targets[kind][key] for key in keys)
+        was = context_of(self.old, kind, before)
+        original = anchor.original or Original(anchor.label, tuple(was[:MAX_LINES]), checksum(was))
+        if (after := self._partner(kind, before)) is None:
+            return self._lost(anchor, original, before)
+        now = context_of(self.new, kind, after)
+        same = was == now and anchor.status != "context changed"
+        changes = changes_between(was, now, original.changes)
+        return self._placed(
+            anchor, after, original, changes, same or original.checksum == checksum(now)
         )
-        key, *source = (self.keys[kind][index] for index in after)
-        status = "unchanged" if same else "context changed"
+
+    def _partner(self, kind: str, before: Target) -> Target | None:
+        after = tuple(self.pairs[kind].get(index, -1) for index in before)
+        if -1 in after:
+            return None
+        return (
+            after if kind != "edge" or after[1] in self.new.document.ops[after[0]].parents else None
+        )
+
+    def _placed(
+        self, anchor: Anchor, target: Target, original: Original, changes: list[str], same: bool
+    ) -> Anchor:
+        key, *source = (self.keys[anchor.kind][index] for index in target)
+        original = replace(original, changes=() if same else tuple(changes), last_seen=())
+        status: AnchorStatus = "unchanged" if same else "context changed"
         return Anchor(anchor.kind, key, "".join(source), status, original)
+
+    def _lost(self, anchor: Anchor, original: Original, before: Target) -> Anchor:
+        kind = anchor.kind
+        unpaired = [ops_of(self.old, kind, at) for at in before if at not in self.pairs[kind]]
+        doubted = unpaired and not any(map(self.doubtful.isdisjoint, unpaired))
+        last_seen = tuple(self.described[0]().of(kind, before))
+        # Words that fit something else in this graph would lead to that in the next.
+        if self.described[1]().fitting(kind, last_seen) or (
+            not doubted and any(self._left_its_row(op) for ops in unpaired for op in ops[:1])
+        ):
+            last_seen = ()
+        status: AnchorStatus = "target ambiguous" if doubted else "target missing"
+        return replace(anchor, status=status, original=replace(original, last_seen=last_seen))
+
+    def _left_its_row(self, op: int) -> bool:
+        """Whether the op's module was deleted from among its likes, so another has its place."""
+        document, paired = self.old.document, self.pairs["call"]
+
+        def row(call: int) -> tuple[str, str]:
+            module = document.modules[document.calls[call].module]
+            return stem(module.address), module.type
+
+        gone = [row(at) for at in self.old.call_chain(document.ops[op].call) if at not in paired]
+        return any("#" in address for address, _ in {*gone} & {*map(row, paired)})
+
+    def _found_again(self, anchor: Anchor) -> Anchor:
+        if not (original := anchor.original) or not original.last_seen:
+            return anchor
+        fitting = self.described[1]().fitting(anchor.kind, original.last_seen)
+        if len(fitting) != 1:
+            return anchor
+        now = context_of(self.new, anchor.kind, fitting[0])
+        changes = changes_between(original.context, now, ())
+        if len(original.context) == MAX_LINES:
+            # A line that the original seems to lack may be among those that it did not keep.
+            changes = [line for line in changes if line.startswith("was")]
+        return self._placed(
+            anchor, fitting[0], original, changes, original.checksum == checksum(now)
+        )
 
     def _label(self, label: str) -> str:
         index = self.pairs["op"].get(self.old.by_label.get(label, -1))
@@ -106,84 +195,19 @@ class _Carrier:
 def _paired_ops(matching: Matching) -> tuple[dict[int, int], set[int]]:
     """The sure partner of each old op, and the old ops that are left in doubt."""
     before = matching.before
-    doubtful = matching.guessed_ops()[0]
-    # The loop that runs a row of like modules has ops of its own, with one pass for each module.
-    loops = {before.calls[call].parent for call in matching.guessed[0]}
-    doubtful.update(op.index for op in before.ops if op.call in loops and op.layer != op.label)
-    pairs = {a: b for b, a in matching.ops.items() if a not in doubtful}
+    uncertain, doubtful = (
+        {index for item in items for index in before.span(item)}
+        for items in (matching.uncertain, matching.doubtful)
+    )
     for change in Changes(matching).records.values():
-        ops = [before.recording.by_label[label] for label in change.before]
+        ops = (before.recording.by_label[label] for label in change.before)
         if change.section == "unmatched":
             doubtful.update(ops)
-        elif change.kind in ("renamed", "moved", "replaced"):
-            for index in ops:
-                pairs.pop(index, None)
-    return pairs, doubtful
+        elif change.kind == "renamed":
+            uncertain.update(ops)
+    return {a: b for b, a in matching.ops.items() if a not in uncertain}, doubtful
 
 
 def _paired_calls(matching: Matching) -> dict[int, int]:
-    before, after = matching.before, matching.after
-    matched = {a: b for b, a in matching.calls.items()}
-    renamed = {a for a, b in matched.items() if stem(before.name(a)) != stem(after.name(b))}
-    unsure = renamed | matching.guessed[0]
-    return {a: b for a, b in matched.items() if unsure.isdisjoint(before.recording.call_chain(a))}
-
-
-def _ops(recording: Recording, kind: str, index: int) -> range | list[int]:
-    if kind == "call":
-        return range(recording.document.calls[index].start, recording.document.calls[index].stop)
-    return recording.users_of[index] if kind == "param" else [index]
-
-
-def _context(recording: Recording, kind: str, targets: list[int]) -> list[str]:
-    """What a target is and what surrounds it, in lines that people can read."""
-    document = recording.document
-
-    def place(index: int) -> str:
-        op = document.ops[index]
-        module = recording.module_of(op).address
-        return f"{op.name or op.func} in {module}" if module else op.name or op.func
-
-    def value(index: int) -> str:
-        op = document.ops[index]
-        return f"{place(index)}: {op.dtype}{list(op.shape or ())}"
-
-    def parameter(index: int) -> str:
-        param = document.params[index]
-        return f"{param.address}: {param.dtype}{list(param.shape)}"
-
-    def argument(arg: Arg) -> str:
-        if arg.param is not None:
-            return parameter(arg.param)
-        return str(arg.text) if arg.op is None else value(arg.op)
-
-    def surroundings(index: int) -> list[str]:
-        op = document.ops[index]
-        return [
-            value(index) + " (in place)" * (op.mutates is not None),
-            *(f"argument {arg.name} is {argument(arg)}" for arg in op.args),
-            *(f"feeds {place(child)}" for child in recording.children[index]),
-        ]
-
-    index = targets[0]
-    if kind == "edge":
-        operands = [arg.name for arg in document.ops[index].args if arg.op == targets[1]]
-        return [
-            f"from {value(targets[1])}",
-            f"to {value(index)}",
-            *(f"as argument {name}" for name in operands),
-        ]
-    if kind == "op":
-        return surroundings(index)
-    ops = _ops(recording, kind, index)
-    if kind == "param":
-        return [parameter(index), *(f"read by {place(op)}" for op in ops)]
-    module = document.modules[document.calls[index].module]
-    used = {arg.param for op in ops for arg in document.ops[op].args if arg.param is not None}
-    size = sum(prod(document.params[param].shape) for param in used)
-    funcs = Counter(document.ops[op].func for op in ops)
-    return [
-        f"{module.type} at {module.address}, reading {size:,} weights",
-        "runs " + ", ".join(f"{func} ×{count}" for func, count in funcs.items()),
-        *(line for op in ops for line in surroundings(op)),
-    ]
+    chain, uncertain = matching.before.recording.call_chain, {~item for item in matching.uncertain}
+    return {a: b for b, a in matching.calls.items() if uncertain.isdisjoint(chain(a))}

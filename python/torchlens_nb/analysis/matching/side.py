@@ -5,7 +5,7 @@ since both shift when code is inserted above them.
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -14,7 +14,7 @@ import torch
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.internals.torch_private import local_part
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
+from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord, Source
 from torchlens_nb.records.values import Slot
 
 _POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -25,6 +25,12 @@ _CELLS_SAMPLED = 64
 def stem(address: str) -> str:
     """An address without its positions in containers, which an inserted layer shifts."""
     return _POSITION.sub("#", address)
+
+
+def _container_of(address: str) -> tuple[str, str]:
+    """An address, cut before its last position."""
+    start = max((found.start() for found in _POSITION.finditer(address)), default=len(address))
+    return address[:start], address[start:]
 
 
 def literal(arg: Arg) -> str | None:
@@ -47,6 +53,15 @@ def param_slot(recording: Recording, index: int) -> Slot:
     return recording.initial_params.get(index) or recording.slot("param", index)
 
 
+def first_cells(recording: Recording, param: int) -> torch.Tensor | None:
+    """The few cells by which the matcher knows a weight."""
+    # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
+    with suppress(RuntimeError, ValueUnavailableError):
+        cells = local_part(param_slot(recording, param).get()).detach().reshape(-1)
+        return cells[:_CELLS_SAMPLED].real.to("cpu", copy=True).float()
+    return None
+
+
 class Side:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -64,6 +79,7 @@ class Side:
         # Where a wrapper holds the model that the other run has bare. Names are given without it.
         self.wrapper = ""
         self._samples: dict[int, list[float]] = {}
+        self._contents: dict[int, int] = {}
 
     def span(self, item: int) -> range:
         """The ops of an item."""
@@ -84,6 +100,24 @@ class Side:
     def unwrapped(self, address: str) -> str:
         return "" if address == self.wrapper else address.removeprefix(f"{self.wrapper}.")
 
+    def source(self, item: int) -> Source | None:
+        """The line of an op, or of the first op of a module call."""
+        span = self.span(item)
+        return self.ops[span.start].source if span else None
+
+    def container(self, call: int) -> int | None:
+        """A hash of the classes beside the call's module, also of those that never ran."""
+        return self._containers.get(_container_of(self.module(call).address)[0])
+
+    @cached_property
+    def _containers(self) -> dict[str, int]:
+        held: dict[str, set[tuple[str, str]]] = {}
+        for module in self.recording.document.modules:
+            for container, rest in map(_container_of, (module.address, *module.aliases)):
+                if rest.isdecimal():
+                    held.setdefault(container, set()).add((rest, module.type))
+        return {container: hash(frozenset(modules)) for container, modules in held.items()}
+
     def children(self, call: int) -> list[int]:
         return [~item for item in self.items[call] if item < 0]
 
@@ -99,10 +133,9 @@ class Side:
             for name in map(self.unwrapped, (record.address, *record.aliases))
         }
 
-    @cached_property
-    def first_calls(self) -> dict[int, int]:
-        """For each module that ran, its first call."""
-        return {call.module: index for index, call in reversed([*enumerate(self.calls)])}
+    def calls_alike(self, call: int) -> list[int]:
+        """All the calls of this one's module."""
+        return self.recording.calls_of[self.calls[call].module]
 
     @cached_property
     def lineage(self) -> list[int]:
@@ -131,20 +164,28 @@ class Side:
         shapes = (self.params[param].shape for param in self.params_of(call))
         return hash((self.module(call).type, *funcs, *shapes))
 
-    def content(self, call: int, weights: bool) -> Hashable:
-        """What tells modules of one structure apart: arguments, and a few cells of each weight."""
-        samples = (repr(self._sample(param)) for param in self.params_of(call) if weights)
-        return hash((*(literals(self.ops[index]) for index in self.span(~call)), *samples))
+    def contents(self, call: int) -> int:
+        """A hash of the structure and the arguments: all but the weights and the position."""
+        if call not in self._contents:
+            arguments = (literals(self.ops[index]) for index in self.span(~call))
+            self._contents[call] = hash((self.structure(call), *arguments))
+        return self._contents[call]
 
-    def weight_cells(self, call: int) -> list[float]:
-        return [cell for param in self.params_of(call) for cell in self._sample(param)]
+    def weights_of(self, call: int) -> list[int]:
+        """Each parameter that a call reads, once. Buffers change too fast to identify a module."""
+        read = dict.fromkeys(self.params_of(call))
+        return [param for param in read if self.params[param].kind == "parameter"]
+
+    def weight_cells(self, call: int) -> tuple[float, ...]:
+        return self.cells_of(self.weights_of(call))
+
+    def cells_of(self, params: Iterable[int]) -> tuple[float, ...]:
+        """The first few cells of each parameter."""
+        return tuple(cell for param in params for cell in self._sample(param))
 
     def _sample(self, param: int) -> list[float]:
         if param not in self._samples:
-            self._samples[param] = []
-            # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
-            with suppress(RuntimeError, ValueUnavailableError):
-                cells = local_part(param_slot(self.recording, param).get()).reshape(-1)
-                # Rounded, so that a model and its bfloat16 copy agree.
-                self._samples[param] = cells[:_CELLS_SAMPLED].to(torch.bfloat16).tolist()
+            cells = first_cells(self.recording, param)
+            # Rounded, so that a model and its bfloat16 copy agree.
+            self._samples[param] = [] if cells is None else cells.bfloat16().nan_to_num().tolist()
         return self._samples[param]

@@ -50,11 +50,106 @@ def test_a_changed_shape_is_a_changed_context_and_the_original_is_kept(old):
     assert edge.original.context[0] == "from relu in block: float32[2, 4]"
 
 
-def test_a_removed_op_is_missing_and_stays_so(old):
+def test_a_removed_op_is_missing_until_it_is_put_back(old):
     assert fates(carry(trace_net(squash=False), old))[0] == ("tanh_1_5", "target missing")
-    again = carry(trace_net(), old.with_name("new.lens.json")).threads[0].anchor
-    assert again.status == "target missing"
-    assert again.original.context[0] == "tanh: float32[2, 4]"
+    without = old.with_name("new.lens.json").rename(old.with_name("without.json"))
+    still = carry(trace_net(squash=False, norm=True), without).threads[0].anchor
+    assert (still.status, still.original.context[0]) == ("target missing", "tanh: float32[2, 4]")
+    back = trace_net(norm=True)
+    back.carry_notes(without)
+    assert fates(back.notes)[0] == ("tanh_1_6", "unchanged")
+
+
+@pytest.mark.filterwarnings("ignore:different_models")
+@pytest.mark.parametrize("saved", [False, True])
+def test_notes_outlast_a_wrong_model(old, saved):
+    wrong, right, direct = (
+        tl.trace(nn.Conv1d(2, 2, 1), torch.ones(2, 4)),
+        *(trace_net(norm=True) for _ in "ab"),
+    )
+    assert wrong.carry_notes(old) == {"target missing": 7}
+    right.carry_notes(tl.export.snapshot(wrong, old.with_name("wrong.json")) if saved else wrong)
+    direct.carry_notes(old)
+    assert fates(right.notes) == fates(direct.notes)
+    assert [it.selection for it in right.notes.steps] == [it.selection for it in direct.notes.steps]
+
+
+def test_a_deleted_block_is_not_found_again_in_the_one_that_took_its_place(tmp_path):
+    old, shorter = stack_with_notes()
+    shorter.carry_notes(old)
+    longer = tl.trace(nn.Sequential(*(Block() for _ in range(3))), torch.ones(2, 4))
+    longer.carry_notes(tl.export.snapshot(shorter, tmp_path / "shorter.json"))
+    assert longer.notes.threads[1].anchor.lost
+
+
+def test_a_changed_context_says_what_changed_and_can_change_back(old):
+    wider, again = trace_net(width=8), trace_net()
+    wider.carry_notes(old)
+    assert wider.notes.threads[2].anchor.original.changes == (
+        "was: from relu in block: float32[2, 4]",
+        "now: from relu in block: float32[2, 8]",
+    )
+    assert again.carry_notes(wider) == {"unchanged": 7}
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.act = nn.Linear(4, 4), nn.Linear(4, 4), Block(), nn.ReLU()
+
+    def forward(self, x, first):
+        x = self.a(x)
+        if first:
+            x = self.act(x)
+        x = self.b(x)
+        x = self.act(x)
+        x = self.c(x)
+        return self.act(x)
+
+
+def test_the_calls_of_a_shared_module_are_not_paired_by_number():
+    model = Shared()
+    old, new = (tl.trace(model, torch.ones(2, 4), first) for first in (True, False))
+    old.notes = Notes(threads=tuple(thread_on("call", f"act:{number}") for number in (1, 2, 3)))
+    new.carry_notes(old)
+    assert fates(new.notes) == [
+        ("act:1", "target missing"),
+        ("act:1", "unchanged"),
+        ("act:2", "unchanged"),
+    ]
+    assert [str(it) for it in tl.compare(old, new).changes] == ["removed act: ReLU, one call of it"]
+
+
+def test_notes_stay_on_the_first_passes_of_a_loop_that_runs_longer():
+    cell = nn.Linear(4, 4)
+
+    def run(x, passes):
+        for _ in range(passes):
+            x = cell(x).tanh()
+        return x
+
+    old, new = (tl.trace(run, torch.ones(2, 4), passes) for passes in (3, 5))
+    old.notes = Notes(threads=(thread_on("op", "tanh_1_2:2"),))
+    new.carry_notes(old)
+    assert fates(new.notes) == [("tanh_1_2:2", "unchanged")]
+
+
+def test_notes_follow_branches_that_run_in_another_order(tmp_path):
+    def one(x):
+        q, k = x.chunk(2)
+        q = q.sin().exp()
+        return q - k.sin().exp()
+
+    def other(x):
+        q, k = x.chunk(2)
+        k = k.sin().exp()
+        return q.sin().exp() - k
+
+    other.__code__ = other.__code__.replace(co_name="one", co_qualname=one.__qualname__)
+    old, new = (tl.trace(run, torch.ones(2, 4)) for run in (one, other))
+    old.notes = Notes(threads=(thread_on("op", old.find(tl.func("exp"))[0].label),))
+    new.carry_notes(tl.export.snapshot(old, tmp_path / "old.json"))
+    assert fates(new.notes) == [(new.find(tl.func("exp"))[1].label, "unchanged")]
 
 
 def test_a_rename_is_not_guessed(old):

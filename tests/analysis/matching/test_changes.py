@@ -79,6 +79,12 @@ def test_weights_tell_which_turn_of_a_loop_was_inserted():
     assert not result.observations
 
 
+def test_weights_tell_that_one_block_was_deleted_and_another_appended():
+    blocks = [nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(5)]
+    result = compare(nn.Sequential(*blocks[:4]), nn.Sequential(blocks[0], *blocks[2:]))
+    assert kinds(result.changes) == [("removed", "1"), ("added", "3")]
+
+
 def test_a_module_of_another_class_is_one_change():
     by_hand = Net(lambda _, x: (x - x.mean()) / x.std())
     result = compare(nn.Sequential(by_hand, nn.Tanh()), nn.Sequential(nn.LayerNorm(4), nn.Tanh()))
