@@ -13,6 +13,7 @@ import torch
 
 from torchlens_nb.capture.aliasing import memory_roots
 from torchlens_nb.capture.dataflow import Binding
+from torchlens_nb.capture.devices.packed import is_packed_weight
 from torchlens_nb.capture.nonfinite.cells import BadCell, first_bad_cell
 from torchlens_nb.capture.nonfinite.origins import ATTENTION
 from torchlens_nb.capture.nonfinite.weight_uses import (
@@ -62,6 +63,8 @@ class WeightCheck(OpListener):
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         record = self._inventory.params[index]
         if record.kind == "constant" or record.dtype not in FLOATING:
+            return
+        if is_packed_weight(self._recorder, tensor):
             return
         if not self._inventory.is_temporary(index, tensor):
             if index not in self._met:
