@@ -75,7 +75,7 @@ class OpResult(Struct, gc=False):
     value: torch.Tensor
     # False while a collective may still be filling it; None for a wrapper around such a result.
     arrived: bool | None = True
-    # What has the value's least and greatest cell: the value itself if small, else those two.
+    # What has the value's least and greatest cell: the value itself, or a reduction of it.
     extremes: torch.Tensor | None = None
 
 

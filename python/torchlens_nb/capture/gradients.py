@@ -6,7 +6,6 @@ later, of an op that hands back its operand, and of the ops in a reentrant check
 `analysis.adjoints` works those out afterwards.
 """
 
-import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -19,11 +18,12 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchlens_nb.capture.backward import ACCUMULATOR, nodes_behind
 from torchlens_nb.capture.dataflow import OpResult
+from torchlens_nb.capture.gradient_sizes import GradientSizes, size_of
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.tracked_inputs import InputTracking
 from torchlens_nb.errors import TorchLensError, UsageError
-from torchlens_nb.internals.torch_private import base_of, version_of, without_autocast
+from torchlens_nb.internals.torch_private import base_of, version_of
 from torchlens_nb.observe.observer import Call, Listener
 from torchlens_nb.records.schema import Backward, Gradient, OpRecord, ParamRecord
 from torchlens_nb.records.values import Slot, ValueKind
@@ -31,10 +31,6 @@ from torchlens_nb.tensors.facts import value_of
 
 Keep = Callable[[ValueKind, int, torch.Tensor], Slot | None]
 Key = tuple[ValueKind, int]
-# A norm and a count of non-finite cells; they stay on an accelerator until the capture ends.
-Size = tuple[float, float] | torch.Tensor
-
-_PIECE = 1 << 17
 
 
 class GradientListener(Listener, OpListener):
@@ -43,7 +39,9 @@ class GradientListener(Listener, OpListener):
         self._keep = keep
         self._thread = threading.get_ident()
         self._hooks: dict[Key | tuple[Node, str], RemovableHandle] = {}
-        self._seen: dict[Key, tuple[OpRecord | ParamRecord, Slot | None, Size]] = {}
+        # Each gradient has one size, or one for each backward pass if their sum is not known.
+        self._seen: dict[Key, tuple[OpRecord | ParamRecord, Slot | None, list[Gradient]]] = {}
+        self._sizes = GradientSizes()
         self._seeds: list[int] | None = None
         self._tracked: tuple[int, ...] = ()
         # Where `run` stops: inputs, parameters and leaves that the model made itself.
@@ -110,6 +108,21 @@ class GradientListener(Listener, OpListener):
 
     def backward_ended(self) -> None:
         self._active = False
+        # The user's code may go on to write to the gradients that are waiting.
+        self._read_sizes()
+
+    def _read_sizes(self) -> None:
+        try:
+            self._sizes.read()
+        except Exception as error:
+            self._note_unchecked(error)
+
+    def _note_unchecked(self, error: Exception) -> None:
+        self._recorder.notice(
+            "check_failed",
+            f"Reading a gradient failed with {type(error).__name__}, so it was not checked. The "
+            "run went on.",
+        )
 
     def _prepare(self, seeds: list[int]) -> None:
         self._hook_pending()
@@ -217,14 +230,10 @@ class GradientListener(Listener, OpListener):
         for key, view, version in self._input_views:
             if version_of(view) != version:
                 self._seen.pop(key, None)  # Its hook missed the uses since the write.
-        on_device = [size for _, _, size in self._seen.values() if isinstance(size, torch.Tensor)]
-        fetched = iter(
-            torch.stack([size.to(on_device[0].device) for size in on_device]).tolist()
-            if on_device
-            else ()
-        )
-        for record, _, size in self._seen.values():
-            record.grad = as_gradient(next(fetched) if isinstance(size, torch.Tensor) else size)
+        self._read_sizes()
+        for record, _, sizes in self._seen.values():
+            unknown_sum = Gradient(None, max(size.nonfinite for size in sizes))
+            record.grad = sizes[0] if len(sizes) == 1 else unknown_sum
         self._report_other_threads()
         seeds, tracked = self._seeds, self._tracked
         vars(self).clear()
@@ -298,12 +307,8 @@ class GradientListener(Listener, OpListener):
                 except TorchLensError:
                     raise
                 except Exception as error:
-                    self._seen[key] = record, None, (math.nan, 0)
-                    self._recorder.notice(
-                        "check_failed",
-                        f"Reading a gradient failed with {type(error).__name__}, so it was not "
-                        "checked. The run went on.",
-                    )
+                    self._seen[key] = record, None, [Gradient()]
+                    self._note_unchecked(error)
 
         if key in self._hooks:
             self._hooks[key].remove()  # An intervention has replaced the op's result.
@@ -314,7 +319,7 @@ class GradientListener(Listener, OpListener):
         """Keeps one gradient. Those of several backward passes add up, as `.grad` does."""
         if key not in self._seen:
             kept = self._keep(*key, grad.clone() if self._has_custom_function else grad)
-            self._seen[key] = record, kept, measure(grad)
+            self._seen[key] = record, kept, [self._measure(grad, kept)]
             # The memory of a leaf's gradient may become its `.grad`, which the user then owns.
             if self._by_user and (key[0] == "param_grad" or self._nodes.get(key[1]) is None):
                 self._recorder.expose(grad)
@@ -322,50 +327,23 @@ class GradientListener(Listener, OpListener):
         _, slot, before = self._seen[key]
         if slot and not slot.missing:
             total = slot.get().to(grad.device) + grad
-            self._seen[key] = record, self._keep(*key, total), measure(total)
+            kept = self._keep(*key, total)
+            self._seen[key] = record, kept, [self._measure(total, kept)]
         else:
-            # Without the earlier value, the norm of the sum is unknown.
-            size = torch.maximum(torch.as_tensor(before), torch.as_tensor(measure(grad)))
-            size[0] = math.nan
-            self._seen[key] = record, None, size
+            self._seen[key] = record, None, [*before, self._measure(grad, None)]
+
+    def _measure(self, grad: torch.Tensor, kept: Slot | None) -> Gradient:
+        if kept is None or kept.tensor is None:
+            return self._sizes.measure(grad, is_kept=False)
+        return self._sizes.measure(kept.tensor, is_kept=True)
 
 
-def measure(grad: torch.Tensor) -> Size:
-    """The norm of the finite cells and the number of others, without waiting for a device."""
-    if grad.is_meta:
-        return math.nan, 0
-    if grad.layout != torch.strided or grad.is_nested:
-        grad = (grad.coalesce() if grad.is_sparse else grad).values()
-    if grad.is_complex():
-        grad = grad.abs()
-    is_common = grad.is_cpu and grad.dtype in (torch.float32, torch.float64)
-    if is_common and 1e-15 < (quick := _quick_norm(grad)) < math.inf:
-        return quick, 0
-    finite = grad.isfinite()
-    wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
-    cells = grad.where(finite, 0).to(wide)
-    # Unscaled, the squares of very small or very large cells would leave the dtype's range.
-    largest = torch.linalg.vector_norm(cells, math.inf) if cells.numel() else cells.sum()
-    scale = largest.clamp(min=torch.finfo(wide).tiny)
-    norm = torch.linalg.vector_norm(cells.div_(scale)) * scale
-    others = grad.numel() - finite.sum()
-    return (float(norm), int(others)) if grad.is_cpu else torch.stack([norm, others]).float()
+def measure(grad: torch.Tensor) -> Gradient:
+    return size_of(grad)
 
 
-def _quick_norm(grad: torch.Tensor) -> float:
-    """In pieces, because one running sum over millions of cells loses digits."""
-    if grad.numel() <= _PIECE // 4:
-        return float(torch.linalg.vector_norm(grad))
-    cells = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
-    if not cells.is_contiguous():
-        return float(torch.linalg.vector_norm(torch.linalg.vector_norm(grad, dim=-1)))
-    with without_autocast():
-        return math.sqrt(sum(float(piece.dot(piece)) for piece in cells.view(-1).split(_PIECE)))
-
-
-def as_gradient(size: Size) -> Gradient:
-    norm = float(size[0])
-    return Gradient(norm if math.isfinite(norm) else None, int(size[1]))
+def as_gradient(size: Gradient) -> Gradient:
+    return size
 
 
 def _is_untracked_view(op: OpRecord) -> bool:

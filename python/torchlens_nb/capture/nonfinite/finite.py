@@ -1,13 +1,14 @@
 """Checks every floating result for NaN and infinity, whether or not it is saved.
 
-The check is one reduction to the least and greatest cell. Results wait in a bounded window and
-are read together: reading each would stall an accelerator, and small values are far cheaper to
-reduce in one stack. A large value on the CPU is read at once, so that nothing holds it.
+The check finds the largest magnitude, which is finite only if every cell is. Results wait in a
+bounded window and are reduced and read together, since one read for each would stall an accelerator
+and small values are far cheaper in one stack. A large value on the CPU is read at once, so that
+nothing holds it.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -18,10 +19,17 @@ from torchlens_nb.capture.nonfinite.masks import MASK_MAGNITUDES, magnitude_with
 from torchlens_nb.capture.nonfinite.origins import OriginFinder
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.errors import TorchLensError
-from torchlens_nb.internals.torch_private import without_autocast
-from torchlens_nb.records.schema import Notice, OpRecord
+from torchlens_nb.internals.torch_private import foreach_norm, without_autocast
+from torchlens_nb.records.schema import Notice, OpRecord, Shape
 from torchlens_nb.records.values import Slot
-from torchlens_nb.tensors.facts import FLOATING, stored_numbers
+from torchlens_nb.tensors.facts import (
+    FLOATING,
+    geometry_of,
+    is_out_of_memory,
+    memory_of,
+    stored_numbers,
+    value_of,
+)
 
 FREE_TO_READ = frozenset({"cpu"})
 WINDOW_OPS = 128
@@ -36,12 +44,34 @@ def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     return value.aminmax() if value.is_contiguous() else (value.amin(), value.amax())
 
 
+def _magnitude(value: torch.Tensor) -> float:
+    least, greatest = _least_and_greatest(value)
+    return max(-least.item(), greatest.item()) + 0.0
+
+
 def _extremes(value: torch.Tensor) -> torch.Tensor | None:
     """None for a value with no cells."""
     value = stored_numbers(value)
     if value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
     return torch.stack(_least_and_greatest(value)) if value.numel() else None
+
+
+def _has_batched_norm(device: str) -> bool:
+    """On MPS a norm may pass over a NaN."""
+    return not device.startswith("mps")
+
+
+def _magnitudes(values: list[torch.Tensor], batched: bool) -> torch.Tensor:
+    """Of values of one dtype and device, and of one shape too unless `batched`."""
+    if batched:
+        return torch.stack(foreach_norm(values, math.inf))
+    return torch.stack(values).reshape(len(values), -1).abs_().amax(1)
+
+
+def _lies_in(tensor: torch.Tensor, memory: int | None) -> bool:
+    """A copy that has taken its place does not."""
+    return memory_of(value_of(tensor)) == memory
 
 
 def _stream_of(value: torch.Tensor) -> torch.Stream | None:
@@ -65,6 +95,8 @@ class FiniteCheck(OpListener):
         self._on_nonfinite = on_nonfinite
         self._window: list[OpResult] = []
         self._window_bytes = 0
+        # Those of the window that are finite if the value that they are a view of turns out to be.
+        self._views: list[OpResult] = []
         # The accelerator streams on which the results in the window were made.
         self._streams: set[torch.Stream] = set()
         # The kinds of error that the check itself has met.
@@ -120,13 +152,16 @@ class FiniteCheck(OpListener):
         op = result.op
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
+        is_free = op.device in FREE_TO_READ
         try:
             common = op.dtype in _COMMON and result.binding.memory is not None
-            if common and op.nbytes > 4 * SMALL_BYTES and op.device in FREE_TO_READ:
+            if common and 0 < op.nbytes <= SMALL_BYTES and is_free:
+                result.extremes = result.value
+            elif common and op.nbytes > 4 * SMALL_BYTES and is_free:
                 self._check_now(result)
                 return
-            if common and 0 < op.nbytes <= SMALL_BYTES:
-                result.extremes = result.value
+            elif common and op.nbytes and not is_free and _has_batched_norm(op.device):
+                self._wait_on_device(result)
             elif op.check != "not_float":
                 with without_autocast():
                     result.extremes = _extremes(result.value)
@@ -136,7 +171,7 @@ class FiniteCheck(OpListener):
             # Packed dtypes and some subclasses have no reductions, and memory may run out.
             self._give_up([result], error)
             return
-        if op.device not in FREE_TO_READ and (stream := _stream_of(result.value)):
+        if not is_free and (stream := _stream_of(result.value)):
             self._streams.add(stream)
         # The window holds the operands too.
         held = op.nbytes
@@ -147,9 +182,19 @@ class FiniteCheck(OpListener):
         if (
             len(self._window) >= WINDOW_OPS
             or self._window_bytes >= WINDOW_BYTES
-            or (held > 4 * SMALL_BYTES and op.device in FREE_TO_READ)
+            or (held > 4 * SMALL_BYTES and is_free)
         ):
             self.flush()
+
+    def _wait_on_device(self, result: OpResult) -> None:
+        if result.op.nbytes > SMALL_BYTES and self._viewed(result.op):
+            self._views.append(result)
+        elif result.value.is_contiguous():
+            result.extremes = result.value
+        else:
+            # One such tensor would cost every other in the batch a kernel of its own.
+            with without_autocast():
+                result.extremes = torch.linalg.vector_norm(result.value, math.inf)
 
     def _give_up(self, results: list[OpResult], error: Exception) -> None:
         """A fault in the check must not end the user's run, and must not pass for good health."""
@@ -163,8 +208,7 @@ class FiniteCheck(OpListener):
     def _check_now(self, result: OpResult) -> None:
         if self._window:
             self.flush()
-        least, greatest = _least_and_greatest(result.value)
-        self._settle(result, max(abs(least.item()), abs(greatest.item())))
+        self._settle(result, _magnitude(result.value))
         if self.any_nonfinite:
             self._follow(result)
 
@@ -177,13 +221,19 @@ class FiniteCheck(OpListener):
             magnitude = magnitude_without_masks(result.value)
         op.check, op.absmax = "finite", magnitude
 
+    def _viewed(self, op: OpRecord) -> OpRecord | None:
+        """The op that has every cell of this one."""
+        if op.aliases is None or op.intervention:
+            return None
+        viewed = op.args[op.aliases]
+        if viewed.op is None or viewed.writes or self._ops[viewed.op].dtype != op.dtype:
+            return None
+        return self._ops[viewed.op]
+
     def _inherit(self, op: OpRecord) -> bool:
         """A view of a finite value needs no check of its own."""
-        viewed = op.args[op.aliases or 0]
-        if viewed.op is None or viewed.writes or op.intervention:
-            return False
-        parent = self._ops[viewed.op]
-        if parent.check != "finite" or parent.dtype != op.dtype:
+        parent = self._viewed(op)
+        if parent is None or parent.check != "finite":
             return False
         op.check = "finite"
         if op.nbytes == parent.nbytes:
@@ -191,23 +241,48 @@ class FiniteCheck(OpListener):
         return True
 
     def _protect(self, memory: int | None) -> None:
-        """Something is about to write to this memory."""
+        """This memory is about to be written, and may hold results or their operands."""
         if self._window and self._window[-1].op.device in FREE_TO_READ:
             self.flush()
-        for result in self._window:
-            if result.binding.memory == memory:
-                small = result.extremes is result.value
-                result.value = result.value.clone()
-                result.extremes = result.value if small else result.extremes
+        copies: dict[object, torch.Tensor] = {}
+
+        def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+            value = value_of(tensor)
+            key = id(tensor) if memory is None else (geometry_of(value), value.dtype)
+            if key not in copies:
+                copies[key] = value.clone()
+            return copies[key]
+
+        operands = None
+        try:
+            for result in self._window:
+                if result.binding.memory == memory and _lies_in(result.value, memory):
+                    is_unreduced = result.extremes is result.value
+                    result.value = copy_of(result.value)
+                    result.extremes = result.value if is_unreduced else result.extremes
+                # The results of one call share their operands.
+                if operands is not result.arguments.operands:
+                    operands = result.arguments.operands
+                    for at, (position, tensor, binding) in enumerate(operands):
+                        if binding.memory == memory and _lies_in(tensor, memory):
+                            operands[at] = (position, copy_of(tensor), binding)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.flush()
 
     def flush(self) -> None:
         window, self._window, self._window_bytes = self._window, [], 0
+        views, self._views = self._views, []
         if not window:
             return
         try:
             with without_autocast():
                 self._wait_for_other_streams()
                 self._read(window)
+                for result in views:
+                    if not self._inherit(result.op):
+                        self._settle(result, _magnitude(result.value))
         except Exception as error:
             self._give_up(window, error)
         if self.any_nonfinite:
@@ -222,16 +297,17 @@ class FiniteCheck(OpListener):
                 stream.synchronize()
 
     def _read(self, window: list[OpResult]) -> None:
-        groups: dict[Hashable, list[OpResult]] = defaultdict(list)
+        groups: dict[tuple[str, str, Shape | None], list[OpResult]] = defaultdict(list)
         for result in window:
             if result.extremes is not None:
                 op = result.op
-                shape = op.shape if result.extremes is result.value else None
-                groups[op.device, op.dtype, shape].append(result)
-        reduced: dict[torch.device, list[tuple[list[OpResult], torch.Tensor]]] = defaultdict(list)
-        for group in groups.values():
-            rows = torch.stack([w.extremes for w in group if w.extremes is not None])
-            reduced[rows.device].append((group, rows.reshape(len(group), -1).abs_().amax(1)))
+                is_stacked = result.extremes is result.value and op.device in FREE_TO_READ
+                groups[op.device, op.dtype, op.shape if is_stacked else None].append(result)
+        reduced: dict[str, list[tuple[list[OpResult], torch.Tensor]]] = defaultdict(list)
+        for (device, _, _), group in groups.items():
+            values = [each.extremes for each in group if each.extremes is not None]
+            batched = device not in FREE_TO_READ and _has_batched_norm(device)
+            reduced[device].append((group, _magnitudes(values, batched)))
         for parts in reduced.values():
             # The one read from this device. `cat` widens mixed dtypes without loss.
             magnitudes = iter(torch.cat([rows for _, rows in parts]).tolist())
