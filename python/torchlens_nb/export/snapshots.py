@@ -16,7 +16,6 @@ import msgspec
 from torchlens_nb.analysis.matching.notes_carry import carry_notes
 from torchlens_nb.errors import FileFormatError, UsageError
 from torchlens_nb.export.files import FileAccessError, PathLike, output_path, write_text
-from torchlens_nb.export.fingerprints import fingerprints_of
 from torchlens_nb.export.noted_files import begin_save
 from torchlens_nb.export.snapshot_privacy import architecture_of
 from torchlens_nb.graph.embed import embed
@@ -48,8 +47,6 @@ class Snapshot(msgspec.Struct):
     # What the viewer draws, since it has no Python to work it out.
     overview: Overview
     scopes: list[Scope]
-    # One for each op, by which the viewer pairs two snapshots. Older files have none.
-    fingerprints: list[str] | None = None
 
 
 def write_snapshot(
@@ -80,7 +77,6 @@ def write_snapshot(
             bare.document,
             drawn.overview,
             drawn.scopes,
-            fingerprints_of(bare.document),
         )
     )
     try:

@@ -6,6 +6,7 @@ from typing import Any
 from IPython.core.error import TryNext
 
 from torchlens_nb.explorer.names import variables
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
 
 COMMANDS = ("explore", "report", "status", "treescope")
@@ -23,8 +24,9 @@ def complete(shell: Any, event: SimpleNamespace) -> list[str]:
             options += SWITCHES
         case ["%torchlens", "report", *_] if typed.startswith("-"):
             options += REPORT_FLAGS
-        case ["%torchlens", "explore" | "report"]:
-            options += [name for name, value in variables(shell.user_ns) if type(value) is Trace]
+        case ["%torchlens", "explore" | "report" as command]:
+            kind = Trace if command == "explore" else Result
+            options += [name for name, it in variables(shell.user_ns) if issubclass(type(it), kind)]
     if found := [word for word in options if word.startswith(typed)]:
         return sorted(found)
     raise TryNext

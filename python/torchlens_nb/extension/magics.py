@@ -80,13 +80,13 @@ class TorchLens(Magics):
             Open the explorer on a trace, an op or a tensor.
 
         %torchlens report [TRACE] [PATH] [--share-safe] [--arrays POLICY] [--graph POLICY]
-            Write one offline HTML file, by default NAME.html.
+            Write a trace or any other result as one offline HTML file, by default NAME.html.
 
         %torchlens treescope on | off | status
             Let treescope render traces that lie inside dicts and lists.
 
         %torchlens status
-            List the settings, and the traces that have names.
+            List the settings, and the results that have names.
 
         TRACE is a Python expression. Without it the newest trace is meant, which may be that of a
         capture that has just failed. `%config TorchLens` lists the settings.
@@ -221,7 +221,7 @@ class TorchLens(Magics):
         for setting in self.class_own_traits():
             print(f"  TorchLens.{setting} = {getattr(self, setting)}")
         for name, value in variables(self.shell.user_ns):
-            if type(value) is Trace:
+            if issubclass(type(value), Result):
                 print(f"{name}: {value!r}")
 
     def _treescope(self, switch: str) -> None:

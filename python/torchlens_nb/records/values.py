@@ -21,6 +21,7 @@ Missing = Literal[
     "not_in_file",
     "gathered",
     "in_flight",
+    "device_lost",
 ]
 
 WHY_MISSING: dict[Missing, str] = {
@@ -33,6 +34,7 @@ WHY_MISSING: dict[Missing, str] = {
     "lies behind detach, no_grad or a custom function",
     "gathered": "what FSDP and DDP exchange is not kept; each parameter has its local shard",
     "in_flight": "its collective had not finished when the capture ended",
+    "device_lost": "a kernel killed the device that held it",
     "not_in_file": "it is not in this file; log.save(path) keeps every value",
 }
 

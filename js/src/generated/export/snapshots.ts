@@ -10,5 +10,4 @@ export interface Snapshot {
   document: Document;
   overview: Overview;
   scopes: Scope[];
-  fingerprints: string[] | null;
 }
