@@ -4,24 +4,18 @@ None of it is recorded but the collectives. A trace that kept the gathered or lo
 hold the whole model, which is what those wrappers are there to avoid.
 """
 
-import os
 from collections.abc import Iterable, Iterator
-from types import FrameType
 
 import torch
 from torch import nn
 
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.sites import ACCELERATE_HOOKS, TORCH_FOLDER
+from torchlens_nb.internals.frames import WRAPPER_FRAMES, is_called_by_wrapper
+from torchlens_nb.internals.reliances import NOTICE_CODE
 from torchlens_nb.internals.torch_private import is_offloaded
 from torchlens_nb.observe.observer import Call
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.tensors.facts import name_of
-
-_WRAPPER_CODE = tuple(
-    str(TORCH_FOLDER / part.replace("/", os.sep))
-    for part in ("distributed/fsdp", "nn/parallel/distributed.py")
-)
 
 
 def is_distributed() -> bool:
@@ -33,6 +27,9 @@ class WrapperWork:
         self._recorder = recorder
         # Whether the run may have such wrappers. Looking for their work takes time at every call.
         self.present = is_distributed()
+        lacking = "The work of distributed wrappers is recorded as if it were the model's"
+        if self.present and (text := WRAPPER_FRAMES.left_out(lacking)):
+            recorder.notice(NOTICE_CODE, text)
 
     def note_modules(self, modules: Iterable[nn.Module | None]) -> None:
         self.present = self.present or any(m is not None and is_offloaded(m) for m in modules)
@@ -41,7 +38,7 @@ class WrapperWork:
         """Whether the call is such work. If so, what little there is to say of it is recorded."""
         recorder, function = self._recorder, call.function
         flow, module_call = recorder.flow, recorder.stack[-1]
-        if not _is_called_by_wrapper(call.frame, module_call.frame):
+        if not is_called_by_wrapper(call.frame, module_call.frame):
             return False
         operands = results_of((call.args, tuple(call.kwargs.values())), ())
         if any((known := flow.known(tensor)) and known.param is None for tensor in operands):
@@ -62,18 +59,6 @@ class WrapperWork:
             for listener in recorder.listeners:
                 listener.op_withheld(op)
         return True
-
-
-def _is_called_by_wrapper(frame: FrameType | None, boundary: FrameType | None) -> bool:
-    while frame is not None and frame is not boundary:
-        code = frame.f_code
-        if code.co_filename.startswith(_WRAPPER_CODE):
-            return True
-        if code.co_name.endswith("_forward") and code.co_filename.endswith(ACCELERATE_HOOKS):
-            # The hook's third function, `new_forward`, calls the module's own code.
-            return code.co_name in ("pre_forward", "post_forward")
-        frame = frame.f_back
-    return False
 
 
 def _shards_gathered_by(module: nn.Module) -> Iterator[nn.Parameter]:

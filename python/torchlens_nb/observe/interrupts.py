@@ -17,6 +17,8 @@ from typing import Any, Protocol
 
 import torch
 
+from torchlens_nb.internals.frames import is_tracer
+
 # Someone who presses Ctrl-C again after this long is not kept waiting any more.
 PATIENCE_SECONDS = 1.0
 
@@ -97,18 +99,9 @@ def _on_main_thread() -> bool:
 
 def _is_delicate(frame: FrameType | None) -> bool:
     """Whether the frame works for us, or for the code in which torch switches modes."""
-    while frame is not None and (_is_standard_library(frame) or _is_tracer(frame)):
+    while frame is not None and (_is_standard_library(frame) or is_tracer(frame)):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.startswith((_OURS, _MODE_SWITCHING))
-
-
-def _is_tracer(frame: FrameType) -> bool:
-    """The hook of a debugger or a profiler is given the frame that it has stopped."""
-    code = frame.f_code
-    arguments = code.co_varnames[: code.co_argcount]
-    return frame.f_back is not None and any(
-        frame.f_locals.get(a) is frame.f_back for a in arguments
-    )
 
 
 def _is_standard_library(frame: FrameType) -> bool:
