@@ -1,90 +1,226 @@
 """A watched run in a real notebook and in a report."""
 
+import re
+from itertools import pairwise
+
 import pytest
 import torch
 from playwright.sync_api import expect
 from torch import nn
 
 import torchlens_nb as tl
-from tests.browser.harness import code_cell
+from tests.browser.harness import KERNEL_IS_IDLE, code_cell
 from tests.questions.watch.loops import fault_of, sgd
-from torchlens_nb.cards.run_chart import LEFT, RIGHT
+from tests.questions.watch.view.runs import state_of, without_means, zigzag
+from torchlens_nb.questions.watch.result import Run
 
 SETUP = """
 import pathlib, time, torch, torchlens_nb as tl
 from torch import nn
 
 model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 
 def step(factor=1):
     optimizer.zero_grad()
-    (model(torch.randn(8, 4)).square() * factor).log().mean().backward()
+    ((model(torch.randn(8, 4)).square() + 1) * factor).log().mean().backward()
     optimizer.step()
+
+def train_until(name):
+    while not pathlib.Path(name).exists():
+        step()
+        time.sleep(0.05)
 """
 UNTIL_TOLD = """
 with tl.watch(model) as run:
-    while not pathlib.Path("stop-watching").exists():
-        step()
-        time.sleep(0.05)
+    train_until("stop-watching")
 """
 FAILING = """
 with tl.watch(model) as failed:
     for factor in (1, 1, 1, -1):
         step(factor)
 """
+LOADED = 'tl.load(failed.save("failed.tl"))'
+FAILING_WHEN_TOLD = """
+with tl.watch(model) as reloaded:
+    train_until("fail-now")
+    step(-1)
+"""
 
 
-def point(row, share=0.5):
-    """In the heatmap, whose rows are 13 pixels high from 116 on."""
-    return {"x": LEFT + share * (RIGHT - LEFT), "y": 116 + 13 * row + 6}
+def panel(place, name):
+    return place.get_by_role("img", name=name, exact=True)
+
+
+def point(svg, share, row=2):
+    """At a share of the axis of steps, and in a heatmap's row, which is 14 pixels high."""
+    axis = svg.evaluate(
+        """(svg) => {
+            const field = svg.getRootNode().querySelector("[aria-label=layers] .field");
+            return [field.x.baseVal.value, field.width.baseVal.value];
+        }"""
+    )
+    return {"x": axis[0] + share * axis[1], "y": 14 * row + 7}
+
+
+def hover(place, name, share, row=2):
+    panel(place, name).hover(position=point(panel(place, name), share, row))
+    return place.locator(".run output")
+
+
+def click(place, share, row):
+    panel(place, "layers").click(position=point(panel(place, "layers"), share, row))
+
+
+def zoom(page, low, high):
+    svg = panel(page, "loss")
+    svg.drag_to(svg, source_position=point(svg, low), target_position=point(svg, high))
+
+
+def line_of(page):
+    numbers = re.findall(r"[\d.]+", panel(page, "loss").locator(".line").first.get_attribute("d"))
+    return [*map(float, numbers[::2])], [*map(float, numbers[1::2])]
+
+
+def card(output):
+    return output.locator(".torchlens-card:visible")
 
 
 @pytest.fixture(scope="module")
 def notebook(lab_server):
-    notebook = lab_server.open(SETUP, UNTIL_TOLD, code_cell(FAILING, raises=True))
+    failing, failing_when_told = (code_cell(it, raises=True) for it in (FAILING, FAILING_WHEN_TOLD))
+    notebook = lab_server.open(SETUP, UNTIL_TOLD, failing, LOADED, failing_when_told, fresh=True)
     notebook.run(0)
     yield notebook
     notebook.close()
 
 
 def test_a_run_shows_itself_while_its_cell_runs_and_then_opens_a_layer(notebook, lab_server):
-    notebook.run(1, wait=False)
-    output = notebook.output(1)
-    picture = output.locator(".run svg")
+    output = notebook.run(1, wait=False)
     try:
-        expect(output).to_contain_text("so far")
+        expect(card(output)).to_contain_text("so far")
+        expect(card(output)).to_contain_text(re.compile(r"at step 0 → .* at step \d"))
+        drawn = panel(output, "loss").locator(".line").get_attribute("d")
+        expect(panel(output, "loss").locator(".line")).not_to_have_attribute("d", drawn)
         output.get_by_role("button", name="activation magnitude").click()
-        picture.hover(position=point(1))
-        expect(output.locator(".run output")).to_contain_text("activation magnitude")
-        drawn = picture.locator("image").get_attribute("href")
-        expect(picture.locator("image")).not_to_have_attribute("href", drawn)
-        picture.click(position=point(1))
+        click(output, 0.001, row=1)
         expect(output).to_contain_text("as soon as the kernel is free")
     finally:
         (lab_server.folder / "stop-watching").touch()
     expect(output.locator(".node.selected")).to_contain_text("ReLU")
+    expect(output.locator(".run [role=status]")).to_have_text(
+        "This is not step 0. The graph shows the run's last batch, run again with the weights as "
+        "they are now."
+    )
     expect(output).not_to_contain_text("so far")
     expect(output.locator("img")).to_be_hidden()
 
 
-def test_a_fault_shows_the_card_and_the_explorer(notebook):
-    notebook.run(2)
-    output = notebook.output(2)
-    expect(output.locator(".torchlens-card")).to_contain_text("Step 3: NaN began at log_1_")
+def test_a_fault_is_told_once_and_its_run_loads_as_the_same_widget(notebook):
+    output = notebook.run(2)
+    expect(card(output)).to_contain_text("Step 3: NaN began at log_1_")
     expect(output.locator(".node.selected")).to_contain_text("log")
-    expect(output).to_contain_text("TrainingFault")
+    error = output.locator("[data-mime-type='application/vnd.jupyter.stderr']")
+    expect(error).to_contain_text("TrainingFault")
+    expect(error).not_to_contain_text(re.compile("NaN began|Traceback"))
     saved = notebook.save().cells[2].outputs
     assert any("image/svg+xml;base64" in out.get("data", {}).get("text/html", "") for out in saved)
 
+    output = notebook.run(3)
+    expect(card(output)).to_contain_text("Step 3: NaN began at log_1_")
+    click(output, 0.3, row=0)
+    expect(output).to_contain_text("This is not step 1. The graph shows step 3")
+    expect(output.locator(".node.selected")).to_contain_text("Linear")
+    output.get_by_role("button", name="fault at 3").click()
+    expect(output.locator(".node.selected")).to_contain_text("log")
+    expect(output).not_to_contain_text("This is not")
 
-def test_the_report_reads_out_a_cell_and_opens_its_layer(open_file, tmp_path):
+
+def test_after_a_page_reload_the_card_tells_of_a_fault(notebook, lab_server):
+    output = notebook.run(4, wait=False)
+    try:
+        expect(card(output)).to_contain_text("so far")
+        notebook.save()
+        notebook.page.reload()
+        expect(card(output)).to_contain_text("so far")
+    finally:
+        (lab_server.folder / "fail-now").touch()
+    expect(card(output)).to_contain_text("NaN began at log_1_")
+    expect(output.locator(".node.selected")).to_contain_text("log")
+
+
+def test_after_a_restart_a_click_does_not_wait(notebook):
+    output = notebook.run(2)
+    expect(output.locator(".node.selected")).to_be_visible()
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    notebook.page.wait_for_function(KERNEL_IS_IDLE)
+    click(output, 0.3, row=0)
+    expect(output.locator(".run [role=status]")).to_contain_text("The kernel is gone")
+
+
+@pytest.fixture
+def report(open_file, tmp_path):
+    return lambda run: open_file(tl.export.html(run, tmp_path / "run.html")).page
+
+
+def test_a_long_level_run_is_level_on_an_even_axis_and_zooms_to_single_steps(report):
+    page = report(zigzag())
+    xs, ys = line_of(page)
+    gaps = [after - before for before, after in pairwise(xs[:-1])]
+    assert len(set(ys)) == 1
+    assert max(gaps) - min(gaps) < 0.2
+    ticks = panel(page, "loss").locator(".tick").all_text_contents()
+    assert ticks == [f"{step:,}" for step in range(0, 5000, 500)]
+    assert panel(page, "layers").locator(".cells path").count() == 0
+    assert panel(page, "layers").bounding_box()["width"] > 1300
+    expect(hover(page, "loss", 1000 / 5000)).to_have_text(
+        "mean of steps 992 to 1,007loss: 2 (1 to 3)"
+    )
+
+    zoom(page, 0.98, 0.999)
+    step, loss = re.fullmatch(
+        r"step 4,(\d+)loss: (\d)", hover(page, "loss", 0.5).text_content()
+    ).groups()
+    assert (int(step) // 20, int(loss)) == (47, 1 + 2 * (int(step) % 2))
+    page.get_by_role("button", name="show all steps").click()
+    assert line_of(page) == (xs, ys)
+
+
+def test_a_file_without_means_is_drawn_with_peaks_all_through(report):
+    page = report(without_means(zigzag()))
+    assert len(set(line_of(page)[1])) == 1
+    expect(hover(page, "loss", 0.99)).to_have_text(re.compile(r"^peak of steps 4,.*loss: 3$"))
+    expect(page.locator(".torchlens-card")).to_contain_text("at most 3 in steps 0 to")
+
+
+def test_hover_never_gives_a_value_of_another_step(report):
+    state = state_of(
+        20,
+        loss=lambda step: 100 - step,
+        validation_loss=lambda step: 7 if step == 9 else None,
+        learning_rate=lambda step: step / 100,
+        activation=lambda step: None if step % 5 else [1, 1 + step, 1],
+    )
+    state.skipped_batches = [15]
+    page = report(Run(state))
+    expect(hover(page, "loss", 9.5 / 20)).to_have_text("step 9training loss: 91validation loss: 7")
+    expect(hover(page, "loss", 10.5 / 20)).to_have_text("step 10training loss: 90")
+    expect(hover(page, "loss", 15.5 / 20)).to_contain_text("Step 15: The loop skipped a bad batch")
+    expect(hover(page, "learning rate", 3.5 / 20)).to_have_text("step 3learning rate: 0.03")
+    expect(hover(page, "layers", 8.5 / 20, row=1)).to_have_text(
+        "step 51 ReLU: activation magnitude 6"
+    )
+
+
+def test_the_report_reads_out_a_cell_and_opens_its_layer(report):
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1))
     model[0].weight.data = torch.tensor([[3.0, 0], [0, 4]])
     run = fault_of(model, lambda step: model(torch.ones(2)).sum() / (3 - step), 5, sgd(model, 0))
-    page = open_file(tl.export.html(run, tmp_path / "run.html")).page
+    page = report(run)
     page.get_by_role("button", name="weight norm").click()
-    page.locator(".run svg").hover(position=point(0, share=0.3))
-    expect(page.locator(".run output")).to_contain_text("0 · step 1 · weight norm 5.00 · loss")
-    page.locator(".run svg").click(position=point(1))
+    expect(hover(page, "layers", 0.3, row=0)).to_contain_text(re.compile("step 1.*weight norm 5 "))
+    click(page, 0.3, row=1)
     expect(page.locator(".node.selected")).to_contain_text("Linear")
+    expect(page.locator(".run")).to_contain_text("This is not step 1. The graph shows step 3")
+    page.get_by_role("button", name="fault at 3").click()
+    expect(page.locator(".node.selected")).to_contain_text("div")

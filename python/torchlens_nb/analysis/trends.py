@@ -1,7 +1,7 @@
-"""What only the history of a run shows: which layer began to grow and when, and which died."""
+"""What only the history of a run shows: which layer began to grow, and when."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,21 +13,20 @@ from torchlens_nb.records.history import QUANTITY_NAMES, History, Quantity
 # The factor from which growth before a fault is worth a line. Weights come first among equals,
 # since activations and gradients grow because of them.
 NOTABLE: dict[Quantity, float] = {"weight_norm": 1.5, "activation": 4, "grad_norm": 10}
-# The factor from which steady growth is a finding.
-ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
-# Short of so many times that factor, it must also be even, and double within so many steps.
-BEYOND_DOUBT, FAST_DOUBLING = 5, 40
 FEWEST_POINTS, FEWEST_STEPS = 5, 8
-# A layer has died when its share of dead units went from below the first to above the second.
-ALIVE, DEAD = 0.6, 0.9
-DEAD_SAMPLES = 3
+# A layer has left its level once it stays above it by this factor, which is about the first shade
+# of the heatmap, and by this many standard deviations of its own noise.
+VISIBLE, DEVIATIONS = 1.07, 3
 
 
 @dataclass(frozen=True)
 class Growth:
     layer: str
+    layer_type: str
     quantity: Quantity
+    # The last step that was measured at the old level, and the first that was measured above it.
     since: int
+    risen_by: int
     until: int
     before: float
     after: float
@@ -42,28 +41,43 @@ class Growth:
     def doubling_steps(self) -> float:
         return (self.until - self.since) / math.log2(self.factor)
 
-    def describe(self, name: str) -> str:
+    def describe(self, model: str) -> str:
+        when = f"between steps {self.since:,} and {self.risen_by:,}"
+        if self.risen_by == self.since + 1:
+            when = f"at step {self.since:,}"
         return (
-            f"{name} began to grow at step {self.since:,}: its {QUANTITY_NAMES[self.quantity]} "
-            f"went from {self.before:.3g} to {self.after:.3g} by step {self.until:,}."
+            f"{layer_name(self.layer, self.layer_type) or model} began to grow {when}: its "
+            f"{QUANTITY_NAMES[self.quantity]} went from {self.before:.3g} to {self.after:.3g} "
+            f"by step {self.until:,}."
         )
+
+
+def is_numbered(address: str) -> bool:
+    """Whether the address ends in a position, as in a `Sequential`, and so says little."""
+    return address.rpartition(".")[2].isdigit()
+
+
+def layer_name(address: str, layer_type: str) -> str:
+    """As `head`, or `Linear mlp.0`."""
+    return f"{layer_type} {address}" if layer_type and is_numbered(address) else address
 
 
 def growth_before(history: History, step: int, near: str = "") -> list[Growth]:
     """For each layer that was growing up to this step its first sign, the earliest layer first.
 
-    Of those that began at about the same time, the ones in the module `near` come first.
+    Of those that began in the same step, the ones in the module `near` come first.
     """
+    growing = (each for each in growths(history, step, NOTABLE) if each.until >= step - 10)
+    return by_onset(growing, near)
+
+
+def by_onset(found: Iterable[Growth], near: str = "") -> list[Growth]:
+    """The first sign of each layer, in the order in which they were seen."""
     order = list(NOTABLE)
-    found = [each for each in _growths(history, step, NOTABLE) if each.until >= step - 10]
-    # The start of a curve is uncertain by a share of its length.
-    earliest = min((each.since for each in found), default=0)
-    about_then = earliest + max(2, (step - earliest) // 4)
 
     def rank(growth: Growth) -> tuple[float, ...]:
         is_near = growth.layer.startswith(f"{near}.") or growth.layer == near
-        since = max(growth.since, about_then)
-        return since, order.index(growth.quantity), not is_near, -growth.factor
+        return growth.risen_by, order.index(growth.quantity), not is_near, -growth.factor
 
     first: dict[str, Growth] = {}
     for growth in sorted(found, key=rank):
@@ -71,29 +85,31 @@ def growth_before(history: History, step: int, near: str = "") -> list[Growth]:
     return list(first.values())
 
 
-def history_findings(history: History) -> list[FindingRecord]:
-    return [*_growing(history), *_dying(history)]
-
-
-def _growths(history: History, last: int, factors: dict[Quantity, float]) -> Iterator[Growth]:
+def growths(history: History, last: int, factors: Mapping[Quantity, float]) -> Iterable[Growth]:
+    """Each quantity of each layer that has grown by its factor, up to the step `last`."""
     for quantity, factor in factors.items():
-        for layer, column in zip(history.layers, history[quantity].T, strict=True):
+        # The peak of a shared row stands above the single steps that follow it, and the mean not.
+        means = history.mean(quantity)
+        table = np.where(np.isnan(means), history[quantity], means)
+        for *layer, column in zip(history.layers, history.layer_types, table.T, strict=True):
             known = np.isfinite(column) & (column > 0) & (history.last_steps <= last)
             values, steps = column[known].astype(float), history.last_steps[known]
             if len(values) < 2 or values[-1] < factor * values.min():
                 continue
-            start = _onset(np.log(values))
+            logs = np.log(values)
+            corner = _corner(logs)
             # What starts at zero, as half of a LoRA adapter does, has to grow at first.
-            if start < FEWEST_POINTS and (column[: np.argmax(known)] == 0).any():
+            if corner < FEWEST_POINTS and (column[: np.argmax(known)] == 0).any():
                 continue
-            before = float(np.median(values[max(0, start - 8) : start + 1]))
-            if values[-1] >= factor * before:
-                evenness = _evenness(steps[start:], np.log(values[start:]))
-                span = int(steps[start]), int(steps[-1])
-                yield Growth(layer, quantity, *span, before, float(values[-1]), evenness)
+            before = float(np.median(values[max(0, corner - 8) : corner + 1]))
+            if (after := float(values[-1])) >= factor * before:
+                level = _last_level(logs, math.log(before))
+                span = int(steps[level]), int(steps[level + 1]), int(steps[-1])
+                evenness = _evenness(steps[corner:], logs[corner:])
+                yield Growth(layer[0], layer[1], quantity, *span, before, after, evenness)
 
 
-def _onset(logs: NDArray[np.float64]) -> int:
+def _corner(logs: NDArray[np.float64]) -> int:
     """The corner of the best fit that is level at first and then rises along a straight line."""
     count = len(logs)
     rest = np.arange(count - 1, 0, -1.0)
@@ -101,6 +117,14 @@ def _onset(logs: NDArray[np.float64]) -> int:
     ramp, squares = rest * (rest + 1) / 2, rest * (rest + 1) * (2 * rest + 1) / 6
     products = (logs - logs.mean())[::-1].cumsum().cumsum()[::-1][1:]
     return int(np.argmax(products / np.sqrt(squares - ramp**2 / count)))
+
+
+def _last_level(logs: NDArray[np.float64], level: float) -> int:
+    """The last point that cannot be told from the level. The corner is early if growth slows."""
+    # Second differences hold no trend. Those of normal noise have a median size of 1.65 sigma.
+    noise = float(np.median(np.abs(np.diff(logs, 2)))) / 1.65 if len(logs) > FEWEST_POINTS else 0
+    margin = max(math.log(VISIBLE), DEVIATIONS * noise)
+    return int(np.flatnonzero(logs[:-1] <= level + margin)[-1])
 
 
 def _evenness(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> float:
@@ -114,6 +138,15 @@ def _evenness(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> float:
     return float(rises[-1] / rises.max())
 
 
+ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
+BEYOND_DOUBT, FAST_DOUBLING = 5, 40
+ALIVE, DEAD, DEAD_SAMPLES = 0.6, 0.9, 3
+
+
+def history_findings(history: History) -> list[FindingRecord]:
+    return [*_growing(history), *_dying(history)]
+
+
 def _is_alarming(growth: Growth) -> bool:
     """A model that learns from small weights also grows a few times over, but not at one rate."""
     if growth.factor >= ALARMING[growth.quantity] * BEYOND_DOUBT:
@@ -125,7 +158,7 @@ def _growing(history: History) -> Iterator[FindingRecord]:
     if not len(history):
         return
     order, last = list(ALARMING), int(history.last_steps[-1])
-    found = [each for each in _growths(history, last, ALARMING) if _is_alarming(each)]
+    found = [each for each in growths(history, last, ALARMING) if _is_alarming(each)]
     if not found:
         return
     # What follows a growing layer grows with it, so one finding stands for all.

@@ -1,74 +1,162 @@
-"""A run in a notebook: its card, its picture and the explorer, kept up to date in their cell."""
+"""A run in a notebook: its card, its chart and the explorer, kept up to date in their cell.
 
+After a page reload Jupyter drops updates of a display, while widgets go on receiving. So all that
+changes is in a widget, and the display beside it is only what a saved notebook keeps.
+"""
+
+import weakref
 from collections.abc import Callable
-from html import escape
 from typing import Any
 
+import msgspec
+from IPython.core.getipython import get_ipython
 from IPython.display import display
+from ipywidgets import VBox
 
+from torchlens_nb.analysis.replay import has_changed
 from torchlens_nb.cards.blocks import render
-from torchlens_nb.cards.run_chart import chart_of
 from torchlens_nb.errors import TorchLensError
 from torchlens_nb.explorer.widget import Explorer
 from torchlens_nb.questions.watch.result import Run
-from torchlens_nb.questions.watch.view.widget import RunWidget
+from torchlens_nb.questions.watch.view.chart import chart_of
+from torchlens_nb.questions.watch.view.picture import picture_html
+from torchlens_nb.questions.watch.view.traces import MarkedTrace, traces_of
+from torchlens_nb.questions.watch.view.widget import Answer, Click, RunWidget
 from torchlens_nb.results import base
 from torchlens_nb.results.trace import Trace
 
-_NOTHING = {"text/plain": ""}
+_STILL_RUNNING = (
+    "The run was still going on when this was drawn, and may have gone wrong since. Once the "
+    "kernel is free, show the run again."
+)
+_GONE = "This run is no longer in memory. To keep it, write `with tl.watch() as run:`."
+# The traces of the latest run, so that its marks open although no variable holds it. They hold the
+# model's weights, so they are let go when another cell or run begins.
+_kept: "dict[RunView, dict[str, MarkedTrace]]" = {}
+
+
+def show(run: Run) -> None:
+    """Displays a run that has ended or was loaded."""
+    if hasattr(get_ipython(), "kernel"):
+        RunView(run).finish()
+    else:
+        card = run.card()
+        display({"text/plain": card.text, "text/html": str(card)}, raw=True)
 
 
 class LiveView:
     """`trace_latest` replays a healthy step, so that a run without a fault has a graph too."""
 
     def __init__(self, run: Run, trace_latest: Callable[[], Trace | None]) -> None:
-        self._run, self._trace_latest = run, trace_latest
-        self._widget = RunWidget(self._open)
-        self._explorer: Explorer | None = None
-        self._trace: Trace | None = None
-        self._clicked: str | None = None
-        self._card = display(self._draw(), raw=True, display_id=True)
-        display(self._widget)
-        self._graph = display(_NOTHING, raw=True, display_id=True)
+        self.trace_latest = trace_latest
+        # The replay is kept here, with the run, since the explorer holds it only weakly.
+        self.replayed: Trace | None = None
+        self._view = RunView(run)
 
     def update(self) -> None:
-        self._card.update(self._draw(), raw=True)
-        if self._run.fault and self._run.fault.trace and self._trace is not self._run.fault.trace:
-            self._explore(self._run.fault.trace)
+        self._view.update()
 
     def finish(self) -> None:
-        self.update()
-        if self._clicked is not None:
-            self._open(self._clicked)
+        self._view.update()
+        self._view.finish()
 
-    def _draw(self) -> dict[str, str]:
-        card = render(lambda: self._run.sheet(picture=False))
-        html = str(card)
-        if chart := chart_of(self._run.state):
-            self._widget.draw(chart)
-            panel = chart.panels[chart.shown]
-            image = f'<img src="{panel.picture}" alt="{escape(panel.caption)}">'
-            html += f'<div class="{self._widget.reminder}">{image}</div>'
+
+class RunView:
+    """One output. Its widget lives as long as the kernel, so it holds the run only weakly."""
+
+    def __init__(self, run: Run) -> None:
+        _kept.clear()
+        self._run = weakref.ref(run)
+        self._widget = RunWidget(self._open)
+        self._box = VBox([self._widget])
+        self._explorers: weakref.WeakKeyDictionary[Trace, Explorer] = weakref.WeakKeyDictionary()
+        # The name of the trace in the graph: "" for the replay, and None before there is one.
+        self._shown: str | None = None
+        self._waiting: Click | None = None
+        still = self._draw(run)
+        display(self._box)
+        self._still = display(still, raw=True, display_id=True)
+
+    def update(self) -> None:
+        if run := self._run():
+            self._still.update(self._draw(run), raw=True)
+
+    def finish(self) -> None:
+        if run := self._run():
+            _kept[self] = traces_of(run)
+            get_ipython().events.register("pre_run_cell", _let_go)
+        if self._waiting is not None:
+            self._open(self._waiting)
+
+    def _draw(self, run: Run) -> dict[str, str]:
+        card, traces = render(lambda: run.sheet(picture=False)), traces_of(run)
+        chart = chart_of(run.state, run.findings.records, traces)
+        with self._widget.hold_sync():
+            self._widget.card, self._widget.is_running = str(card), run.state.is_running
+            self._widget.chart = msgspec.to_builtins(chart)
+        if self._shown is None and run.fault and run.fault.trace:
+            self._open(Click(next(iter(traces))))
+        html = str(card) + (picture_html(chart) if chart else "")
+        html += f"<div><b>{_STILL_RUNNING}</b></div>" * run.state.is_running
+        html = f'<div class="{self._widget.reminder}">{html}</div>'
         return {"text/html": html, "text/plain": card.text}
 
-    def _explore(self, trace: Trace) -> None:
-        self._trace = trace
-        # The run holds this view and so the trace. The widget would hold it for good.
-        settings: dict[str, Any] = base.explorer_settings()
-        self._explorer = Explorer(trace.recording, subject=trace, weak=True, **settings)
-        data, metadata = self._explorer._repr_mimebundle_() or (_NOTHING, {})
-        self._graph.update(data, metadata=metadata, raw=True)
-
-    def _open(self, address: str) -> None:
-        if self._explorer is None and self._run.state.is_running:
-            # With subshells a click arrives on another thread, while the model is in use.
-            self._clicked = address
-            return
+    def _open(self, click: Click) -> None:
+        self._waiting = None
         try:
-            if self._explorer is None and (trace := self._trace_latest()):
-                self._explore(trace)
-            if self._explorer is not None:
-                self._explorer.selected = address
-            self._widget.say("" if self._explorer else "No step of this run can be replayed.")
+            answer = self._answer(click)
         except TorchLensError as error:
-            self._widget.say(f"{address} cannot be opened: {error}")
+            answer = Answer(f"That cannot be opened: {error}")
+        if answer is not None:
+            self._widget.say(answer)
+
+    def _answer(self, click: Click) -> Answer | None:
+        run = self._run()
+        traces = traces_of(run) if run else _kept.get(self, {})
+        name = click.trace or self._shown or ""
+        if name not in traces and run and run.view is not None and run.state.is_running:
+            # With subshells a click arrives on another thread, while the model is in use.
+            self._waiting = click
+            return None
+        marked = traces.get(name) or (_replay(run) if run else None)
+        if marked is None and traces:
+            name, marked = next(iter(traces.items()))
+        if marked is None:
+            return Answer("This run holds no trace, so there is no graph." if run else _GONE)
+        self._shown, text = name, marked.caption
+        explorer = self._explorer(marked.trace)
+        try:
+            if key := marked.key if click.layer is None else click.layer:
+                explorer.selected = key
+        except TorchLensError:
+            text += f" It does not hold {key}."
+        if marked.step is not None and _weights_have_changed(marked.trace):
+            text += " The model has changed since, so a weight shows its value of now."
+        return Answer(text, marked.step, click.steps)
+
+    def _explorer(self, trace: Trace) -> Explorer:
+        if trace not in self._explorers:
+            settings: dict[str, Any] = base.explorer_settings()
+            self._explorers[trace] = Explorer(trace.recording, subject=trace, weak=True, **settings)
+        self._box.children = (self._widget, self._explorers[trace])
+        return self._explorers[trace]
+
+
+def _let_go(*_: object) -> None:
+    _kept.clear()
+    get_ipython().events.unregister("pre_run_cell", _let_go)
+
+
+def _replay(run: Run) -> MarkedTrace | None:
+    view: LiveView | None = run.view
+    if view is None:
+        return None
+    if view.replayed is None or _weights_have_changed(view.replayed):
+        view.replayed = view.trace_latest()
+    caption = "The graph shows the run's last batch, run again with the weights as they are now."
+    return None if view.replayed is None else MarkedTrace(view.replayed, None, caption)
+
+
+def _weights_have_changed(trace: Trace) -> bool:
+    recording = trace.recording
+    return any(has_changed(recording, at) for at in range(len(recording.document.params)))
