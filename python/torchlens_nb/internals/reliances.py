@@ -29,10 +29,10 @@ _PROBE_THREAD = "torchlens-nb probe"
 
 
 class Reliance:
-    """`what` completes the sentence "torch 2.x has changed ..."."""
+    """`what` completes the sentence "torch 2.x has changed ...". `probe` is given `subject`."""
 
-    def __init__(self, what: str, probe: Callable[[], object]) -> None:
-        self.what, self._probe = what, probe
+    def __init__(self, what: str, probe: Callable[..., object], *subject: object) -> None:
+        self.what, self.subject, self._probe = what, subject, probe
         self._holds: bool | None = None
         self._error: Exception | None = None
         RELIANCES.append(self)
@@ -61,7 +61,7 @@ class Reliance:
 
     def _run_probe(self) -> None:
         try:
-            self._holds = bool(self._probe())
+            self._holds = bool(self._probe(*self.subject))
         except Exception as error:
             self._error, self._holds = error.with_traceback(None), False
 
@@ -74,7 +74,7 @@ def probed(what: str, probe: Callable[[Any], object]) -> Callable[[F], F]:
     """The function's first call tries it with `probe(function)`. Its `reliance` has the answer."""
 
     def decorate(func: F) -> F:
-        needed = Reliance(what, lambda: probe(func))
+        needed = Reliance(what, probe, func)
 
         @wraps(func)
         def checked(*args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,7 @@ def probed_now(what: str, probe: Callable[[Any], object]) -> Callable[[F], F]:
     """For what runs for every op: the function itself, or else one that raises when called."""
 
     def decorate(func: F) -> F:
-        needed = Reliance(what, lambda: probe(func))
+        needed = Reliance(what, probe, func)
         return func if needed.holds() else cast(F, _refusing(needed.require))
 
     return decorate
