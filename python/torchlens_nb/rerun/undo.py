@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CellType, FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from torchlens_nb.rerun.iterators import Position, is_iterator
 from torchlens_nb.rerun.writes import SavedValues, WriteGuard, span_of
 from torchlens_nb.tensors.facts import is_dense, memory_of
 
+T = TypeVar("T")
+
 # Small tensors and arrays are copied at once, since NumPy or a custom kernel writes unseen.
 SMALL_BYTES, ALL_SMALL_BYTES = 1 << 20, 1 << 25
 
@@ -46,7 +48,7 @@ class State(Listener):
 
     def __init__(self, *roots: object, copies: bool = True, without: tuple[type, ...] = ()) -> None:
         # By their ids, which holding them keeps from being reused.
-        self.objects: dict[int, object] = {}
+        self.objects: dict[int, Any] = {}
         self._without = without
         self._room = ALL_SMALL_BYTES if copies else 0
         self._parts: list[parts.Undo] = unobserved(list)(parts.of_random_state())
@@ -139,6 +141,15 @@ class State(Listener):
         key = memory_of(tensor), start, stop
         if key not in self._values and stop <= tensor.untyped_storage().nbytes():
             self._values[key] = SavedValues(tensor, on_cpu)
+
+    def instances(self, kind: type[T]) -> list[T]:
+        return [it for it in self.objects.values() if issubclass(type(it), kind)]
+
+    def make_dropout_repeatable(self) -> None:
+        """Inside `undone`. cuDNN keeps its recurrent dropout's state outside the generator."""
+        layers = (it for it in self.instances(nn.RNNBase) if it.training and it.dropout)
+        if any(weight.is_cuda for layer in layers for weight in layer.parameters()):
+            torch.backends.cudnn.enabled = False
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
         if id(module) not in self.objects:

@@ -72,7 +72,7 @@ def test_bugs_in_attention(bug, code, funcs, rows, length, dtype):
     ids, keep = left_padded(rows, length)
     log = tl.check(decoder(bug).to(dtype), ids, keep, causal_dim=1, padding=~keep)
     if bug is None:
-        assert "batch_leak, future_leak, padding_leak" in log.card().text
+        assert "padding affects no real result" in log.card().text
         assert codes(log) == []
         return
     finding = log.findings[0]
@@ -204,7 +204,7 @@ def test_other_layouts_of_the_input():
 def test_further_inputs_and_outputs_that_have_a_size_by_chance():
     rnn = nn.GRU(WIDTH, 5, 2, batch_first=True)
     log = tl.check(rnn, torch.randn(2, 6, WIDTH), torch.randn(2, 2, 5))
-    assert "NOT FOUND    batch_leak" in log.card().text
+    assert "no row depends on another" in log.card().text
     log = tl.check(lambda x, table: x * table, torch.randn(4, 4, 3), torch.randn(4, 3))
     assert codes(log) == []
     assert "axes cannot be told apart" in log.card().text
@@ -248,7 +248,7 @@ def test_a_model_that_returns_only_its_loss(bug, code):
     if code:
         assert (log.findings[0].code, log.findings[0].module) == (code, "body.blocks.1")
     else:
-        assert "NOT FOUND    batch_leak, future_leak" in log.card().text
+        assert "another; no position depends on a later one" in log.card().text
 
 
 def test_padding_that_is_known_by_its_id():
@@ -312,6 +312,64 @@ def test_pooling_over_padding(function, func):
     assert only(log, "padding_leak").op.func_name == func if func else codes(log) == []
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda a, b: a @ b.T,
+        lambda a, b: (10 * a @ b.T).softmax(1),
+        lambda a, b: (a @ b.T, b @ a.T),
+        lambda a, b: a @ a.T,
+        lambda a, b: F.cosine_similarity(a[:, None], b[None], -1),
+        torch.cdist,
+    ],
+)
+def test_a_matrix_of_similarities_is_no_leak_and_hides_none(pair):
+    layer, x, y = nn.Linear(3, 6), torch.randn(4, 3), torch.randn(4, 3)
+    assert codes(tl.check(lambda x, y: pair(layer(x), layer(y)), x, y)) == []
+    log = tl.check(lambda x, y: pair(layer(x - x.mean(0)), layer(y)), x, y)
+    assert only(log, "batch_leak").op.func_name == "mean"
+
+
+def masked_sum(m, ids, attention_mask):
+    return (m.table(ids) * attention_mask[..., None]).sum(1)
+
+
+def with_positions(m, ids, attention_mask):
+    return F.dropout(m.table(ids) + m.table(torch.arange(ids.shape[1])), 0.5, m.training)
+
+
+@pytest.mark.parametrize(
+    ("function", "left", "func"),
+    [
+        (masked_sum, True, None),
+        (lambda m, ids, **mask: masked_sum(m, ids, **mask) / ids.shape[1], False, "div"),
+        (with_positions, False, None),
+        (with_positions, True, "arange"),
+    ],
+)
+def test_the_amount_of_padding(function, left, func):
+    model = Net(function, table=nn.Embedding(20, WIDTH))
+    mask = (torch.arange(7) < torch.tensor([7, 3, 5])[:, None]).long()
+    log = tl.check(model, torch.randint(20, (3, 7)), attention_mask=mask.flip(1) if left else mask)
+    assert model.training
+    if func is None:
+        assert codes(log) == []
+        assert not any("leak" in line for line in log.findings.not_checked)
+        return
+    finding = only(log, "padding_leak")
+    assert (finding.op.func_name, "position_ids" in str(finding)) == (func, left)
+
+
+@pytest.mark.parametrize("as_float", [False, True])
+def test_padding_is_read_from_a_key_padding_mask(as_float):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, batch_first=True)
+    x, mask = torch.randn(3, 5, WIDTH), torch.arange(5) >= torch.tensor([5, 3, 4])[:, None]
+    mask = torch.zeros(3, 5).masked_fill(mask, -torch.inf) if as_float else mask
+    log = tl.check(layer, x, src_key_padding_mask=mask)
+    assert "padding affects no real result" in log.card().text
+    assert only(tl.check(lambda x, key_padding_mask: layer(x), x, mask), "padding_leak")
+
+
 def test_everything_is_left_as_it_was():
     def forward(m, ids, x):
         m.calls += 1
@@ -357,7 +415,7 @@ def test_the_number_of_runs(bug):
     model.register_forward_hook(lambda *_: runs.append(1))
     ids, keep = left_padded(2, 40)
     tl.check(model, ids, keep, causal_dim=1, padding=~keep)
-    assert 1 < len(runs) <= 7
+    assert 1 < len(runs) <= 8
 
 
 def test_what_cannot_be_checked_is_said():

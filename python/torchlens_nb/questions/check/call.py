@@ -7,20 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchlens_nb.capture.actions import replace_with
+from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.errors import UsageError, ValueUnavailableError
-from torchlens_nb.questions.check.by_design import batch_statistics, held_masks, held_statistics
-from torchlens_nb.questions.check.fixed_statistics import FixedStatistics
-from torchlens_nb.questions.check.probes import Plan
-from torchlens_nb.questions.check.search import LeakSearch
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Notice
+from torchlens_nb.records.schema import Notice, OpRecord
+from torchlens_nb.records.selectors import label
+from torchlens_nb.rerun.fixed_statistics import with_statistics
 from torchlens_nb.rerun.iterators import moved
 from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.rerun.undo import State
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.results.tracing import checked_call, trace
 from torchlens_nb.rules.inspection import CannotCheck, Inspection
+from torchlens_nb.rules.leaks import by_design
+from torchlens_nb.rules.leaks.probes import Plan
+from torchlens_nb.rules.leaks.search import LeakSearch
 from torchlens_nb.tensors.containers import find_inputs
 
 
@@ -40,7 +43,8 @@ def check(
     backward: as for `tl.trace`, so that the rules about gradients apply too.
     batch_dim: the input's axis of rows, none of which may depend on another; None if it has none.
     causal_dim: the input's axis of positions, none of which may depend on a later one.
-    padding: by row and position, true where padded. No real result may depend on those cells.
+    padding: by row and position, true where padded. No real result may depend on those cells, or on
+        their number. By default it is read from an `attention_mask` or a `key_padding_mask`.
     input_kwargs: keywords for the model whose names clash with these five.
 
     The model, its inputs and the random state are left as they were.
@@ -56,10 +60,18 @@ def check(
     _refuse_lazy(owner)
     state = State(model, args, kwargs)
 
-    def run(func: Callable[..., Any], replaced: Mapping[int, torch.Tensor], **more: Any) -> Trace:
+    def run(
+        func: Callable[..., Any],
+        replaced: Mapping[int, torch.Tensor],
+        in_eval_mode: bool = False,
+        **more: Any,
+    ) -> Trace:
         __tracebackhide__ = True
         own_args, own_kwargs = _copied((args, kwargs), replaced)
         with state.undone():
+            state.make_dropout_repeatable()
+            for module in state.instances(nn.Module) if in_eval_mode else ():
+                module.training = False
             return trace(func, *own_args, input_kwargs=own_kwargs, **more)
 
     log = run(model, {}, backward=backward)
@@ -80,28 +92,36 @@ def _search(
     recording: Recording, plan: Plan, model: Callable[..., Any], run: Callable[..., Trace]
 ) -> dict[str, RuleResult]:
     look = Inspection(recording, None)
-    masks, written_out = held_masks(look), held_statistics(look)
+    masks = _held(recording, by_design.masks(look))
+    written_out = _held(recording, by_design.written_out_statistics(look))
     try:
-        statistics = batch_statistics(look)
+        statistics = list(by_design.batch_statistics(look).values())
     except ValueUnavailableError:
         unsaved = RuleResult((), "the values did not fit in memory; use a smaller input")
         return dict.fromkeys(plan.asked, unsaved)
 
-    def with_fixed_statistics(*args: Any, **kwargs: Any) -> Any:
-        with FixedStatistics(statistics):
-            return model(*args, **kwargs)
-
-    def rerun(replaced: Mapping[int, torch.Tensor], hold_masks: bool) -> Recording:
-        held = [*masks, *written_out] if hold_masks else written_out
+    def attempt(*args: Any, **kwargs: Any) -> Recording:
         try:
-            func = with_fixed_statistics if any(statistics) else model
-            return run(func, replaced, intervene=held).recording
+            return run(*args, **kwargs).recording
         except Exception as error:
             raise CannotCheck(
                 f"the model raised {type(error).__name__} on changed inputs"
             ) from None
 
-    return LeakSearch(look, plan, rerun, any(statistics), bool(masks)).results()
+    def rerun(replaced: Mapping[int, torch.Tensor], hold_masks: bool) -> Recording:
+        func = with_statistics(model, statistics) if any(statistics) else model
+        return attempt(func, replaced, intervene=masks * hold_masks + written_out)
+
+    search = LeakSearch(look, plan, rerun, any(statistics), bool(masks))
+    return search.results(lambda replaced: attempt(model, replaced, in_eval_mode=True))
+
+
+def _held(recording: Recording, ops: list[OpRecord]) -> list[Intervention]:
+    values = (recording.slot("op", op.index).get() for op in ops)
+    return [
+        Intervention(label(op.label), replace_with(value))
+        for op, value in zip(ops, values, strict=True)
+    ]
 
 
 def _refuse_lazy(owner: object) -> None:

@@ -50,8 +50,7 @@ class Repeater:
         self._keeps_gradients = reads_gradients and self._loss_of is None
 
     def learners(self) -> list[torch.Tensor]:
-        tensors = (it for it in self.state.objects.values() if issubclass(type(it), torch.Tensor))
-        return [it for it in tensors if it.requires_grad and it.is_leaf]  # type: ignore[attr-defined,misc]
+        return [it for it in self.state.instances(torch.Tensor) if it.requires_grad and it.is_leaf]
 
     @contextmanager
     def prepared(self, guarded: bool = False) -> Iterator[Callable[[], Any]]:

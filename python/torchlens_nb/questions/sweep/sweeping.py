@@ -6,7 +6,7 @@ what it does alone. Otherwise the tries run one at a time, so stacking decides t
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +70,7 @@ class Sweeper:
         self._output_shapes: list[torch.Size] = []
         # That of the results: float32, unless the metric gives float64.
         self.dtype = torch.float32
-        with self._state.undone():
+        with self._undone(guarded=True):
             output = runner.run(*inputs, self._note_site, self._survey)
             self.keys = runner.keys_of(list(self._shapes))
             rebuild(output, torch.Tensor, self._note_output)
@@ -127,6 +127,14 @@ class Sweeper:
             raise UsageError(f"over={self._over}, but {place} has shape {list(shape)}")
         return range(shape[self._over])
 
+    @contextmanager
+    def _undone(self, guarded: bool = False) -> Iterator[None]:
+        """The baseline finds what the model writes to, so the later passes need no guard."""
+        __tracebackhide__ = True
+        with self._state.undone(guarded):
+            self._state.make_dropout_repeatable()
+            yield
+
     def _rows(self, output: Any) -> torch.Tensor:
         with torch.no_grad():
             result = self._metric(output)
@@ -159,7 +167,7 @@ class Sweeper:
             return tensor
 
         # The metric is inside, since it may read what the model's hooks have collected.
-        with self._state.undone(guarded=False):
+        with self._undone():
             output = self._runner.run(*self._inputs, visit)
             if not reached:
                 raise UsageError(
@@ -236,7 +244,7 @@ class Sweeper:
             return tensor
 
         args, kwargs = rebuild(self._inputs, torch.Tensor, repeat)
-        with self._state.undone(guarded=False):
+        with self._undone():
             with self._reuse.one_pass():
                 output = self._runner.run(args, kwargs, visit, self._reuse)
             if waiting:

@@ -2,36 +2,42 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from torchlens_nb.questions.check.by_design import drops_padding_by_id
-from torchlens_nb.questions.check.effect import RECURRENT, Effect, Movement
-from torchlens_nb.questions.check.probes import Code, Plan, Probe
+from torchlens_nb.ops.table import (
+    ATTENTION,
+    CONVOLUTIONS,
+    PRODUCTS,
+    RECURRENT,
+    RESHAPES,
+    TRANSPOSES,
+    functions,
+)
 from torchlens_nb.records.findings import FindingRecord, RuleResult
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, Shape
-from torchlens_nb.rules.inspection import (
-    CONVOLUTIONS,
-    RESHAPES,
-    TRANSPOSES,
-    CannotCheck,
-    Inspection,
-    words,
-)
+from torchlens_nb.rules.inspection import CannotCheck, Inspection
+from torchlens_nb.rules.leaks import batch_leak, future_leak, padding_leak
+from torchlens_nb.rules.leaks.amount import Evaluate, leak_by_amount
+from torchlens_nb.rules.leaks.by_design import LOSSES_OF_CLASSES, drops_padding_by_id, pairing_rows
+from torchlens_nb.rules.leaks.effect import Effect, Movement
+from torchlens_nb.rules.leaks.probes import Code, Plan, Probe
+from torchlens_nb.rules.registry import Rule
 
 # Runs the model again, with other tensors in place of the inputs that have these ids. The flag
 # says whether the masks that the model makes from its input are held as they were.
 Rerun = Callable[[Mapping[int, torch.Tensor], bool], Recording]
 
-_WHAT: dict[Code, tuple[str, str, str]] = {
-    "batch_leak": ("One row of the batch depends on another", "other rows", "the rest"),
-    "future_leak": ("A position depends on a later one", "later positions", "earlier ones"),
-    "padding_leak": ("Padding affects real results", "padded positions", "real results"),
+_WHAT: dict[Code, tuple[Rule, str, str]] = {
+    "batch_leak": (batch_leak.RULE, "other rows", "the rest"),
+    "future_leak": (future_leak.RULE, "later positions", "earlier ones"),
+    "padding_leak": (padding_leak.RULE, "padded positions", "real results"),
 }
-_ATTENTION = words("matmul bmm baddbmm einsum scaled_dot_product_attention flex_attention")
+_ATTENTION = PRODUCTS | ATTENTION | functions("baddbmm")
 # Mathematics may cancel what these bring in, as a softmax cancels a maximum, and rounding stays.
-_MAY_CANCEL = ("max", "amax", "logsumexp", "fft", "index", "nonzero")
+_MAY_CANCEL = functions("max* amax logsumexp fft* index_* nonzero")
 
 
 class LeakSearch:
@@ -50,11 +56,18 @@ class LeakSearch:
         self._coarse = epsilon > 1e-5
         self._rounding = epsilon * (2 if self._coarse else 64)
 
-    def results(self) -> dict[str, RuleResult]:
+    def results(self, evaluate: Evaluate | None = None) -> dict[str, RuleResult]:
+        """With `evaluate`, the amount of padding is varied too."""
         results: dict[str, RuleResult] = {}
         for code in self._plan.asked:
             try:
                 results[code] = self._search(code, results.get("batch_leak") == RuleResult())
+                # Less padding cuts the other rows short, which a row must not depend on.
+                is_clear = not any(result.findings for result in results.values())
+                if evaluate and code == "padding_leak" and is_clear:
+                    coarse = self._coarse or bool(self._look.document.conditions.tf32)
+                    if finding := leak_by_amount(self._look, self._plan, evaluate, coarse):
+                        results[code] = RuleResult((finding,))
             except CannotCheck as reason:
                 results[code] = RuleResult((), str(reason))
         return results
@@ -68,7 +81,11 @@ class LeakSearch:
         gap = ""
         if self._has_statistics and code != "batch_leak":
             gap = "through the statistics of batch norm in training"
+        paired = pairing_rows(self._look, self._plan.rows) if code == "batch_leak" else set()
+        if not any(op.index in paired for op in self._look.calling({"output"})):
+            paired.clear()
         for probe in self._plan.probes(code, rows_are_independent):
+            probe = replace(probe, paired=frozenset(paired))
             effect, outputs = self._effect(probe, self._plain)
             if self._other_reading and None in probe.doubtful.values():
                 gap = "in an input whose axes cannot be told apart; give them different sizes"
@@ -110,7 +127,8 @@ class LeakSearch:
 
         Other ops would draw other random numbers, which moves every row.
         """
-        if probe.code == "batch_leak" and self._varies_masks:
+        is_own_batch = probe.paired and self._other_reading
+        if probe.code == "batch_leak" and self._varies_masks and not is_own_batch:
             with suppress(CannotCheck):
                 rolled = probe.rolled(self._plan.row_masks)
                 run = self._rerun(probe.replacements(self._other_reading) | rolled, False)
@@ -129,18 +147,17 @@ class LeakSearch:
         op, there = effect.entry(output, noise)
         # In 16 bits a real leak may be as small as rounding by the end, but not where it enters.
         stands_out = there is not None and there.share > self._rounding and not effect.has_gap
-        if not (is_large or (stands_out and not op.func.startswith(_MAY_CANCEL))):
+        if not (is_large or (stands_out and op.func not in _MAY_CANCEL)):
             return None
         if probe.code == "padding_leak" and drops_padding_by_id(self._look, op):
             raise CannotCheck(f"{op.func} tells padding by its id, which a probe must change")
         if not self._is_repeatable(probe):
             raise CannotCheck("the model gives other results for the same input and random state")
-        what, changed, protected = _WHAT[probe.code]
+        rule, changed, protected = _WHAT[probe.code]
         moved = movement.share * movement.scale
         where = f"output{output.name}" if output.kind == "output" else output.label
         return self._look.finding(
-            probe.code,
-            what,
+            rule,
             ops=[op],
             evidence=f"Changing only {changed} moved {protected} in {where} by "
             f"{moved:.2g}, in values of up to {movement.scale:.2g}"
@@ -175,8 +192,6 @@ def _advice(code: Code, op: OpRecord) -> str:
         return f"check that a mask hides {hidden} before the softmax"
     if op.func in CONVOLUTIONS and code != "batch_leak":
         return "pad on the left only" if code == "future_leak" else "zero the padding before this"
-    if code == "padding_leak" and op.func in ("cross_entropy", "nll_loss"):
+    if code == "padding_leak" and op.func in LOSSES_OF_CLASSES:
         return "ignore each label that a padded position predicts, as the first after left padding"
-    if code == "padding_leak":
-        return "leave the padded positions out of this, with the mask"
-    return "check the axis that this works along"
+    return ""

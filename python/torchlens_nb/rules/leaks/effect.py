@@ -1,32 +1,39 @@
 """Compares the run of a probe with the plain run: did a protected result move, and since where."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 import torch
 
-from torchlens_nb.questions.check import axes
-from torchlens_nb.questions.check.axes import Layout, Placement
-from torchlens_nb.questions.check.probes import Probe
-from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.rules.inspection import (
+from torchlens_nb.ops.table import (
     CONVOLUTIONS,
+    JOINS,
+    LOOKUPS,
     PRODUCTS,
     REARRANGES,
+    RECURRENT,
     RESHAPES,
     TRANSPOSES,
-    Inspection,
-    words,
+    functions,
 )
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.rules.inspection import Inspection
+from torchlens_nb.rules.leaks import axes
+from torchlens_nb.rules.leaks.axes import Layout, Placement
+from torchlens_nb.rules.leaks.probes import Probe
 from torchlens_nb.tensors.facts import is_dense
 
 _CACHE = re.compile(r"cache|past_key_values")
-RECURRENT = words("lstm gru rnn_tanh rnn_relu")
-_END_IN_FEATURES = RECURRENT | words("linear addmm embedding embedding_bag")
+_END_IN_FEATURES = RECURRENT | LOOKUPS | functions("linear addmm")
+
+
+def results_among(outputs: list[OpRecord]) -> list[OpRecord]:
+    """A cache holds the latest positions, or a summary of all, in a layout of its own."""
+    return [op for op in outputs if not _CACHE.search(op.name)] or outputs
 
 
 class Movement(NamedTuple):
@@ -55,9 +62,7 @@ class Effect:
 
     def of_outputs(self) -> Iterator[tuple[OpRecord, Movement]]:
         """Each output that can show this leak."""
-        outputs = self._look.calling({"output"})
-        # A cache holds the latest positions, or a summary of all, in a layout of its own.
-        results = [op for op in outputs if not _CACHE.search(op.name)] or outputs
+        results = results_among(self._look.calling({"output"}))
         if self._probe.code != "padding_leak" and not any(op.shape for op in results):
             results = self._last_layer(results)
         for op in results:
@@ -72,10 +77,19 @@ class Effect:
             if change is None:
                 yield op, Movement(0, 0)
             elif candidates or self._is_pooled(op):
-                worst, layout = axes.least_change(change, self._protected, candidates, 0)
+                worst, layout = self._least(op, change, candidates, 0)
                 yield op, Movement(worst / scale, scale, layout)
             else:
                 yield op, Movement(self._least_slice(change) / scale, scale)
+
+    def _least(
+        self, op: OpRecord, change: torch.Tensor, candidates: Iterable[Layout], enough: float
+    ) -> tuple[float, Layout | None]:
+        """A cell with two rows, as in a matrix of similarities, is protected only if both are."""
+        if op.index not in self._probe.paired:
+            return axes.least_change(change, self._protected, candidates, enough)
+        both, layout = self._protected[:, None] & self._protected, (Placement(0), Placement(1))
+        return axes.least_change(change, both, [layout], enough)[0], layout[:1]
 
     def _is_final_state(self, output: OpRecord) -> bool:
         """An RNN's state has seen every position, even if it has as many layers as those."""
@@ -160,9 +174,7 @@ class Effect:
                 movement = Movement(0, 0)
             else:
                 scale, candidates = found[1], self._any_layouts(op)
-                worst, layout = axes.least_change(
-                    change, self._protected, candidates, noise * scale
-                )
+                worst, layout = self._least(op, change, candidates, noise * scale)
                 movement = Movement(0 if op.kind == "input" else worst / scale, scale, layout)
             self._inside[op.index] = movement
         return self._inside[op.index]
@@ -271,10 +283,10 @@ class Effect:
         """For each length to which the model extends the positions, how many it puts in front."""
         length = self._probe.protected.shape[1]
         found: dict[int, int] = {}
-        for op in self._look.calling(CONVOLUTIONS | {"cat", "concat", "pad"}):
+        for op in self._look.calling(CONVOLUTIONS | JOINS | {"pad"}):
             shape = op.shape or ()
             before = [self._look.ops[index].shape or () for index in op.parents]
-            for axis, size in enumerate(shape[:-1] if op.func in ("cat", "concat") else shape):
+            for axis, size in enumerate(shape[:-1] if op.func in JOINS else shape):
                 grown = size > length and any(it[axis:][:1] == (length,) for it in before)
                 if not grown or size in found or (op.func in CONVOLUTIONS and axis < 2):
                     continue

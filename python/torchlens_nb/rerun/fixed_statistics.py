@@ -1,5 +1,6 @@
 """Runs batch norm with given statistics, so that its rows no longer depend on each other."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,17 @@ from torch.overrides import TorchFunctionMode
 Statistics = tuple[torch.Tensor, torch.Tensor] | None
 
 
-class FixedStatistics(TorchFunctionMode):
-    """`statistics` has one entry for each call of batch norm, in order."""
+def with_statistics(func: Callable[..., Any], statistics: list[Statistics]) -> Callable[..., Any]:
+    """`statistics` has one entry for each call of batch norm that `func` makes, in order."""
 
+    def with_fixed_statistics(*args: Any, **kwargs: Any) -> Any:
+        with _FixedStatistics(statistics):
+            return func(*args, **kwargs)
+
+    return with_fixed_statistics
+
+
+class _FixedStatistics(TorchFunctionMode):
     def __init__(self, statistics: list[Statistics]) -> None:
         super().__init__()
         self._statistics = iter(statistics)

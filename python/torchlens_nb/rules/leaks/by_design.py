@@ -9,45 +9,63 @@ from collections.abc import Iterator
 import torch
 
 from torchlens_nb.analysis.replay import operand_value
-from torchlens_nb.capture.actions import replace_with
-from torchlens_nb.capture.interventions import Intervention
-from torchlens_nb.questions.check.fixed_statistics import Statistics
+from torchlens_nb.ops.arguments import argument, literal
+from torchlens_nb.ops.table import COMPARISONS, MOMENTS, PRODUCTS, functions
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.records.selectors import label
-from torchlens_nb.rules.inspection import Inspection, argument, literal, words
+from torchlens_nb.rerun.fixed_statistics import Statistics
+from torchlens_nb.rules.inspection import Inspection
 
-_COMPARISONS = words("eq ne gt ge lt le bool isin isnan isfinite logical_not count_nonzero")
-_REDUCTIONS = words("mean sum var std var_mean std_mean")
-
-
-def held_masks(look: Inspection) -> list[Intervention]:
-    return _held(look, [*_masks(look), *_labels(look)])
+LOSSES_OF_CLASSES = functions("cross_entropy nll_loss")
+_COMPARISONS = COMPARISONS | functions("bool logical_not count_nonzero")
+_PAIRS_ROWS = PRODUCTS | functions("linear cdist")
+_LIMITS = functions("sign clamp")
 
 
-def held_statistics(look: Inspection) -> list[Intervention]:
+def masks(look: Inspection) -> list[OpRecord]:
+    return _saved(look, [*_masks(look), *_labels(look)])
+
+
+def written_out_statistics(look: Inspection) -> list[OpRecord]:
     """Those of a batch norm that is written out in steps."""
-    return _held(look, list(_written_out_statistics(look)))
+    inside = (
+        op for op in look.calling(MOMENTS) if "BatchNorm" in look.recording.module_of(op).type
+    )
+    return _saved(look, [op for op in inside if _in_training(look, op)])
+
+
+def pairing_rows(look: Inspection, rows: int) -> set[int]:
+    """The ops with a cell for each pair of rows, as a matrix of similarities and its softmax."""
+    from_input: set[int] = set()
+    paired: set[int] = set()
+    for op in look.ops:
+        if op.kind == "input" or not from_input.isdisjoint(op.parents):
+            from_input.add(op.index)
+        if (op.shape or ())[:2] != (rows, rows):
+            continue
+        operands = [look.ops[arg.op] for arg in op.args if arg.op in from_input]
+        is_product = op.func in _PAIRS_ROWS and op.shape == (rows, rows)
+        is_spread = any((it.shape or ())[:2] == (rows, 1) for it in operands) and not any(
+            it.shape == op.shape for it in operands
+        )
+        if not paired.isdisjoint(op.parents) or (len(operands) > 1 and (is_product or is_spread)):
+            paired.add(op.index)
+    return paired
 
 
 def drops_padding_by_id(look: Inspection, op: OpRecord) -> bool:
     """Whether it adds up rows of a table in which the padding's id has a row of zeros."""
     if op.func == "embedding_bag":
-        return literal(op, 10, "padding_idx") not in (None, "None")
+        return literal(op, "padding_idx") not in (None, "None")
     table = look.operand(op) if op.func == "sum" else None
     return (
         table is not None
         and table.func == "embedding"
-        and literal(table, 2, "padding_idx") not in (None, "None")
+        and literal(table, "padding_idx") not in (None, "None")
     )
 
 
-def _held(look: Inspection, ops: list[OpRecord]) -> list[Intervention]:
-    slots = [(op, look.recording.slot("op", op.index)) for op in ops]
-    return [
-        Intervention(label(op.label), replace_with(slot.get()))
-        for op, slot in slots
-        if not slot.missing
-    ]
+def _saved(look: Inspection, ops: list[OpRecord]) -> list[OpRecord]:
+    return [op for op in ops if not look.recording.slot("op", op.index).missing]
 
 
 def _masks(look: Inspection) -> Iterator[OpRecord]:
@@ -63,7 +81,7 @@ def _masks(look: Inspection) -> Iterator[OpRecord]:
         elif sources := [look.ops[parent] for parent in op.parents if parent in raw]:
             is_mask = op.func in _COMPARISONS or (op.dtype == "bool" and op.func in ("to", "any"))
             # `ids.sign()` and `ids.clamp(max=1)` are masks too.
-            is_mask |= op.func in ("sign", "clamp", "clip") and _is_zeros_and_ones(look, op)
+            is_mask |= op.func in _LIMITS and _is_zeros_and_ones(look, op)
             if len(sources) == 1 and sources[0].dtype != "bool" and is_mask:
                 yield op
             else:
@@ -77,16 +95,10 @@ def _is_zeros_and_ones(look: Inspection, op: OpRecord) -> bool:
 
 def _labels(look: Inspection) -> Iterator[OpRecord]:
     """The classes that a loss is given, among which `ignore_index` marks the padding."""
-    for loss in look.calling(("cross_entropy", "nll_loss")):
-        target = look.operand(loss, 1, "target")
+    for loss in look.calling(LOSSES_OF_CLASSES):
+        target = look.operand(loss, "target")
         if target and "int" in target.dtype and look.children(target) == [loss]:
             yield target
-
-
-def _written_out_statistics(look: Inspection) -> Iterator[OpRecord]:
-    for op in look.calling(_REDUCTIONS):
-        if "BatchNorm" in look.recording.module_of(op).type and _in_training(look, op):
-            yield op
 
 
 def _in_training(look: Inspection, op: OpRecord) -> bool:
@@ -94,18 +106,18 @@ def _in_training(look: Inspection, op: OpRecord) -> bool:
     return not any(start <= op.index < stop for start, stop in spans)
 
 
-def batch_statistics(look: Inspection) -> list[Statistics]:
+def batch_statistics(look: Inspection) -> dict[int, Statistics]:
     """For each call of batch norm, the mean and variance that it took from a training batch."""
-    found: list[Statistics] = []
+    found: dict[int, Statistics] = {}
     for op in look.calling({"batch_norm"}):
-        operand = argument(op, 0, "input")
-        if operand and literal(op, 5, "training") == "True" and _in_training(look, op):
+        operand = argument(op, "input")
+        if operand and literal(op, "training") == "True" and _in_training(look, op):
             value = operand_value(look.recording, operand).detach()
             wide = value.to(torch.promote_types(value.dtype, torch.float32))
             variance, mean = torch.var_mean(wide, [0, *range(2, value.dim())], correction=0)
             stored = [look.params[arg.param].dtype for arg in op.args if arg.param is not None]
             dtype = getattr(torch, stored[0]) if stored else value.dtype
-            found.append((mean.to(dtype), variance.to(dtype)))
+            found[op.index] = mean.to(dtype), variance.to(dtype)
         else:
-            found.append(None)
+            found[op.index] = None
     return found

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -9,10 +10,10 @@ from typing import Any, Literal
 import torch
 
 from torchlens_nb.errors import UsageError
+from torchlens_nb.rules.leaks.masks import FOR_DECODER, Named, padded_by, padding_in, padding_masks
 from torchlens_nb.tensors.facts import is_dense
 
 Code = Literal["batch_leak", "future_leak", "padding_leak"]
-Named = tuple[str, torch.Tensor]
 
 # Inputs that say how to read the data. Other values in them would mean another question.
 _DESCRIBES = re.compile(
@@ -21,7 +22,10 @@ _DESCRIBES = re.compile(
 )
 # All probes together, so that a check costs less than 10 traces.
 MOST_PROBES = 5
-_FOR_DECODER = re.compile(r"(?<![a-z])(?:decoder|dec|tgt|trg)(?![a-z])")
+
+
+def describes_data(name: str) -> bool:
+    return bool(_DESCRIBES.search(name))
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,13 @@ class Probe:
     """Both masks are by row and position. An axis that plays no part has length 1."""
 
     code: Code
-    inputs: Sequence[torch.Tensor]
+    inputs: list[torch.Tensor]
     batch_dim: int | None
     position_dim: int | None
     changed: torch.Tensor
     protected: torch.Tensor
+    # The ops that pair rows with rows. If an output does, further inputs may be another batch.
+    paired: frozenset[int] = frozenset()
 
     @property
     def rows(self) -> int:
@@ -48,7 +54,7 @@ class Probe:
         """
         first = self.inputs[0].shape
         sizes = {first[dim] for dim in (self.batch_dim, self.position_dim) if dim is not None}
-        found: dict[int, int | None] = {}
+        found: dict[int, int | None] = dict.fromkeys(map(id, self.inputs[1:] * bool(self.paired)))
         for tensor in self.inputs:
             for axis, size in enumerate(tensor.shape):
                 if size in sizes and first[axis:][:1] != (size,):
@@ -120,48 +126,87 @@ class Plan:
         batch_dim: int | None,
         causal_dim: int | None,
         padding: Any,
-        decodes_labels: bool,
+        decodes_labels: bool = False,
     ) -> None:
-        self._all = [(name, t) for name, t in inputs if is_dense(t) and t.dim() and t.numel()]
-        if not self._all:
+        self.inputs = [(name, t) for name, t in inputs if is_dense(t) and t.dim() and t.numel()]
+        if not self.inputs:
             raise UsageError("tl.check needs an input that is a dense tensor with rows to change")
-        if any(tensor.is_meta for _, tensor in self._all):
+        if any(tensor.is_meta for _, tensor in self.inputs):
             raise UsageError("tl.check needs values, and an input is on the meta device")
-        data = [(name, tensor) for name, tensor in self._all if not _DESCRIBES.search(name)]
-        first, *others = [it for it in data if it[1].dtype != torch.bool] or data or self._all[:1]
-        self._data = [first, *(it for it in others if _looks_like_data(it[1]))]
+        data = [(name, tensor) for name, tensor in self.inputs if not describes_data(name)]
+        first, *others = [it for it in data if it[1].dtype != torch.bool] or data or self.inputs[:1]
+        self.data = [first, *(it for it in others if _looks_like_data(it[1]))]
         self._batch_dim = _axis("batch_dim", batch_dim, first)
         self.rows = 1 if self._batch_dim is None else first[1].shape[self._batch_dim]
 
         # Only the decoder of an encoder-decoder is causal, and `padding` is about its encoder.
-        decoder = [it for it in self._data if _FOR_DECODER.search(it[0])]
+        decoder = [it for it in self.data if FOR_DECODER.search(it[0])]
         if decodes_labels and not decoder:
-            decoder = [it for it in self._all if it[0] == "labels"]
-        self._causal = decoder or self._data
+            decoder = [it for it in self.inputs if it[0] == "labels"]
+        self._causal = decoder or self.data
         self._causal_dim = _axis("causal_dim", causal_dim, self._causal[0])
         if self._causal_dim is not None and self._causal_dim == self._batch_dim:
             raise UsageError(
                 f"causal_dim and batch_dim are both axis {self._batch_dim}; "
                 "pass batch_dim=None for an input without a batch"
             )
-        self._padded = [it for it in self._data if not _FOR_DECODER.search(it[0])] or self._data
-        self._padding = None if padding is None else self._read_padding(padding, decoder)
+        self._padded = [it for it in self.data if not FOR_DECODER.search(it[0])] or self.data[:]
+        self.has_decoder = bool(decoder)
+        self.padding = None if padding is None else self._read_padding(padding, decoder)
+        if padding is None:
+            # A mask of another shape also covers a cache, or belongs to another input.
+            with suppress(UsageError):
+                self.padding = self._padding_from_mask(decoder)
+        self.most_probes = MOST_PROBES
+        self._full_rows: torch.Tensor | None = None
         wanted: dict[Code, object] = {
             "batch_leak": batch_dim,
             "future_leak": causal_dim,
-            "padding_leak": padding,
+            "padding_leak": self.padding,
         }
         self.asked = [code for code, given in wanted.items() if given is not None]
+
+    def _padding_from_mask(self, decoder: Sequence[Named]) -> tuple[int, torch.Tensor] | None:
+        if (padded := padding_in(self.inputs)) is None:
+            return None
+        # Of a picture and a text, the mask is about the text.
+        shapes = (tuple(padded.shape), tuple(padded.shape)[::-1])
+        self._padded.sort(key=lambda it: tuple(it[1].shape[: padded.dim()]) not in shapes)
+        return self._read_padding(padded, decoder)
+
+    @property
+    def padded_inputs(self) -> list[torch.Tensor]:
+        return self._matching(self._padded, self.padding[0]) if self.padding else []
+
+    @property
+    def by_row_and_position(self) -> list[torch.Tensor]:
+        """The matrices that are known not to be by position and position."""
+        whole = (tensor for _, tensor in self.inputs if not tensor.is_floating_point())
+        masks = [tensor for _, tensor in padding_masks(self.inputs)]
+        return [*masks, *(it for it in whole if it.dtype != torch.bool or self._is_padding(it))]
+
+    def _is_padding(self, mask: torch.Tensor) -> bool:
+        padded = self.padding[1] if self.padding else None
+        return padded is not None and any(mask.cpu().equal(it) for it in (padded, ~padded))
+
+    def protect_only_full_rows(self, masks: Sequence[torch.Tensor]) -> None:
+        """For masks of unknown meaning: a row in which none of them varies has no padding."""
+        self._full_rows = torch.ones(self.rows, 1, dtype=torch.bool, device="cpu")
+        for mask in masks:
+            mask = mask.squeeze() if mask.dim() > 2 else mask
+            mask = mask.T if mask.shape[::-1] == (self.rows, self._length()) != mask.shape else mask
+            if mask.shape == (self.rows, self._length()) and not _looks_like_data(mask):
+                self._full_rows &= (mask == mask[:, :1]).all(1, keepdim=True).cpu()
 
     @cached_property
     def row_masks(self) -> list[torch.Tensor]:
         """The masks, lengths and labels that surely have an entry for each row."""
-        if self._data[0][1].shape.count(self.rows) != 1:
+        if self.data[0][1].shape.count(self.rows) != 1:
             return []
-        data = {id(tensor) for _, tensor in self._data}
+        data = {id(tensor) for _, tensor in self.data}
         return [
             tensor
-            for name, tensor in self._all
+            for name, tensor in self.inputs
             if id(tensor) not in data and tensor.shape.count(self.rows) == 1
             if self.rows in (tensor.shape[0], *tensor.shape[self._batch_dim or 0 :][:1])
             if "mask" in name or not tensor.is_floating_point()
@@ -170,9 +215,9 @@ class Plan:
     @property
     def doubt(self) -> str:
         """What to try first, if `padding` seems to be true at the real positions."""
-        for name, tensor in self._all:
+        for name, tensor in self.inputs:
             is_mask = name == "attention_mask"
-            if is_mask and self._padding and torch.equal(tensor.cpu() == 1, self._padding[1]):
+            if is_mask and self.padding and torch.equal(tensor.cpu() == 1, self.padding[1]):
                 return "pass padding=attention_mask == 0, since padding is true where padded"
         return ""
 
@@ -181,23 +226,24 @@ class Plan:
         if code == "batch_leak":
             return "the batch has one row" if self.rows < 2 else ""
         if code == "future_leak":
+            if self._full_rows is not None and not self._full_rows.any():
+                return "it is not known which positions are padded"
             return "there is one position" if self._length() < 2 else ""
-        assert self._padding is not None
-        return "" if self._padding[1].any() else "nothing is padded"
+        assert self.padding is not None
+        return "" if self.padding[1].any() else "nothing is padded"
 
     def probes(self, code: Code, rows_are_independent: bool) -> Iterator[Probe]:
         if code == "batch_leak":
-            inputs = self._matching(self._data, None)
+            inputs = self._matching(self.data, None)
             rows = torch.arange(self.rows, device="cpu")[:, None]
             # These show what leaks into the first row, out of it, and among the others.
             for changed in (rows > 0, rows == 0, rows % 2 == 1)[: self._batch_probes()]:
                 yield Probe(code, inputs, self._batch_dim, None, changed, ~changed)
         elif code == "future_leak":
             yield from self._future_probes(rows_are_independent)
-        elif self._padding is not None:
-            dim, padded = self._padding
-            inputs = self._matching(self._padded, dim)
-            yield Probe(code, inputs, self._batch_dim, dim, padded, ~padded)
+        elif self.padding is not None:
+            dim, padded = self.padding
+            yield Probe(code, self.padded_inputs, self._batch_dim, dim, padded, ~padded)
 
     def _batch_probes(self) -> int:
         return min(self.rows, 2 if "future_leak" in self.asked else 3) if self.rows > 1 else 0
@@ -213,7 +259,11 @@ class Plan:
         width = self.rows if rows_are_independent else 1
         real = self._real_positions(length)
         positions = torch.arange(length, device="cpu")
-        count = MOST_PROBES - self._batch_probes() - (self._padding is not None)
+        count = (
+            self.most_probes
+            - self._batch_probes() * ("batch_leak" in self.asked)
+            - (self.padding is not None)
+        )
         for start in range(0, len(order), width)[:count]:
             cuts = torch.tensor([order[(start + row) % len(order)] for row in range(width)])
             earliest = real.int().argmax(1) if rows_are_independent else real.int().argmax(1).max()
@@ -222,13 +272,14 @@ class Plan:
 
     def _real_positions(self, length: int) -> torch.Tensor:
         """A padded position that sees nothing is often made to see everything, which is no leak."""
-        for_decoder = self._causal is not self._data
-        if self._padding is not None and not for_decoder and self._padding[0] == self._causal_dim:
-            return ~self._padding[1]
-        name = "decoder_attention_mask" if for_decoder else "attention_mask"
-        for given, tensor in self._all:
-            if given == name and tensor.shape == (self.rows, length):
-                return tensor.cpu().bool()
+        for_decoder = self._causal is not self.data
+        if self.padding is not None and not for_decoder and self.padding[0] == self._causal_dim:
+            return ~self.padding[1]
+        if self._full_rows is not None:
+            return self._full_rows.expand(-1, length)
+        for name, mask in padding_masks(self.inputs, for_decoder):
+            if mask.shape == (self.rows, length) and (padded := padded_by(name, mask)) is not None:
+                return ~padded.cpu()
         return torch.ones(1, length, dtype=torch.bool, device="cpu")
 
     def _length(self) -> int:
