@@ -65,7 +65,7 @@ def harmful_ops(
         if op.kind == "output" or index in stored:
             origins |= held
         elif unfinished and held and _is_loose_end(recording, op):
-            origins |= {origin for origin in held if ops[origin].func not in UNINITIALISED}
+            origins |= {origin for origin in held if not _may_be_unfilled(ops, origin)}
         # Resizing a buffer stores nothing in it: the cells are its old ones, or uninitialised.
         shaped = () if op.func.startswith("resize") else op.harmed_by
         origins = {origin for origin in (*(origins & held), *shaped) if origin not in excused}
@@ -110,6 +110,17 @@ def _reads_gradient(document: Document, op: OpRecord) -> bool:
     cause = op.nonfinite.cause
     read = [cause.param] if cause else [arg.param for arg in op.args if arg.param is not None]
     return any(is_gradient(document.params[index]) for index in read)
+
+
+def _may_be_unfilled(ops: list[OpRecord], index: int) -> bool:
+    """A kernel from outside torch need not fill all of the memory that it is given."""
+    op = ops[index]
+    if op.kind == "opaque" and op.mutates is not None:
+        while (place := op.aliases if op.mutates is None else op.mutates) is not None:
+            if (source := op.args[place].op) is None:
+                break
+            op = ops[source]
+    return op.func in UNINITIALISED
 
 
 def _is_loose_end(recording: Recording, op: OpRecord) -> bool:

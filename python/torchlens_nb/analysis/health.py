@@ -141,7 +141,7 @@ def _without_fault(
     count = counted(unchecked, "floating op")
     if not document.ops:
         return "unchecked", "Not checked: no torch op ran on this thread"
-    if not codes.isdisjoint(("check_failed", "recording_failed")):
+    if not codes.isdisjoint(("check_failed", "recording_failed", "device_lost")):
         return "unchecked", "Not checked in full: part of the check failed; the rest found no fault"
     if unchecked and (
         not checked or any(op.check == "unchecked" and op.kind == "output" for op in document.ops)

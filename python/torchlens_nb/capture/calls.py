@@ -21,6 +21,7 @@ from torchlens_nb.records.read_numbers import PythonReads
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rerun.invoke import RandomSource, random_state, results_of, set_random_state
+from torchlens_nb.tensors.devices import wait_for
 from torchlens_nb.tensors.facts import is_causal_bias, is_out_of_memory, name_of
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
@@ -280,7 +281,7 @@ def _wait_for_copy_to_cpu(result: torch.Tensor, arguments: Arguments) -> None:
     if result.is_cpu:
         for _, operand, _ in arguments.operands:
             if not (operand.is_cpu or operand.is_meta):
-                torch.accelerator.current_stream(operand.device).synchronize()
+                wait_for(operand.device)
 
 
 def _random_source(args: Args, kwargs: Kwargs) -> RandomSource | None:

@@ -20,6 +20,7 @@ from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.values.keeping import ValueKeeper
 from torchlens_nb.internals.torch_private import (
     awaits_lazy_initialisation,
+    has_compiled_anything,
     is_compiled_in_place,
     keywords_of_module_call,
 )
@@ -88,6 +89,9 @@ class ModuleListener(Listener):
             inventory.initialising = module
         if is_compiled_in_place(module):
             recorder.locator.saw_compiled = True
+        elif not recorder.locator.saw_compiled and has_compiled_anything():
+            # The compiler's wrapper may lie between two modules, where no op looks.
+            recorder.locate(frame)
         if isinstance(module, _FUSABLE):
             self._notice_fused_path(module)
         # The first call record already stands for the root, however often it runs.

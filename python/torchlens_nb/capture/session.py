@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,11 @@ from torch import nn
 from torchlens_nb.capture import interventions
 from torchlens_nb.capture.backward import BackwardPasses
 from torchlens_nb.capture.calls import CallListener
+from torchlens_nb.capture.devices.foreign_kernels import ForeignKernels
+from torchlens_nb.capture.devices.graphs import notice_of_graph_capture
+from torchlens_nb.capture.devices.guard import AssertGuard
+from torchlens_nb.capture.devices.loss import DeviceLoss
+from torchlens_nb.capture.devices.packed import PackedWeights
 from torchlens_nb.capture.failures import FailureFacts, FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
 from torchlens_nb.capture.gradients import GradientListener
@@ -37,6 +43,7 @@ from torchlens_nb.errors import SpillError, TorchLensError, UsageError
 from torchlens_nb.internals.torch_private import current_transform
 from torchlens_nb.observe.interrupts import interrupts
 from torchlens_nb.observe.observer import Listener, Observer
+from torchlens_nb.observe.process import eager_compiler
 from torchlens_nb.records import schema, selectors
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
@@ -45,6 +52,7 @@ from torchlens_nb.records.version import __version__
 from torchlens_nb.rerun.invoke import substitute
 from torchlens_nb.rerun.undo import State
 from torchlens_nb.tensors.containers import find_inputs, find_tensors
+from torchlens_nb.tensors.devices import built_accelerator
 
 _capturing = threading.local()
 # These files call the user's own functions, whose errors are the user's to see.
@@ -83,6 +91,7 @@ class Session:
         self._name = name if root is None else type_name(root)
         inventory = self.inventory = Inventory(root, self._name)
         recorder = self.recorder = Recorder(inventory, as_rules(intervene), open_ended)
+        in_graph = notice_of_graph_capture(recorder)
         self._state = State(copies=False) if options.restore_state else None
         self._wrappers = WrapperWork(recorder)
         for model in models:
@@ -105,7 +114,10 @@ class Session:
         )
         self._tracking = InputTracking()
         self._gradients = GradientListener(recorder, values.save_gradient) if gradients else None
-        self._listeners: list[Listener] = [self._failures, self._modules, self._kernels]
+        self._foreign = ForeignKernels(recorder)
+        self._listeners: list[Listener] = [self._foreign, self._failures, self._modules]
+        self._listeners += [self._kernels, *([AssertGuard()] if built_accelerator() else [])]
+        self.add_listener(PackedWeights(recorder))
         for listener in (FlopCounter(), values, self._check, self._weights, self._backward):
             self.add_listener(listener)
         if self._gradients:
@@ -114,7 +126,11 @@ class Session:
         self._usage = ModuleUsage(models, inventory, recorder.ops, runs_root=not open_ended)
         self.add_listener(self._usage)
         self._observer = Observer(
-            self._listeners, eager=True, many_objects=True, on_error=self._note_own_error
+            self._listeners,
+            eager=True,
+            many_objects=True,
+            on_error=self._note_own_error,
+            stands_aside=in_graph,
         )
         self._steps = OptimizerSteps(inventory, recorder.ops, self._observer.pause)
         self._observer.also_install(self._steps.installed())
@@ -207,7 +223,9 @@ class Session:
                 raise UsageError("backward= needs a scalar that the recorded run has computed")
             self._backward.start([loss], seed[:1], None)
             try:
-                self._gradients.run(loss, seed[0], self._tracking)
+                # A checkpoint must recompute its block as it ran the first time.
+                with eager_compiler:
+                    self._gradients.run(loss, seed[0], self._tracking)
             except Exception as error:
                 self._backward.end(error)
                 raise
@@ -237,6 +255,7 @@ class Session:
 
     def _add_outputs(self) -> None:
         recorder = self.recorder
+        self._foreign.close()
         self._kernels.close()
         found = find_tensors(self.output)
         made = [recorder.flow.lookup(tensor).op for _, tensor in found]
@@ -255,23 +274,30 @@ class Session:
         recorder, values = self.recorder, self._values
         if isinstance(error, SpillError):
             values.store.stop_spilling()
+        device_loss, backward = DeviceLoss(), None
         try:
-            self._release(succeeded=error is None)
+            with device_loss:
+                self._release(succeeded=error is None)
         except SpillError as spill_error:
             error = error or spill_error
             values.store.stop_spilling()
             self._release(succeeded=False)
         finally:
             self._backward.remove_hooks()
-            backward = self._gradients.finish() if self._gradients else None
+            with device_loss:
+                backward = self._gradients.finish() if self._gradients else None
             if self._state:
-                self._state.restore()
+                with device_loss:
+                    self._state.restore()
         failure = None
         if error is not None:
             failure = self._failures.add_failed_op(error)
             self.failure_facts = self._failures.facts(error)
             values.slots[failure.op] = Slot(reason="failed")
         values.add_live_params()
+        recorder.notices.update(dict.fromkeys(self._check.notices()))
+        tables = (*values.values.values(), values.initial_params)
+        device_loss.conclude(recorder, chain(*(it.values() for it in tables)), failure, error)
         document = self._document(failure, backward)
         recording = Recording(document, values.values, values.initial_params, recorder.invocations)
         recording.read_by_python = self._calls.read_by_python
@@ -285,7 +311,7 @@ class Session:
         listeners = (self._kernels, self._failures, self._modules, self._check, self._backward)
         for part in (flow, recorder, *listeners):
             vars(part).clear()
-        del self._observer, self._weights, self._steps
+        del self._foreign, self._observer, self._weights, self._steps
         self._held.clear()
         return recording, error
 
@@ -329,7 +355,6 @@ class Session:
         self._check.conclude(recorder.escaped, recorder.open_ended or failure is not None)
         blame_returned_infinities(ops, self._outputs)
         read = self._calls.first_python_read
-        recorder.notices.update(dict.fromkeys(self._check.notices()))
         saving = self._values.account()
         add_run_notices(recorder, self._calls, self._modules.ran_elsewhere)
         add_saving_notices(recorder, self._values, saving)

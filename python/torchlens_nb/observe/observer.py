@@ -50,7 +50,7 @@ _OPEN, _QUERY = Role.OPEN, Role.QUERY
 
 
 class Call(Struct, gc=False):
-    """One call of a torch function or of a kernel. A listener may replace its arguments."""
+    """One call of a torch function or of a kernel. A listener may replace any of it."""
 
     func: Callable[..., Any]
     function: Function
@@ -106,6 +106,7 @@ class Observer:
     """eager: run compiled code as plain Python, so that its modules and calls give events.
     many_objects: put off full garbage collections, for listeners that pile up objects.
     on_error: gets the exceptions of listeners. Unless it raises, the run goes on.
+    stands_aside: while this is true there are no events.
     """
 
     def __init__(
@@ -115,8 +116,14 @@ class Observer:
         eager: bool = False,
         many_objects: bool = False,
         on_error: Callable[[Exception], None] = _raise,
+        stands_aside: Callable[[], bool] | None = None,
     ) -> None:
         self.paused = True
+        self.stands_aside = stands_aside
+        # Whether calls have no values to look at now.
+        self.is_blind: Callable[[], object] = current_transform
+        if stands_aside:
+            self.is_blind = lambda: current_transform() or stands_aside()
         self._listeners = listeners
         self._settings: list[AbstractContextManager[None]] = []
         self._settings += [process.eager_compiler] if eager else []
@@ -271,7 +278,7 @@ class _ModuleHooks(_Source):
                 self.tell("module_ran_elsewhere", module, args)
             return None
         observer = self.observer
-        if observer.paused or current_transform():
+        if observer.paused or observer.is_blind():
             return None
         observer.paused = True
         replaced = None
@@ -290,7 +297,7 @@ class _ModuleHooks(_Source):
     def after(self, module: nn.Module, args: Args, rest: Args) -> Any:
         __tracebackhide__ = True
         observer = self.observer
-        if observer.paused or threading.get_ident() != self._thread or current_transform():
+        if observer.paused or threading.get_ident() != self._thread or observer.is_blind():
             return None
         observer.paused = True
         replaced = None
@@ -352,7 +359,7 @@ class _KernelMode(_Source, DispatchMode):
         __tracebackhide__ = True
         kwargs = kwargs or {}
         observer = self.observer
-        if observer.paused:
+        if observer.paused or (observer.stands_aside and observer.stands_aside()):
             return func(*args, **kwargs)
         observer.paused = True
         try:
@@ -385,7 +392,7 @@ class _CallMode(_Source, TorchFunctionMode):
         function = describe(func)
         role = function.role
         # Inside a function transform tensors have no values; the kernels below it are seen instead.
-        if role is _QUERY or current_transform():
+        if role is _QUERY or observer.is_blind():
             if function.name == "set_grad_enabled" and args:
                 with observer.pause():
                     self.tell("grad_mode_setting", args[0], sys._getframe(1))
@@ -406,7 +413,7 @@ class _CallMode(_Source, TorchFunctionMode):
                 except Exception as error:
                     self.on_error(error)
             try:
-                returned = func(*call.args, **call.kwargs)
+                returned = call.func(*call.args, **call.kwargs)
             except Exception as error:
                 if (other_way := self.tell("call_raised", call, error)) is None:
                     raise

@@ -154,7 +154,8 @@ class FiniteCheck(OpListener):
             return
         is_free = op.device in FREE_TO_READ
         try:
-            common = op.dtype in _COMMON and result.binding.memory is not None
+            is_dense = result.binding.memory is not None
+            common = is_dense and op.dtype in _COMMON and op.check != "not_float"
             if common and 0 < op.nbytes <= SMALL_BYTES and is_free:
                 result.extremes = result.value
             elif common and op.nbytes > 4 * SMALL_BYTES and is_free:

@@ -42,7 +42,7 @@ from torchlens_nb.ops.table import (
 from torchlens_nb.records.schema import Cause, NonFinite, OpRecord
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rerun.invoke import overlay
-from torchlens_nb.tensors.facts import stored_numbers, value_of
+from torchlens_nb.tensors.facts import holds_packed_bytes, stored_numbers, value_of
 
 # Stands for the origin of intended infinities. All other origins are ops.
 MASK = -1
@@ -143,8 +143,11 @@ class OriginFinder:
     def _incoming(self, result: OpResult) -> dict[int, Marked]:
         """For each origin, its cells in the operands."""
         incoming: dict[int, dict[int, torch.Tensor]] = {}
-        for position, _, binding in own_operands(result):
+        for position, tensor, binding in own_operands(result):
             maps = (binding.twin or binding).bad_cells or {}
+            # An extension or NumPy may have filled uninitialised memory unseen.
+            if position != result.op.mutates and any(map(self._is_uninitialised, maps)):
+                maps = {} if stored_numbers(value_of(tensor)).isfinite().all() else maps
             for write in () if binding.untracked else result.op.args[position].writes:
                 written = self._writers[write.op].bad_cells or {}
                 clean = torch.zeros((), dtype=torch.bool, device=result.op.device)
@@ -161,6 +164,9 @@ class OriginFinder:
             for origin, cells in maps.items():
                 incoming.setdefault(origin, {})[position] = cells
         return dict(incoming)
+
+    def _is_uninitialised(self, origin: int) -> bool:
+        return origin != MASK and self._ops[origin].func in UNINITIALISED
 
     def _carry(
         self, result: OpResult, incoming: dict[int, Marked], bad: torch.Tensor, all_bad: bool
@@ -257,6 +263,8 @@ def _add_params(result: OpResult, incoming: dict[int, Marked]) -> Cause | None:
     cause = None
     for position, tensor, binding in own_operands(result):
         if binding.op is not None or binding.param is None or position == result.op.mutates:
+            continue
+        if holds_packed_bytes(tensor):
             continue
         cells = stored_numbers(value_of(tensor))
         # A sum is much the quickest way to see that a weight is finite, as most are.
