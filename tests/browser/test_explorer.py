@@ -39,7 +39,7 @@ def test_open_a_module_click_an_op_and_read_its_value(notebook, show):
     index, value = view.hover()
     assert value == pytest.approx(notebook.evaluate(f"log['linear_2_3'].out{index}.item()"), 1e-7)
     view.root.locator(".inspector > .copy").get_by_role("button").click()
-    assert notebook.page.evaluate("navigator.clipboard.readText()") == "log['linear_2_3']"
+    assert notebook.page.evaluate("navigator.clipboard.readText()") == "log['linear_2_3'].out"
 
 
 def test_it_opens_on_the_fault(show):

@@ -158,7 +158,7 @@ def test_patches_are_put_back_into_their_square(layout, leading):
     assert viewer.ask("info", patches=0).patches is None
     info = viewer.ask("info", patches=1)
     assert (info.shape, info.token_axes) == (square.shape, [3])
-    assert ("without its first 1" in info.notes[0]) == bool(leading)
+    assert ("without its first 1" in info.notes[-1]) == bool(leading)
     assert eval(f"tensor{info.accessor}").equal(square)
     high, _ = viewer.tile([[1, 2, 1], [1, 5, 2], [2, 5, 3], [0, 3, 1]], patches=1)
     np.testing.assert_equal(high, square[1, 2::2, 4].flatten().numpy())
@@ -227,7 +227,7 @@ def test_a_huge_tensor_is_counted_only_on_request():
 )
 def test_tokens_are_taken_as_tokenizers_give_them(tokens, labels):
     info = viewing(torch.ones(len(labels)), tokens=tokens).ask("info")
-    assert msgspec.json.decode(msgspec.json.encode(info.tokens)) == labels
+    assert msgspec.json.decode(msgspec.json.encode(info.tokens)) == [labels]
 
 
 def test_the_handler_keeps_no_value_alive():
@@ -249,7 +249,7 @@ def test_tokens_go_on_sequence_axes_even_with_as_many_heads():
         Viewer(log, at, tokens=["a", "b", 3]).ask("info", aspect="attention") for at in range(4)
     ]
     assert [info.token_axes for info in infos] == [[1], [1], [2], [2, 3]]
-    assert (infos[3].tokens, infos[3].shape) == (["a", "b", "3"], (1, 3, 3, 3))
+    assert (infos[3].tokens, infos[3].shape) == ([["a", "b", "3"]], (1, 3, 3, 3))
     assert "reconstructed" in infos[3].notes[0]
     with pytest.raises(UsageError, match="one label a position"):
         ArrayRequests("the cat")

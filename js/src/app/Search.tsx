@@ -7,7 +7,8 @@ import { reason } from "./format";
 import type { App } from "./state";
 
 const TYPING_PAUSE_MS = 250;
-const HELP = `Names of ops, modules, module types or parameters, and terms that must all hold:
+const HELP = `Names of ops, modules, module types or parameters, such as h[3].mlp or h.*.mlp,
+and terms that must all hold:
 func:softmax  module:attn  dtype:float16  shape:1x*x768  is:nonfinite  is:inplace
 Enter goes to the next match, Shift+Enter to the one before.`;
 

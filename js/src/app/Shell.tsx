@@ -27,6 +27,7 @@ export function Shell({ app }: { app: App }) {
   });
   const height = app.synced<number>("height").value ?? app.options.height ?? 620;
   const tensor = app.synced<string>("tensor").value;
+  const freed = !!app.synced("freed").value;
   const status = app.options.kernel?.status.value ?? "ready";
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: the key comes from a control inside.
@@ -52,13 +53,21 @@ export function Shell({ app }: { app: App }) {
       ) : (
         <>
           <Toolbar app={app} />
+          {freed && (
+            <p class="freed" role="status">
+              This trace is no longer in memory, so only what is drawn remains. To keep one, hold it
+              in a variable or open it with tl.explore.
+            </p>
+          )}
           {app.plugins.map(({ Banner }, index) => Banner && <Banner key={index} />)}
           <div class="panes">
             <div class="stage">
               <div class="trail">
                 <Breadcrumbs app={app} />
-                <Cone app={app} name="Upstream" />
-                <Cone app={app} name="Downstream" />
+                <div class="cones">
+                  <Cone app={app} name="Upstream" />
+                  <Cone app={app} name="Downstream" />
+                </div>
               </div>
               <Canvas app={app} />
               <Notices app={app} />
@@ -82,11 +91,16 @@ function Breadcrumbs({ app }: { app: App }) {
   };
   return (
     <nav class="breadcrumbs" aria-label="Breadcrumbs">
-      <button type="button" onClick={home}>
+      <button type="button" title={app.overview.value?.name} onClick={home}>
         {app.overview.value?.name}
       </button>
       {trail.map(({ node }) => (
-        <button type="button" key={node.key} onClick={() => app.select(placeOf(node))}>
+        <button
+          type="button"
+          key={node.key}
+          title={node.title}
+          onClick={() => app.select(placeOf(node))}
+        >
           {node.title}
         </button>
       ))}

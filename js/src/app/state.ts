@@ -189,12 +189,13 @@ export class App {
     if ((await this.select(to)) && (await this.select(from))) this.edge.value = { from, to };
   }
 
-  /** Opens or closes a box, and moves the camera so that its top stays where it is on screen. */
+  /** Opens or closes a box. Its top stays where it is, unless the box would then be off the screen. */
   toggle(node: Node): Promise<unknown> {
-    return this.inTurn(() => {
+    return this.inTurn(async () => {
       const open = this.open.peek();
-      const wanted = ({ scope = "" }: Node) => open.has(scope) !== (scope === node.scope);
-      return this.arrange(wanted, node);
+      await this.arrange(({ scope = "" }) => open.has(scope) !== (scope === node.scope), node);
+      const shape = this.drawing.peek()?.shapes.find((each) => each.node === node);
+      if (shape) this.camera.follow(shape);
     });
   }
 
@@ -203,7 +204,7 @@ export class App {
       await this.arrange(() => true, undefined, MAX_EXPANDED);
       const closed = this.drawing.peek()?.shapes.filter(({ node, inner }) => node.scope && !inner);
       if (closed?.length) {
-        this.message.value = `${STOPPED}: ${closed.length} boxes are still closed.`;
+        this.message.value = `${STOPPED}: ${closed.length} ${closed.length > 1 ? "boxes are" : "box is"} still closed.`;
       }
       this.fit(true);
       this.showSelection();

@@ -135,6 +135,7 @@ export function ArrayViewer({ app, source, target, expression, preview, fill = f
             <Whole model={model} onCount={count} />
             <Sliders model={model} />
             <Notes model={model} />
+            <Ramp model={model} />
             <Heatmap model={model} fill={fill || large} />
           </div>
           <div class="array-side">
@@ -196,6 +197,29 @@ function Notes({ model }: { model: Model }) {
       <p class={model.message.value ? "array-status" : "array-status muted"}>
         {model.message.value || idle}
       </p>
+    </div>
+  );
+}
+
+/** What the colours stand for. Small multiples with ranges of their own say so in their titles. */
+function Ramp({ model }: { model: Model }) {
+  const scale = model.scale.value;
+  const { min, max } = model.summary.value?.stats ?? {};
+  const shown = scale.limit > 0 && scale.shared && !model.slicing.value.roles.includes("rgb");
+  const low = (min ?? -1) < 0 ? -1 : 0;
+  const stops = [0, 1, 2, 3, 4].map((nth) => `rgb(${scale.shade(low + (nth * (1 - low)) / 4)})`);
+  const largest = Math.max(max ?? scale.limit, -(min ?? 0));
+  return (
+    <div class="array-row array-wrap array-ramp muted">
+      {shown && (
+        <>
+          {short(low * scale.limit)}
+          <i style={{ background: `linear-gradient(to right, ${stops})` }} />
+          {short(scale.limit)}
+          {scale.knee ? ", logarithmic" : ""}
+          {largest < scale.limit && `, the tolerance. The largest here is ${short(largest)}.`}
+        </>
+      )}
     </div>
   );
 }

@@ -76,7 +76,7 @@ export function Roles(props: { model: Model; onPatches(axis: number | null): voi
           ))}
         </select>
         <span class="array-row">
-          {size === tokens.length && (
+          {size === tokens[0]?.length && (
             <button
               type="button"
               title={`Label ${name} with the tokens`}

@@ -25,7 +25,7 @@ export function Reading({ model }: { model: Model }) {
   };
   const pooled = geometry.x.step > 1 || geometry.y.step > 1;
   const place = index.map((at, axis) => (geometry.slicing.roles[axis] === "rgb" ? ":" : at));
-  const tokens = index.flatMap((at, axis) => model.token(axis, at) ?? []);
+  const tokens = index.flatMap((at, axis) => model.token(axis, at, index) ?? []);
   return (
     <div class="array-reading" role="status" style={style}>
       <code class="array-index">[{place.join(", ")}]</code>{" "}

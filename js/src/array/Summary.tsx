@@ -1,6 +1,7 @@
 /** The histogram, which doubles as the colour legend, with the statistics and the special cells. */
 
 import type { Signal } from "@preact/signals";
+import { counted } from "../app/format";
 import { KINDS, type Kind, short } from "./colours";
 import type { Model } from "./model";
 import { swatch } from "./paint";
@@ -40,7 +41,7 @@ export function Summary({ model }: { model: Model }) {
             {histogram.counts.map((count, bin) => (
               <span
                 key={bin}
-                title={`${short(edge(bin))} to ${short(edge(bin + 1))}: ${count.toLocaleString("en")} cells (heights are logarithmic)`}
+                title={`${short(edge(bin))} to ${short(edge(bin + 1))}: ${counted(count, "cell")} (heights are logarithmic)`}
                 style={{ borderColor: legend ? `rgb(${scale.colour(edge(bin + 0.5))})` : "" }}
               >
                 <i
@@ -62,7 +63,7 @@ export function Summary({ model }: { model: Model }) {
       )}
       <div class="array-row array-wrap">
         <span class="muted">
-          {stats.count.toLocaleString("en")} {stats.count === 1 ? "cell" : "cells"}
+          {counted(stats.count, "cell")}
           {stats.zeros > 0 &&
             `, ${percent > 99 || percent < 1 ? stats.zeros.toLocaleString("en") : `${Math.round(percent)}%`} zero`}
         </span>

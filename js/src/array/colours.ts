@@ -38,6 +38,8 @@ const [light, dark] = [RAMPS.light, RAMPS.dark].map((ramp) => {
 export interface Range {
   min: number;
   max: number;
+  /** The strongest colour stands for at least this, however small the values are. */
+  least?: number;
   /** A pooled group shows whichever of its extremes is further from this. */
   centre?: number;
   /** Magnitudes above it are on a logarithmic scale. */
@@ -59,8 +61,8 @@ export class Scale {
     private readonly range: Range,
     readonly theme: "light" | "dark",
   ) {
-    const { min, max, knee, panels = [] } = range;
-    this.limit = Math.max(max, -min);
+    const { min, max, least = 0, knee, panels = [] } = range;
+    this.limit = Math.max(max, -min, least);
     this.knee = knee && Math.min(Math.max(knee, this.limit / 1e12), this.limit / 10);
     this.key = JSON.stringify([range, theme]);
     for (const [facet, min, max] of panels) {
@@ -101,8 +103,12 @@ export class Scale {
   }
 
   colour(value: number): Rgb {
+    return this.shade(this.position(value));
+  }
+
+  shade(position: number): Rgb {
     const shades = this.theme === "dark" ? dark : light;
-    return shades[Math.round(((this.position(value) + 1) / 2) * (SHADES - 1))] as Rgb;
+    return shades[Math.round(((position + 1) / 2) * (SHADES - 1))] as Rgb;
   }
 
   extreme(low: number, high: number): number {

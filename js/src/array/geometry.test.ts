@@ -3,7 +3,9 @@ import { FIT, Geometry, MAX_CELL } from "./geometry";
 import { assign, type Box, firstSlicing, inherit, subscript } from "./slicing";
 
 const first = (shape: number[], start: number[] | null = null, patches: number | null = null) =>
-  firstSlicing({ shape, start, patches, aspect: "value" });
+  firstSlicing({ shape, start, patches, colour_axis: null });
+const photo = (shape: number[], colour_axis: number) =>
+  firstSlicing({ shape, start: null, patches: null, colour_axis });
 
 const cellsOf = (box: Box) =>
   box.reduce((count, [start, stop, step]) => count * Math.ceil((stop - start) / step), 1);
@@ -15,7 +17,7 @@ const SLICINGS = [
   first([250_000_000]),
   first([1, 6, 50257]),
   first([16384, 16384]),
-  first([2, 3, 500, 600]),
+  photo([2, 3, 500, 600], 1),
   assign(first([3, 900, 700], [2, 0, 0]), 1, "columns"),
   assign(first([1, 2048, 7, 7], [0, 100, 0, 0]), 1, "grid"),
   assign(first([1500, 6, 1500]), 0, "grid"),
@@ -60,12 +62,11 @@ test("an axis that takes a role hands its old one over", () => {
   expect(assign(first([2, 3, 4]), 2, "rows").roles).toEqual(["index", "columns", "rows"]);
 });
 
-test("three square planes open as a colour image, and three sequences do not", () => {
-  expect(first([8, 3, 224, 224]).roles).toEqual(["index", "rgb", "rows", "columns"]);
-  expect(first([480, 640, 3]).roles).toEqual(["rows", "columns", "rgb"]);
+test("a photograph opens in colour", () => {
+  expect(photo([8, 3, 224, 224], 1).roles).toEqual(["index", "rgb", "rows", "columns"]);
+  expect(photo([480, 640, 3], 2).roles).toEqual(["rows", "columns", "rgb"]);
   expect(first([3, 128, 768]).roles).toEqual(["index", "rows", "columns"]);
-  expect(first([64, 3, 7, 7]).roles).not.toContain("rgb");
-  expect(assign(first([3, 32, 32]), 0, "rows").roles).toEqual(["rows", "index", "columns"]);
+  expect(assign(photo([3, 32, 32], 0), 0, "rows").roles).toEqual(["rows", "index", "columns"]);
 });
 
 test("patches are drawn wherever they lie", () => {

@@ -93,17 +93,24 @@ export class Model {
     this.token(this.slicing.value.roles.indexOf(role), at) ?? `${at}`;
 
   named = (role: Role): boolean =>
-    this.tokenAxes.value.includes(this.slicing.value.roles.indexOf(role));
+    this.token(this.slicing.value.roles.indexOf(role), 0) !== undefined;
 
-  token(axis: number, at: number): string | undefined {
+  /** While several samples are drawn, only a single `cell` has tokens. */
+  token(axis: number, at: number, cell?: number[]): string | undefined {
+    const [{ tokens, samples }, { roles, index }] = [this.info, this.slicing.value];
     if (!this.tokenAxes.value.includes(axis)) return undefined;
-    return this.info.tokens[at]?.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +$/, "␣");
+    if (samples && !cell && roles[samples.axis] !== "index") return undefined;
+    const along = (cell ?? index)[samples?.axis ?? -1] ?? 0;
+    const own = tokens[samples ? Math.floor(along / samples.step) % samples.total : 0];
+    return own?.[at]?.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +$/, "␣");
   }
 
   readonly margin = computed(() => {
     const slicing = this.slicing.value;
     const { named } = this;
-    const longest = this.info.tokens.reduce((most, token) => Math.max(most, token.length), 4);
+    const longest = this.info.tokens
+      .flat()
+      .reduce((most, token) => Math.max(most, token.length), 4);
     const words = Math.ceil(Math.min(longest, LABEL_LETTERS) * LETTER) + 6;
     const digits = Math.ceil(`${span(slicing, "rows")[1] - 1}`.length * LETTER) + 6;
     return { left: named("rows") ? words : digits, top: named("columns") ? words : 15 };
@@ -198,7 +205,12 @@ export class Model {
     const log = this.curve.value === "log" || (this.curve.value === "auto" && heavy);
     const knee = log ? histogram.typical : undefined;
     const bytes = this.info.dtype === "uint8";
-    return new Scale({ min, max, knee, centre: stats.mean ?? 0, panels, bytes }, theme);
+    const least = this.curve.value === "auto" ? this.info.negligible : 0;
+    const centre = stats.mean ?? 0;
+    return new Scale(
+      { min, max, least, knee: least > limit ? undefined : knee, centre, panels, bytes },
+      theme,
+    );
   });
 
   readonly outliers = computed(() => {

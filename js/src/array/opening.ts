@@ -56,6 +56,7 @@ function guessedInfo({ shape, start }: Preview, { aspect, visits }: Choices): Ar
     ...{ aspect: isGradient ? "gradient" : "value", aspects: [], missing: "", notes: [] },
     ...{ shape, dtype: "", names: [], patches: null, square_axes: [], lowest: null, accessor: "" },
     ...{ tile_cells, nonfinite: null, live: false, start: (!isGradient && start) || null, tokens },
-    token_axes: shape.flatMap((size, axis) => (size === tokens.length ? [axis] : [])),
+    ...{ colour_axis: null, negligible: 0, samples: null },
+    token_axes: shape.flatMap((size, axis) => (size === tokens[0]?.length ? [axis] : [])),
   } as ArrayInfo;
 }

@@ -2,7 +2,7 @@
 
 import type { ArrayInfo } from "../generated/explorer/array_schema";
 
-type Opening = Pick<ArrayInfo, "shape" | "start" | "patches" | "aspect">;
+type Opening = Pick<ArrayInfo, "shape" | "start" | "patches" | "colour_axis">;
 
 /** A start, a stop and a pooling step for each axis. */
 export type Box = [start: number, stop: number, step: number][];
@@ -17,21 +17,15 @@ export interface Slicing {
   index: number[];
 }
 
-/** The least side at which three planes are taken for a colour image. */
-const IMAGE_SIDE = 16;
-
 /** Draws the square of patches, or a colour image, or the last two axes longer than one cell. */
-export function firstSlicing({ shape, start, patches, aspect }: Opening): Slicing {
+export function firstSlicing({ shape, start, patches, colour_axis }: Opening): Slicing {
   const long = shape.flatMap((size, axis) => (size > 1 ? [axis] : []));
   const roles = shape.map<Role>(() => "index");
-  const last = long.slice(-3);
-  const plane = last.filter((axis) => (shape[axis] ?? 0) >= IMAGE_SIDE);
-  const channels = [last[0], last[2]].find((axis) => shape[axis ?? -1] === 3);
   let drawn = long.slice(-2);
   if (patches !== null) drawn = [patches, patches + 1];
-  else if (aspect === "value" && channels !== undefined && isImage(plane.map((at) => shape[at]))) {
-    drawn = plane;
-    roles[channels] = "rgb";
+  else if (colour_axis !== null) {
+    drawn = long.filter((axis) => axis !== colour_axis).slice(-2);
+    roles[colour_axis] = "rgb";
   }
   drawn.toReversed().forEach((axis, at) => {
     roles[axis] = at ? "rows" : "columns";
@@ -55,10 +49,6 @@ export function inherit(slicing: Slicing, ...earlier: Slicing[]): Slicing {
   }
   return { ...slicing, roles, index };
 }
-
-/** A batch of three sequences has three planes too, but they are far from square. */
-const isImage = ([height = 0, width = 0]: (number | undefined)[]) =>
-  height < 2 * width && width < 2 * height;
 
 /** Gives an axis a role. The axis that had it takes this one's old role. */
 export function assign(slicing: Slicing, axis: number, role: Role): Slicing {

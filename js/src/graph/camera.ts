@@ -111,6 +111,26 @@ export class Camera {
     });
   }
 
+  /** Moves as little as brings `rect` on screen, or its top if it is too large to read whole. */
+  follow(rect: Rect): void {
+    this.whenSized((width, height) => {
+      const now = this.centre.peek();
+      const fits = Math.min((width - 2 * MARGIN) / rect.width, (height - 2 * MARGIN) / rect.height);
+      const zoom = Math.min(now.zoom, Math.max(fits, LEGIBLE_ZOOM));
+      // How far the centre of the screen may lie from that of the rect, along one side.
+      const slack = (screen: number, size: number) => (screen / 2 - MARGIN) / zoom - size / 2;
+      const near = (at: number, middle: number, by: number) =>
+        Math.max(middle - by, Math.min(at, middle + by));
+      const [across, down] = [slack(width, rect.width), slack(height, rect.height)];
+      const [x, y] = [rect.x + rect.width / 2, rect.y + rect.height / 2];
+      this.moveTo({
+        x: near(now.x, x, Math.max(across, 0)),
+        y: down < 0 ? y + down : near(now.y, y, down),
+        zoom,
+      });
+    });
+  }
+
   private whenSized(move: (width: number, height: number) => void): void {
     const { width, height } = this.size.peek();
     if (width) move(width, height);

@@ -6,24 +6,26 @@ import { ArrayViewer } from "../array/ArrayViewer";
 import type { Preview } from "../generated/explorer/array_schema";
 import type { Details, Scope } from "../generated/graph/schema";
 import { Copy, Facts } from "./parts";
-import { NonFinite, Record, tensorText, totals } from "./Record";
+import { NonFinite, Origin, Record, tensorText, totals } from "./Record";
 import { Unnamed } from "./Unnamed";
 
 export function Inspector({ app }: { app: App }) {
-  const [overview, place, details] = [app.overview.value, app.selection.value, app.details.value];
+  const [overview, place, latest] = [app.overview.value, app.selection.value, app.details.value];
+  // Until the selection's own record arrives, which takes long in a busy kernel, none is shown.
+  const details =
+    latest?.place.kind === place?.kind && latest?.place.key === place?.key ? latest : undefined;
   const node = place ? app.selectedNode.value : overview?.root;
   const error = app.detailsError.value;
   const atFault = node?.health === "bad" && place?.key === overview?.selected?.key;
-  // The last record stays, faded, until the next arrives; that keeps the array viewer's axes.
-  const stale = details && details.place.key !== place?.key;
   // The value is asked for along with its record, which saves a round trip.
-  const early = place && (place.kind === "op" || previewOf(app)) && (stale || !details) && !error;
+  const early = place && (place.kind === "op" || previewOf(app)) && !details && !error;
   const valued: Details | undefined = early ? { place } : details;
+  const waiting = !!place && place.kind !== "group" && !details && !error;
   const record = details?.op ?? details?.param;
-  const title = details?.place.key ?? (node?.scope ? node.title : place?.key);
+  const title = details?.place.key ?? (node?.scope && !waiting ? node.title : place?.key);
   const kind = details?.op ? details.op.name : (details?.param?.kind ?? details?.module?.type);
   return (
-    <div class={stale ? "inspector stale" : "inspector"}>
+    <div class="inspector" aria-busy={waiting}>
       {overview && (!place || atFault) && (
         <p class={`verdict ${overview.status}${overview.findings?.length ? " has-findings" : ""}`}>
           {overview.headline}
@@ -40,9 +42,12 @@ export function Inspector({ app }: { app: App }) {
       {error && <p class="error">{error}</p>}
       {details && (
         <>
-          <Copy text={app.synced("root").value ? expressionFor(app, details) : details.place.key} />
+          <Copy
+            text={app.synced("root").value ? tensorExpression(app, details) : details.place.key}
+          />
           <Unnamed app={app} noun="trace" />
           <NonFinite app={app} details={details} />
+          <Origin app={app} details={details} />
           {app.plugins.map(({ Lead }, at) => Lead && <Lead key={at} details={details} />)}
           {details.failure && <pre class="error">{details.failure}</pre>}
           {app.options.values &&
@@ -66,11 +71,15 @@ export function Inspector({ app }: { app: App }) {
   );
 }
 
-/** Parameters and modules go through their tables, where no label can shadow their address. */
-function expressionFor(app: App, { place, param, call, module }: Details): string {
-  if (param) return app.expression(place.key, param.kind === "parameter" ? ".params" : ".buffers");
+/**
+ * Python that gives the tensor, or the record if there is none. Parameters and modules go through
+ * their tables, where no label can shadow their address.
+ */
+function tensorExpression(app: App, { place, param, call, module, failure }: Details): string {
+  if (param)
+    return `${app.expression(place.key, param.kind === "parameter" ? ".params" : ".buffers")}.value`;
   if (call && !call.outputs?.length) return app.expression(module?.address ?? "", ".modules");
-  return app.expression(place.key);
+  return app.expression(place.key) + (failure ? "" : ".out");
 }
 
 /** Only a kernel sends previews, beside the nodes of each scope. */
@@ -94,7 +103,7 @@ function Value({ app, details }: { app: App; details: Details }) {
   const own: ShownValue = {
     source: app.source.value,
     target: { kind: param ? "param" : "op", index },
-    expression: expressionFor(app, details) + (param ? ".value" : ".out"),
+    expression: tensorExpression(app, details),
   };
   const shown = app.plugins.reduce((shown, plugin) => plugin.value?.(shown) ?? shown, own);
   return (

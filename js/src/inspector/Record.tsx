@@ -125,6 +125,40 @@ export function NonFinite({ app, details }: Props) {
   );
 }
 
+/** Why an op went wrong, if that is known, and its line of code. */
+export function Origin({ app, details }: Props) {
+  const { reason, source, args } = details.op ?? {};
+  const operand = args?.[reason?.operand ?? -1];
+  const cell = reason?.cell?.length ? `[${reason.cell.join(", ")}]` : "";
+  const name =
+    details.params?.[operand?.param ?? -1]?.address ?? details.labels?.[operand?.op ?? -1];
+  return (
+    <>
+      {reason && (
+        <p class="cause">
+          <b>Cause:</b> {reason.text}.{" "}
+          {reason.evidence &&
+            operand &&
+            (name ? (
+              <Link app={app} to={name} text={name + cell} />
+            ) : (
+              `Argument ${operand.name}`
+            ))}{" "}
+          {reason.evidence}
+        </p>
+      )}
+      {source && (
+        <div class="source">
+          <div class="muted" title={source.file}>
+            {source.file.split(/[\\/]/).at(-1)}:{source.line} in {source.function}
+          </div>
+          {source.text && <pre>{source.text}</pre>}
+        </div>
+      )}
+    </>
+  );
+}
+
 export function Record({ app, details }: Props) {
   const { op, call, param, module, module_key, related = [], omitted } = details;
   const links = related.length > 0 && <OpLinks app={app} details={details} ops={related} />;
@@ -189,15 +223,6 @@ export function Record({ app, details }: Props) {
       <Facts rows={facts} />
       {!!omitted && (
         <p class="muted">{omitted.toLocaleString("en")} more entries are not listed.</p>
-      )}
-      {op?.source && (
-        <>
-          <h3>Source</h3>
-          <div class="muted" title={op.source.file}>
-            {op.source.file.split(/[\\/]/).at(-1)}:{op.source.line} in {op.source.function}
-          </div>
-          {op.source.text && <pre>{op.source.text}</pre>}
-        </>
       )}
     </>
   );

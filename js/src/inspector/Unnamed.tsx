@@ -6,7 +6,7 @@ import type { App } from "../app/state";
 
 export function Unnamed({ app, noun }: { app: App; noun: string }) {
   const refusal = useSignal("");
-  if (!app.live || app.synced<string>("root").value) return null;
+  if (!app.live || app.synced("root").value || app.synced("freed").value) return null;
   const bind = () =>
     app.source
       .peek()

@@ -5,6 +5,10 @@ import type { ModuleRecord, OpRecord, ParamRecord } from "../generated/records/s
 import type { Records } from "./records";
 
 const TENSOR_FIELD = /^(func|dtype|shape|is):(.*)$/;
+// What a card or the inspector copies, such as `log.params['fc.weight']` or `log['relu_1_2'].out`.
+const EXPRESSION = /^\s*[\p{L}\p{N}_.…]*\[(['"])(.*?)\1\]/u;
+// The variable in front of an address that was copied from code.
+const VARIABLE = /^\s*(self|model|net)(\.|(?=\[))/;
 const STATES = ["nonfinite", "nan", "inf", "inplace"];
 
 /** What the tensor fields ask of an op or a parameter. */
@@ -14,6 +18,19 @@ interface Facts {
   funcs: string[];
   states: unknown[];
 }
+
+/** An address as Python code or a selector writes it: `h[3].mlp`, `heads['a']` or `h.*.mlp`. */
+const patternOf = (word: string) =>
+  word
+    .replace(/\[['"]?([\w*-]+)['"]?\]/g, ".$1")
+    .replace(/^\./, "")
+    .replace(/[^\w*]/g, "\\$&")
+    .replaceAll("*", "[^. ]*");
+
+/** A plain word may be any part of a text. One with `*` or `[` is the end of an address. */
+const has = (text: string, word: string) =>
+  text.includes(word) ||
+  (/[*[]/.test(word) && RegExp(`(?<![^. ])${patternOf(word)}(?![^ ])`).test(text));
 
 class Query {
   readonly tests: ((facts: Facts) => boolean)[];
@@ -29,14 +46,15 @@ class Query {
   }
 
   wordsIn(text: string): string[] {
-    return this.words.filter((word) => text.toLowerCase().includes(word));
+    return this.words.filter((word) => has(text.toLowerCase(), word));
   }
 
   metBy({ address, type }: ModuleRecord): string[] {
     const inside = this.places.filter((term) => {
       const name = /^module:(.*)/.exec(term)?.[1];
-      const named = `.${address.toLowerCase()}.`.includes(`.${name}.`);
-      return name !== undefined && (named || name === type.toLowerCase());
+      if (name === undefined) return false;
+      const named = RegExp(`(?<![^.])${patternOf(name)}(?![^.])`).test(address.toLowerCase());
+      return named || name === type.toLowerCase();
     });
     return [...inside, ...this.wordsIn(`${address} ${type}`)];
   }
@@ -48,20 +66,32 @@ class Query {
 }
 
 export function search(records: Records, text: string, position: number): Matches {
+  const copied = EXPRESSION.exec(text)?.[2];
+  const named = records.find(copied?.replace(/\\(.)/g, "$1") ?? text.trim());
+  let found =
+    named && (copied !== undefined || text.includes(":")) ? [named] : placesOf(records, text);
+  if (!found.length) found = placesOf(records, copied ?? text.replace(VARIABLE, ""));
+  // A module that ran one op is drawn as that op, and a click on it selects the op.
+  const drawn = found.map((at) =>
+    at.kind === "call" && at.stop - at.start === 1 ? records.place("op", at.start) : at,
+  );
+  const places = [...new Map(drawn.map((at) => [at.kind + at.index, at])).values()];
+  return { total: places.length, place: places.at(position % places.length) ?? null };
+}
+
+function placesOf(records: Records, text: string): Place[] {
   const query = new Query(text);
-  if (!query.places.length && !query.tests.length) return { total: 0, place: null };
+  if (!query.places.length && !query.tests.length) return [];
   const inexact = (at: Place) => Number(!query.words.includes(at.key.toLowerCase()));
-  const places = [...callsAndOps(records, query), ...params(records, query)].sort(
+  return [...callsAndOps(records, query), ...params(records, query)].sort(
     (a, b) => inexact(a) - inexact(b) || a.start - b.start || b.stop - a.stop,
   );
-  return { total: places.length, place: places.at(position % places.length) ?? null };
 }
 
 function* callsAndOps(records: Records, query: Query): Generator<Place> {
   const { calls, ops } = records.document;
   const { places, words, tests } = query;
   const around: string[][] = [];
-  const wrapped = new Set<number>();
   for (const [index, call] of calls.entries()) {
     const met = query.metBy(records.moduleOf(call));
     const all = [...new Set([...met, ...(around[call.parent ?? -1] ?? [])])];
@@ -69,12 +99,11 @@ function* callsAndOps(records: Records, query: Query): Generator<Place> {
     const named = call.module > 0 && met.some((term) => words.includes(term));
     if (named && !tests.length && places.every((term) => all.includes(term))) {
       yield records.place("call", index);
-      if (call.stop - call.start === 1) wrapped.add(call.start);
     }
   }
   for (const op of ops) {
     const own = query.wordsIn(`${op.label} ${op.name ?? ""}`);
-    if (wrapped.has(op.index) || !(own.length || tests.length || !words.length)) continue;
+    if (!(own.length || tests.length || !words.length)) continue;
     const facts = () => ({ record: op, funcs: [op.func], states: statesOf(op) });
     if (query.isMet([...own, ...(around[op.call] ?? [])], facts)) {
       yield records.place("op", op.index);
@@ -89,8 +118,12 @@ function* params(records: Records, query: Query): Generator<Place> {
     const paths = [record.address, ...(record.aliases ?? [])].map((it) => it.split("."));
     const own = query.words.filter((word) => {
       const text = word.replace(/(?<=.)\[[\d,]*\]$/, "");
-      const has = (parts: string[]) => parts.join(".").toLowerCase().includes(text);
-      return paths.some((parts) => has(parts) && !has(parts.slice(0, -1)));
+      const whole = (parts: string[]) => parts.join(".").toLowerCase();
+      return paths.some(
+        (parts) =>
+          (has(whole(parts), word) && !has(whole(parts.slice(0, -1)), word)) ||
+          `.${whole(parts)}`.endsWith(`.${text}`),
+      );
     });
     if (!own.length) continue;
     const around = paths

@@ -183,7 +183,8 @@ export class CertainPairs {
     const identities = both((side) => this.rows[side].identities());
     this.joinSingles(free, (side, item) => identities[side].get(item));
     this.pairBranches(free);
-    for (let level = 0; level < LEVELS; level++) this.pairInOrder(free, level);
+    // Python has two more keys, which without weights and text repeat these.
+    for (const level of [0, 0, 1, 1, 2]) this.pairInOrder(free, level);
     for (const gap of this.gaps(free)) this.pairPasses(gap);
     for (const group of passes) {
       this.joinSingles(group, (side, item) => {

@@ -1,6 +1,5 @@
 /** Reads and writes snapshot files. All of a file is checked before any of it is used. */
 
-import { reason } from "../app/format";
 import type { Snapshot } from "../generated/export/snapshots";
 import { checkLimit, NO_NOTES } from "../notes/model";
 import { describeJson, FROM_MODEL, HEAD_BYTES, OTHER_FILES } from "./foreign";
@@ -8,12 +7,15 @@ import { checkSchema, type Schema } from "./schema";
 import { checkStructure, demand } from "./validate";
 
 const FORMAT = "torchlens_nb.snapshot/1";
+const SCHEMA_ID = "torchlens_nb/1";
 const [MAX_MIB, MAX_OPS, MAX_LEVELS] = [96, 200_000, 64];
 const UNSAFE_KEYS = new Set(["__proto__", "constructor", "prototype"]);
 
 export async function readSnapshot(file: Blob, schema: Schema): Promise<Snapshot> {
   // This comes first, because a saved trace is often larger than any snapshot may be.
-  const head = await file.slice(0, HEAD_BYTES).text();
+  const head = String.fromCharCode(
+    ...new Uint8Array(await file.slice(0, HEAD_BYTES).arrayBuffer()),
+  );
   const other = OTHER_FILES.find(([start]) => start.test(head));
   demand(!other, `it is ${other?.[1]}`);
   checkSize(file);
@@ -22,7 +24,10 @@ export async function readSnapshot(file: Blob, schema: Schema): Promise<Snapshot
   if (typeof format !== "string" || !format.startsWith("torchlens_nb.snapshot")) {
     throw new Error(`it is not a snapshot${describeJson(plain)}. ${FROM_MODEL}`);
   }
-  demand(format === FORMAT, `unsupported version ${format}; this release reads ${FORMAT}`);
+  checkVersion(format, FORMAT);
+  // Before the fields, which another version may well have changed.
+  const { schema: version } = Object((plain as Partial<Snapshot>).document);
+  if (typeof version === "string") checkVersion(version, SCHEMA_ID);
   checkKeys(plain as object);
   checkSchema(plain, schema);
   const snapshot = plain as Snapshot;
@@ -38,6 +43,15 @@ export function writeSnapshot(snapshot: Snapshot): Blob {
   return file;
 }
 
+function checkVersion(found: string, known: string): void {
+  const advice =
+    "If a newer release wrote it, make the viewer anew with that: torchlens-nb viewer.";
+  demand(
+    found === known,
+    `unsupported version ${found.slice(0, 60)}; this viewer reads ${known}. ${advice}`,
+  );
+}
+
 function checkSize({ size }: Blob): void {
   const cause = `${size.toLocaleString("en")} bytes, past the limit of ${MAX_MIB} MiB`;
   demand(size <= MAX_MIB << 20, cause);
@@ -48,8 +62,8 @@ function parse(bytes: Uint8Array): unknown {
   const encoding = bytes[0] === 0xff ? "utf-16le" : bytes[0] === 0xfe ? "utf-16be" : "utf-8";
   try {
     return JSON.parse(new TextDecoder(encoding, { fatal: true }).decode(bytes));
-  } catch (error) {
-    throw new Error(`it is not valid JSON, or it is cut short (${reason(error)})`);
+  } catch {
+    throw new Error(`it is not valid JSON, or it is cut short. ${FROM_MODEL}`);
   }
 }
 

@@ -6,7 +6,6 @@
 import type { Snapshot } from "../generated/export/snapshots";
 import { checkLimit, checkLimits } from "../notes/model";
 
-const SCHEMA_ID = "torchlens_nb/1";
 const OUTSIDE = -1;
 
 export function demand(condition: unknown, cause: string): asserts condition {
@@ -25,14 +24,13 @@ function checkUnique(kind: string, ids: string[]): void {
 
 export function checkStructure(snapshot: Snapshot, maxLevels: number): void {
   const { document, notes, overview } = snapshot;
-  const { schema, ops, calls, modules, params } = document;
+  const { ops, calls, modules, params } = document;
   const checkSpan = (where: string, { start, stop }: { start: number; stop: number }) =>
     demand(
       0 <= start && start <= stop && stop <= ops.length,
       `${where} spans ops that do not exist`,
     );
 
-  demand(schema === SCHEMA_ID, `unsupported version ${schema}; this release reads ${SCHEMA_ID}`);
   demand(calls[0]?.parent === null, "the first call must be the root, with no parent");
   const levels: number[] = [];
   for (const [index, call] of calls.entries()) {

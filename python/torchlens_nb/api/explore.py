@@ -10,7 +10,8 @@ import torch
 from torchlens_nb.bridge.torchlens import from_torchlens, is_torchlens_trace
 from torchlens_nb.errors import UsageError
 from torchlens_nb.explorer.widget import Explorer
-from torchlens_nb.questions.compare.result import Comparison
+from torchlens_nb.graph.places import find
+from torchlens_nb.questions.compare.result import TraceComparison
 from torchlens_nb.questions.compare.view.widget import CompareExplorer
 from torchlens_nb.questions.watch.result import Fault, Run
 from torchlens_nb.records import schema
@@ -18,6 +19,7 @@ from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.values import Slot
 from torchlens_nb.results import base
 from torchlens_nb.results.base import Handle, root_name
+from torchlens_nb.results.finding import Finding
 from torchlens_nb.results.module import Module
 from torchlens_nb.results.op import Layer, Op
 from torchlens_nb.results.param import Param
@@ -32,9 +34,10 @@ def explore(
     height: int | None = None,
     max_message_bytes: int | None = None,
 ) -> Explorer:
-    """Opens the explorer on a trace, an op, a module, a parameter, a comparison or an array.
+    """Opens the explorer on a trace, one of its records or findings, a comparison or an array.
 
-    `tokens` label every axis of their length. The widget keeps the trace alive until `close()`.
+    `tokens` label the sequence axes: one list, or one for each sample of a batch. The widget keeps
+    the trace alive until `close()`.
     `height` and `max_message_bytes` come from `%config TorchLens`, or are 620 pixels and 1 MiB.
     """
     given = {"tokens": tokens, "height": height, "max_message_bytes": max_message_bytes}
@@ -43,7 +46,7 @@ def explore(
     if isinstance(target, torch.Tensor | np.ndarray | np.generic):
         name = root_name(target) or "tensor"
         return Explorer(_recording_of(target), subject=target, tensor=name, **options)
-    if isinstance(target, Comparison):
+    if isinstance(target, TraceComparison):
         return CompareExplorer(target.diff, subject=target, **options)
     if isinstance(target, Run | Fault):
         fault = target.fault if isinstance(target, Run) else target
@@ -52,7 +55,13 @@ def explore(
                 "this run has no trace of a fault to explore; its card has the history"
             )
         target = fault.trace
-    if isinstance(target, Handle):
+    if isinstance(target, Finding):
+        if target.trace is None:
+            raise UsageError(
+                f"this {target.code} finding has no trace to explore; see its run's card"
+            )
+        trace, options["selected"] = target.trace, _place_of(target, target.trace)
+    elif isinstance(target, Handle):
         trace, options["selected"] = target.trace, _key_of(target)
     elif isinstance(target, Trace):
         trace = target
@@ -60,8 +69,8 @@ def explore(
         trace = from_torchlens(target)
     else:
         raise UsageError(
-            "tl.explore takes a trace, one of its records, a comparison, a tensor or an ndarray, "
-            f"not a {type(target).__name__}"
+            "tl.explore takes a trace, one of its records or findings, a comparison of traces, "
+            f"a tensor or an ndarray, not a {type(target).__name__}"
             + ("; trace it first: tl.explore(tl.trace(model, x))" if callable(target) else "")
         )
     return Explorer(trace.recording, subject=trace, **options)
@@ -73,6 +82,12 @@ def _key_of(handle: Handle) -> str | None:
     if isinstance(handle, Module | Param):
         return handle.address
     return handle.label if isinstance(handle, Op) else None
+
+
+def _place_of(finding: Finding, trace: Trace) -> str | None:
+    """Its op, or else the first of its parameters and its module that the graph has."""
+    keys = [finding.op.label] if finding.op else [*finding.params, finding.module]
+    return next((key for key in keys if key and find(trace.recording, key)), None)
 
 
 def _recording_of(array: torch.Tensor | np.ndarray | np.generic) -> Recording:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchlens_nb.ops import masks
 from torchlens_nb.records.schema import Shape
 
 CHUNK = 1 << 18
@@ -64,6 +65,8 @@ class Cells(ABC):
     accessor = ""
     # By what fraction a cell that is computed, not stored, may differ from one read to the next.
     tolerance = 0.0
+    # Magnitudes up to this mean nothing, as with a difference that is within its tolerance.
+    negligible = 0.0
 
     @abstractmethod
     def read(self, box: Box) -> Tensor:
@@ -72,8 +75,7 @@ class Cells(ABC):
     @property
     def lowest(self) -> float | None:
         """The finite value that models use as a mask. In float8 it is a value that saturated."""
-        is_wide = self.dtype.is_floating_point and self.dtype.itemsize > 1
-        return torch.finfo(self.dtype).min if is_wide else None
+        return masks.lowest(self.dtype)
 
     @property
     def order(self) -> Sequence[int]:

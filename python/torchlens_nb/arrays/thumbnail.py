@@ -57,12 +57,14 @@ def thumbnail(tensor: Tensor | Cells, max_cells: int = 4096) -> Thumbnail:
     box = tuple(range(0, size, -(-size // groups.get(axis, 1))) for axis, size in enumerate(shape))
     columns = len(box[drawn[-1]]) if drawn else 1
     low, high = (pools.double().reshape(-1, columns).numpy() for pools in cells.pool(box))
-    codes = _colour_codes(low, high, cells.lowest)
+    codes = _colour_codes(low, high, cells)
 
     notes = [" × ".join(f"axis {axis}" for axis in drawn) or "one cell"]
     if (pooled := math.prod(span.step for span in box)) > 1:
         notes.append(f"pooled: the most extreme of up to {pooled:,} cells each, over all slices")
     notes.append("magnitude" if cells.dtype.is_complex else "blue negative, orange positive")
+    if cells.negligible:
+        notes.append("full colour is the largest cell, or the tolerance if that is more")
     notes += [
         f"{name} {colour}"
         for code, (name, (colour, _)) in enumerate(SPECIAL.items(), SHADES)
@@ -75,13 +77,13 @@ def thumbnail(tensor: Tensor | Cells, max_cells: int = 4096) -> Thumbnail:
 
 
 def _colour_codes(
-    low: NDArray[np.float64], high: NDArray[np.float64], lowest: float | None
+    low: NDArray[np.float64], high: NDArray[np.float64], cells: Cells
 ) -> NDArray[np.uint8]:
     """Positions in the palette. Later kinds overwrite earlier ones, so NaN wins."""
     values = np.where(high >= -low, high, low)
-    kinds = (low == lowest, low == -np.inf, high == np.inf, np.isnan(high), low > high)
+    kinds = (low == cells.lowest, low == -np.inf, high == np.inf, np.isnan(high), low > high)
     values[np.logical_or.reduce(kinds)] = 0
-    values /= np.abs(values).max() or 1
+    values /= max(np.abs(values).max(), cells.negligible) or 1
     codes: NDArray[np.uint8] = np.rint((values + 1) * (SHADES // 2)).astype(np.uint8)
     for code, kind in enumerate(kinds, SHADES):
         codes[kind] = code

@@ -1,6 +1,5 @@
 """Answers the array viewer. Every size is checked against the budget before a cell is read."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torchlens_nb.analysis.attention import FUSED, Attention
 from torchlens_nb.arrays.cells import Box, Cells, Convert, find_first, magnitude, phase, whole
 from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
 from torchlens_nb.arrays.patches import Patches, side_of
+from torchlens_nb.arrays.photos import colour_axis
 from torchlens_nb.arrays.stats import Counts, count_nonfinite, histogram, scan
 from torchlens_nb.errors import UsageError, ValueUnavailableError
 from torchlens_nb.explorer.array_schema import (
@@ -30,16 +30,17 @@ from torchlens_nb.explorer.array_schema import (
     TileRequest,
 )
 from torchlens_nb.explorer.previews import recorded_start
+from torchlens_nb.explorer.tokens import Tokens
 from torchlens_nb.explorer.writes import Writes
 from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord, Shape
 from torchlens_nb.records.values import Slot, ValueKind
+from torchlens_nb.records.wording import counted
 
 TILE_CELLS = 128 * 128
 # Two float64 for each cell, and room for the message around them.
 CELL_BYTES, ENVELOPE_BYTES = 16, 1024
-TOKEN_LENGTH = 40
 BINS = 64
 MAX_PANELS = 64
 # The most cells that are searched for NaN without being asked: stored ones, and computed ones.
@@ -52,7 +53,7 @@ class ArrayRequests:
     ) -> None:
         self.room = max_message_bytes - ENVELOPE_BYTES
         self.tile_cells = max(1, min(TILE_CELLS, self.room // CELL_BYTES))
-        self.tokens = _token_labels(tokens)
+        self.tokens = Tokens(tokens, self.room // 2)
         self.writes = Writes()
 
     def handle(
@@ -107,7 +108,7 @@ class ArrayRequests:
         if info.aspect == "attention":
             info.names[-3:] = ["heads", "queries", "keys"][-len(cells.shape) :]
         if target.kind == "op":
-            self._add_tokens(info, cells)
+            self.tokens.label(info, recording, target.index, cells)
         record = _record(recording, target)
         # A record describes neither a tensor that can still change nor one that is computed.
         described = not info.live and isinstance(cells, Strided)
@@ -122,26 +123,18 @@ class ArrayRequests:
             info.patches, cells = axis, Patches(cells, axis)
             info.names[axis : axis + 1] = ["patch row", "patch column"]
             info.token_axes = [at + (at > axis) for at in info.token_axes if at != axis]
+            if info.samples and info.samples.axis >= axis:
+                info.tokens, info.token_axes, info.samples = [], [], None
         else:
+            info.colour_axis = colour_axis(cells) if info.aspect == "value" else None
             info.square_axes = _square_axes(cells)
         is_activation = described and info.aspect in ("value", "phase")
         info.start = _start(cells, info.nonfinite, record if is_activation else None)
         info.shape, info.dtype = cells.shape, str(cells.dtype).removeprefix("torch.")
         info.lowest, info.accessor, info.tile_cells = cells.lowest, cells.accessor, self.tile_cells
+        info.negligible = cells.negligible
         info.notes += [cells.note] if cells.note else []
         return info
-
-    def _add_tokens(self, info: ArrayInfo, cells: Cells) -> None:
-        if not (self.tokens and cells.shape):
-            return
-        if len(self.tokens) not in cells.shape:
-            info.notes.append(f"tokens are not shown: no axis has {len(self.tokens):,} positions")
-        elif len(json.dumps(self.tokens)) > self.room // 2:
-            info.notes.append("tokens are not shown: they exceed the transfer budget")
-        else:
-            info.tokens, info.token_axes = self.tokens, _token_axes(cells, len(self.tokens))
-            if not info.token_axes:
-                info.notes.append(f"tokens are not shown: there are not {len(self.tokens):,} keys")
 
     def _tile(self, cells: Cells, box: Box, convert: Convert) -> tuple[str, list[bytes]]:
         if (size := math.prod(map(len, box))) > self.tile_cells:
@@ -150,33 +143,6 @@ class ArrayRequests:
         dtype = "float32" if high.dtype == torch.float32 else "float64"
         most, least = (pools.numpy().astype(dtype).tobytes() for pools in (high, low))
         return dtype, [most] if most == least else [most, least]
-
-
-def _token_labels(tokens: Any) -> list[str]:
-    if tokens is None:
-        return []
-    if hasattr(tokens, "tolist"):
-        tokens = tokens.tolist()
-    # A tokenizer gives a batch, even of one sequence.
-    while isinstance(tokens, list) and len(tokens) == 1 and isinstance(tokens[0], list):
-        tokens = tokens[0]
-    if isinstance(tokens, str | bytes | dict) or not isinstance(tokens, Iterable):
-        raise UsageError(f"tokens is a list with one label a position, not {type(tokens).__name__}")
-    # Half of a surrogate pair, which a byte-level tokenizer can produce, has no encoding.
-    labels = (str(token).encode(errors="replace").decode() for token in tokens)
-    return [text if len(text) <= TOKEN_LENGTH else f"{text[:TOKEN_LENGTH]}…" for text in labels]
-
-
-def _token_axes(cells: Cells, length: int) -> list[int]:
-    """A guess, which the viewer lets the user correct: heads may be as many as tokens."""
-    rank = len(cells.shape)
-    axes = [axis for axis, size in enumerate(cells.shape) if size == length][-2:]
-    if isinstance(cells, Attention):
-        return [axis for axis in axes if axis >= rank - 2]
-    if len(axes) < 2 or axes[0] == rank - 2:
-        return axes
-    # Heads are cut from the features, so of two candidates the sequence lies further out in memory.
-    return [max(axes, key=list(cells.order).index)] if axes[0] else axes[1:]
 
 
 def _record(recording: Recording, target: Target) -> OpRecord | ParamRecord:
@@ -278,7 +244,7 @@ def _cells(recording: Recording, target: Target, aspect: Aspect) -> Cells:
 
 def _box(spans: list[tuple[int, int, int]], shape: Shape) -> Box:
     if len(spans) != len(shape):
-        raise UsageError(f"the tensor has {len(shape)} axes, not {len(spans)}")
+        raise UsageError(f"the tensor has {counted(len(shape), 'axis', 'axes')}, not {len(spans)}")
     for axis, ((start, stop, step), size) in enumerate(zip(spans, shape, strict=True)):
         if not (start < stop <= size and step):
             raise UsageError(f"{start}:{stop}:{step} does not fit axis {axis}, of size {size}")

@@ -87,6 +87,14 @@ class Preview(Struct, omit_defaults=True):
     start: tuple[int, ...] | None = None
 
 
+class Samples(Struct):
+    """Along `axis`, position `at` belongs to sample number `at // step % total`."""
+
+    axis: int
+    step: int
+    total: int
+
+
 class ArrayInfo(Struct):
     aspect: Aspect
     aspects: list[Aspect]
@@ -110,7 +118,13 @@ class ArrayInfo(Struct):
     live: bool = False
     # A cell whose slice is worth opening on.
     start: tuple[int, ...] | None = None
-    tokens: list[str] = []
+    # The axis of red, green and blue, when the value looks like a photograph.
+    colour_axis: int | None = None
+    # Magnitudes up to this mean nothing, and stay pale.
+    negligible: float = 0.0
+    # A list for each of the first `samples`. Without those, one list holds for the whole value.
+    tokens: list[list[str]] = []
+    samples: Samples | None = None
     token_axes: list[int] = []
 
 

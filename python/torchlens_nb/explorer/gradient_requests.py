@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from torchlens_nb.analysis.contributions import Kind, Quantity, contributions_to, quantity_of
-from torchlens_nb.capture.gradients import as_gradient, measure
+from torchlens_nb.capture.gradient_sizes import size_of
 from torchlens_nb.errors import UsageError
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Gradient
@@ -89,7 +89,7 @@ def _shares(recording: Recording, request: SharesRequest) -> Shares:
         quantity = quantity_of(op.args[0])
     parts = contributions_to(recording, quantity)
     shown = [
-        Share(part.consumer, part.operand, part.kind, as_gradient(measure(part.value)))
+        Share(part.consumer, part.operand, part.kind, size_of(part.value))
         for part in parts[:MAX_SHARES]
     ]
     return Shares(shown, len(parts))

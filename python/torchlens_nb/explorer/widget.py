@@ -51,6 +51,8 @@ class Explorer(anywidget.AnyWidget):
     height = traitlets.Int(620, min=120).tag(sync=True)
     # The variable that holds the subject now.
     root = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    # Whether the trace, which was held weakly, is gone.
+    freed = traitlets.Bool(False).tag(sync=True)
     # The name of a bare tensor, which is shown without a graph.
     tensor = traitlets.Unicode("").tag(sync=True)
     # The first picture, sent along so that it needs no answer from a kernel that may be busy.
@@ -108,6 +110,7 @@ class Explorer(anywidget.AnyWidget):
     @property
     def recording(self) -> Recording:
         if (recording := self._recording()) is None:
+            self.freed = True
             raise ValueUnavailableError(
                 "This trace is no longer in memory. Keep it in a variable, or use tl.explore."
             )
@@ -179,6 +182,7 @@ class Explorer(anywidget.AnyWidget):
             subject = self._subject()
             if subject is None or namespace.get(self.root or "") is not subject:
                 self.root = None if subject is None else expression_for(namespace, subject)
+        self.freed = self._recording() is None
         with self._answering:
             if self._arrays.writes.happened():
                 self.writes += 1

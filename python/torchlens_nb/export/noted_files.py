@@ -15,6 +15,7 @@ from torchlens_nb.explorer.notes_sync import SharedNotes
 from torchlens_nb.export.privacy import without_homes
 from torchlens_nb.records.notes import Notes, Writing
 from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.wording import counted
 
 # No file of ours that is text is this large, so there is no need to read one that is.
 MAX_TEXT_BYTES = 1 << 29
@@ -44,7 +45,7 @@ def set_notes_aside(target: Path, draft: Path, removed: Set[Writing]) -> None:
     # It comes first so that, where warnings are errors, the file stays as it is.
     warn(
         "notes_set_aside",
-        f"{target.name} has {notes:,} note{'s' * (notes > 1)} that the new file lacks, so "
+        f"{target.name} has {counted(notes, 'note')} that the new file lacks, so "
         f"the old file is kept as {kept.name}. To bring its notes to a trace, run "
         f"log.carry_notes({str(kept)!r})",
     )

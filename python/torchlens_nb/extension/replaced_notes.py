@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from torchlens_nb.explorer.notes_sync import SharedNotes, shared_notes
+from torchlens_nb.records.wording import counted
 from torchlens_nb.results.trace import Trace
 
 
@@ -22,7 +23,7 @@ class ReplacedNotes:
                 count = old.recording.notes.count
                 now[name].replaced = old
                 print(
-                    f"The trace that `{name}` held had {count:,} note{'s' * (count > 1)}. "
+                    f"The trace that `{name}` held had {counted(count, 'note')}. "
                     f"To bring them to the new one, run {name}.carry_notes()"
                 )
         self._by_name = now

@@ -14,12 +14,14 @@ from torchlens_nb.graph.flow import flow_of
 from torchlens_nb.graph.holdings import held_params
 from torchlens_nb.graph.outline import Part, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, NodeHealth, Scope
+from torchlens_nb.ops.table import COPIES, RESHAPES, functions
 from torchlens_nb.records.metrics import FLOPS, metrics_of
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.records.wording import counted
 
 # Ops that may copy, yet only rearrange. Views need no list: they alias their operand.
-REARRANGING = frozenset({"clone", "contiguous", "detach", "flatten", "reshape", "to", "type_as"})
+_REARRANGING = COPIES | RESHAPES | functions("to type_as")
 
 
 def scope_of(recording: Recording, scope_id: str, totals: bool = True) -> Scope:
@@ -85,9 +87,12 @@ def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
         node.kind, node.repeats = "fold", part.repeats
         node.title, node.subtitle = relative(part.name), _type_of(recording, part)
     elif part.name:
-        node.title, node.subtitle = part.name, f"{part.stop - part.start:,} {first.kind}s"
+        node.title, node.subtitle = part.name, counted(part.stop - part.start, first.kind)
     else:
         node.title, node.subtitle = f"{part.stop - part.start:,} ops", _contents(recording, part)
+    if node.title[:1].isdigit() and (node.call is not None or node.repeats):
+        # A position in the outermost container has no name beside it, so its class stands there.
+        node.title, node.subtitle = f"{node.subtitle} {node.title}", node.module and node.key
     node.title, node.subtitle = node.title[:MAX_TEXT], node.subtitle[:MAX_TEXT]
     node.health = _health(recording, node)
     return node
@@ -119,7 +124,7 @@ def _is_plumbing(op: OpRecord) -> bool:
     if not op.parents:
         # The empty tensor that a cache starts from.
         return 0 in (op.shape or ())
-    return op.aliases is not None or op.returns_operand or op.func in REARRANGING
+    return op.aliases is not None or op.returns_operand or op.func in _REARRANGING
 
 
 def _add_totals(recording: Recording, node: Node, first_call: int) -> None:

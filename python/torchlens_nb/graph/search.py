@@ -10,15 +10,20 @@ js/src/sources/search.ts does the same for files, and a browser test holds the t
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
+from functools import lru_cache
 from typing import NamedTuple
 
 from torchlens_nb.errors import UsageError
-from torchlens_nb.graph.places import call_place, op_place, param_place
+from torchlens_nb.graph.places import call_place, find, op_place, param_place
 from torchlens_nb.graph.schema import Matches, Place
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import ModuleRecord, OpRecord, ParamRecord
 
 TENSOR_FIELD = re.compile(r"(func|dtype|shape|is):(.*)")
+# What a card or the inspector copies, such as `log.params['fc.weight']` or `log['relu_1_2'].out`.
+EXPRESSION = re.compile(r"""\s*[\w.…]*\[(['"])(.*?)\1\]""")
+# The variable in front of an address that was copied from code.
+VARIABLE = re.compile(r"^\s*(self|model|net)(\.|(?=\[))")
 STATES = ("nonfinite", "nan", "inf", "inplace")
 
 
@@ -42,41 +47,71 @@ class Query:
 
     def words_in(self, text: str) -> set[str]:
         text = text.lower()
-        return {word for word in self.words if word in text}
+        return {word for word in self.words if _reader_of(word)(text)}
 
     def met_by(self, module: ModuleRecord) -> set[str]:
-        address, kind = f".{module.address.lower()}.", module.type.lower()
+        address, kind = module.address.lower(), module.type.lower()
         names = {term: term.removeprefix("module:") for term in self.places - self.words}
-        inside = {term for term, name in names.items() if f".{name}." in address or name == kind}
+        inside = {
+            term
+            for term, name in names.items()
+            if name == kind or re.search(rf"(?<![^.]){_pattern_of(name)}(?![^.])", address)
+        }
         return inside | self.words_in(f"{module.address} {module.type}")
+
+
+def _pattern_of(word: str) -> str:
+    """An address as Python code or a selector writes it: `h[3].mlp`, `heads['a']` or `h.*.mlp`."""
+    dotted = re.sub(r"""\[['"]?([\w*-]+)['"]?\]""", r".\1", word).removeprefix(".")
+    return "[^. ]*".join(map(re.escape, dotted.split("*")))
+
+
+@lru_cache(maxsize=64)
+def _reader_of(word: str) -> Callable[[str], object]:
+    """A plain word may be any part of a text. One with `*` or `[` is the end of an address."""
+    if "*" not in word and "[" not in word:
+        return lambda text: word in text
+    search = re.compile(rf"(?<![^. ]){_pattern_of(word)}(?![^ ])").search
+    return lambda text: word in text or search(text)
 
 
 def search(recording: Recording, query: str, position: int) -> Matches:
     """The match at `position`, which wraps around. Exact names come first, then execution order."""
-    parsed = Query(query)
-    if not (parsed.places or parsed.tests):
-        return Matches(0, None)
-    places = [*_calls_and_ops(recording, parsed), *_params(recording, parsed)]
-    places.sort(key=lambda at: (at.key.lower() not in parsed.words, at.start, -at.stop))
+    copied = EXPRESSION.match(query)
+    named = find(recording, re.sub(r"\\(.)", r"\1", copied[2]) if copied else query.strip())
+    places = [named] if named and (copied or ":" in query) else _places(recording, query)
+    if not places and (copied or VARIABLE.match(query)):
+        places = _places(recording, copied[2] if copied else VARIABLE.sub("", query))
+    # A module that ran one op is drawn as that op, and a click on it selects the op.
+    drawn = (op_place(recording, at.start) if _is_one_op(at) else at for at in places)
+    places = [*{(at.kind, at.index): at for at in drawn}.values()]
     return Matches(len(places), places[position % len(places)] if places else None)
+
+
+def _is_one_op(place: Place) -> bool:
+    return place.kind == "call" and place.stop - place.start == 1
+
+
+def _places(recording: Recording, text: str) -> list[Place]:
+    query = Query(text)
+    if not (query.places or query.tests):
+        return []
+    places = [*_calls_and_ops(recording, query), *_params(recording, query)]
+    return sorted(places, key=lambda at: (at.key.lower() not in query.words, at.start, -at.stop))
 
 
 def _calls_and_ops(recording: Recording, query: Query) -> Iterator[Place]:
     document = recording.document
     met = [query.met_by(module) for module in document.modules]
     around: list[set[str]] = []
-    # A module that ran one op is drawn as that op, so the two are one match.
-    wrapped = set()
     for index, call in enumerate(document.calls):
         around.append(met[call.module] | (set() if call.parent is None else around[call.parent]))
         named = call.module and met[call.module] & query.words
         if named and not query.tests and around[index] == query.places:
             yield call_place(recording, index)
-            if call.stop - call.start == 1:
-                wrapped.add(call.start)
     for op in document.ops:
         own = query.words_in(f"{op.label} {op.name}")
-        if op.index in wrapped or own | around[op.call] != query.places:
+        if own | around[op.call] != query.places:
             continue
         if query.tests:
             facts = Facts(op, {op.func.lower()}, _states_of(op))
@@ -99,7 +134,12 @@ def _params(recording: Recording, query: Query) -> Iterator[Place]:
         own: set[str] = set()
         for address in (param.address, *param.aliases):
             whole, holder = address.lower(), address.rpartition(".")[0].lower()
-            own |= {word for word, text in words.items() if text in whole and text not in holder}
+            own |= {
+                word
+                for word, text in words.items()
+                if (_reader_of(word)(whole) and not _reader_of(word)(holder))
+                or f".{whole}".endswith(f".{text}")
+            }
         if not own:
             continue
         around: set[str] = set()

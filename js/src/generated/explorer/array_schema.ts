@@ -19,7 +19,10 @@ export interface ArrayInfo {
   nonfinite: Counts | null;
   live: boolean;
   start: number[] | null;
-  tokens: string[];
+  colour_axis: number | null;
+  negligible: number;
+  tokens: string[][];
+  samples: Samples | null;
   token_axes: number[];
 }
 
@@ -75,6 +78,13 @@ export interface Preview {
   op: number;
   shape: number[];
   start?: number[] | null;
+}
+
+/** Along `axis`, position `at` belongs to sample number `at // step % total`. */
+export interface Samples {
+  axis: number;
+  step: number;
+  total: number;
 }
 
 export interface SummaryRequest {
