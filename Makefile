@@ -3,7 +3,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet
+# Another build or version, as in TORCH="torch --index-url https://download.pytorch.org/whl/cpu".
+TORCH ?= $(shell grep '^torch==' constraints.txt)
 NODE_MODULES := js/node_modules/.package-lock.json
 # The bridge is also tested against the oldest treescope that we support.
 OLD_TREESCOPE := $(VENV)/treescope-0.1.10
@@ -11,11 +13,12 @@ COMPAT := $(VENV)/compat
 WORKERS ?= auto
 # Each worker has one thread and takes a file at a time, so the file's fixtures start once.
 PYTEST := -m pytest --numprocesses=$(WORKERS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
-pytest compat-oldest compat-colab: export OMP_NUM_THREADS := 1
+ENVIRONMENTS := compat-newest compat-oldest compat-colab
+pytest $(ENVIRONMENTS): export OMP_NUM_THREADS := 1
 # Tests start dozens of interpreters, which would each compile the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test compat compat-oldest compat-colab compat-firefox
+.PHONY: demo test compat compat-setup $(ENVIRONMENTS) compat-firefox
 .PHONY: lint typecheck js-test pytest bench bundle format constraints chromium
 
 # The separate configuration folder keeps out personal settings, which may turn the token off.
@@ -39,16 +42,20 @@ js-test: $(VENV)/.dev $(NODE_MODULES)
 pytest: $(VENV)/.dev $(OLD_TREESCOPE) chromium
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-compat: compat-oldest compat-colab compat-firefox
+compat: $(ENVIRONMENTS) compat-firefox
+compat-setup: $(patsubst %,$(COMPAT)/%/.installed,newest oldest colab firefox)
 
-# What depends on the versions of torch, IPython and the rest, and any other file with the mark.
-COMPAT_TESTS = $(addprefix tests/,compat analysis arrays capture cards explorer extension \
-	graph internals observe questions records results rules \
-	bridge/test_treescope.py export/test_saved.py export/test_report.py) \
-	$(shell grep -rl --include='test_*.py' pytest.mark.compat tests)
+# Each environment runs what depends on the versions that set it apart.
+TESTS_everywhere := compat internals observe
+MARKED = $(shell grep -rl --include='test_*.py' pytest.mark.compat tests)
+TESTS_newest = $(addprefix tests/,$(TESTS_everywhere) capture ops rerun questions/profile \
+	device/test_stand_in.py device/test_faults.py) $(MARKED)
+TESTS_oldest = $(addprefix tests/,$(TESTS_everywhere) capture ops extension records \
+	bridge/test_treescope.py export/test_saved.py) $(MARKED)
+TESTS_colab = $(addprefix tests/,$(TESTS_everywhere) extension)
 
-compat-oldest compat-colab: compat-%: $(COMPAT)/%/.installed chromium
-	COMPAT_ENVIRONMENT=$* $(COMPAT)/$*/bin/python $(PYTEST) $(or $(ARGS),$(COMPAT_TESTS))
+$(ENVIRONMENTS): compat-%: $(COMPAT)/%/.installed chromium
+	COMPAT_ENVIRONMENT=$* $(COMPAT)/$*/bin/python $(PYTEST) $(or $(ARGS),$(TESTS_$*))
 
 # Firefox needs GTK and ALSA from the system, which come with Debian's Chromium.
 compat-firefox: $(COMPAT)/firefox/.installed chromium
@@ -85,11 +92,16 @@ $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Set PYTHON to a Python 3.11 or later.")'
 	$(PYTHON) -m venv $(VENV)
 
-# torch goes first and alone, so that no other package's requirement chooses its build.
+# torch goes first and alone, so that no other package's requirement chooses its build. The pins
+# were made on one Python and platform, and others may have no release that fits them.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) $$(grep '^torch==' constraints.txt)
-	$(INSTALL) --editable '.[$*]'
+	grep -v '^torch==' constraints.txt > $(VENV)/pins.txt
+	$(call PINNED_OR,$(TORCH),'torch>=2.6')
+	$(call PINNED_OR,--editable '.[$*]',--editable '.[$*]')
 	touch $@
+
+PINNED_OR = $(PIP) --constraint $(VENV)/pins.txt $(1) || { \
+	echo "The pinned versions do not install here, so pip chooses others." && $(PIP) $(2); }
 
 CREATE = $(if $(shell command -v micromamba),,$(error make compat needs micromamba on PATH, to get \
 	other Pythons, torches and Firefox from conda-forge)) \
@@ -98,13 +110,22 @@ CREATE = $(if $(shell command -v micromamba),,$(error make compat needs micromam
 PYTHON_oldest := 3.11
 PYTHON_colab := 3.13
 
+UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
+
 # The package goes in last and without pins, as a user adds it. A test checks that nothing moved.
-$(COMPAT)/%/.installed: tests/compat/%.txt tests/compat/tools.txt pyproject.toml | $(BIN)/python
+$(COMPAT)/%/.installed: tests/compat/%.txt tests/compat/tools.txt pyproject.toml | $(VENV)/.dev
 	$(CREATE) python=$(PYTHON_$*) pip \
 		$$(sed -n 's/^torch==/pytorch-cpu==/p; /^numpy==/p' $<)
-	$(@D)/bin/python -m pip install --quiet --requirement $< --requirement tests/compat/tools.txt
+	$(UV_INSTALL) --requirement $< --requirement tests/compat/tools.txt
 	$(@D)/bin/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
+
+# What a new install gets today. The target is phony, so each run takes the releases made since.
+.PHONY: $(COMPAT)/newest/.installed
+$(COMPAT)/newest/.installed: | $(VENV)/.dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(UV_INSTALL) --upgrade --editable . \
+		--requirement tests/compat/newest.txt --requirement tests/compat/tools.txt
 
 $(COMPAT)/firefox/.installed: | $(BIN)/python
 	$(CREATE) firefox=157 geckodriver

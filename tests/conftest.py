@@ -1,5 +1,6 @@
 """Shared fixtures. No browser or server starts until a test asks for one."""
 
+import pkgutil
 import signal
 
 import pytest
@@ -18,6 +19,14 @@ def pytest_collection_modifyitems(items):
     # need for themselves. Workers take a file at a time, so whole files go last.
     with_browser = {item.path for item in items if "browser" in item.fixturenames}
     items.sort(key=lambda item: (item.path in with_browser, "browser" in item.fixturenames))
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        try:
+            pkgutil.resolve_name(mark.args[0])
+        except (ImportError, AttributeError):
+            pytest.skip(f"this version has no {mark.args[0]}")
 
 
 @pytest.fixture

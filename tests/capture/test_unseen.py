@@ -21,7 +21,10 @@ def bump(a: torch.Tensor):
     a[0].add_(1)
 
 
-@pytest.mark.parametrize("freeze", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(3))])
+@pytest.mark.needs("torch.jit.script")
+@pytest.mark.parametrize(
+    "freeze", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(3))]
+)
 def test_a_scripted_module_is_one_opaque_op(freeze):
     model = nn.Sequential(nn.ReLU(), freeze(nn.Sequential(nn.Linear(3, 3), nn.Tanh())), nn.ReLU())
     x = torch.randn(3)
@@ -34,6 +37,7 @@ def test_a_scripted_module_is_one_opaque_op(freeze):
     assert torch.equal(log.output, model(x))
 
 
+@pytest.mark.needs("torch.jit.script")
 def test_a_scripted_function_has_the_edges_that_it_really_has():
     scripted = torch.jit.script(mix)
     log = tl.trace(lambda a, b, c: sum(scripted(a, b, c)), *torch.randn(3, 2))
@@ -43,6 +47,7 @@ def test_a_scripted_function_has_the_edges_that_it_really_has():
     assert log.verify().ok
 
 
+@pytest.mark.needs("torch.jit.script")
 def test_a_scripted_write_is_seen():
     scripted = torch.jit.script(bump)
 
@@ -57,6 +62,7 @@ def test_a_scripted_write_is_seen():
     assert log.verify().ok
 
 
+@pytest.mark.needs("torch.jit.script")
 def test_nan_is_followed_through_an_opaque_op():
     scripted = torch.jit.script(mix)
     log = tl.trace(lambda x: scripted(x.log(), x, x)[1], -torch.ones(2))

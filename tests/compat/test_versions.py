@@ -16,7 +16,7 @@ PYPROJECT = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text(encodin
 
 def pins_of(environment):
     lines = (HERE / f"{environment}.txt").read_text(encoding="utf-8").splitlines()
-    pins = (line.split("==") for line in lines if line and not line.startswith("#"))
+    pins = (line.split("==") for line in lines if "==" in line)
     return {(name, Version(number)) for name, number in pins}
 
 
@@ -26,6 +26,13 @@ def test_installing_the_package_replaced_nothing():
     pins = pins_of(os.environ["COMPAT_ENVIRONMENT"])
     assert {(name, Version(version(name))) for name, _ in pins} == pins
     assert Path(sys.prefix).name == os.environ["COMPAT_ENVIRONMENT"]
+
+
+def test_the_newest_environment_pins_nothing_and_has_a_later_torch():
+    assert pins_of("newest") == set()
+    assert "torch" not in dict(pins_of("tools"))
+    if os.environ.get("COMPAT_ENVIRONMENT") == "newest":
+        assert Version(version("torch")) > dict(pins_of("../../constraints"))["torch"]
 
 
 def test_every_floor_is_installed_somewhere():

@@ -1,20 +1,28 @@
 """The weights of torch's quantized layers, which are packed for a kernel and not registered."""
 
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import nn
-from torch.ao.nn import quantized
 
-_PACKED = (
-    quantized.Linear,
-    quantized.Embedding,
-    *(quantized.Conv1d, quantized.Conv2d, quantized.Conv3d),
-    *(quantized.ConvTranspose1d, quantized.ConvTranspose2d, quantized.ConvTranspose3d),
+# torch means to remove these layers, and a model cannot have those that it lacks.
+_LAYERS = "torch.ao.nn.quantized"
+
+
+def _classes(module: str, names: str) -> tuple[type, ...]:
+    try:
+        layers = vars(import_module(module))
+    except ImportError:
+        return ()
+    return tuple(layers[name] for name in names.split() if name in layers)
+
+
+_PACKED = _classes(
+    _LAYERS, "Linear Embedding Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d"
 )
-_RECURRENT = (
-    *(quantized.dynamic.LSTM, quantized.dynamic.GRU),
-    *(quantized.dynamic.RNNCell, quantized.dynamic.LSTMCell, quantized.dynamic.GRUCell),
-)
-_QUANTIZED = (*_PACKED, *_RECURRENT, quantized.PReLU)
+_RECURRENT = _classes(f"{_LAYERS}.dynamic", "LSTM GRU RNNCell LSTMCell GRUCell")
+_QUANTIZED = (*_PACKED, *_RECURRENT, *_classes(_LAYERS, "PReLU"))
 
 
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -23,7 +31,8 @@ def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     if not issubclass(type(module), _QUANTIZED):
         return {}
     if isinstance(module, _RECURRENT):
-        found = module.get_weight() | module.get_bias()  # type: ignore[no-untyped-call]
+        layer: Any = module
+        found = layer.get_weight() | layer.get_bias()
     elif isinstance(module, _PACKED):
         found = {
             name: read() for name in ("weight", "bias") if (read := getattr(module, name, None))
