@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchlens_nb.internals.frames import call_wrapped_by_torchlens, module_called_by
 from torchlens_nb.ops.functions import describe
 from torchlens_nb.records.schema import CallRecord, ModuleRecord, OpRecord, Source
 
@@ -121,11 +122,11 @@ def read_crash(error: BaseException) -> Crash:
     lines = []
     call: dict[str, Any] = {}
     for frame, line in traceback.walk_tb(error.__traceback__):
-        code, local = frame.f_code, frame.f_locals
-        if code.co_name == "_call_impl":
-            running.append(local["self"])
-        elif code.co_name == "wrapped_func":
-            call = call or local
+        code = frame.f_code
+        if (module := module_called_by(frame)) is not None:
+            running.append(module)
+        elif (wrapped := call_wrapped_by_torchlens(frame)) is not None:
+            call = call or wrapped
         elif running and not _is_library(code.co_filename):
             call = {}
             lines.append((code.co_filename, line, code.co_name))

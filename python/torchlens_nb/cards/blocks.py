@@ -6,6 +6,7 @@ and every string is escaped in one place. The HTML keeps its meaning with all st
 
 import re
 import textwrap
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -67,7 +68,17 @@ class Picture:
     caption: str
 
 
-Block = Line | Rows | Table | Fold | Picture
+class Figure(ABC):
+    """A block of another shape, which writes both of its forms and escapes its own text."""
+
+    @abstractmethod
+    def html(self) -> str: ...
+
+    @abstractmethod
+    def lines(self) -> list[str]: ...
+
+
+Block = Line | Rows | Table | Fold | Picture | Figure
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,8 @@ def _lines(block: Block) -> list[str]:
     match block:
         case Line(text):
             return [plain(text)]
+        case Figure():
+            return block.lines()
         case Picture():
             return []
         case Fold(title, blocks):
@@ -161,23 +174,25 @@ def _wrapped(text: str) -> list[str]:
 def _html(block: Block) -> str:
     match block:
         case Line(text):
-            return _tag("div", "", _inline(text))
+            return _tag("div", "", inline(text))
+        case Figure():
+            return block.html()
         case Picture(uri, caption):
             image = f'<img src="{escape(uri)}" alt="{escape(caption)}"{_style("picture")}>'
             return _tag("div", "", image) + _html(Line(Span(caption, "muted")))
         case Fold(title, blocks, is_open):
-            inside = _tag("summary", "fold", _inline(title)) + "".join(map(_html, blocks))
+            inside = _tag("summary", "fold", inline(title)) + "".join(map(_html, blocks))
             return _tag("details", "", inside, " open" * is_open)
         case Rows(rows):
             pairs = (
-                _tag("th", "name", _inline(n)) + _tag("td", "value", _inline(v)) for n, v in rows
+                _tag("th", "name", inline(n)) + _tag("td", "value", inline(v)) for n, v in rows
             )
             return _table("table", "".join(_tag("tr", "row", pair) for pair in pairs))
         case Table(header, body, numbers_from):
             sides = ["left" if i < numbers_from else "right" for i in range(len(header))]
 
             def cells(tag: str, row: Sequence[Text]) -> str:
-                return "".join(_tag(tag, s, _inline(c)) for s, c in zip(sides, row, strict=True))
+                return "".join(_tag(tag, s, inline(c)) for s, c in zip(sides, row, strict=True))
 
             lines = [_tag("tr", "row muted", cells("th", header))]
             lines += [_tag("tr", "row ruled", cells("td", row)) for row in body]
@@ -189,9 +204,9 @@ def _table(classes: str, rows: str) -> str:
     return _tag("div", "scrolls", _tag("table", classes, rows))
 
 
-def _inline(text: Text) -> str:
+def inline(text: Text) -> str:
     if isinstance(text, list):
-        return "".join(map(_inline, text))
+        return "".join(map(inline, text))
     safe = escape(plain(text), quote=False)
     if not isinstance(text, Span) or text.style == "plain":
         return safe

@@ -5,6 +5,7 @@ nobody has imported torch earlier. So whatever needs torch waits until the scrip
 """
 
 import builtins
+import inspect
 import os
 import runpy
 import sys
@@ -63,8 +64,9 @@ def once_torch_is_imported(start: Callable[[], None]) -> Iterator[None]:
 
 def _can_start(frame: FrameType) -> bool:
     """Not while a module of torch or of ours is half imported, since starting imports both."""
+    # Only the code of a function is optimized, so the other frames are those of imports.
     return threading.current_thread() is threading.main_thread() and not any(
-        caller.f_code.co_name == "<module>"
+        not caller.f_code.co_flags & inspect.CO_OPTIMIZED
         and caller.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torchlens_nb")
         for caller, _ in traceback.walk_stack(frame)
     )

@@ -22,7 +22,7 @@ from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import OUTSIDE, Overview, Scope
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Document
+from torchlens_nb.records.schema import SCHEMA_ID, Document
 from torchlens_nb.records.validate import (
     check_document,
     check_limit,
@@ -117,6 +117,12 @@ def _decode(data: bytes) -> Snapshot:
         raise FileFormatError(f"it is not a snapshot{other}; tl.export.snapshot writes one")
     require(found == FORMAT, f"unsupported version {found}; this release reads {FORMAT}")
     _check_keys(plain)
+    # A newer document may not fit our fields, and its version is the better explanation.
+    if isinstance(document := plain.get("document"), dict):
+        schema = str(document.get("schema", SCHEMA_ID))[:60]
+        require(
+            schema == SCHEMA_ID, f"unsupported version {schema}; this release reads {SCHEMA_ID}"
+        )
     snapshot = msgspec.convert(plain, Snapshot)
     check_limit(len(snapshot.document.ops), MAX_OPS, "ops")
     check_document(snapshot.document, MAX_LEVELS)

@@ -16,7 +16,7 @@ from torchlens_nb.results.trace import Trace
 RECENT = ("_", "__", "___")
 
 
-class Shown(NamedTuple):
+class _Output(NamedTuple):
     cell: str | None
     had_name: bool
 
@@ -26,7 +26,7 @@ class History:
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
-        self.entries: dict[int, Shown] = {}
+        self.entries: dict[int, _Output] = {}
 
     def after_cell(self, result: ExecutionResult) -> None:
         """Forgets a trace once it has lost its name or, if it had none, its cell has run again."""
@@ -39,7 +39,7 @@ class History:
             has_name = name_of(namespace, trace) is not None
             if (shown := self.entries.get(number)) is None:
                 # An entry from before the extension was loaded belongs to some other cell.
-                self.entries[number] = Shown(
+                self.entries[number] = _Output(
                     cell if outputs[number] is result.result else None, has_name
                 )
             elif not has_name and (shown.had_name or shown.cell == cell):

@@ -35,7 +35,15 @@ def write_run_report(run: "Run", path: PathLike, request: ReportRequest) -> Path
     # The report has a place of its own for the details and the findings of the trace.
     verdict = dataclasses.replace(public.verdict, of_trace=())
     findings, silenced = split_silenced(public.findings_over_time())
-    sheet = run_sheet(public.state, verdict, None, findings, silenced, picture=False)
+    sheet = run_sheet(
+        public.state,
+        verdict,
+        None,
+        findings,
+        silenced,
+        picture=False,
+        not_checked=public.findings.not_checked,
+    )
     part = RunPart(sheet, chart_html(public, request))
     if run.fault is None or run.fault.trace is None:
         return write_run_page(part, path, public.state.rank)
