@@ -1,9 +1,27 @@
-"""What Dynamo knows of the code that it has compiled. Nothing here is the first to import it."""
+"""What Dynamo knows of the code that it has compiled, and a way to compile without leaving a trace.
 
+Nothing here is the first to import it. A probe may not import it either, so a caller takes an
+`AttributeError` from these functions to mean that torch has changed.
+"""
+
+import copy
+import gc
+import importlib
 import sys
-from types import CodeType
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
 
 from torchlens_nb.internals.torch_private import COMPILER
+
+Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+# Takes the user's backend, with their options in it, before a backend's own two arguments.
+Intermediary = Callable[[Backend, GraphModule, list[Any]], Callable[..., Any]]
 
 
 def guard_failures() -> dict[CodeType, list[str]]:
@@ -14,3 +32,83 @@ def guard_failures() -> dict[CodeType, list[str]]:
 def recompile_limit() -> int:
     """How many versions of one function torch compiles before it runs the function eagerly."""
     return int(sys.modules[COMPILER].config.cache_size_limit)
+
+
+def has_compiled_code() -> bool:
+    entries = sys.modules[COMPILER].eval_frame._debug_get_cache_entry_list
+    return any(map(entries, _codes_seen()))
+
+
+@contextmanager
+def compiled_afresh(intermediary: Intermediary) -> Iterator[None]:
+    """In the block, compiled code is compiled anew, and nothing of that is left afterwards.
+
+    Dynamo keeps its cache on code objects, and cannot drop one entry. So each function that it has
+    met gets a copy of its code for the block, and the cache of every other is emptied at the end.
+    """
+    dynamo, thread = sys.modules[COMPILER], threading.get_ident()
+    met = {id(code): code for code in _codes_seen()}
+    graph_class = dynamo.output_graph.OutputGraph
+    call_backend = graph_class.call_user_compiler
+
+    def call_intermediary(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = graph.compiler_fn
+        if threading.get_ident() == thread:
+            graph.compiler_fn = lambda module, inputs: intermediary(backend, module, inputs)
+        try:
+            return call_backend(graph, *args, **kwargs)
+        finally:
+            graph.compiler_fn = backend
+
+    def forget() -> None:
+        for code in _codes_seen():
+            if id(code) not in met:
+                dynamo.eval_frame.reset_code(code)
+        for code in [code for code in guard_failures() if code not in failures]:
+            del guard_failures()[code]
+        for code, reasons in failures.items():
+            guard_failures()[code] = reasons
+
+    failures = {code: list(reasons) for code, reasons in guard_failures().items()}
+    with ExitStack() as stack:
+        stack.callback(forget)
+        for function in gc.get_referrers(*met.values()) if met else ():
+            if type(function) is FunctionType and id(function.__code__) in met:
+                stack.enter_context(_replaced(function, "__code__", _copy_of(function.__code__)))
+        # This is where Dynamo learns which sizes vary.
+        pgo = importlib.import_module(f"{COMPILER}.pgo")
+        stack.enter_context(_replaced(pgo, "_CODE_STATE", copy.deepcopy(pgo._CODE_STATE)))
+        stack.enter_context(_replaced(graph_class, "call_user_compiler", call_intermediary))
+        yield
+
+
+@contextmanager
+def eager_random_numbers() -> Iterator[None]:
+    """Inductor draws with torch's own kernels, and so draws what the eager pass does."""
+    with importlib.import_module("torch._inductor.config").patch(fallback_random=True):
+        yield
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """A stand-in for what this node of a captured graph gives, or None."""
+    return node.meta.get("example_value")
+
+
+def _codes_seen() -> list[CodeType]:
+    references = sys.modules[COMPILER].convert_frame.input_codes.seen
+    return [code for reference in references if (code := reference()) is not None]
+
+
+def _copy_of(code: CodeType) -> CodeType:
+    inner = (_copy_of(it) if isinstance(it, CodeType) else it for it in code.co_consts)
+    return code.replace(co_consts=tuple(inner))
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -40,7 +40,7 @@ def unregistered(look: Inspection) -> Iterator[FindingRecord]:
             RULE,
             ops=[look.ops[index] for index in users],
             params=params,
-            evidence=f"parameters(), state_dict() and to() miss {counted(weights, 'trainable weight')}"
-            f", in {look.owners(params)}",
+            evidence=f"parameters(), state_dict() and to() miss "
+            f"{counted(weights, 'trainable weight')}, in {look.owners(params)}",
             weights=weights,
         )
