@@ -24,7 +24,8 @@ from torchlens_nb.analysis.contributions import (
 from torchlens_nb.analysis.gradients import spoiled_leaves
 from torchlens_nb.analysis.harm import UNSCALE
 from torchlens_nb.analysis.replay import remember_weights
-from torchlens_nb.capture.gradients import Keep, as_gradient, measure
+from torchlens_nb.capture.gradient_sizes import size_of
+from torchlens_nb.capture.gradients import Keep
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.ops.table import SHAPED_LIKE, functions
 from torchlens_nb.records.recording import Recording
@@ -143,7 +144,7 @@ def _add_up(recording: Recording, op: OpRecord, keep: Keep) -> None:
     recording.values.get("op_grad", {}).pop(op.index, None)
     if flows:
         total = sum(flows[1:], flows[0])
-        op.grad = as_gradient(measure(total))
+        op.grad = size_of(total)
         keep("op_grad", op.index, total)
 
 

@@ -4,7 +4,6 @@ The sample costs the same at any size and needs no saved value. It stays on its 
 capture ends.
 """
 
-import gc
 import math
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.internals.interpreter import living
 from torchlens_nb.observe.shared_hooks import optimizer_hooks
 from torchlens_nb.records.findings import Update
 from torchlens_nb.tensors.facts import is_dense, value_of
@@ -124,14 +124,10 @@ class OptimizerSteps:
     def _held_by_others(self) -> set[int]:
         """The weights of living optimizers that share none with those that stepped, as in a GAN.
 
-        Nothing lists the optimizers of a process, so this walks its objects. An optimizer that
-        overlaps is one that the user has replaced.
+        An optimizer that overlaps is one that the user has replaced.
         """
-        kinds = [Optimizer]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        wanted, found = set(kinds), set()
-        for other in [it for it in gc.get_objects() if type(it) in wanted]:
+        found: set[int] = set()
+        for other in living(Optimizer):
             groups = getattr(other, "param_groups", ())
             held = {id(tensor) for group in groups for tensor in group["params"]}
             found |= held if held.isdisjoint(self._held) else set()

@@ -1,7 +1,6 @@
 """What Dynamo knows of the code that it has compiled, and a way to compile without leaving a trace.
 
-Nothing here is the first to import it. A probe may not import it either, so a caller takes an
-`AttributeError` from these functions to mean that torch has changed.
+Nothing here is the first to import it, so ask the reliances only once it has been loaded.
 """
 
 import copy
@@ -17,11 +16,29 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchlens_nb.internals.probes import compiler_has
+from torchlens_nb.internals.reliances import Reliance
 from torchlens_nb.internals.torch_private import COMPILER
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 # Takes the user's backend, with their options in it, before a backend's own two arguments.
 Intermediary = Callable[[Backend, GraphModule, list[Any]], Callable[..., Any]]
+
+GUARD_FAILURES = Reliance(
+    "where it notes recompilations",
+    lambda: compiler_has("guard_failures.items", "config.cache_size_limit"),
+)
+COMPILER_CACHE = Reliance(
+    "how it caches compiled code",
+    lambda: compiler_has(
+        "convert_frame.input_codes.seen",
+        "eval_frame._debug_get_cache_entry_list",
+        "eval_frame.reset_code",
+        "output_graph.OutputGraph.call_user_compiler",
+        "pgo._CODE_STATE",
+        "guard_failures",
+    ),
+)
 
 
 def guard_failures() -> dict[CodeType, list[str]]:
@@ -76,7 +93,7 @@ def compiled_afresh(intermediary: Intermediary) -> Iterator[None]:
             if type(function) is FunctionType and id(function.__code__) in met:
                 stack.enter_context(_replaced(function, "__code__", _copy_of(function.__code__)))
         # This is where Dynamo learns which sizes vary.
-        pgo = importlib.import_module(f"{COMPILER}.pgo")
+        pgo = dynamo.pgo
         stack.enter_context(_replaced(pgo, "_CODE_STATE", copy.deepcopy(pgo._CODE_STATE)))
         stack.enter_context(_replaced(graph_class, "call_user_compiler", call_intermediary))
         yield

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchlens_nb.internals.reliances import probed
+
 
 class Parameter(NamedTuple):
     name: str
@@ -26,15 +28,18 @@ def _overloads(name: str) -> tuple[Any, ...]:
     )
 
 
+@probed("how operators are tagged", lambda has_tag: has_tag("mul", "pointwise"))
 def has_tag(name: str, tag: str) -> bool:
     """The tag is given as text, since an older torch lacks some."""
     return any(each.name == tag for overload in _overloads(name) for each in overload.tags)
 
 
+@probed("how it marks views", lambda is_view: is_view("expand") and not is_view("mul"))
 def is_view(name: str) -> bool:
     return any(overload.is_view for overload in _overloads(name))
 
 
+@probed("its schemas", lambda signatures: signatures("dropout")[0][1] == ("p", False, True))
 def signatures(name: str) -> list[list[Parameter]]:
     return [
         [

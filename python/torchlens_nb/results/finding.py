@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, overload
 
-from torchlens_nb.cards.blocks import Sheet
+from torchlens_nb.cards.blocks import Block, Sheet
 from torchlens_nb.cards.findings import (
     FINDINGS_LISTED,
     finding_rows,
@@ -46,7 +46,7 @@ class Finding(Shown):
 
     def _sheet(self, root: str | None) -> Sheet:
         keys = None if self.trace is None else keys_of(self.trace, root)
-        rows = [finding_rows(self.record, keys), how_to_silence(self.record)]
+        rows: list[Block] = [finding_rows(self.record, keys), how_to_silence(self.record)]
         return Sheet(f"{self.code}: {self.record.what}", rows, "warn")
 
     def __eq__(self, other: object) -> bool:

@@ -23,7 +23,6 @@ from torchlens_nb.records.schema import Document
 from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.inspection import PAST_BUDGET, CannotCheck, Inspection
 from torchlens_nb.rules.registry import Rule, codes_of, rules_of
-from torchlens_nb.rules.rules import LEAK_CODES
 from torchlens_nb.rules.silencing import split_silenced
 
 CARD_OPS = 50_000
@@ -86,7 +85,7 @@ def with_findings(recording: Recording) -> Recording:
 
 def without_rules(document: Document) -> tuple[Document, dict[str, RuleResult]]:
     """The reverse: the document as it was captured, and the results of the rules."""
-    by_experiment = {*codes_of("experiment"), *LEAK_CODES}
+    by_experiment = codes_of("experiment")
     kept = {code: result for code, result in document.surveyed.items() if code in by_experiment}
     others = {code: result for code, result in document.surveyed.items() if code not in kept}
     return replace(document, surveyed=kept), others

@@ -14,7 +14,8 @@ from collections import Counter
 from pathlib import PurePath
 from types import CodeType
 
-from torchlens_nb.internals.compiler import guard_failures, recompile_limit
+from torchlens_nb.internals.compiler import GUARD_FAILURES, guard_failures, recompile_limit
+from torchlens_nb.internals.torch_private import compiler_is_loaded
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.registry import define
@@ -46,6 +47,12 @@ class Recompilations:
         self._read = dict(self._before)
         self._calls: Counter[CodeType] = Counter()
         self._found = False
+
+    @property
+    def not_checked(self) -> str:
+        """Why no recompilation could have been seen, or "" if it could."""
+        is_blind = compiler_is_loaded() and not GUARD_FAILURES.holds()
+        return f"this torch has changed {GUARD_FAILURES.what}" if is_blind else ""
 
     def poll(self, step: int | None = None) -> FindingRecord | None:
         """The finding, the first time that there is one."""

@@ -7,9 +7,10 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from torchlens_nb.export.files import progress
-from torchlens_nb.internals.compiler import has_compiled_code
+from torchlens_nb.internals.compiler import COMPILER_CACHE, has_compiled_code
 from torchlens_nb.ops.table import RANDOM
 from torchlens_nb.questions.check.compiled.graphs import Cut, NotCompiled, PartlyCompiled
 from torchlens_nb.questions.check.compiled.judging import Difference, Judge
@@ -47,6 +48,8 @@ def check_compiled(
     if not any(notice.code == "compiled" for notice in document.notices):
         return {}
     try:
+        if not COMPILER_CACHE.holds():
+            raise CannotCheck(f"this torch has changed {COMPILER_CACHE.what}")
         if document.failure:
             raise CannotCheck("the model failed")
         if obstacle := moved(state.positions):
@@ -153,15 +156,8 @@ class _Search:
         if key.is_gradient:
             what = what.replace("other results", "other gradients")
         if op:
-            return look.finding(
-                RULE,
-                what,
-                ops=[op],
-                evidence=evidence,
-                advice=advice,
-                **difference.numbers,
-                **numbers,
-            )
+            found = look.finding(RULE, what, ops=[op], evidence=evidence, advice=advice)
+            return replace(found, numbers={**difference.numbers, **numbers})
         weights = [at for at, it in enumerate(look.params) if key == (True, it.address)]
         module = key.name.rpartition(".")[0] if weights else ""
         return RULE.finding(
