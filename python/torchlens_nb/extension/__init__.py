@@ -13,6 +13,7 @@ from torchlens_nb.explorer.names import expression_for
 from torchlens_nb.extension.cell import await_the_magic
 from torchlens_nb.extension.completion import complete
 from torchlens_nb.extension.magics import TorchLens, drop_refused_settings
+from torchlens_nb.extension.shown_cards import PARTS_OF_A_TRACE
 from torchlens_nb.results import base
 from torchlens_nb.results.trace import Trace
 
@@ -46,6 +47,9 @@ def load_ipython_extension(shell: Any) -> None:
     formatter = shell.display_formatter.ipython_display_formatter
     formatter.for_type(Trace, magics.show)
     undo.callback(formatter.pop, Trace, None)
+    for part in PARTS_OF_A_TRACE:
+        formatter.for_type(part, magics.cards.show_part)
+        undo.callback(formatter.pop, part, None)
 
     base.root_resolver = lambda trace: expression_for(shell.user_ns, trace)
     undo.callback(setattr, base, "root_resolver", None)

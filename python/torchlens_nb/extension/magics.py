@@ -33,6 +33,7 @@ from torchlens_nb.extension.cell import RecordedCell
 from torchlens_nb.extension.completion import COMMANDS, SWITCHES
 from torchlens_nb.extension.history import History
 from torchlens_nb.extension.replaced_notes import ReplacedNotes
+from torchlens_nb.extension.shown_cards import ShownCards
 from torchlens_nb.records.version import __version__
 from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
@@ -64,6 +65,7 @@ class TorchLens(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self.history = History(shell)
+        self.cards = ShownCards(shell)
         self.replaced_notes = ReplacedNotes()
         # Traces that a bare command may mean although they have no name.
         self.seen: weakref.WeakSet[Trace] = weakref.WeakSet()
@@ -141,10 +143,13 @@ class TorchLens(Magics):
     def show(self, trace: Trace) -> None:
         """Shows the card and the explorer. Apart, because the card must outlive the widget."""
         self.seen.add(trace)
-        if not (self.auto_explore and self.draws_html and trace.is_filled):
+        if not (self.draws_html and trace.is_filled):
             # This is how a formatter hands the object on to the others.
             raise NotImplementedError
-        self._show_with_explorer(trace)
+        if self.auto_explore:
+            self._show_with_explorer(trace)
+        else:
+            self.cards.show(trace.card(), trace)
 
     def after_cell(self, result: ExecutionResult | None) -> None:
         if result is None:
@@ -157,15 +162,17 @@ class TorchLens(Magics):
             if self.auto_explore and self.draws_html:
                 self._show_with_explorer(failure, after=result.info)
             else:
-                _show_card(failure)
+                self.cards.show(failure.card(), failure)
         self.replaced_notes.after_cell(variables(self.shell.user_ns))
         if self.forget_replaced:
             self.history.after_cell(result)
+        # Last, since the history may just have let go of a trace.
+        self.cards.after_cell(result)
 
     def _show_with_explorer(self, trace: Trace, after: ExecutionInfo | None = None) -> None:
         """`after` is the run of the cell to which they belong, when that has just ended."""
         reminder = new_reminder()
-        _show_card(trace, reminder_html(reminder))
+        self.cards.show(trace.card(), trace, reminder_html(reminder))
         try:
             from torchlens_nb.explorer.widget import Explorer
 
@@ -282,11 +289,6 @@ def _first_word(line: str) -> tuple[str, str]:
 
 def _one_line(error: object) -> UsageError:
     return UsageError(" ".join(str(error).split()))
-
-
-def _show_card(trace: Trace, footer: str = "") -> None:
-    card = trace.card()
-    display({"text/html": card + footer, "text/plain": card.text}, raw=True)
 
 
 def _partial_log(error: BaseException | None) -> Trace | None:
