@@ -12,8 +12,9 @@ from torchlens_nb.capture.captured import note_captured_tensors
 from torchlens_nb.capture.dataflow import Arguments
 from torchlens_nb.capture.kernels import KernelListener
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.sites import TORCH_FOLDER, Location
+from torchlens_nb.capture.sites import Location
 from torchlens_nb.capture.wrappers import WrapperWork
+from torchlens_nb.internals.frames import TORCH_FOLDER
 from torchlens_nb.internals.torch_private import any_autocast_enabled, map_tensors
 from torchlens_nb.observe.observer import Args, Call, Kwargs, Listener
 from torchlens_nb.ops.functions import Role

@@ -15,12 +15,12 @@ from torchlens_nb.capture.nonfinite.causes import reason_for_failure
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.sites import (
     NOWHERE,
-    TORCH_FOLDER,
     Location,
     drop_own_frames,
     is_called_by_us,
     source_of_exception,
 )
+from torchlens_nb.internals.frames import TORCH_FOLDER
 from torchlens_nb.observe.observer import Args, Call, Listener
 from torchlens_nb.records.schema import Arg, Failure, Source
 from torchlens_nb.tensors.containers import find_tensors

@@ -55,7 +55,7 @@ class Recorder:
         self.invocations: dict[int, Invocation] = {}
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
-        self.locator = Locator()
+        self.locator = Locator(inventory.objects)
         self.selection = Selection(inventory, self.calls, rules)
         self.listeners: list[OpListener] = []
         # The ops whose values left the graph for Python or for the model's state.

@@ -4,26 +4,25 @@ An op's place is its module and the chain of call sites from that module's `forw
 Ops with the same place are passes of one layer.
 """
 
-import inspect
 import linecache
 import os
+import re
 import sys
 from collections import defaultdict
-from collections.abc import Hashable
-from itertools import islice
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
 
 import torch
 from msgspec import Struct
 
+from torchlens_nb.internals.frames import ACCELERATE_HOOKS, TORCH_FOLDER, autograd_function_of
+from torchlens_nb.internals.interpreter import position_in_source
 from torchlens_nb.internals.torch_private import is_compiler_entry
 from torchlens_nb.records.schema import OpRecord, Source
 
-TORCH_FOLDER = Path(torch.__file__).parent
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS, "<frozen ")
-ACCELERATE_HOOKS = os.path.join("accelerate", "hooks.py")
 _COMMAND = os.path.join(_OURS, "cli", "main.py")
 # The parts of this package that read a finished trace, which a user may do during another capture.
 _READERS = tuple(
@@ -36,73 +35,117 @@ _RUNNERS = (os.path.join(_OURS, "results", "tracing.py"),)
 # The compiler of torch 2.6 tries out operators when it is imported, which may be during a run.
 _READERS += (str(TORCH_FOLDER / "_dynamo" / "variables"),)
 _MAX_LINE = 200
-
-
-class _CallSite(Struct, gc=False):
-    number: int
-    source: Source | None
-    autograd_function: str
-    reads_a_trace: bool
-    # Held so that its id, which the cache is keyed by, is not reused.
-    code: CodeType
+_TRACE_ENTRY = re.compile(r'File "(.+)", line (\d+), in (.+)(?:\n {4}(.*))?')
+# A program may have been exported on another machine.
+_IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]")
 
 
 class Location(Struct, gc=False):
-    place: tuple[int, ...]
+    # The same for all calls that come through the same chain of call sites.
+    place: int
     source: Source | None
     autograd_function: str
     # Whether the call is ours, made to show or analyse an earlier trace.
     reads_a_trace: bool = False
 
 
-NOWHERE = Location((), None, "")
+NOWHERE = Location(0, None, "")
+
+
+class _Chain(Struct, gc=False):
+    """The call sites from a call of torch outwards. Most calls find their chain already known."""
+
+    location: Location
+    # The chains that are one frame longer, by the id of that frame's code and its offset.
+    longer: "dict[tuple[int, int], _Chain]"
+
+
+class _CallSite(Struct, gc=False):
+    position: Hashable
+    source: Source | None
+    autograd_function: str
+    reads_a_trace: bool
+    # Held so that its id, which the caches are keyed by, is not reused.
+    code: CodeType
 
 
 class Locator:
-    def __init__(self) -> None:
+    """`modules` are those of the capture, and grow with it."""
+
+    def __init__(self, modules: Sequence[object]) -> None:
         self.saw_compiled = False
+        self._modules = modules
+        self._chains = _Chain(NOWHERE, {})
         self._sites: dict[tuple[int, int], _CallSite] = {}
         self._library_code: set[int] = set()
-        self._numbers: dict[Hashable, int] = {}
+        self._places: dict[Hashable, int] = {}
 
     def locate(self, frame: FrameType | None, boundary: FrameType | None) -> Location:
         """The call sites from `frame` up to `boundary`, and the innermost line outside torch."""
-        sites = self._sites
-        place = []
-        source = None
-        function = ""
-        reads_a_trace = False
+        chain = self._chains
         while frame is not None:
-            site = sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)
-            place.append(site.number)
-            if source is None:
-                source = site.source
-            if site.autograd_function or site.reads_a_trace:
-                function = site.autograd_function or function
-                reads_a_trace |= site.reads_a_trace
+            chain = chain.longer.get((id(frame.f_code), frame.f_lasti)) or self._extend(
+                chain, frame
+            )
             if frame is boundary:
                 break
             frame = frame.f_back
+        location = chain.location
+        if location.source is not None:
+            return location
+        source = None
         while source is None and frame is not None and (frame := frame.f_back) is not None:
             if id(frame.f_code) not in self._library_code:
-                source = (sites.get((id(frame.f_code), frame.f_lasti)) or self._learn(frame)).source
+                source = self._site(frame).source
                 if frame.f_code.co_filename == _COMMAND:
                     break
-        return Location(tuple(place), source, function, reads_a_trace)
+        return Location(location.place, source, location.autograd_function, location.reads_a_trace)
 
-    def _learn(self, frame: FrameType) -> _CallSite:
+    def _extend(self, chain: _Chain, frame: FrameType) -> _Chain:
+        inner, site = chain.location, self._site(frame)
+        place = (inner.place, id(site.code), site.position)
+        location = Location(
+            self._places.setdefault(place, len(self._places) + 1),
+            inner.source or site.source,
+            site.autograd_function or inner.autograd_function,
+            site.reads_a_trace or inner.reads_a_trace,
+        )
+        longer = chain.longer[id(site.code), frame.f_lasti] = _Chain(location, {})
+        return longer
+
+    def _site(self, frame: FrameType) -> _CallSite:
         code = frame.f_code
-        # One call can have several offsets once Python has specialised it, but it has one position.
-        position = next(islice(code.co_positions(), frame.f_lasti // 2, None))
-        number = self._numbers.setdefault((id(code), position), len(self._numbers))
+        if site := self._sites.get((id(code), frame.f_lasti)):
+            return site
         self.saw_compiled |= is_compiler_entry(code)
         source, file = source_at(code, frame.f_lineno), code.co_filename
+        if source and file.startswith("<"):
+            source = _source_of_generated(self._modules, code, source) or source
         is_reader = file.startswith(_READERS) and file not in _RUNNERS
-        site = _CallSite(number, source, _autograd_function(code), is_reader, code)
+        # One call can have several offsets once Python has specialised it, but it has one position.
+        position = position_in_source(frame)
+        site = _CallSite(position, source, autograd_function_of(code), is_reader, code)
         self._sites[id(code), frame.f_lasti] = site
-        if source is None and code.co_filename != _COMMAND:
+        if source is None and file != _COMMAND:
             self._library_code.add(id(code))
         return site
+
+
+def _source_of_generated(modules: Sequence[object], code: CodeType, line: Source) -> Source | None:
+    """The user's line behind one that torch.fx wrote, as for an exported program."""
+    for module in modules:
+        if (
+            isinstance(module, torch.fx.GraphModule)
+            and getattr(type(module).forward, "__code__", None) is code
+        ):
+            # Each line sets the variable that has the name of its node.
+            name = re.split(r"\W", line.text)[0]
+            trace = next((it.stack_trace for it in module.graph.nodes if it.name == name), None)
+            for file, number, function, text in reversed(_TRACE_ENTRY.findall(trace or "")):
+                if not _IN_TORCH.search(file) and not file.startswith((*_LIBRARIES, "<eval")):
+                    name = _cell_name(file) or file
+                    return Source(name, int(number), function, text.strip()[:_MAX_LINE])
+    return None
 
 
 def source_at(code: CodeType, line: int) -> Source | None:
@@ -110,18 +153,6 @@ def source_at(code: CodeType, line: int) -> Source | None:
         return None
     text = linecache.getline(code.co_filename, line).strip()[:_MAX_LINE]
     return Source(_cell_name(code.co_filename) or code.co_filename, line, code.co_name, text)
-
-
-def _autograd_function(code: CodeType) -> str:
-    """The name of the custom autograd function that has this code as its `forward`."""
-    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
-        return ""
-    kinds = torch.autograd.Function.__subclasses__()
-    for kind in kinds:
-        if getattr(inspect.unwrap(kind.forward), "__code__", None) is code:
-            return kind.__name__
-        kinds += kind.__subclasses__()
-    return ""
 
 
 def _cell_name(file: str) -> str | None:

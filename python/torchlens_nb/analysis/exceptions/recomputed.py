@@ -7,6 +7,7 @@ from torchlens_nb.capture.backward import RecomputedCall, TensorType
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Clue, Explanation, Failure, OpRecord, ParamRecord
+from torchlens_nb.records.wording import counted
 
 Pairs = list[tuple[RecomputedCall, OpRecord | None]]
 
@@ -84,7 +85,7 @@ def _first_difference(recording: Recording, pairs: Pairs) -> list[Clue]:
 def _operand_changes(recording: Recording, call: RecomputedCall, op: OpRecord) -> list[str]:
     args = tensors_of(op)
     if len(args) != len(call.operands):
-        return [f"It gets {len(call.operands)} tensors, and got {len(args)} in the first pass"]
+        return [f"It gets {counted(len(call.operands), 'tensor')}, and got {len(args)} at first"]
     return [
         f"Its operand {arg.name} {_change(now, before, 'is')}"
         for arg, now in zip(args, call.operands, strict=True)
