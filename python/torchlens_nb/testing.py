@@ -7,7 +7,7 @@ from torchlens_nb.errors import UsageError, warn
 from torchlens_nb.questions.compare.call import compare
 from torchlens_nb.questions.load import load
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.rules.rules import LEAK_CODES
+from torchlens_nb.rules.registry import codes_of
 
 __all__ = ["assert_close", "assert_healthy"]
 
@@ -27,7 +27,7 @@ def assert_healthy(log: Any, /) -> None:
         if not log.passed:
             raise AssertionError(log.as_text())
         for code, result in log.recording.document.surveyed.items():
-            if code in LEAK_CODES and result.not_checked:
+            if code in codes_of("experiment") and result.not_checked:
                 warn("not_checked", f"{code} ({result.not_checked})")
     elif not (hasattr(log, "fault") and hasattr(log, "findings")):
         raise UsageError(
