@@ -11,7 +11,6 @@ import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
 from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.ops.table import MOVES_DATA as MOVES_DATA
 from torchlens_nb.ops.table import canonical
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
 from torchlens_nb.tensors.facts import ORDINARY, value_of

@@ -66,7 +66,7 @@ def finding_rows(finding: FindingRecord, keys: Keys | None) -> Rows:
 def how_to_silence(finding: FindingRecord) -> Line:
     where = f", module={finding.module!r}" if finding.module else ""
     call = Span(clip(f"tl.silence({finding.code!r}{where})", 200), "mono")
-    return Line([Span("If that is meant, silence it, as in ", "muted"), call])
+    return Line([Span("To silence a finding: ", "muted"), call])
 
 
 def caveat_rows(

@@ -8,16 +8,18 @@ from itertools import chain
 import torch
 
 from torchlens_nb.analysis.health import describe_place
-from torchlens_nb.ops import arguments
-from torchlens_nb.ops.table import AFFINE, canonical, functions
-from torchlens_nb.ops.table import CONVOLUTIONS as CONVOLUTIONS
-from torchlens_nb.ops.table import PRODUCTS as PRODUCTS
-from torchlens_nb.ops.table import REARRANGES as REARRANGES
-from torchlens_nb.ops.table import RESHAPES as RESHAPES
-from torchlens_nb.ops.table import TRANSPOSES as TRANSPOSES
+from torchlens_nb.ops.arguments import argument
+from torchlens_nb.ops.table import (
+    AFFINE,
+    CONVOLUTIONS,
+    PRODUCTS,
+    REARRANGES,
+    canonical,
+    functions,
+)
 from torchlens_nb.records.findings import FindingRecord, Usage
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, OpRecord
+from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.wording import listed
 from torchlens_nb.rules.registry import Rule
@@ -29,7 +31,6 @@ PAST_BUDGET = "past the card's budget; .findings reads the rest"
 
 
 _LAYERS = CONVOLUTIONS | (AFFINE - functions("baddbmm")) | functions("embedding")
-words = functions
 
 
 class CannotCheck(Exception):
@@ -59,11 +60,9 @@ class Inspection:
     def children(self, op: OpRecord) -> list[OpRecord]:
         return [self.ops[index] for index in self.recording.children[op.index]]
 
-    def operand(
-        self, op: OpRecord, name: str | int = "input", keyword: str = ""
-    ) -> OpRecord | None:
+    def operand(self, op: OpRecord, name: str = "input") -> OpRecord | None:
         """The op that made an argument; None for a parameter or a Python value."""
-        arg = argument(op, 0, keyword or str(name))
+        arg = argument(op, name)
         return None if arg is None or arg.op is None else self.ops[arg.op]
 
     def source_of(self, op: OpRecord | None, through: Container[str]) -> OpRecord | None:
@@ -138,7 +137,7 @@ class Inspection:
 
     def finding(
         self,
-        rule: Rule | str,
+        rule: Rule,
         what: str = "",
         *,
         ops: Sequence[OpRecord] = (),
@@ -156,11 +155,8 @@ class Inspection:
             around = [{"", *_prefixes(address.rpartition(".")[0])} for address in addresses]
             module, place = max(set.intersection(*around), key=len), self.owners(params)
         first, others = ops[0].index if ops else None, tuple(op.index for op in ops[1:])
-        if isinstance(rule, Rule):
-            rule, what, advice = rule.code, what or rule.text, advice or rule.advice
-        return FindingRecord(
-            rule, what, advice, place, evidence, dict(numbers), first, module, addresses, others
-        )
+        fields = {"op": first, "also": others, "module": module, "params": addresses}
+        return rule.finding(what, advice, place=place, evidence=evidence, numbers=numbers, **fields)
 
     def owners(self, params: Sequence[int]) -> str:
         """A few patterns, such as `blocks.*`, that cover these trainable parameters alone."""
@@ -183,16 +179,6 @@ class Inspection:
         for op in self.ops:
             found[op.func].append(op.index)
         return found
-
-
-def argument(op: OpRecord, position: int, keyword: str) -> Arg | None:
-    return arguments.argument(op, keyword)
-
-
-def literal(op: OpRecord, position: int, keyword: str) -> str | None:
-    """A Python argument as it would be written."""
-    arg = argument(op, position, keyword)
-    return arg.text if arg else None
 
 
 def number(text: str | None) -> float | None:

@@ -24,7 +24,6 @@ EVERY_CELL = torch.ones((), dtype=torch.bool, device="cpu")
 # Inside the domain of log, sqrt, logit, acos and division.
 _HARMLESS = 0.5
 _REPLACEMENTS = (_HARMLESS, -100.0, 100.0)
-CELL_BY_CELL = KEEPS_NAN
 
 
 def is_over_lists(op: OpRecord) -> bool:

@@ -173,6 +173,7 @@ def _run(run: Run) -> str:
     if run.role:
         name, tint, line, _ = ROLES[run.role]
         style = f"background:rgba({tint},0.16);{line} rgb({tint});border-radius:3px;padding:0 3px"
-        style += ";display:inline-block;vertical-align:middle;margin:2px 0" * bool(run.rows)
+        if run.rows or run.text.startswith("["):
+            style += ";display:inline-block;vertical-align:middle;margin:2px 0;line-height:1.3"
         text = f'<span title="{name}" style="{style}">{text}</span>'
     return f"<sup>{text}</sup>" if run.raised else text

@@ -125,7 +125,7 @@ class Writer:
             return atom("⟨not saved⟩", role)
         if value.numel() <= MAX_CELLS and max(value.shape, default=0) <= MAX_SIZE:
             cells = value.to_dense().tolist()
-            if value.dim() != 2 or len(cells) < 2:
+            if value.dim() != 2 or value.numel() < 2:
                 return atom(self._cells(cells), role)
             rows = tuple(tuple(map(self._cells, row)) for row in cells)
             return Phrase((Run(self._cells(cells), role, rows=rows),))
