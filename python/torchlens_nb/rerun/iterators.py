@@ -1,6 +1,5 @@
 """Tells whether an iterator has moved on, which nothing can wind back."""
 
-import gc
 import io
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from torchlens_nb.internals.interpreter import held_by
 from torchlens_nb.rerun.reach import PLAIN, attributes_of
 
 _DEEPEST = 5
@@ -60,7 +60,7 @@ def _marks(iterator: Any, depth: int) -> Iterator[object]:
         return
     yield length_hint(iterator) if kind.__module__ == "builtins" else None
     attributes = attributes_of(iterator)
-    for held in list(attributes.values()) if attributes else gc.get_referents(iterator):
+    for held in list(attributes.values()) if attributes else held_by(iterator):
         if depth and (type(held) is tuple or is_iterator(held)):
             yield from _marks(held, depth - 1)
         else:

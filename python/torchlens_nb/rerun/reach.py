@@ -4,7 +4,6 @@ The search stops at what belongs to the process and not to the call: the globals
 libraries, and objects that own a resource or that threads share, such as a file or a logger.
 """
 
-import dis
 import sys
 import threading
 from collections import ChainMap, UserDict, UserList, deque
@@ -15,7 +14,6 @@ from itertools import chain
 from queue import Queue
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -26,6 +24,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from torchlens_nb.internals.interpreter import names_in
 
 CONTAINERS = (dict, list, tuple, set, frozenset, deque, bytearray)
 PLAIN = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
@@ -110,7 +110,7 @@ def members(value: Any) -> Iterator[Any]:
     yield from kind.__mro__
 
 
-def held_by(value: Any) -> Iterator[Any]:
+def lent_by(value: Any) -> Iterator[Any]:
     """What can be reached from a method, a class, or an object that is itself left alone."""
     kind = type(value)
     if kind is MethodType or kind is BuiltinMethodType:
@@ -127,24 +127,11 @@ def held_by(value: Any) -> Iterator[Any]:
 def _globals_of(function: FunctionType) -> Iterator[Names]:
     scope = function.__globals__
     if _is_users(scope.get("__name__")):
-        used, attributes = _names_in(function.__code__)
+        used, attributes = names_in(function.__code__)
         yield Names(scope, used)
         for name in used:
             if type(module := scope.get(name)) is ModuleType and _is_users(module.__name__):
                 yield Names(vars(module), attributes)
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that the code and the code inside it use, and all of their names."""
-    used = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    names = set(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            more_used, more_names = _names_in(inner)
-            used |= more_used
-            names |= more_names
-    return frozenset(used), frozenset(names)
 
 
 @cache

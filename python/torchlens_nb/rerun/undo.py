@@ -96,7 +96,7 @@ class State(Listener):
                 grad = value.grad if value.is_leaf else None
                 self._reached.update(_memory(it) for it in (value, grad) if it is not None)
             if not reach.is_enterable(value):
-                return reach.held_by(value)
+                return reach.lent_by(value)
         self._parts += parts.undoers(value)
         return reach.members(value)
 

@@ -66,5 +66,5 @@ class WriteGuard(DispatchMode):
                 self._before_change(value)
             returned = func(*args, **kwargs)
             if function.name in CONSTRUCTOR_KERNELS and type(returned) is torch.Tensor:
-                return as_constructed(returned, sys._getframe(2))
+                return as_constructed(returned, sys._getframe(1))
         return returned

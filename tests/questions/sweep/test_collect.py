@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
@@ -111,11 +112,17 @@ def test_a_job_that_stops_keeps_its_finished_batches(model, tmp_path, error):
         raise error
 
     path = tmp_path / "a.safetensors"
-    for count in (2, 0):
-        with pytest.raises(error):
+    tl.collect(model, [IDS], "embed", path=path)
+    for count in (3, 2, 0):
+        with pytest.raises(error) as raised:
             tl.collect(model, batches(count), "embed", path=path)
-        assert torch.equal(load_file(path)["embed"], model.embed(IDS[:2]))
-        assert list(tmp_path.iterdir()) == [path]
+        assert ("a.partial" in str(getattr(raised.value, "__notes__", ""))) == bool(count)
+    rows = {"a.safetensors": 4, "a.partial.safetensors": 3, "a.partial.2.safetensors": 2}
+    assert {file.name for file in tmp_path.iterdir()} == rows.keys()
+    for name, count in rows.items():
+        with safe_open(tmp_path / name, "pt") as file:
+            assert torch.equal(file.get_tensor("embed"), model.embed(IDS[:count]))
+            assert file.metadata() == ({"partial": "true"} if count < 4 else None)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +169,29 @@ def test_a_reduction_that_would_take_the_wrong_cells_is_refused():
     x = torch.ones(2, 3, 1)
     with pytest.raises(tl.TorchLensError, match="mask is additive"):
         tl.collect(Masked(), [(x, torch.tensor([[0, 0, -1e9]] * 2))], "site", reduce="mean")
-    with pytest.raises(tl.TorchLensError, match="batch axis is not the first"):
-        tl.collect(lambda x: Masked()(x.transpose(0, 1)), [x], nn.Identity, reduce="mean")
+    with pytest.raises(tl.TorchLensError, match="batch axis is not known"):
+        tl.collect(lambda x: Masked()(x.view(2, 2, 1)), [x[:, :2]], nn.Identity, reduce="mean")
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_a_value_that_has_its_sequence_first(length):
+    x, inner = torch.randn(4, length, 2), Masked()
+    found = tl.collect(lambda x: inner(x.transpose(0, 1)), [x], nn.Identity, reduce="mean")
+    torch.testing.assert_close(*found.values(), x.mean(1))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("length", [4, 6])
+def test_a_layer_of_torch_in_either_layout(length, batch_first, masked):
+    layer = nn.TransformerEncoderLayer(2, 1, 4, 0.0, batch_first=batch_first)
+    x, lengths = torch.randn(4, length, 2), torch.tensor([4, 2, 3, 1] if masked else [length] * 4)
+    batch = {"src": x if batch_first else x.transpose(0, 1)}
+    if masked:
+        batch["src_key_padding_mask"] = torch.arange(length) >= lengths[:, None]
+    expected = layer(**batch).movedim(1 - batch_first, 0)[range(4), lengths - 1]
+    found = tl.collect(layer, [batch], "norm2", reduce="last_token")
+    torch.testing.assert_close(found["norm2"], expected)
 
 
 def test_labels_in_a_batch_are_named_as_the_likely_cause():

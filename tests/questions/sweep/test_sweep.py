@@ -1,8 +1,8 @@
 """Sweeps give the numbers that a loop of forward hooks gives, however the tries are run."""
 
-import base64
+import html
+import json
 import re
-from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -200,16 +200,14 @@ def test_the_card_and_the_table_name_sites_and_tokens():
     )
     assert re.match(r"Largest effect: (\+4 at 0, index 0 '<b>'|-4 at 1, index 2 'sat')", str(sweep))
     assert "'<b>'" not in sweep.card()
-    svg = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', sweep.card())[1]))
-    assert [text.text for text in svg.findall(".//{*}text")] == [
-        "0 '<b>'",
-        "1 'cat'",
-        "2 'sat'",
-        "0",
-        "1",
-    ]
-    strengths = [float(rect.get("opacity")) for rect in svg.findall("{*}rect")]
-    assert [strength for strength in strengths if strength != 0.1] == [1, 0.25, 0.5, 0.5, 1]
+    cells = re.findall(
+        r'<td title="([^"]+)"[^>]*rgba\([\d,]+,([\d.]+)\)[^>]*>(.?)</td>', sweep.card()
+    )
+    assert html.unescape(cells[1][0]) == "0, index 1 'cat': 2, effect -1"
+    assert [float(cell[1]) for cell in cells] == pytest.approx(
+        [1, 0.32, 0.55, 0.1, 0.55, 1], abs=0.011
+    )
+    assert [cell[2] for cell in cells if cell[2]] == ["●"]
 
     broken = tl.sweep(model, x, **settings | {"action": tl.scale(torch.nan)})
     assert str(broken).startswith("No result")
@@ -236,6 +234,35 @@ def test_mistakes_are_named(model, settings, cause):
     with pytest.raises(tl.UsageError, match=cause):
         zeroing(model, **settings)
     assert_nothing_installed()
+
+
+def test_tokens_as_ids_are_labels_unless_the_model_needs_them(model):
+    for ids in (OTHER[0], OTHER[:1], list(OTHER[0]), OTHER[0].numpy()):
+        assert zeroing(model, sites="h.0", over=1, tokens=ids).to_dict()["tokens"] == list("1934")
+    with pytest.raises(tl.UsageError, match="give one row"):
+        zeroing(model, over=1, tokens=OTHER)
+    settings = {"sites": nn.Tanh, "action": tl.scale(1), "metric": gap}
+    assert tl.sweep(lambda tokens: model(tokens), tokens=OTHER, **settings).ok
+
+
+@pytest.mark.parametrize("over", [None, 1])
+def test_a_sweep_is_saved_and_exported(model, over, tmp_path):
+    sweep = zeroing(model, sites=["h.0", "head"], action=tl.scale(torch.inf), over=over)
+    loaded = tl.load(sweep.save(tmp_path / "sweep.tl"))
+    torch.testing.assert_close(loaded.values, sweep.values, rtol=0, atol=0, equal_nan=True)
+    assert (loaded.card(), loaded.baseline, loaded.ok) == (sweep.card(), sweep.baseline, False)
+    facts = json.loads(json.dumps(loaded.to_dict(), allow_nan=False))
+    assert (facts["sites"], facts["notices"]) == (["h.0", "head"], list(sweep.notices))
+    assert "not finite" in tl.export.html(loaded, tmp_path / "sweep.html").read_text()
+
+
+def test_a_call_that_uses_up_an_iterator_is_measured_once(model):
+    batches = iter([CLEAN, OTHER, OTHER])
+    settings = {"sites": nn.Tanh, "action": tl.zero_ablate(), "metric": gap}
+    with pytest.warns(tl.TorchLensWarning, match="Only the baseline was measured"):
+        sweep = tl.sweep(lambda: model(next(batches)), **settings)
+    assert (sweep.complete, sweep.ok, len(list(batches))) == (False, None, 2)
+    assert sweep.baseline == pytest.approx(gap(model(CLEAN)).mean().item())
 
 
 def test_a_site_whose_rows_interleave_the_tries_is_not_stacked():

@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from torchlens_nb.capture.interventions import Place
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, progress
 from torchlens_nb.observe.interrupts import interrupts
 from torchlens_nb.questions.sweep.collected import BatchFiles
-from torchlens_nb.questions.sweep.reducing import REDUCTIONS, reduce_tokens
+from torchlens_nb.questions.sweep.reducing import REDUCTIONS, Reducer
 from torchlens_nb.questions.sweep.visiting import Runner, SiteNames
 from torchlens_nb.results.tracing import checked_call, root_module
-from torchlens_nb.tensors.containers import find_inputs
 
 Reduce = Callable[[torch.Tensor], torch.Tensor] | Literal["mean", "last_token"] | None
 Batch = dict[str, torch.Tensor]
@@ -33,7 +31,8 @@ def collect(
     batches: each is a tensor, a tuple of arguments or a dict of keywords for the model.
     sites: a selector, or an address or class as `tl.module` takes, or a list of those.
     reduce: a function of each value, or "mean" or "last_token" of the tokens that are not padding.
-    path: a safetensors file to stream to. It has the finished batches however the call ends.
+    path: a safetensors file to stream to. After an error or Ctrl-C it is left as it was, and the
+        finished batches are beside it, in `<name>.partial.safetensors`.
     """
     __tracebackhide__ = True
     checked_call("collect", model, {}, None)
@@ -54,7 +53,7 @@ def collect(
             with interrupts.deferred():
                 files.append(batch)
     except BaseException as error:
-        if files.join():
+        if files.join(is_partial=True):
             error.add_note(f"The finished batches are in {files.path}.")
         raise
     return files.join()
@@ -70,8 +69,9 @@ def _results(
     __tracebackhide__ = True
     keys: dict[Place, str] = {}
     forms: dict[Place, str] = {}
+    reducer = Reducer(reduce, model, runner) if isinstance(reduce, str) else reduce
     for number, batch in enumerate(progress(batches, "Collecting", "batch")):
-        values = _values_of(model, runner, batch, reduce)
+        values = _values_of(runner, batch, reducer)
         keys = keys or runner.keys_of(list(values))
         if differing := values.keys() ^ keys.keys():
             raise UsageError(f"only one of batch 0 and batch {number} has {differing.pop()}")
@@ -89,7 +89,7 @@ def _results(
 
 
 def _values_of(
-    model: Callable[..., Any], runner: Runner, batch: Any, reduce: Reduce
+    runner: Runner, batch: Any, reduce: Reducer | Callable[[torch.Tensor], torch.Tensor] | None
 ) -> dict[Place, torch.Tensor]:
     __tracebackhide__ = True
     args, kwargs = (), {}
@@ -97,13 +97,14 @@ def _values_of(
         kwargs = dict(batch)
     else:
         args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-    inputs = find_inputs(_naming_function(model), args, kwargs) if isinstance(reduce, str) else []
+    if isinstance(reduce, Reducer):
+        reduce.begin(args, kwargs)
     values: dict[Place, torch.Tensor] = {}
 
     def keep(tensor: torch.Tensor, place: Place) -> torch.Tensor:
         value = tensor
-        if isinstance(reduce, str):
-            value = reduce_tokens(reduce, tensor, place, inputs)
+        if isinstance(reduce, Reducer):
+            value = reduce.apply(tensor, place)
         # The function gets a copy, so it may write in place without reaching the model.
         elif reduce is not None and not isinstance(value := reduce(tensor.clone()), torch.Tensor):
             raise UsageError(f"reduce returned a {type(value).__name__} at {place}, not a tensor")
@@ -123,10 +124,3 @@ def _values_of(
             )
         raise
     return values
-
-
-def _naming_function(model: Callable[..., Any]) -> Callable[..., Any]:
-    """The function that names the arguments, which wrappers only pass on."""
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    return model.forward if isinstance(model, nn.Module) else model

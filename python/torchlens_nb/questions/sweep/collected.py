@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import chain, count
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -58,12 +59,14 @@ class BatchFiles:
             self._empty[key] = value[:0].clone()
             self._rows[key] = self._rows.get(key, 0) + len(value)
 
-    def join(self) -> Mapping[str, torch.Tensor]:
-        """Without a finished batch, a file that is already at the path stays."""
+    def join(self, is_partial: bool = False) -> Mapping[str, torch.Tensor]:
+        """Partial rows go to a file of their own, so that a finished one at the path stays."""
         if not self._parts:
             shutil.rmtree(self._folder)
             return {}
-        header, extents = self._lay_out()
+        if is_partial:
+            self.path = _unused(self.path)
+        header, extents = self._lay_out(is_partial)
         ends = {key: len(header) + extent.start for key, extent in extents.items()}
         try:
             with atomic(self.path) as draft, draft.open("wb") as file:
@@ -78,8 +81,9 @@ class BatchFiles:
         shutil.rmtree(self._folder, ignore_errors=True)
         return _Mapped(self.path, len(header), {key: extents[key] for key in self._empty})
 
-    def _lay_out(self) -> tuple[bytes, dict[str, _Extent]]:
-        extents, entries, end = {}, {}, 0
+    def _lay_out(self, is_partial: bool) -> tuple[bytes, dict[str, _Extent]]:
+        extents, end = {}, 0
+        entries: dict[str, object] = {"__metadata__": {"partial": "true"}} if is_partial else {}
         with safe_open(self._parts[0], framework="pt") as first:
             # The widest dtypes go first, so that every tensor is aligned.
             for key, empty in sorted(self._empty.items(), key=lambda item: -item[1].itemsize):
@@ -92,6 +96,13 @@ class BatchFiles:
         text = msgspec.json.encode(entries)
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text, extents
+
+
+def _unused(path: Path) -> Path:
+    """An earlier job may have got further than this one before it failed."""
+    marks = chain(["partial"], (f"partial.{number}" for number in count(2)))
+    names = (path.with_name(f"{path.stem}.{mark}{path.suffix}") for mark in marks)
+    return next(name for name in names if not name.exists())
 
 
 class _Mapped(Mapping[str, torch.Tensor]):

@@ -211,7 +211,9 @@ class Sweeper:
                 if not reused:
                     self._failures += 1
                     own = isinstance(error, StackingError)
-                    self.obstacle = f"{error}" if own else f"a stacked batch raised {error!r}"
+                    self.obstacle = (
+                        f"{error}" if own else f"a stacked batch raised {type(error).__name__}"
+                    )
                     return None
 
     def _stack(self, tries: Sequence[Try], copies: int, batch_dim: int) -> torch.Tensor:
@@ -280,8 +282,8 @@ class Sweeper:
         for stacked, alone in pairs:
             if not torch.allclose(stacked, alone, 0, tolerance, equal_nan=True):
                 raise StackingError(
-                    f"stacking moves a result by {(stacked - alone).abs().max():.3g}, as when rows "
-                    "of a batch affect each other or the model draws random numbers"
+                    "stacking moves a result, as when rows of a batch affect each other or the "
+                    "model draws random numbers"
                 )
         if telling:
             self._checked_with.add(reused)

@@ -15,7 +15,7 @@ from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rules.inspection import CannotCheck, Inspection
 from torchlens_nb.rules.leaks.effect import results_among
-from torchlens_nb.rules.leaks.masks import FOR_DECODER
+from torchlens_nb.rules.leaks.masks import FOR_DECODER, padding_masks
 from torchlens_nb.rules.leaks.padding_leak import RULE
 from torchlens_nb.rules.leaks.probes import Plan
 from torchlens_nb.tensors.facts import is_dense
@@ -60,6 +60,11 @@ def leak_by_amount(
             own = _by_key(look.recording).get(pair.keys[op.index])
             advice = "divide by the number of real positions, and not by the padded length"
             if trim.start and op.func in _COUNTS_POSITIONS:
+                if trim.may_be_prefix:
+                    raise CannotCheck(
+                        f"{_GAP} all rows begin with the same; results move without it, which is a "
+                        "leak if its length varies"
+                    )
                 advice = "count positions from the mask (pass position_ids), or pad on the right"
             elif op.func not in functions("mean div mul var std"):
                 advice = RULE.advice
@@ -91,6 +96,9 @@ class _Trim:
         before, after = real.argmax(1), real.flip(1).argmax(1)
         self.row = int((before + after).argmax())
         self.start, self.removed = int(before[self.row]), int((before + after)[self.row])
+        # Slots that all rows leave free in front may be a part of the model's layout.
+        is_same = len(before) > 1 and bool((before == self.start).all())
+        self.may_be_prefix = is_same and not padding_masks(plan.inputs)
         self.kept = self.length - self.removed
         self.real = ~padded[self.row, self.start : self.start + self.kept]
 

@@ -22,7 +22,8 @@ def padded_by(name: str, mask: torch.Tensor) -> torch.Tensor | None:
     """
     if "key_padding_mask" in name and mask.is_floating_point():
         return mask.isneginf() if (mask.isneginf() | (mask == 0)).all() else None
-    if not ((mask == 0) | (mask == 1)).all():
+    # A mask of packed sequences numbers them from 1.
+    if (mask < 0).any():
         return None
     return mask != 0 if "key_padding_mask" in name else mask == 0
 
