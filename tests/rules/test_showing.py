@@ -225,3 +225,8 @@ def test_the_line_that_a_card_offers_silences_its_finding_until_cleared():
 def test_a_silence_that_could_match_nothing_is_refused(what, options):
     with pytest.raises(tl.UsageError):
         tl.silence(*what, **options)
+
+
+def test_rules_about_sizes_do_not_vouch_for_values_that_were_never_measured():
+    log = tl.trace(mlp(4, 4, 1).to("meta"), torch.ones(2, 4, device="meta"))
+    assert not {"exploding", "near_overflow", "dead_units"} & set(log.to_dict()["not_found"])

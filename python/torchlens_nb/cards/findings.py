@@ -7,6 +7,7 @@ from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.rules.inspection import NO_BACKWARD, ONLY_TIMED
 from torchlens_nb.rules.survey import Survey, findings_headline
 
 __all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
@@ -20,7 +21,7 @@ _RULED_OUT = {
 FINDINGS_OPEN = 3
 FINDINGS_SHOWN = 6
 FINDINGS_LISTED = 50
-_NO_BACKWARD, _NO_STEP = "(no backward pass)", "(no optimizer step)"
+_NO_STEP = "(no optimizer step)"
 
 
 def finding_blocks(
@@ -92,9 +93,11 @@ def survey_rows(survey: Survey) -> list[tuple[str, Text]]:
 
 def _in_plain_words(gaps: list[str]) -> list[str]:
     """Most traces hold no training step, which a few words say better than a list of codes."""
-    others = [line for line in gaps if not line.endswith((_NO_BACKWARD, _NO_STEP))]
-    if any(line.endswith(_NO_BACKWARD) for line in gaps):
-        return [*others, f"gradients {_NO_BACKWARD}"]
+    about_gradients = (f"({NO_BACKWARD})", f"({ONLY_TIMED})")
+    others = [line for line in gaps if not line.endswith((*about_gradients, _NO_STEP))]
+    for reason in about_gradients:
+        if any(line.endswith(reason) for line in gaps):
+            return [*others, f"gradients {reason}"]
     return others if others == gaps else [*others, f"weight updates {_NO_STEP}"]
 
 

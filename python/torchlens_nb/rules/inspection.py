@@ -27,6 +27,7 @@ from torchlens_nb.tensors.facts import is_dense
 
 # Reading even a few cells takes about as long as reading this many bytes.
 SMALLEST_READ = 1 << 16
+NO_BACKWARD, ONLY_TIMED = "no backward pass", "the backward pass was only timed"
 PAST_BUDGET = "past the card's budget; .findings reads the rest"
 
 
@@ -102,10 +103,16 @@ class Inspection:
             if op.func in _LAYERS or self.weight_of(op) is not None
         }
 
-    @property
+    def require_magnitudes(self) -> None:
+        checks = {op.check for op in self.ops if op.kind == "op" and "float" in op.dtype}
+        if checks == {"unchecked"}:
+            raise CannotCheck("values were not measured")
+
     def seeds(self) -> tuple[int, ...]:
+        """Where the backward pass began. Raises `CannotCheck` if there was none."""
         if self.document.backward is None:
-            raise CannotCheck("no backward pass")
+            profile = self.document.profile
+            raise CannotCheck(ONLY_TIMED if profile and profile.backward_runs else NO_BACKWARD)
         return self.document.backward.seeds
 
     @property

@@ -77,6 +77,7 @@ class Activation(NamedTuple):
 
 @RULE.implement
 def dead_units(look: Inspection) -> Iterator[FindingRecord]:
+    look.require_magnitudes()
     passes: dict[tuple[str, str], list[Activation]] = defaultdict(list)
     for activation in _activations(look):
         passes[activation.layer.layer, activation.func].append(activation)

@@ -18,6 +18,7 @@ RULE = define(
 
 @RULE.implement
 def exploding(look: Inspection) -> Iterator[FindingRecord]:
+    look.require_magnitudes()
     if climb := steepest_climb(look, activation_sizes(look), forward=True):
         what = "Activations explode with depth"
         yield climb_finding(look, RULE, what, "The largest", climb, True)

@@ -34,6 +34,7 @@ WRONG = 0.1
 
 @RULE.implement
 def hidden_overflow(look: Inspection) -> Iterator[FindingRecord]:
+    look.require_magnitudes()
     largest: dict[int, float] = {}
     for op in look.calling(DIVIDES_BY_NORM):
         if op.check == "finite" and not (op.result or op.intervention):

@@ -63,6 +63,7 @@ _CARRIERS = (
 
 @RULE.implement
 def near_overflow(look: Inspection) -> Iterator[FindingRecord]:
+    look.require_magnitudes()
     near = [op for op in look.ops if op.absmax and op.absmax >= 3e4 and _share(op) >= NEAR]
     is_mask: dict[int, bool] = {}
     began: list[OpRecord] = []

@@ -32,7 +32,7 @@ _COMPARE_WITH_TARGET = LOSSES | functions("sub rsub cosine_similarity dist")
 
 @RULE.implement
 def no_gradient(look: Inspection) -> Iterator[FindingRecord]:
-    seeds = look.seeds
+    seeds = look.seeds()
     starved = [
         index
         for index, param in enumerate(look.params)
@@ -77,7 +77,7 @@ def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRec
     last = next((op for op in look.ops if op.grad and op.grad.norm), None)
     users = [look.ops[user] for index in starved for user in look.recording.users_of[index]]
     # A loss of 0, as of a margin that is met, has nothing to teach.
-    if last is None or not any(look.ops[seed].absmax for seed in look.seeds):
+    if last is None or not any(look.ops[seed].absmax for seed in look.seeds()):
         return
     if any(look.params[index].grad for index in starved):
         why = f"it becomes 0 at {last.func}"

@@ -11,7 +11,7 @@ from torchlens_nb.rules.depth import (
     spans_enough,
     steepest_climb,
 )
-from torchlens_nb.rules.inspection import CannotCheck, Inspection
+from torchlens_nb.rules.inspection import Inspection
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -30,8 +30,8 @@ def vanishing_gradient(look: Inspection) -> Iterator[FindingRecord]:
     elif climb := steepest_climb(look, _best_use(look, activation_sizes(look)), forward=False):
         what = "Activations vanish with depth, and with them the gradients of the weights"
         yield climb_finding(look, RULE, what, "The largest", climb, False)
-    elif look.document.backward is None:
-        raise CannotCheck("no backward pass")
+    else:
+        look.seeds()
 
 
 def _best_use(look: Inspection, sizes: dict[int, float]) -> dict[int, float]:
