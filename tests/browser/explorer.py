@@ -1,13 +1,28 @@
 """One explorer on a page, whichever host shows it."""
 
+import time
+from pathlib import Path
+
 from playwright.sync_api import expect
 
 SETUP = """
 %load_ext torchlens_nb
 import torch, torchlens_nb as tl
+from tests.browser.explorer import hold_up
 from tests.graph.models import on_one_rank, stack
 log = stack()
 """
+
+
+def hold_up(widget, release):
+    """In the kernel: makes a widget answer only once the file `release` exists."""
+
+    def answer(request, plain=widget.answer):
+        while not Path(release).exists():
+            time.sleep(0.02)
+        return plain(request)
+
+    widget.answer = answer
 
 
 class View:

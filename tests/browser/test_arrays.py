@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 SOURCE = """
-import math, os, time, torch, torchlens_nb as tl
+import math, torch, torchlens_nb as tl
+from tests.browser.explorer import hold_up
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 torch.manual_seed(0)
@@ -19,13 +20,6 @@ q = torch.randn(1, 2, 17, 8)
 log = tl.trace(lambda q: attend(q, q, q).square().sum(), q, backward=True)
 fused = log["scaled_dot_product_attention_1"]
 tokens = [f"<b>{at}" for at in range(17)]
-
-def hold_up(widget, release):
-    def answer(request, plain=widget.answer):
-        while not os.path.exists(release):
-            time.sleep(0.02)
-        return plain(request)
-    widget.answer = answer
 """
 MAGENTA = [230, 0, 160]
 
@@ -199,3 +193,33 @@ def test_a_slice_that_has_not_come_says_so_and_then_arrives(notebook):
     release.touch()
     assert viewer.hover(40, 40)[0] == "[2, 0, 0]"
     expect(viewer.root.get_by_text("Waiting for the kernel")).to_have_count(0)
+
+
+def test_each_sample_has_its_own_tokens(notebook):
+    viewer = Viewer(notebook, "cube[:2, :3], tokens=[['a', 'b', 'c'], ['d', 'e', 'f']]")
+    for sample, token in enumerate("ad"):
+        viewer.root.get_by_label("Index on samples").fill(str(sample))
+        assert viewer.hover(60, 25)[0] == f"[{sample}, 0, 0]"
+        expect(viewer.root.locator(".array-reading > div")).to_have_text(token)
+    viewer = Viewer(notebook, "cube[:2, :3], tokens=['a', 'b', 'c']")
+    expect(viewer.root.locator(".array-note")).to_contain_text("only the first sample")
+    viewer.root.get_by_label("Index on samples").fill("1")
+    viewer.hover(60, 25)
+    expect(viewer.root.locator(".array-reading > div")).to_have_count(0)
+
+
+def test_three_planes_of_noise_open_as_a_heatmap_with_its_scale(notebook):
+    viewer = Viewer(notebook, "torch.randn(3, 400, 400).clamp(-2, 2)").drawn()
+    expect(viewer.root.get_by_label("Role of axis 0")).to_have_value("index")
+    expect(viewer.root.locator(".array-ramp")).to_have_text("-22")
+
+
+def test_a_difference_within_the_tolerance_is_pale(notebook):
+    pair = "(tl.trace(torch.sin, cube + shift) for shift in (0, 1e-7))"
+    viewer = Viewer(notebook, f"tl.compare(*{pair})")
+    notebook.evaluate("setattr(w, 'selected', 'sin_1_1')")
+    expect(viewer.root.locator(".array-note")).to_contain_text("within the tolerance")
+    strongest = [33, 84, 150], [166, 68, 24]
+    assert sum(map(viewer.pixels, strongest)) == 0
+    viewer.root.get_by_label("Colours").select_option("linear")
+    assert sum(map(viewer.pixels, strongest)) > 0

@@ -58,7 +58,7 @@ def test_a_failed_call_shows_its_error_and_its_operands(show):
     expect(view.fact("1")).to_have_text("weight 2×4 · float32")
 
 
-def test_a_box_opens_and_closes_in_place(show):
+def test_a_box_opens_in_place_and_the_view_follows_it_if_it_would_leave_the_screen(show):
     view = show()
     view.root.locator(".fold > .toggle").click()
 
@@ -66,11 +66,101 @@ def test_a_box_opens_and_closes_in_place(show):
         box = view.node("h.1").locator(".body").bounding_box()
         return box["x"] + box["width"] / 2, box["y"]
 
+    for label in ("h.5", "h.5.mlp", "h.5"):
+        children = view.root.locator(".node").count()
+        view.toggle(label)
+        expect(view.root.locator(".node")).not_to_have_count(children)
+        assert view.is_on_screen(view.node(label))
+    view.search("h[1]")
+    expect(view.selected).to_have_attribute("data-label", "h.1")
+    view.toggle("h.1")
+    expect(view.node("h.1.mlp")).to_be_visible()
     before = top()
-    for count in (1, 0):
-        view.toggle("h.1")
-        expect(view.node("h.1.mlp")).to_have_count(count)
-        assert top() == pytest.approx(before, abs=2)
+    view.toggle("h.1")
+    expect(view.node("h.1.mlp")).to_have_count(0)
+    assert top() == pytest.approx(before, abs=2)
+
+
+def test_a_search_hit_and_a_click_show_the_same_inspector(notebook, show):
+    view = show()
+    view.node("head").click()
+    expect(view.fact("1")).to_contain_text("head.weight")
+    clicked = view.inspector.locator(".facts").all_text_contents()
+    copied = view.inspector.locator("> .copy code").inner_text()
+    assert notebook.evaluate(f"torch.equal({copied}, log.output)")
+    for query in ("head", copied):
+        view.node("embed").click()
+        expect(view.fact("1")).to_contain_text("embed.weight")
+        view.search(query)
+        expect(view.inspector.locator(".facts")).to_have_text(clicked)
+
+
+def test_the_cause_and_the_source_come_first_and_layers_have_their_class(show):
+    model = "torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sequential(Log()))"
+    log = "class Log(torch.nn.Module):\n    def forward(self, x): return x.log()"
+    view = show(f"{log}\ntl.explore(tl.trace({model}, -torch.ones(2, 2)))")
+    expect(view.inspector.locator(".cause")).to_contain_text("tanh_1_1[0, 0]")
+    expect(view.inspector.locator(".source pre")).to_contain_text("x.log()")
+    parts = (
+        view.inspector.locator(it).bounding_box()["y"] for it in (".cause", ".source", ".value")
+    )
+    assert next(parts) < next(parts) < next(parts)
+    expect(view.node("tanh_1_1").locator(".title")).to_contain_text("Tanh 0")
+
+
+def test_a_finding_opens_on_its_op(show):
+    twice = "tl.trace(lambda x: x.softmax(-1).softmax(-1).sum(), torch.randn(2, 4))"
+    view = show(f"tl.explore({twice}.findings[0])")
+    expect(view.selected).to_have_attribute("data-label", re.compile("softmax"))
+    expect(view.inspector).to_contain_text("double_softmax")
+
+
+def test_a_busy_kernel_leaves_nothing_of_the_last_node_in_the_inspector(notebook, show, tmp_path):
+    view, release = show(), tmp_path / "release"
+    view.node("embed").click()
+    expect(view.fact("1")).to_contain_text("embed.weight")
+    notebook.evaluate(f"hold_up(w, {str(release)!r})")
+    try:
+        view.node("head").click()
+        expect(view.root.locator(".kernel")).to_contain_text("Kernel busy")
+        expect(view.inspector.locator("h2")).to_have_text("linear_14_44")
+        expect(view.inspector).not_to_contain_text(re.compile("embed|linear_1_1"))
+    finally:
+        release.touch()
+    expect(view.fact("1")).to_contain_text("head.weight")
+
+
+def test_an_old_card_and_its_explorer_do_not_pass_for_the_new_trace(notebook, show):
+    view = show("again = stack(2); display(again['head']); again")
+    keys = notebook.output(1).locator(".torchlens-card code")
+    expect(keys.first).to_contain_text("again[")
+    notebook.set_source(2, "kept, again = again, stack(3)")
+    notebook.run(2)
+    expect(keys.filter(has_text="again[")).to_have_count(0)
+    expect(keys.first).to_contain_text("kept[")
+    expect(view.root.locator(".freed")).to_have_count(0)
+    notebook.set_source(2, "del kept; print(*range(99), sep='\\n')")
+    notebook.run(2)
+    expect(keys.filter(has_not_text="…")).to_have_count(0)
+    expect(notebook.output(1)).to_contain_text("again no longer holds this trace")
+    expect(view.root.locator(".freed")).to_contain_text("no longer in memory")
+
+
+def test_on_a_laptop_the_graph_begins_below_the_card_and_a_narrow_window_clips_nothing(
+    notebook, show
+):
+    view, page = show("log"), notebook.page
+    size = page.viewport_size
+    card = notebook.output(1).locator(".torchlens-card").bounding_box()
+    # Of a screen that is 768 pixels high, the browser and JupyterLab leave about 500.
+    assert view.node("embed").bounding_box()["y"] - card["y"] < 420
+    page.set_viewport_size({"width": 760, "height": 1000})
+    view.search("h[2].mlp[0]")
+    expect(view.fact("1")).to_contain_text("h.2.mlp.0.weight")
+    overflowing = "(all) => all.filter((it) => it.scrollWidth > it.clientWidth + 1).length"
+    parts = view.root.locator(".breadcrumbs, .breadcrumbs :last-child, .panel, .facts")
+    assert parts.evaluate_all(overflowing) == 0
+    page.set_viewport_size(size)
 
 
 def test_selected_syncs_both_ways(notebook, show):
@@ -223,7 +313,13 @@ def test_a_file_answers_as_the_kernel_does(show, open_file, tmp_path):
     live = show("spoiled = stack(spoiled=4); spoiled")
     offline = View(open_file(tl.export.html(log, tmp_path / "report.html")).page)
     queries = ["h.1", "relu", "is:nan shape:*x8", "module:block func:mul", "is:inplace module:h.2"]
-    for query in [*queries, "dtype:float32 mask"]:
+    for query in [
+        *queries,
+        "dtype:float32 mask",
+        "h.*.mlp",
+        "self.h[3].norm",
+        "log['add_2_15'].out",
+    ]:
         found = search(log.recording, query, 0)
         for view in (live, offline):
             view.search(query)

@@ -1,11 +1,16 @@
 """Notes where people write them: the viewer, the report and the widget."""
 
+import re
+
 import pytest
+import torch
 from playwright.sync_api import expect
+from torch import nn
 
 import torchlens_nb as tl
 from tests.export.snapshot_cases import KEPT
 from tests.export.snapshot_models import NOTES, annotated, trace_net
+from tests.graph.models import stack
 from torchlens_nb.export.viewer import write_viewer
 from torchlens_nb.records.notes import Anchor
 
@@ -247,6 +252,67 @@ def test_the_architecture_is_updated_under_the_notes(view, kept, tmp_path):
     marks = [(anchor.label, anchor.status) for anchor in changed.notes.anchors()]
     assert [(anchor.label, anchor.status) for anchor in carried] == marks
     assert posted.key == "relu_1_3"
+
+
+def test_a_wrong_file_is_asked_about_can_be_undone_and_loses_nothing(view, kept, tmp_path):
+    other = tl.trace(nn.Conv1d(2, 2, 1), torch.ones(2, 4))
+    wrong = tl.export.snapshot(other, tmp_path / "wrong.json")
+    right = tl.export.snapshot(trace_net(width=8), tmp_path / "right.json")
+    reader, questions = view(kept), []
+    page = reader.root
+
+    def answer(dialog):
+        questions.append(dialog.message)
+        dialog.dismiss() if len(questions) == 1 else dialog.accept()
+
+    page.on("dialog", answer)
+    reader.expect_selected("relu_1_2")
+    with page.expect_event("dialog"):
+        reader.choose("Update architecture…", wrong)
+    expect(page.locator("h1")).to_contain_text(kept.name)
+    reader.choose("Update architecture…", wrong)
+    expect(page.locator(".context")).to_contain_text("7 target")
+    assert questions[0].startswith("7 of 7 notes would have no target in wrong.json")
+    reader.click("Undo the update")
+    assert tl.load(reader.download(tmp_path)).notes == NOTES
+
+    reader.choose("Update architecture…", wrong)
+    expect(page.locator("h1")).to_contain_text(wrong.name)
+    reader.choose("Open a snapshot…", reader.download(tmp_path).rename(tmp_path / "later.json"))
+    expect(page.locator("h1")).to_contain_text("later.json")
+    reader.choose("Update architecture…", right)
+    expect(page.locator("h1")).to_contain_text(right.name)
+    reader.section("Discussions")
+    expect(reader.item("About linear_2_3").get_by_label("What changed")).to_contain_text(
+        "now: from relu in block: float32[2, 8]"
+    )
+    anchors = tl.load(reader.download(tmp_path)).notes.anchors()
+    assert [(it.label, it.lost) for it in anchors] == [(it.label, False) for it in NOTES.anchors()]
+
+
+def test_a_lost_note_is_attached_to_the_selection_and_an_undo_keeps_it(view, kept, tmp_path):
+    reader = view(kept)
+    reader.expect_selected("relu_1_2")
+    newer = tl.export.snapshot(trace_net(norm=True, squash=False), tmp_path / "newer.json")
+    reader.choose("Update architecture…", newer)
+    reader.expect_selected("relu_1_3")
+    reader.section("Discussions")
+    reader.click("Attach to relu_1_3", reader.item("About tanh_1_5"))
+    expect(reader.item("About tanh_1_5").locator(".notes-title")).to_have_text("relu_1_3")
+    reader.click("Undo the update")
+    moved, *others = tl.load(reader.download(tmp_path)).notes.threads
+    assert (moved.anchor.key, tuple(others)) == ("relu_1_2", NOTES.threads[1:])
+
+
+def test_a_longer_row_is_one_added_block_and_the_sides_can_be_swapped(view, tmp_path):
+    four, five = (tl.export.snapshot(stack(it), tmp_path / f"{it}.json") for it in (4, 5))
+    reader = view(five)
+    rows = reader.root.locator(".compare-row")
+    reader.choose("Compare with…", four)
+    expect(rows).to_have_text([re.compile(r"added one Block among h.0 to h.44 became 5\.")])
+    reader.click("Swap")
+    expect(rows).to_have_text([re.compile(r"removed one Block among h.0 to h.45 became 4\.")])
+    expect(reader.root.locator(".context")).to_contain_text("Before is 5.json and After is 4.json")
 
 
 def test_a_walkthrough_is_played(view, kept):

@@ -1,16 +1,20 @@
 """The viewer page: it names what a file is, and a bad one disturbs nothing."""
 
+import gzip
+
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
 
 import torchlens_nb as tl
 from tests.browser.harness import FileTab
-from tests.export.snapshot_cases import KEPT, LEFT_TO_PYTHON, SOUND, UNSOUND, write_case
+from tests.export.snapshot_cases import KEPT, LEFT_TO_PYTHON, SOUND, UNSOUND, edit, write_case
 from tests.export.snapshot_models import trace_net
 from torchlens_nb.export.viewer import write_viewer
 
+NEWER = edit("document.schema", "torchlens_nb/2", "document.ops.1.shape", "2x4")
 DROP = """([name, text]) => {
     const dataTransfer = new DataTransfer();
     dataTransfer.items.add(new File([text], name));
@@ -76,6 +80,10 @@ def test_other_files_are_named_with_what_to_do(tab, tmp_path):
             (lambda path: tl.export.html(log, path), "Open it in the browser itself"),
             (lambda path: save_file(weights, path), "a safetensors file"),
             (lambda path: torch.save(weights, path), "such as torch.save writes"),
+            (lambda path: path.write_bytes(gzip.compress(KEPT.read_bytes())), "Unpack it first"),
+            (lambda path: Image.new("L", (1, 1)).save(path, "PNG"), "a picture, not a snapshot"),
+            (lambda path: path.write_bytes(bytes(range(256))), "a binary file"),
+            (lambda path: path.write_bytes(NEWER), "If a newer release wrote it"),
         ]
     ):
         write(tmp_path / f"file{number}")

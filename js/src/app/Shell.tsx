@@ -61,14 +61,12 @@ export function Shell({ app }: { app: App }) {
           )}
           {app.plugins.map(({ Banner }, index) => Banner && <Banner key={index} />)}
           <div class="panes">
+            <div class="trail">
+              <Breadcrumbs app={app} />
+              <Cone app={app} name="Upstream" />
+              <Cone app={app} name="Downstream" />
+            </div>
             <div class="stage">
-              <div class="trail">
-                <Breadcrumbs app={app} />
-                <div class="cones">
-                  <Cone app={app} name="Upstream" />
-                  <Cone app={app} name="Downstream" />
-                </div>
-              </div>
               <Canvas app={app} />
               <Notices app={app} />
             </div>
@@ -91,16 +89,11 @@ function Breadcrumbs({ app }: { app: App }) {
   };
   return (
     <nav class="breadcrumbs" aria-label="Breadcrumbs">
-      <button type="button" title={app.overview.value?.name} onClick={home}>
+      <button type="button" onClick={home}>
         {app.overview.value?.name}
       </button>
       {trail.map(({ node }) => (
-        <button
-          type="button"
-          key={node.key}
-          title={node.title}
-          onClick={() => app.select(placeOf(node))}
-        >
+        <button type="button" key={node.key} onClick={() => app.select(placeOf(node))}>
           {node.title}
         </button>
       ))}

@@ -135,7 +135,6 @@ export function ArrayViewer({ app, source, target, expression, preview, fill = f
             <Whole model={model} onCount={count} />
             <Sliders model={model} />
             <Notes model={model} />
-            <Ramp model={model} />
             <Heatmap model={model} fill={fill || large} />
           </div>
           <div class="array-side">
@@ -182,6 +181,11 @@ function Notes({ model }: { model: Model }) {
     if (black < 0 || (white !== 1 && white !== 255))
       notes.push(`black is ${short(black)} and white is ${short(white)}`);
   }
+  const { min, max } = model.summary.value?.stats ?? {};
+  const largest = Math.max(max ?? Infinity, -(min ?? 0));
+  if (largest < model.scale.value.limit) {
+    notes.push(`pale, because the largest is ${short(largest)}, within the tolerance`);
+  }
   const geometry = model.geometry.value;
   const group = [geometry?.y, geometry?.x].map((track) =>
     Math.min(track?.step ?? 1, track?.cells ?? 1),
@@ -190,13 +194,17 @@ function Notes({ model }: { model: Model }) {
   const idle = group.some((size) => size > 1)
     ? `Pooled ${group.join(" × ")}: each group shows ${shows}`
     : "Hover for values. Click, then scroll, to zoom.";
+  const status = model.message.value || idle;
   return (
     <div>
       {notes.length > 0 && <p class="array-note">{notes.join(" · ")}</p>}
       {model.error.value && <p class="error">{model.error.value.message}</p>}
-      <p class={model.message.value ? "array-status" : "array-status muted"}>
-        {model.message.value || idle}
-      </p>
+      <div class="array-row">
+        <Ramp model={model} />
+        <p class={`array-status ${model.message.value ? "" : "muted"}`} title={status}>
+          {status}
+        </p>
+      </div>
     </div>
   );
 }
@@ -204,23 +212,16 @@ function Notes({ model }: { model: Model }) {
 /** What the colours stand for. Small multiples with ranges of their own say so in their titles. */
 function Ramp({ model }: { model: Model }) {
   const scale = model.scale.value;
-  const { min, max } = model.summary.value?.stats ?? {};
-  const shown = scale.limit > 0 && scale.shared && !model.slicing.value.roles.includes("rgb");
-  const low = (min ?? -1) < 0 ? -1 : 0;
+  if (!scale.limit || !scale.shared || model.slicing.value.roles.includes("rgb")) return null;
+  const low = (model.summary.value?.stats.min ?? -1) < 0 ? -1 : 0;
   const stops = [0, 1, 2, 3, 4].map((nth) => `rgb(${scale.shade(low + (nth * (1 - low)) / 4)})`);
-  const largest = Math.max(max ?? scale.limit, -(min ?? 0));
   return (
-    <div class="array-row array-wrap array-ramp muted">
-      {shown && (
-        <>
-          {short(low * scale.limit)}
-          <i style={{ background: `linear-gradient(to right, ${stops})` }} />
-          {short(scale.limit)}
-          {scale.knee ? ", logarithmic" : ""}
-          {largest < scale.limit && `, the tolerance. The largest here is ${short(largest)}.`}
-        </>
-      )}
-    </div>
+    <span class="array-row array-ramp">
+      {short(low * scale.limit)}
+      <i style={{ background: `linear-gradient(to right, ${stops})` }} />
+      {short(scale.limit)}
+      {scale.knee ? " (log)" : ""}
+    </span>
   );
 }
 

@@ -121,7 +121,6 @@ export function Carried({ anchors }: { anchors: Anchor[] }) {
   const listed = troubled.length ? troubled : carried;
   // A view has many anchors, and the first is what it is about.
   const changed = listed.find(({ status }) => status === "context changed");
-  const changes = changed?.original?.changes;
   return (
     <>
       <details class="notes-carried">
@@ -136,31 +135,43 @@ export function Carried({ anchors }: { anchors: Anchor[] }) {
           <div key={labelOf(anchor)}>
             Written about <code>{anchor.original?.label ?? labelOf(anchor)}</code> ({anchor.status})
             <pre>{anchor.original?.context.join("\n")}</pre>
+            {!!anchor.original?.changes?.length && (
+              <>
+                Changed since:<pre>{anchor.original.changes.join("\n")}</pre>
+              </>
+            )}
           </div>
         ))}
       </details>
-      {changed && (
-        <ul class="notes-changes" aria-label="What changed">
-          {changed !== anchors[0] && <li>In {labelOf(changed)}:</li>}
-          {(changes?.length ? changes : [UNLISTED]).map((line) => (
-            <li key={line}>{line}</li>
-          ))}
-        </ul>
-      )}
+      {changed && <Changed anchor={changed} named={changed !== anchors[0]} />}
     </>
   );
 }
 
-/** Puts a note that has lost its target, or is not sure of it, on what is selected. */
+/** The first line that went and the first that came. */
+function Changed({ anchor, named }: { anchor: Anchor; named: boolean }) {
+  const all = anchor.original?.changes ?? [];
+  const first = ["was", "now"].flatMap((word) => all.find((line) => line.startsWith(word)) ?? []);
+  return (
+    <ul class="notes-changes" aria-label="What changed">
+      {named && <li>In {labelOf(anchor)}:</li>}
+      {(first.length ? first : [UNLISTED]).map((line) => (
+        <li key={line}>{line}</li>
+      ))}
+      {all.length > first.length && first.length > 0 && <li>Unfold the mark for more.</li>}
+    </ul>
+  );
+}
+
+/** Puts a note that has lost its target on what is selected. */
 export function Attach(props: { store: Store; anchor: Anchor; attach(anchor: Anchor): unknown }) {
   const { store, anchor, attach } = props;
   const { selection, edge, report } = store.app;
   const place = selection.value;
-  if (!anchor.status || anchor.status === "unchanged") return null;
+  if (!isLost(anchor)) return null;
   if (!place?.key || place.kind === "group") {
-    return isLost(anchor) ? <span class="muted">Select a node to attach this to it.</span> : null;
+    return <span class="muted">Select a node to attach this to it.</span>;
   }
-  if (!isLost(anchor) && !edge.value && place.key === anchor.key) return null;
   const act = () => store.selected().then((chosen) => chosen && attach(chosen), report);
   return <Link name={`Attach to ${edge.value ? "this edge" : place.key}`} act={act} />;
 }

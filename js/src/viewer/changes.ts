@@ -11,8 +11,7 @@ const DEVICE = /^(device\(type=)?'?(cpu|cuda|mps|xpu|meta)\b/;
 // How many paired ancestors are remembered for an op that has no partner.
 const MAX_ANCESTORS = 32;
 const MAX_NAMED = 8;
-const WHICH_IS_A_GUESS =
-  "They are alike and a snapshot has no weights, so which is marked is a guess.";
+const WHICH_IS_A_GUESS = "A snapshot has no weights to tell which, so the one marked is a guess.";
 
 const show = (value: unknown) =>
   Array.isArray(value) ? `[${value.join(", ")}]` : `${value || "none"}`;

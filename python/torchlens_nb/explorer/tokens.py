@@ -63,6 +63,8 @@ class Tokens:
         )
         if along and not alike:
             info.samples = Samples(along.axis, along.step, samples)
+            if shape[along.axis] == samples:
+                info.names[along.axis] = "samples"
         if len(self.lists) < samples:
             info.notes.append("only the first sample has tokens: give one list for each sample")
         return ""
