@@ -49,8 +49,6 @@ def run_sheet(
     if trace and verdict.of_trace and (advice := advice_on_fault(trace)):
         of_fault.append(("TRY", advice))
     of_fault += bounded_rows("BEFORE THAT", verdict.growing, "plain", ".fault")
-    later = [f"Step {it.step:,}: {it.seen or it.verdict_there}" for it in state.later_faults]
-    of_fault += bounded_rows("LATER", later, "plain", ".faults")
     blocks: list[Block] = [*lines, *([Rows(of_fault)] if of_fault else [])]
     blocks += finding_blocks(findings)
 

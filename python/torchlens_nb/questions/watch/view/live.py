@@ -4,6 +4,7 @@ After a page reload Jupyter drops updates of a display, while widgets go on rece
 changes is in a widget, and the display beside it is only what a saved notebook keeps.
 """
 
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,8 @@ from torchlens_nb.questions.watch.view.widget import Answer, Click, RunWidget
 from torchlens_nb.results import base
 from torchlens_nb.results.trace import Trace
 
+# In seconds, between two drawings of a run that goes on.
+LONGEST_PAUSE = 60
 _STILL_RUNNING = (
     "The run was still going on when this was drawn, and may have gone wrong since. Once the "
     "kernel is free, show the run again."
@@ -51,10 +54,17 @@ class LiveView:
         self.trace_latest = trace_latest
         # The replay is kept here, with the run, since the explorer holds it only weakly.
         self.replayed: Trace | None = None
-        self._view = RunView(run)
+        self._view, self._state = RunView(run), run.state
+        self._began = self._due = time.monotonic()
+        self._events: object = None
 
     def update(self) -> None:
-        self._view.update()
+        """Progress is drawn ever more seldom, since Jupyter stores all that a closed tab misses."""
+        state, now = self._state, time.monotonic()
+        events = state.fault, len(state.later_faults), [*state.findings], len(state.notices)
+        if now >= self._due or events != self._events:
+            self._events, self._due = events, now + min((now - self._began) / 100, LONGEST_PAUSE)
+            self._view.update()
 
     def finish(self) -> None:
         self._view.update()
@@ -82,22 +92,23 @@ class RunView:
             self._still.update(self._draw(run), raw=True)
 
     def finish(self) -> None:
-        if run := self._run():
-            _kept[self] = traces_of(run)
-            get_ipython().events.register("pre_run_cell", _let_go)
+        if (run := self._run()) and (shell := get_ipython()):
+            _kept[self] = traces_of(run, run.findings)
+            shell.events.register("pre_run_cell", _let_go)
         if self._waiting is not None:
             self._open(self._waiting)
 
     def _draw(self, run: Run) -> dict[str, str]:
-        card, traces = render(lambda: run.sheet(picture=False)), traces_of(run)
-        chart = chart_of(run.state, run.findings.records, traces)
+        card, findings = render(lambda: run.sheet(picture=False)), run.findings
+        traces = traces_of(run, findings)
+        chart = chart_of(run.state, findings.records, traces)
         with self._widget.hold_sync():
-            self._widget.card, self._widget.is_running = str(card), run.state.is_running
+            self._widget.card, self._widget.is_running = str(card), _is_live(run)
             self._widget.chart = msgspec.to_builtins(chart)
         if self._shown is None and run.fault and run.fault.trace:
             self._open(Click(next(iter(traces))))
         html = str(card) + (picture_html(chart) if chart else "")
-        html += f"<div><b>{_STILL_RUNNING}</b></div>" * run.state.is_running
+        html += f"<div><b>{_STILL_RUNNING}</b></div>" * _is_live(run)
         html = f'<div class="{self._widget.reminder}">{html}</div>'
         return {"text/html": html, "text/plain": card.text}
 
@@ -112,9 +123,9 @@ class RunView:
 
     def _answer(self, click: Click) -> Answer | None:
         run = self._run()
-        traces = traces_of(run) if run else _kept.get(self, {})
+        traces = traces_of(run, run.findings) if run else _kept.get(self, {})
         name = click.trace or self._shown or ""
-        if name not in traces and run and run.view is not None and run.state.is_running:
+        if name not in traces and run and _is_live(run):
             # With subshells a click arrives on another thread, while the model is in use.
             self._waiting = click
             return None
@@ -142,9 +153,15 @@ class RunView:
         return self._explorers[trace]
 
 
+def _is_live(run: Run) -> bool:
+    """A file may hold a run that was not finished, too."""
+    return run.view is not None and run.state.is_running
+
+
 def _let_go(*_: object) -> None:
     _kept.clear()
-    get_ipython().events.unregister("pre_run_cell", _let_go)
+    if shell := get_ipython():
+        shell.events.unregister("pre_run_cell", _let_go)
 
 
 def _replay(run: Run) -> MarkedTrace | None:

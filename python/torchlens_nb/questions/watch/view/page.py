@@ -36,13 +36,13 @@ class ReportedChart(Struct):
 
 def chart_html(run: "Run", request: ReportRequest) -> str:
     """Of a run that is fit to be shared. It is empty when there is nothing to draw."""
-    own, options = run.fault and run.fault.trace, request.options
+    own, findings, options = run.fault and run.fault.trace, run.findings, request.options
     traces: dict[str, ReportedTrace] = {}
     graphs: list[Embedded] = []
     positions: dict[int, int | None] = {id(own): None}
     # The further traces share one budget of ops, so that the size of a report has a bound.
     room = options.max_explorer_ops
-    for name, marked in traces_of(run).items() if request.graph != "none" else ():
+    for name, marked in traces_of(run, findings).items() if request.graph != "none" else ():
         recording = marked.trace.recording
         if id(marked.trace) not in positions:
             if room is not None and room <= 0:
@@ -55,7 +55,7 @@ def chart_html(run: "Run", request: ReportRequest) -> str:
             room = room and room - len(recording.document.ops)
         graph = positions[id(marked.trace)]
         traces[name] = ReportedTrace(graph, marked.step, marked.caption, marked.key)
-    if (chart := chart_of(run.state, run.findings.records, traces)) is None:
+    if (chart := chart_of(run.state, findings.records, traces)) is None:
         return ""
     data = json_script("tl-chart", ReportedChart(chart, traces, graphs))
     return f'<div id="tl-history">{picture_html(chart)}</div>{data}'

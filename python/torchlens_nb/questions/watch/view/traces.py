@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.questions.watch.view.chart import trace_name
+from torchlens_nb.results.finding import Findings
 from torchlens_nb.results.trace import Trace
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class MarkedTrace:
     key: str = ""
 
 
-def traces_of(run: "Run") -> dict[str, MarkedTrace]:
+def traces_of(run: "Run", findings: Findings) -> dict[str, MarkedTrace]:
     """By the names that marks know them by. The first is that of the first fault, if it has one."""
     found: dict[str, MarkedTrace] = {}
     for fault in [run.fault] if run.fault else []:
@@ -29,7 +30,7 @@ def traces_of(run: "Run") -> dict[str, MarkedTrace]:
             op = fault_of(fault.trace.recording)
             key = "" if op is None else fault.trace.recording.document.ops[op].label
             found[trace_name(fault.record)] = MarkedTrace(fault.trace, fault.step, caption, key)
-    for finding in run.findings:
+    for finding in findings:
         if finding.trace is not None and finding.step is not None:
             caption = f"The graph shows step {finding.step:,}, as traced for {finding.code}."
             key = finding.op.label if finding.op else finding.module
