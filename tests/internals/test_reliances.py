@@ -1,13 +1,21 @@
+import importlib
+import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests.scripts import run_script
+from torchlens_nb import internals
 from torchlens_nb.errors import TorchVersionError
 from torchlens_nb.internals import reliances
 from torchlens_nb.internals.reliances import Reliance, private, probed, probed_now, reliance_of
 
+for _module in pkgutil.iter_modules(internals.__path__):
+    importlib.import_module(f"{internals.__name__}.{_module.name}")
+ALL = reliances.RELIANCES
 NAMES_THE_VERSION = f"torch {torch.__version__} has changed".replace("+", r"\+")
 
 
@@ -76,3 +84,25 @@ print("torch._dynamo" in sys.modules)
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ran.stdout.endswith("this is torch 2.5.1\nTrue 1\nFalse\n"), ran.stderr
+
+
+def test_every_reliance_holds_on_this_torch():
+    importlib.import_module("torch._dynamo")
+    assert len(ALL) > 40
+    assert [each.what for each in ALL if not each.holds()] == []
+
+
+@pytest.mark.parametrize("answer", [0, True])
+def test_a_probe_fails_for_a_function_that_always_gives_one_answer(answer):
+    def dud(*args, **kwargs):
+        return answer
+
+    tried = [each for each in ALL if each.subject]
+    assert [each.what for each in tried if Reliance("", each._probe, dud).holds()] == [], "\n".join(each.what for each in tried if Reliance("", each._probe, dud).holds())
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="forks after a backward pass")
+def test_every_call_takes_each_broken_reliance_well(tmp_path):
+    printed = run_script(Path(__file__).with_name("broken_torch.py"), tmp_path)
+    assert "PROBLEM" not in printed, printed
+    assert int(printed.split()[-2]) > 60
