@@ -97,7 +97,8 @@ function Outcome({ comparison, index }: { comparison: Comparison; index: number 
   return (
     <>
       <p>
-        Relative error <b>{size(relative)}</b>, largest <b>{size(largest)}</b>;{" "}
+        Relative error <b>{size(relative)}</b> (this op adds {size(view?.added?.[after] ?? 0)}),
+        largest <b>{size(largest)}</b>;{" "}
         {cells
           ? `${cells.toLocaleString("en")} cell${cells > 1 ? "s" : ""} beyond tolerance`
           : "within tolerance"}

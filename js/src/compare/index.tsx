@@ -17,6 +17,10 @@ export const feature: Feature = (app) => {
   if (given === true) comparison.fetch().catch(app.report);
   else view.value = given;
   app.overlay.value = "Changes";
+  // In a quantized model every layer differs, and what counts is how much each adds.
+  app.effect(() => {
+    if (view.value?.most_added != null) app.overlay.value = "Added error";
+  });
   app.effect(() => {
     app.member.value = `.${side.value}`;
   });
@@ -32,10 +36,12 @@ export const feature: Feature = (app) => {
     overlays: [
       { name: "Changes", categories: COLOURS, category: (node) => comparison.mark(node) },
       { name: "Relative error", value: (node) => comparison.error(node), format: size },
+      { name: "Added error", value: (node) => comparison.error(node, "added"), format: size },
     ],
     panels: [{ name: "Changes", View: () => <Changes comparison={comparison} /> }],
     Banner: () => {
-      const first = view.value?.first ?? undefined;
+      const worst = view.value?.most_added ?? undefined;
+      const first = worst ?? view.value?.first ?? undefined;
       return (
         <div class="compare-banner">
           <fieldset class="compare-switch" aria-label="Run shown">
@@ -56,7 +62,7 @@ export const feature: Feature = (app) => {
           </span>
           {first !== undefined && (
             <button type="button" onClick={() => comparison.show("after", first)}>
-              First divergence
+              {worst === undefined ? "First divergence" : "Most error"}
             </button>
           )}
         </div>
@@ -91,9 +97,11 @@ export const feature: Feature = (app) => {
         expression: `${app.root.value}.difference(${index})`,
       };
     },
-    badge: (node) =>
-      node.stop - node.start === 1 && comparison.pair(node.start).after === view.value?.first
-        ? "first"
-        : undefined,
+    badge: (node) => {
+      const worst = view.value?.most_added;
+      const index = node.stop - node.start === 1 ? comparison.pair(node.start).after : undefined;
+      if (index === undefined || index !== (worst ?? view.value?.first)) return undefined;
+      return worst == null ? "first" : "most";
+    },
   };
 };

@@ -82,14 +82,15 @@ export class Comparison {
     return marks ? markOf(marks, node.start, node.stop) : null;
   }
 
-  /** The largest relative error among a node's ops; null when none was compared. */
-  error(node: Node): number | null {
+  /** The largest error that a node's ops have, or that one adds; null when none was compared. */
+  error(node: Node, kind: "relative" | "added" = "relative"): number | null {
     const view = this.view.value;
     let largest: number | null = null;
     for (let index = node.start; view && index < node.stop; index++) {
       const after = this.pair(index).after;
       if (after === undefined || this.skipped.value.has(after)) continue;
-      largest = Math.max(largest ?? 0, view.errors[after]?.[0] ?? 0);
+      const error = kind === "added" ? view.added?.[after] : view.errors[after]?.[0];
+      largest = Math.max(largest ?? 0, error ?? 0);
     }
     return largest;
   }

@@ -24,6 +24,6 @@ export function mountComparison(
     request: (request, signal) =>
       (request.side === "before" ? before : after).request(request, signal),
   };
-  const selected = file.after.document?.ops[file.view.first ?? -1]?.label;
+  const selected = file.after.document?.ops[file.view.most_added ?? file.view.first ?? -1]?.label;
   return mount(host, source, { height, state: { comparison: file.view, selected } });
 }

@@ -7,7 +7,7 @@ outside changes. Python's part of the run stays as recorded: its branches, loops
     other.slot("op", output.index).get()
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -21,7 +21,7 @@ from torchlens_nb.analysis.replay import (
     widened,
 )
 from torchlens_nb.errors import UsageError, ValueUnavailableError
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.table import UNINITIALISED
 from torchlens_nb.records.recording import Invocation, Operand, Recording
 from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord
 from torchlens_nb.records.values import Slot
@@ -37,6 +37,8 @@ class CannotPropagateError(ValueUnavailableError):
 class Propagated(Recording):
     """The same ops with other values, and without gradients."""
 
+    # The wider float that it was computed in, as is all that is propagated through it.
+    dtype: torch.dtype | None = None
     # The ops whose values are not the recorded ones.
     changed: set[int] = field(default_factory=set)
     # The ops that could not be computed, with the reason. What depends on them has no value either.
@@ -78,8 +80,32 @@ def propagate(
     return walk.result
 
 
+def recompute_each(
+    recording: Recording, substitutes: Mapping[int, Callable[[], torch.Tensor] | None]
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """What each of these ops gives when those before it hold their substitutes, in one pass.
+
+    None stands for the op's own value. An op that cannot be computed is left out.
+    """
+    walk = _Walk(recording, None, strict=False)
+    for op in recording.document.ops:
+        with torch.inference_mode(False):
+            walk.downstream.add(op.index)
+            walk.visit(op)
+            value = None if op.index in walk.unknown else walk.slots[op.index].get()
+            if op.index in substitutes:
+                walk.substitute(op, substitutes[op.index])
+        if value is not None and op.index in substitutes:
+            yield op.index, value
+        for parent in op.parents:
+            if recording.children[parent][-1] == op.index:
+                walk.slots.pop(parent, None)
+
+
 class _Walk:
     def __init__(self, recording: Recording, dtype: torch.dtype | None, strict: bool) -> None:
+        if dtype is None and isinstance(recording, Propagated):
+            dtype = recording.dtype
         self.recording, self.dtype, self.strict = recording, dtype, strict
         document = recording.document
         self.ops = list(document.ops)
@@ -91,6 +117,8 @@ class _Walk:
             recording.invocations,
             recording.has_values,
             module_classes=recording.module_classes,
+            read_by_python=recording.read_by_python,
+            dtype=dtype,
         )
         share_weight_checks(recording, self.result)
         self.given: set[int] = set()
@@ -132,8 +160,12 @@ class _Walk:
         value = value.detach()
         if not is_dense(value) or value.is_quantized:
             return value
-        dtype = widened(getattr(torch, record.dtype), self.dtype)
-        like = value if slot.missing else slot.get()
+        like = value if slot.missing or not is_dense(slot.get()) else slot.get()
+        # A weight is widened only while it is read.
+        wide = self.dtype if isinstance(record, OpRecord) else None
+        dtype = widened(getattr(torch, record.dtype), wide)
+        if not dtype.is_floating_point and value.is_floating_point():
+            return value
         return torch.empty_like(like, dtype=dtype, device=record.device).copy_(value)
 
     def _reads(self, arg: Arg, ops: set[int]) -> bool:
@@ -148,10 +180,7 @@ class _Walk:
         last_reader = self._plan(wanted)
         for index in sorted(last_reader):
             op = self.recording.document.ops[index]
-            if self.unknown.isdisjoint(op.parents):
-                self._visit(op)
-            else:
-                self.unknown.add(index)
+            self.visit(op)
             for parent in op.parents:
                 if last_reader.get(parent) == index and parent not in wanted:
                     self.slots.pop(parent, None)
@@ -182,7 +211,17 @@ class _Walk:
                         last_reader.setdefault(parent, op.index)
         return last_reader
 
-    def _visit(self, op: OpRecord) -> None:
+    def substitute(self, op: OpRecord, make: Callable[[], torch.Tensor] | None) -> None:
+        saved = self.slots[op.index] = self.recording.slot("op", op.index)
+        self.unknown.discard(op.index)
+        self.result.changed.discard(op.index)
+        if make is not None:
+            self._store(op, self._fitted(make(), op, op.label, saved))
+
+    def visit(self, op: OpRecord) -> None:
+        if not self.unknown.isdisjoint(op.parents):
+            self.unknown.add(op.index)
+            return
         saved = self.recording.slot("op", op.index)
         stale = [at for at, arg in enumerate(op.args) if self._reads(arg, self.result.changed)]
         is_given = op.kind == "input" or op.func in UNINITIALISED

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torchlens_nb.capture.aliasing import Root, memory_roots, root_of
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.ops.functions import describe
+from torchlens_nb.ops.table import FLOAT_CASTS, functions
 from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
@@ -23,7 +24,7 @@ _PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A float of 8 bits or fewer is a way to quantize, which is part of what the model computes.
 _ROUNDING = (torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64)
-_CASTS = frozenset({"half", "bfloat16", "float", "cfloat", "chalf"})
+_NAMED_CASTS = FLOAT_CASTS - functions("to type type_as double cdouble")
 # A few roundings in the narrowest float, and far less than other random numbers would change.
 _SAME_DRAWS = 0.03
 
@@ -46,8 +47,9 @@ def operand_value(recording: Recording, arg: Arg) -> torch.Tensor:
     value, *written = (slot.get("an operand") for slot in operand_slots(recording, arg))
     for write, cells in zip(arg.writes, written, strict=True):
         value = overlay(value, write, cells.to(value.device))
-    # A spilled value is mapped on the CPU, wherever it was computed.
-    if arg.op is not None and value.is_cpu:
+    # A spilled value is mapped on the CPU, wherever it was computed. A loaded trace runs no call
+    # again, and this machine may lack its device.
+    if arg.op is not None and value.is_cpu and recording.invocations:
         return value.to(recording.document.ops[arg.op].device)
     return value
 
@@ -215,7 +217,7 @@ def invoke_wider(
     if name == "view" and dtypes:
         return as_recorded(), False
     wider = replace(invocation, args=args, kwargs=kwargs, autocast=None)
-    if name in _CASTS:
+    if name in _NAMED_CASTS:
         target = widened(torch.complex64, wide) if name.startswith("c") else wide
         wider = Invocation(torch.Tensor.to, (args[0], target), {})
     try:

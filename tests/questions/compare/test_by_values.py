@@ -263,7 +263,10 @@ def test_bad_options_are_refused(before, options, message):
 def test_files_compare_like_live_traces_and_a_snapshot_has_no_values(model, before, tmp_path):
     after = tl.trace(Port(model, bug="transposed"), IDS)
     paths = before.save(tmp_path / "a.tl"), after.save(tmp_path / "b.tl")
-    assert tl.compare(*paths).to_dict() == tl.compare(before, after).to_dict()
+    saved, live = tl.compare(*paths).to_dict(), tl.compare(before, after).to_dict()
+    for name in ("headline", "findings", "matches", "records"):
+        assert saved[name] == live[name]
+    assert any("was not tested" in notice for notice in saved["notices"])
     snapshot = tl.export.snapshot(after, tmp_path / "b.lens.json")
     assert tl.compare(before, snapshot).match == "structure"
     with pytest.raises(tl.TorchLensError, match="after is a snapshot"):

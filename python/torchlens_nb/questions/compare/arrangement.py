@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlens_nb.arrays.layouts import Strided
-from torchlens_nb.questions.compare.values import LARGE_MASK, Difference, Error, mask_level
+from torchlens_nb.ops.masks import mask_level
+from torchlens_nb.questions.compare.values import Difference, Error
 from torchlens_nb.records.schema import Shape
 
 _PROBED_CELLS = 128
@@ -131,7 +132,7 @@ class Value:
 
     @cached_property
     def _floor(self) -> float:
-        return max(mask_level(Strided(self.tensor)), LARGE_MASK)
+        return mask_level(self.tensor.dtype)
 
     def _cells_at(self, coordinates: tuple[Tensor, ...]) -> Probe:
         picked = self.tensor[coordinates] if coordinates else self.tensor.reshape(1, 1)
@@ -152,9 +153,14 @@ class Fit(NamedTuple):
     def in_order(self) -> bool:
         return not (self.alignment.before_axes or self.alignment.after_axes)
 
-    def measure(self, rtol: float, atol: float | None) -> Error:
-        old = self.alignment.apply(self.old.whole, tuple(self.new.whole.shape))
-        return Difference(Strided(old), Strided(self.new.whole)).measure(rtol, atol)
+    def wanted(self) -> Tensor:
+        """The cells of `old`, laid out as those of `new`."""
+        return self.alignment.apply(self.old.whole, tuple(self.new.whole.shape))
+
+    def measure(self, rtol: float, atol: float | None, new: Tensor | None = None) -> Error:
+        """The error of the new value, or of another in its place."""
+        new = self.new.whole if new is None else new
+        return Difference(Strided(self.wanted()), Strided(new)).measure(rtol, atol)
 
 
 def fit(old: Value, new: Value, *, transposing: bool = True) -> Fit:
@@ -172,6 +178,14 @@ def fit(old: Value, new: Value, *, transposing: bool = True) -> Fit:
                 best = Fit(distance, old, new, Alignment(old.windows, new.shape, *orders))
                 needed = distance
     return best
+
+
+def fit_turned(old: Value, new: Value) -> Fit:
+    """With the last two axes of `old` exchanged, as attention that is written out has its keys."""
+    rank = len(old.shape)
+    axes = (*range(rank - 2), rank - 1, rank - 2)
+    distance = float(_distances(Value(old.op, old.tensor.mT).probe, new.probe))
+    return Fit(distance, old, new, Alignment(old.windows, new.shape, axes))
 
 
 def pieces(large: Value, like: Value, rtol: float) -> Iterator[Value]:

@@ -9,24 +9,26 @@ import torch
 from torchlens_nb.analysis.matching.changes import Change, Changes, mode_of
 from torchlens_nb.analysis.matching.match import Matching
 from torchlens_nb.analysis.matching.side import param_slot
+from torchlens_nb.analysis.replay import operand_slots
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import ValueUnavailableError
-from torchlens_nb.ops.functions import UNINITIALISED
-from torchlens_nb.questions.compare.outcome import SHAPES_DIFFER, Diff
+from torchlens_nb.ops.table import UNINITIALISED
+from torchlens_nb.questions.compare.outcome import NOTHING_FOUND, SHAPES_DIFFER, Diff
 from torchlens_nb.questions.compare.params import ParamPair
 from torchlens_nb.questions.compare.values import (
     Difference,
-    Error,
     Tolerance,
     default_rtols,
+    kernel_noise,
     read,
     uninitialised,
 )
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord
-from torchlens_nb.records.wording import counted
+from torchlens_nb.records.wording import counted, listed
+from torchlens_nb.tensors.facts import is_dense
 
-_UNINITIALISED = "it may hold uninitialised memory"
+UNINITIALISED_MEMORY = "it may hold uninitialised memory"
 
 
 def compare_by_structure(found: Diff, matching: Matching, tolerance: Tolerance) -> list[ParamPair]:
@@ -39,8 +41,7 @@ def compare_by_structure(found: Diff, matching: Matching, tolerance: Tolerance) 
         found.keys[after.document.params[b].address] = before.document.params[a].address
     if changes.renumbered:
         moves = [f"{old} → {new}" for old, new in changes.renumbered.items()]
-        more = f" and {len(moves) - 3:,} more" if len(moves) > 3 else ""
-        found.notices.append(f"Paired across shifted positions: {', '.join(moves[:3])}{more}.")
+        found.notices.append(f"Paired across shifted positions: {listed(moves, 3)}.")
     if any(matching.guessed):
         longer = (
             matching.before
@@ -57,7 +58,7 @@ def compare_by_structure(found: Diff, matching: Matching, tolerance: Tolerance) 
     edited = _compare_params(found, changes) if before.has_values and after.has_values else {}
     found.records = _in_execution_order(found, changes.records.values())
     found.caveats += _caveats(found, changes)
-    _judge(found, changes, edited)
+    _judge(found, changes, edited, tolerance)
     return [
         ParamPair(a, b, reader)
         for (a, b), (_, reader) in changes.params.items()
@@ -96,7 +97,7 @@ def _compare_ops(found: Diff, changes: Changes, tolerance: Tolerance) -> None:
             error = Difference(old, new).measure(*tolerance.given(max(rtols[0][a], rtols[1][b])))
             fresh = sides[1].ops[b].func in UNINITIALISED
             if fresh or (error.differing and (a in garbage[0] or b in garbage[1])):
-                found.skipped[b] = _UNINITIALISED
+                found.skipped[b] = UNINITIALISED_MEMORY
             else:
                 found.errors[b] = error
     found.first_divergence = next((b for b in found.pairs if found.diverges(b)), None)
@@ -129,7 +130,7 @@ def _compare_params(found: Diff, changes: Changes) -> dict[int, str]:
             floats = [t.dtype for t in (old, new) if t.dtype.is_floating_point]
             eps = max(torch.finfo(dtype).eps for dtype in floats) if len({*floats}) > 1 else 0.0
             if (error := Difference(old, new).measure(eps, None)).differing:
-                cells = f"{error.differing:,} of {error.cells:,} cells"
+                cells = f"{error.differing:,} of {counted(error.cells, 'cell')}"
                 edited[b] = f"differs in {cells}, by up to {error.max_abs:.3g}"
         if b in edited:
             changes.add("observation", record.kind, record.address, edited[b], [i], [j])
@@ -146,7 +147,9 @@ def _caveats(found: Diff, changes: Changes) -> list[str]:
         caveats.append(f"Not matched with confidence: {counted(unsure, 'op')}.")
     # What an empty buffer held hides nothing, since the ops that read it are compared.
     results = {*_results(found.after)}
-    reasons = (why for b, why in found.skipped.items() if why != _UNINITIALISED or b in results)
+    reasons = (
+        why for b, why in found.skipped.items() if why != UNINITIALISED_MEMORY or b in results
+    )
     for reason, number in Counter(reasons).most_common():
         caveats.append(f"Values skipped for {counted(number, 'op')}: {reason}.")
     return caveats
@@ -162,51 +165,88 @@ def _results(recording: Recording) -> list[int]:
     return sorted(found)
 
 
-def _output_errors(found: Diff) -> tuple[list[Error], bool]:
-    """The errors of the results, and whether every result of both runs has one."""
-    old, new = _results(found.before), _results(found.after)
-    compared = [b for b in new if b in found.errors]
-    complete = len(compared) == len(new) and {*old} <= {found.pairs[b] for b in compared}
-    return [found.errors[b] for b in compared], complete and bool(compared)
+def lasts(found: Diff, first: int) -> bool:
+    """Whether the divergence goes on to every result, by ops that diverge or were not compared."""
+    felt = {first}
+    for op in found.after.document.ops[first:]:
+        if not felt.isdisjoint(op.parents) and (
+            op.index not in found.errors or found.diverges(op.index)
+        ):
+            felt.add(op.index)
+    return felt.issuperset(_results(found.after))
 
 
-def outputs_agree(found: Diff) -> bool:
-    outputs, complete = _output_errors(found)
-    return complete and not any(error.differing for error in outputs)
-
-
-def _judge(found: Diff, changes: Changes, edited: dict[int, str]) -> None:
+def _judge(found: Diff, changes: Changes, edited: dict[int, str], tolerance: Tolerance) -> None:
     ops = found.after.document.ops
+    results = _results(found.after)
+    compared = [b for b in results if b in found.errors]
+    outputs = [found.errors[b] for b in compared]
+    complete = compared == results and {*_results(found.before)} <= {
+        found.pairs[b] for b in compared
+    }
+    found.outputs_agree = complete and bool(outputs) and not any(e.differing for e in outputs)
+    onset = next((index for index, error in found.errors.items() if error.max_abs), None)
+    if onset is not None and tolerance.is_default and not found.diverges(onset):
+        _refuse_excuse(found, onset)
     structural = len(found.section("computation", "wiring"))
     facts = [f"{counted(structural, 'change')} in computation or wiring"] * bool(structural)
     if observed := dict.fromkeys(change.kind for change in found.section("observation")):
         facts.append(f"runtime differences: {', '.join(observed)}")
-    onset = next((index for index, error in found.errors.items() if error.max_abs), None)
-    outputs, complete = _output_errors(found)
     agree = "identical values" if onset is None else "same values within tolerance"
     if (first := found.first_divergence) is not None:
-        found.diverge(outputs if complete else [])
+        found.diverge(outputs)
         old = found.before.document.ops[found.pairs[first]]
         shapes = f"the shape went from {list(old.shape or ())} to {list(ops[first].shape or ())}"
-        found.findings["error"] = str(found.errors.get(first, shapes))
         found.findings["cause"] = _cause(found, changes, edited, ops[first])
+        found.findings["error"] = str(found.errors.get(first, shapes))
+        found.blamed_error = found.errors.get(first)
         if first in changes.matching.guessed_ops()[1]:
             found.findings["cause"] += " Its partner is only a guess, though."
-    elif facts and outputs_agree(found):
+    elif facts and found.outputs_agree:
         found.status, found.headline = "close", _sentence("; ".join((agree, *facts)))
     elif facts:
         found.status, found.headline = "different", _sentence("; ".join(facts))
     elif found.section("unmatched"):
         found.headline = "Inconclusive: some ops could not be matched"
     elif found.caveats:
-        found.headline = "No difference found, on partial evidence"
+        found.headline = NOTHING_FOUND
     else:
         found.status, found.headline = "equal", f"Equal: same computation, {agree}"
     if onset is not None and (first is None or onset < first):
         place = describe_place(found.after, ops[onset])
         cause = _cause(found, changes, edited, ops[onset])
         found.findings["onset"] = f"first differs, within tolerance, at {place}. {cause}"
-    found.summarise_errors(outputs)
+    found.summarise_errors(compared)
+
+
+def _refuse_excuse(found: Diff, index: int) -> None:
+    """The same code on the same operands, device and dtype has no rounding to excuse an error."""
+    op, old = found.after.document.ops[index], found.before.document.ops[found.pairs[index]]
+    conditions = {change.kind for change in found.section("condition")}
+    if (
+        any(op.label in change.after for change in found.records)
+        or any(parent not in found.errors for parent in (*op.parents, index))
+        or (old.func, old.device) != (op.func, op.device)
+        or "autocast" in conditions
+        or found.before.document.conditions.tf32 != found.after.document.conditions.tf32
+    ):
+        return
+    error = found.errors[index]
+    if error.relative > kernel_noise(op.dtype):
+        found.errors[index] = found.difference(index).measure(kernel_noise(op.dtype) / 2, None)
+        found.first_divergence = index
+    # Kernels are chosen by the layout of memory, by grad mode and by the version of torch.
+    elif not conditions and _layouts(found.before, old) == _layouts(found.after, op):
+        place, labels = describe_place(found.after, op), ([old.label], [op.label])
+        what = "the input differs" if op.kind == "input" else "the same call gives other numbers"
+        detail = f"{what}, by {error.relative:.2g}"
+        found.records.append(Change("observation", "values", place, detail, *labels))
+
+
+def _layouts(recording: Recording, op: OpRecord) -> list[object]:
+    slots = (slot for arg in op.args if arg.is_tensor for slot in operand_slots(recording, arg))
+    values = (slot.get() for slot in slots if not slot.missing)
+    return [op.requires_grad, *(value.stride() for value in values if is_dense(value))]
 
 
 def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> str:

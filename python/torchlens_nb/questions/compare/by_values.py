@@ -6,17 +6,19 @@ from math import prod
 from torchlens_nb.analysis.matching.changes import changed_conditions
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.questions.compare.arrangement import Fit, fit
-from torchlens_nb.questions.compare.divergence import Divergence
+from torchlens_nb.questions.compare.blame import Blame
+from torchlens_nb.questions.compare.causes import Explanation, explain
 from torchlens_nb.questions.compare.doubts import DIFFERING_KINDS, note_doubts
-from torchlens_nb.questions.compare.outcome import Diff
+from torchlens_nb.questions.compare.outcome import NOTHING_FOUND, Diff
 from torchlens_nb.questions.compare.outputs import Outputs
 from torchlens_nb.questions.compare.pairing import NEAR, Pairing, ValuePair
 from torchlens_nb.questions.compare.params import ParamPair, params_of_pairs
-from torchlens_nb.questions.compare.suspects import Suspects
+from torchlens_nb.questions.compare.stretch import Stretch
 from torchlens_nb.questions.compare.value_graph import ValueGraph
+from torchlens_nb.questions.compare.weights import stored_rounding
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.records.wording import counted
+from torchlens_nb.records.wording import and_more, counted
 
 
 def compare_by_values(found: Diff, pairing: Pairing) -> list[ParamPair]:
@@ -24,7 +26,8 @@ def compare_by_values(found: Diff, pairing: Pairing) -> list[ParamPair]:
     found.match = "values"
     pairing.find_counterparts()
     outputs = Outputs(pairing)
-    divergence = Divergence(pairing, outputs)
+    blame = Blame(pairing, outputs)
+    divergence = blame.divergence
     passing = divergence.passing()
     dropped = {*passing}
     for root, pair in pairing.pairs.items():
@@ -35,12 +38,14 @@ def compare_by_values(found: Diff, pairing: Pairing) -> list[ParamPair]:
         found.skipped[root] = f"it agrees piece by piece with {counted(len(parts), 'op')} of before"
     for pair in outputs.pairs.values():
         _add(found, pair)
+    if blame.stretch and blame.stretch.pair:
+        _add(found, blame.stretch.pair)
     found.pairs = dict(sorted(found.pairs.items()))
     found.errors = dict(sorted(found.errors.items()))
     _pair_calls(found, pairing)
     found.records += changed_conditions(pairing.before.side, pairing.after.side)
     note_doubts(found, divergence, passing)
-    _judge(found, divergence)
+    _judge(found, blame)
     return params_of_pairs(found, pairing)
 
 
@@ -104,19 +109,27 @@ def _weights_read(graph: ValueGraph) -> list[int]:
     return [running[call.stop] - running[call.start] for call in graph.side.calls]
 
 
-def _judge(found: Diff, divergence: Divergence) -> None:
+def _judge(found: Diff, blame: Blame) -> None:
+    divergence = blame.divergence
     pairing, outputs, ops = divergence.pairing, divergence.outputs, found.after.document.ops
     errors = [pair.error for pair in outputs.pairs.values()]
-    if (root := divergence.first) is not None:
-        _explain(found, divergence, root)
-        complete = not (outputs.unchecked(pairing.before) or outputs.unchecked(pairing.after))
-        found.diverge(errors if complete else [])
+    root = divergence.first
+    complete = errors and not (
+        outputs.unchecked(pairing.before) or outputs.unchecked(pairing.after)
+    )
+    found.outputs_agree = bool(complete) and not any(error.differing for error in errors)
+    if blame.stretch:
+        _explain(found, blame, blame.stretch)
+        found.diverge(errors)
+    elif found.tell_outputs(outputs.pairs):
+        found.status = "close"
+        found.headline = f"{found.tell_outputs(outputs.pairs)}, in a way that cancels further on"
     elif facts := [change for change in found.records if change.kind in DIFFERING_KINDS]:
-        more = f" and {len(facts) - 1:,} more" * (len(facts) > 1)
+        more = and_more(len(facts) - 1)
         found.status = "different" if found.caveats or not errors else "close"
         found.headline = f"No value diverges, but at {facts[0].subject}{more}, {facts[0].detail}"
     elif found.caveats or not errors:
-        found.headline = "No difference found, on partial evidence"
+        found.headline = NOTHING_FOUND
     else:
         part = pairing.before.part
         found.status = "equal"
@@ -129,44 +142,37 @@ def _judge(found: Diff, divergence: Divergence) -> None:
     if (onset := divergence.onset) is not None and (root is None or onset < root):
         place, size = describe_place(found.after, ops[onset]), found.errors[onset].relative
         found.findings["onset"] = f"the error jumps to {size:.3g}, within tolerance, at {place}"
-    found.summarise_errors(errors)
+    found.summarise_errors(list(outputs.pairs))
 
 
-def _explain(found: Diff, divergence: Divergence, root: int) -> None:
-    pairing, graph = divergence.pairing, divergence.graph
-    pair = None if pairing.agrees(root) else pairing.pairs.get(root)
-    results = divergence.outputs
-    if pair is None:
-        wrong = (t for b, t in results.pairs.items() if graph.root[b] == root and not t.agrees)
-        pair = next(wrong, None)
-    suspects = Suspects(divergence, root, pair)
-    cause = suspects.cause()
-    first = root
-    if pairing.agrees(root):
-        # The value is right, but it is not what `before` returns.
-        returned = [at for at in graph.members[root] if at in results.pairs or at in results.new]
-        first = pair.fit.new.op if pair else returned[0] if returned else root
-    while graph.is_piece(first) and not pairing.agrees(graph.parents[first][0]):
-        first = graph.parents[first][0]
-    found.first_divergence = first = first if cause.blamed is None else cause.blamed
-    if suspects.agreed is not None:
-        old = found.before.document.ops[pairing.partner(suspects.agreed)]
-        new = describe_place(found.after, graph.ops[suspects.agreed])
-        found.findings["last agreed"] = f"{new}; in before, {describe_place(found.before, old)}"
-    found.findings["after"] = _with_line(found.after, graph.ops[first])
-    if pair:
-        at = found.pairs.get(first) if graph.root[first] == first else None
-        at = pairing.before.root[pair.fit.old.op] if at is None else at
-        while pairing.before.is_piece(at) and pairing.before.parents[at][0] in suspects.old:
-            at = pairing.before.parents[at][0]
-        found.findings["before"] = _with_line(found.before, found.before.document.ops[at])
-        shown = graph.ops[pair.fit.new.op]
-        found.findings["error"] = f"at {shown.label}, " * (shown.index != first) + str(pair.error)
-    found.findings["cause"] = cause.text
-    if graph.unread.keys() & suspects.new or pairing.before.unread.keys() & suspects.old:
-        found.findings["cause"] = (
-            "Values on the way were not compared, so it may have begun earlier."
+def _explain(found: Diff, blame: Blame, stretch: Stretch) -> None:
+    pairing, pair, before, after = stretch.pairing, stretch.pair, stretch.before, stretch.after
+    cause, first = explain(stretch), stretch.op.index
+    if first in blame.divergence.rounded:
+        cause = Explanation(
+            "Error built up: its own is no more than the rounding before it explains.",
+            "trace both in float32",
         )
+    while after.is_piece(first) and not pairing.agrees(after.parents[first][0]):
+        first = after.parents[first][0]
+    found.first_divergence = first = first if cause.blamed is None else cause.blamed
+    found.findings["cause"], found.findings["try"] = cause.text, cause.advice
+    found.findings["after"] = _with_line(found.after, after.ops[first])
+    if pair:
+        at = found.pairs.get(first, before.root[pair.fit.old.op])
+        while before.is_piece(at) and before.parents[at][0] in stretch.old:
+            at = before.parents[at][0]
+        found.findings["before"] = _with_line(found.before, before.ops[at])
+        shown = after.ops[pair.fit.new.op]
+        found.findings["error"] = f"at {shown.label}, " * (shown.index != first) + str(pair.error)
+    if stretch.agreed is not None:
+        old = describe_place(found.before, before.ops[pairing.partner(stretch.agreed)])
+        new = describe_place(found.after, after.ops[stretch.agreed])
+        found.findings["last agreed"] = f"{new}; in before, {old}"
+    found.stored_rounding = stored_rounding(stretch)
+    found.blamed_error = pair.error if pair else None
+    if blame.untested:
+        found.notices.append(f"The blame was not tested: {blame.untested}.")
 
 
 def _with_line(recording: Recording, op: OpRecord) -> str:

@@ -54,6 +54,7 @@ def compare(
         match=match,
         modules=modules,
         part=part,
+        returned=(old.output, new.output),
     )
     return TraceComparison(found, old, new)
 

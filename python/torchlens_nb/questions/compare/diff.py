@@ -2,38 +2,56 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 
+from torchlens_nb.analysis.matching.changes import Change
 from torchlens_nb.analysis.matching.hints import Hints
 from torchlens_nb.analysis.matching.match import Matching
 from torchlens_nb.analysis.matching.match import match as match_structure
 from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import UsageError, warn
-from torchlens_nb.questions.compare.by_structure import compare_by_structure, outputs_agree
+from torchlens_nb.questions.compare.accumulation import judge_accumulation
+from torchlens_nb.questions.compare.added import judge_quantized, measure_added, quantized_side
+from torchlens_nb.questions.compare.by_structure import (
+    UNINITIALISED_MEMORY,
+    compare_by_structure,
+    lasts,
+)
 from torchlens_nb.questions.compare.by_values import compare_by_values
 from torchlens_nb.questions.compare.gradients import compare_gradients
-from torchlens_nb.questions.compare.outcome import Diff
+from torchlens_nb.questions.compare.outcome import (
+    BY_VALUES,
+    NOTHING_FOUND,
+    ONE_PATH,
+    SHAPES_DIFFER,
+    SUMMARIES,
+    Diff,
+)
 from torchlens_nb.questions.compare.pairing import Pairing
 from torchlens_nb.questions.compare.params import ParamPair
 from torchlens_nb.questions.compare.part import InputPart, PartOption
+from torchlens_nb.questions.compare.precision import remove_rounding
+from torchlens_nb.questions.compare.returned import compare_returned
 from torchlens_nb.questions.compare.value_graph import ValueGraph
-from torchlens_nb.questions.compare.values import Tolerance, default_rtols
+from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Tolerance
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.wording import counted
 
 MatchOption = Literal["auto", "structure", "values"]
 
-ONE_PATH = (
-    "Each side is one execution path: code that did not run is not compared, "
-    "nor are results other than tensors."
-)
 # Values are tried when structure pairs less than this share of the shorter run.
 _ENOUGH_STRUCTURE = 0.8
 # In a shorter run than this, a few changed ops are a large share and still easy to read.
 _MIN_OPS = 6
+
+
+class _Options(NamedTuple):
+    match: MatchOption
+    modules: Mapping[str, str]
+    part: PartOption | None
 
 
 def diff(
@@ -45,7 +63,9 @@ def diff(
     match: MatchOption = "auto",
     modules: Mapping[str, str] | None = None,
     part: PartOption | None = None,
+    returned: tuple[object, object] = (None, None),
 ) -> Diff:
+    """`returned` is what the two calls returned, of which the tensors are in the recordings."""
     tolerance = Tolerance(rtol, atol)
     if match not in get_args(MatchOption):
         raise UsageError(f'match must be "auto", "structure" or "values", not {match!r}')
@@ -55,40 +75,109 @@ def diff(
     for name, side in (("before", before), ("after", after)):
         if asked and not side.has_values:
             raise UsageError(f"pairing by values needs a trace, and {name} is a snapshot")
-    sides = Side(before), Side(after)
-    hints = Hints({} if modules is None else modules, *sides)
-    stretch = None if part is None else InputPart(part, before.document, after.document)
+    passes = [
+        len(side.document.backward.seeds) for side in (before, after) if side.document.backward
+    ]
+    accumulates = len({*passes} - {0}) > 1 and part is None and match != "structure"
+    how = _Options(
+        "values" if asked or accumulates else match, {} if modules is None else modules, part
+    )
     with torch.no_grad():
-        matching = match_structure(*sides)
-
-        @cache
-        def pairing() -> Pairing:
-            sure = {b: a for b, a in matching.ops.items() if _is_sure(matching, a, b)}
-            found = Pairing(
-                ValueGraph(sides[0], stretch), ValueGraph(sides[1]), tolerance, hints, sure
-            )
-            found.find_equals()
-            return found
-
-        too_few = match == "auto" and _share_paired(matching) < _ENOUGH_STRUCTURE
-        if asked or (too_few and _pairs_more(pairing(), matching)):
-            found, params = _by_values(pairing(), None if asked else matching)
-        else:
-            found = _begin(before, after)
-            params = compare_by_structure(found, matching, tolerance)
-            if match == "auto" and _may_be_rewritten(found):
-                other, other_params = _by_values(pairing(), matching)
-                if other.first_divergence is None:
-                    found, params = other, other_params
+        found, params = _compare_forward(before, after, tolerance, how)
         if found.match == "structure":
             _warn_of_other_names(found)
-        if stretch is None:
-            _add_gradients(found, sides, params, tolerance)
-        elif before.document.backward and after.document.backward:
-            found.notices.append("Gradients are not compared: a part has another loss.")
+        if accumulates:
+            found.caveats = _begin(before, after).caveats
+            judge_accumulation(found, passes, tolerance)
+        elif tolerance.is_default and not found.quantized:
+            again = how._replace(match="values") if found.match == "values" else how
+            remove_rounding(found, lambda *wide: _compare_forward(*wide, again)[0])
+        measure_added(found)
+        if found.quantized:
+            judge_quantized(found)
+        if not accumulates:
+            compare_returned(found, *returned, tolerance)
+            _add_gradients(found, params, tolerance, part is not None)
     _add_to_headline(found)
     found.notices.append(ONE_PATH)
     return found
+
+
+def _compare_forward(
+    before: Recording, after: Recording, tolerance: Tolerance, how: _Options
+) -> tuple[Diff, list[ParamPair]]:
+    sides = Side(before), Side(after)
+    hints = Hints(how.modules, *sides)
+    part = None if how.part is None else InputPart(how.part, before.document, after.document)
+    matching = match_structure(*sides)
+
+    @cache
+    def pairing() -> Pairing:
+        sure = {b: a for b, a in matching.ops.items() if _is_sure(matching, a, b)}
+        found = Pairing(ValueGraph(sides[0], part), ValueGraph(sides[1]), tolerance, hints, sure)
+        found.find_equals()
+        return found
+
+    if how.match == "values":
+        return _by_values(pairing(), None)
+    too_few = how.match == "auto" and _share_paired(matching) < _ENOUGH_STRUCTURE
+    if too_few and _pairs_more(pairing(), matching):
+        return _by_values(pairing(), matching)
+    found = _begin(before, after)
+    params = compare_by_structure(found, matching, tolerance)
+    if not _is_blame_in_doubt(found, matching):
+        return found, params
+    other, other_params = _by_values(pairing(), matching)
+    if other.first_divergence is not None:
+        _take_blame(found, other)
+    elif how.match == "auto" and _is_rewritten(found, matching):
+        return other, other_params
+    elif how.match == "auto" and other.status != "inconclusive":
+        _dismiss_blame(found, other)
+    return found, params
+
+
+def _is_blame_in_doubt(found: Diff, matching: Matching) -> bool:
+    """Structure pairs like ops though they may play different parts, and follows no error on."""
+    first = found.first_divergence
+    if first is None or found.quantized or found.after.document.ops[first].kind == "input":
+        return False
+    if {*found.skipped.values()} - {SHAPES_DIFFER, UNINITIALISED_MEMORY}:
+        return False
+    has_unpaired = any(len(side.document.ops) > len(matching.ops) for _, side in found.sides())
+    # A tolerance that is tighter than usual asks where the runs differ at all.
+    error, dtype = found.errors.get(first), found.after.document.ops[first].dtype
+    is_strict = error is not None and error.rtol < DEFAULT_RTOL.get(dtype, 0.0)
+    return has_unpaired or not (is_strict or lasts(found, first))
+
+
+def _take_blame(found: Diff, other: Diff) -> None:
+    """Structure's own answer stands when it names a change, and values name no better op."""
+
+    def changes_at(index: int | None) -> list[Change]:
+        label = index is not None and found.after.document.ops[index].label
+        return [c for c in found.section("computation", "wiring") if label in c.after]
+
+    is_same = other.first_divergence == found.first_divergence
+    if changes_at(found.first_divergence) and (is_same or other.blamed_error is None):
+        return
+    if is_same and not found.section("computation", "wiring", "unmatched"):
+        return
+    found.take_blame(other)
+    for change in changes_at(other.first_divergence)[:1]:
+        found.findings["change"] = str(change)
+
+
+def _dismiss_blame(found: Diff, other: Diff) -> None:
+    assert found.first_divergence is not None
+    place = describe_place(found.after, found.after.document.ops[found.first_divergence])
+    found.findings = {"on the way": f"{place} differs. {found.findings['cause']}"} | {
+        name: text for name, text in found.findings.items() if name in SUMMARIES
+    }
+    found.first_divergence, found.status = None, "close"
+    found.headline = "The outputs agree: values differ on the way, but that does not last"
+    if not other.outputs_agree:
+        found.headline = other.headline
 
 
 def _share_paired(matching: Matching) -> float:
@@ -119,24 +208,19 @@ def _pairs_more(pairing: Pairing, matching: Matching) -> bool:
     return missed or _share_paired(matching) < _ENOUGH_STRUCTURE / 2
 
 
-def _may_be_rewritten(found: Diff) -> bool:
-    """Whether the outputs agree past a divergence, and each run has code that the other lacks.
-
-    Structure pairs like ops in two ways to write one layer, though they play different parts.
-    """
-    if found.first_divergence is None or not outputs_agree(found):
-        return False
-    paired = len(found.pairs)
-    return all(len(side.document.ops) - paired >= _MIN_OPS for _, side in _sides(found))
+def _is_rewritten(found: Diff, matching: Matching) -> bool:
+    """Whether one run has an adapter, or each has a good deal of code that the other lacks."""
+    unpaired = (len(side.document.ops) - len(found.pairs) for _, side in found.sides())
+    return found.outputs_agree and (bool(matching.adapters) or min(unpaired) >= _MIN_OPS)
 
 
 def _by_values(pairing: Pairing, too_few: Matching | None) -> tuple[Diff, list[ParamPair]]:
     found = _begin(pairing.before.side.recording, pairing.after.side.recording)
-    text = "Ops are paired by their values, so computation and wiring are not compared."
+    found.notices.append(BY_VALUES)
     if too_few:
-        share = f"{len(too_few.ops):,} of {len(too_few.after.ops):,}"
-        text = f"Structure paired only {share} ops. {text}"
-    found.notices.append(text)
+        found.findings["pairing"] = (
+            f"Structure paired only {len(too_few.ops):,} of {counted(len(too_few.after.ops), 'op')}"
+        )
     return found, compare_by_values(found, pairing)
 
 
@@ -148,10 +232,6 @@ def _warn_of_other_names(found: Diff) -> None:
         found.notices.append(f"Warning: {text}.")
 
 
-def _sides(found: Diff) -> list[tuple[str, Recording]]:
-    return [("before", found.before), ("after", found.after)]
-
-
 def _has_notice(recording: Recording, code: str) -> bool:
     return any(notice.code == code for notice in recording.document.notices)
 
@@ -159,7 +239,8 @@ def _has_notice(recording: Recording, code: str) -> bool:
 def _begin(before: Recording, after: Recording) -> Diff:
     """A comparison that holds only what the captures could not see."""
     found = Diff(before, after)
-    for name, side in _sides(found):
+    found.quantized = quantized_side(found)
+    for name, side in found.sides():
         if side.document.outcome != "complete":
             found.caveats.append(f"The capture of {name} is {side.document.outcome}.")
         if opaque := sum(op.kind == "opaque" for op in side.document.ops):
@@ -167,7 +248,8 @@ def _begin(before: Recording, after: Recording) -> Diff:
         if _has_notice(side, "compiled"):
             found.caveats.append(
                 f"The compiled parts of {name} were traced eagerly, "
-                "so this says nothing about what the compiler makes of them."
+                "so this says nothing about what the compiler makes of them. "
+                "tl.check(compiled, ...) runs the compiled code."
             )
         if _has_notice(side, "other_thread"):
             found.caveats.append(f"Part of {name} ran on another thread, which is not recorded.")
@@ -175,34 +257,40 @@ def _begin(before: Recording, after: Recording) -> Diff:
 
 
 def _add_gradients(
-    found: Diff, sides: tuple[Side, Side], params: list[ParamPair], tolerance: Tolerance
+    found: Diff, params: list[ParamPair], tolerance: Tolerance, is_part: bool
 ) -> None:
-    with_gradients = [name for name, side in _sides(found) if side.document.backward]
+    with_gradients = [name for name, side in found.sides() if side.document.backward]
     if len(with_gradients) == 1:
         found.notices.append(f"Gradients are not compared: only {with_gradients[0]} has them.")
     if len(with_gradients) < 2:
         return
-    # A gradient has passed through the whole model, so the coarsest float anywhere counts.
-    coarsest = max(max(default_rtols(side), default=0.0) for side in sides)
+    if is_part:
+        found.notices.append("Gradients are not compared: a part has another loss.")
+        return
     forward = "no forward value that was compared" if found.caveats else "no forward value"
-    compare_gradients(found, params, *tolerance.given(coarsest))
+    compare_gradients(found, params, tolerance)
     first = found.first_gradient_divergence
     if first is not None and found.first_divergence is None:
         place = describe_place(found.after, found.after.document.ops[first])
         found.first_divergence, found.status = first, "different"
         found.headline = f"Gradients first diverge at {place}; {forward} does"
     elif found.status == "equal" and found.caveats:
-        found.status, found.headline = "inconclusive", "No difference found, on partial evidence"
+        found.status, found.headline = "inconclusive", NOTHING_FOUND
     elif found.status == "equal" and found.gradient_errors:
         found.headline += "; the gradients agree"
 
 
 def _add_to_headline(found: Diff) -> None:
     """What must not be left to the rows below it: a crash, and compiled code that did not run."""
-    if found.first_divergence is None and any(_has_notice(s, "compiled") for _, s in _sides(found)):
-        found.headline += "; compiled code was not run"
+    if any(_has_notice(side, "compiled") for _, side in found.sides()):
+        if found.status == "close":
+            found.status = "inconclusive"
+        if found.status == "inconclusive":
+            found.headline = "Use tl.check: the traces agree, but compiled code was not run"
+        else:
+            found.headline += "; compiled code was not run"
     crashes = []
-    for name, side in _sides(found):
+    for name, side in found.sides():
         if failure := side.document.failure:
             place = describe_place(side, side.document.ops[failure.op])
             crashes.append(f"{name.capitalize()} crashed at {place} with {failure.type}.")

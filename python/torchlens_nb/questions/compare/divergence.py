@@ -9,6 +9,7 @@ and the large numbers of a residual stream hide that. The error has to fall to t
 
 import math
 
+from torchlens_nb.ops.table import JOINS, functions
 from torchlens_nb.questions.compare.outputs import Outputs
 from torchlens_nb.questions.compare.pairing import Pairing, ValuePair
 
@@ -17,7 +18,7 @@ _ROUNDING_GROWTH = 4
 # or is this share of what it was where it began, or this share of the tolerance.
 _SHARE_OF_ORIGIN, _SHARE_OF_RTOL = 1e-3, 1e-2
 # These hand on the cells of an operand, beside or added to others that may be far larger.
-_MERGES = frozenset({"add", "sub", "cat", "concat", "stack", "masked_fill", "where"})
+_MERGES = JOINS | functions("add sub masked_fill where")
 
 
 class Divergence:
@@ -33,6 +34,8 @@ class Divergence:
         self.rounded: set[int] = set()
         self._hidden: list[int] = []
         self._follow_errors()
+        # Outputs that differ, such as a cache, from which the runs go on to one that agrees.
+        self.cancelled: list[int] = []
         # The ops from which a disagreement or a lack of partners leads on to a result.
         self.unsettled = self._trace_back([*self._hidden, *self._bad_results()])
         self.first = self._first()
@@ -104,7 +107,18 @@ class Divergence:
                 # To return only a piece of the right result, such as its last row, is no mistake.
                 if not (self.is_settled(root[b]) and self.pairing.partner(root[b]) in unmet):
                     bad.append(b)
-        return [root[b] for b in bad if b not in self.graph.unread]
+        reaches_good = {
+            root[b]
+            for b, pair in outputs.pairs.items()
+            if b not in bad and pair.fit.new.is_float and not pair.fit.new.is_constant
+        }
+        for at in reversed(self.graph.children):
+            if not reaches_good.isdisjoint(self.graph.children[at]):
+                reaches_good.add(at)
+        self.cancelled = [
+            b for b in bad if not reaches_good.isdisjoint(self.graph.children[root[b]])
+        ]
+        return [root[b] for b in bad if b not in self.graph.unread and b not in self.cancelled]
 
     def _trace_back(self, roots: list[int]) -> set[int]:
         found = {*roots}

@@ -11,14 +11,11 @@ from torchlens_nb.questions.compare.outcome import Diff
 from torchlens_nb.questions.compare.outputs import Outputs
 from torchlens_nb.questions.compare.pairing import Pairing
 from torchlens_nb.questions.compare.value_graph import ValueGraph
-from torchlens_nb.questions.compare.values import DEFAULT_RTOL
 from torchlens_nb.records.schema import OpRecord
-from torchlens_nb.records.wording import counted
+from torchlens_nb.records.wording import counted, listed
 
 # With a record of one of these kinds, the runs are at best "close".
 DIFFERING_KINDS = ("setting", "order")
-_NAMES_SHOWN = 3
-_MANY_CELLS = 128
 # Arguments that change a result too little to be seen, and that no other op can make up for.
 # Each has the text that stands for it when it is left out, if that is the same for every function.
 _SETTINGS = {"eps": None, "momentum": None, "negative_slope": None, "approximate": "'none'"}
@@ -33,7 +30,6 @@ def note_doubts(found: Diff, divergence: Divergence, passing: list[int]) -> None
         _note_inputs(found, divergence.pairing)
         _note_blank_outputs(found, divergence.outputs)
         _note_dead_ends(found, divergence.outputs)
-        _note_precision(found, divergence.outputs)
 
 
 def _note_leftovers(found: Diff, divergence: Divergence) -> None:
@@ -90,8 +86,7 @@ def _note_outputs(found: Diff, outputs: Outputs) -> None:
 
 
 def _names(graph: ValueGraph, ops: list[int]) -> str:
-    names = ", ".join(graph.ops[at].name or graph.ops[at].label for at in ops[:_NAMES_SHOWN])
-    return names + f" and {len(ops) - _NAMES_SHOWN:,} more" * (len(ops) > _NAMES_SHOWN)
+    return listed((graph.ops[at].name or graph.ops[at].label for at in ops), 3)
 
 
 def _note_passing(found: Diff, divergence: Divergence, passing: list[int]) -> None:
@@ -151,10 +146,6 @@ def _note_blank_outputs(found: Diff, outputs: Outputs) -> None:
         if pair.fit.new.tensor.isnan().any()
     ]:
         found.caveats.append(f"Both runs have NaN in {_names(after, spoiled)}, which says little.")
-    for name, side in (("before", found.before), ("after", found.after)):
-        document = side.document
-        if not (document.open_ended or any(op.kind == "output" for op in document.ops)):
-            found.caveats.append(f"No tensor came out of {name}, so its last op stands in for one.")
 
 
 def _note_dead_ends(found: Diff, outputs: Outputs) -> None:
@@ -169,28 +160,3 @@ def _note_dead_ends(found: Diff, outputs: Outputs) -> None:
         in_block = any(ops and graph.side.recording.document.open_ended for _, graph, ops in sides)
         notes = found.caveats if (old and new) or in_block else found.notices
         notes.append(f"Not returned, and with no equal in the other run: {names}.")
-
-
-def _note_precision(found: Diff, outputs: Outputs) -> None:
-    errors = [pair.error for pair in outputs.pairs.values() if pair.error.max_abs]
-    rtol = max((error.rtol for error in errors), default=0.0)
-    if outputs.pairing.tolerance.rtol is not None or rtol <= DEFAULT_RTOL["float32"]:
-        return
-    found.notices.append(
-        f"At this precision a mistake of up to {rtol:.0%} passes for rounding; "
-        "trace both in float32 to rule one out."
-    )
-    # Rounding goes up as often as down, so it leaves the norm of many cells nearly as it was.
-    usual = 0.0
-    for root, pair in sorted(outputs.pairing.pairs.items()):
-        old, new = pair.fit.old, pair.fit.new
-        if pair.agrees and new.is_float and new.size >= _MANY_CELLS and old.fingerprint.rms:
-            factor = new.fingerprint.rms / old.fingerprint.rms
-            if abs(factor - 1) > max(pair.error.rtol / 5, 4 * usual):
-                place = describe_place(found.after, found.after.document.ops[root])
-                found.caveats.append(
-                    f"The norm of {place} is {factor:.3g} times that in before, "
-                    "which is within the tolerance but more than rounding explains."
-                )
-                return
-            usual = max(usual, abs(factor - 1))

@@ -4,16 +4,17 @@ import math
 from collections import Counter
 
 from torchlens_nb.analysis.matching.changes import Change
+from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Alignment
 from torchlens_nb.questions.compare.outcome import Diff, aligned
 from torchlens_nb.questions.compare.params import ParamPair, pair_unpaired, unpaired
-from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Error
+from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Error, Tolerance, default_rtols
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord
 from torchlens_nb.records.values import ValueKind
-from torchlens_nb.records.wording import counted
+from torchlens_nb.records.wording import counted, listed
 
 # A gradient that is zero on paper, such as that of a bias before a norm, holds only rounding error.
 # It is known by being this share of the tolerance, or less, beside the gradient that it came from.
@@ -25,9 +26,12 @@ _HEAVY_TAIL = 8
 Record = OpRecord | ParamRecord
 
 
-class _Gradients:
-    def __init__(self, found: Diff, rtol: float, atol: float | None) -> None:
-        self.found, self.rtol, self.atol = found, rtol, atol
+class Gradients:
+    def __init__(self, found: Diff, tolerance: Tolerance) -> None:
+        self.found = found
+        # A gradient has passed through the whole model, so the coarsest float anywhere counts.
+        coarsest = max(max(default_rtols(Side(side)), default=0.0) for _, side in found.sides())
+        self.rtol, self.atol = tolerance.given(coarsest)
         self.skipped: Counter[str] = Counter()
         self.negligible = 0
 
@@ -63,10 +67,10 @@ class _Gradients:
 
     def _is_rounding(self, old: Record, new: Record, readers: list[int]) -> bool:
         ops = [self.found.after.document.ops[reader] for reader in readers]
-        if isinstance(new, ParamRecord) and len(new.shape) == 1 and _norm(old) and _norm(new):
+        if isinstance(new, ParamRecord) and len(new.shape) == 1 and norm_of(old) and norm_of(new):
             # A bias sums the gradient of every row, and their rounding errors with it.
             share = 2 * _ROUNDING_SHARE * min(self.rtol, DEFAULT_RTOL["bfloat16"])
-            return max(_norm(old), _norm(new)) <= share * max(map(_norm, ops), default=0.0)
+            return max(norm_of(old), norm_of(new)) <= share * max(map(norm_of, ops), default=0.0)
         share = _ROUNDING_SHARE * min(self.rtol, DEFAULT_RTOL["float16"])
         return max(_rms(old), _rms(new)) <= share * max(map(_rms, ops), default=0.0)
 
@@ -77,9 +81,8 @@ class _Gradients:
             [side.document.params[at] for at in left]
             for side, left in zip(sides, unpaired(self.found, params), strict=True)
         )
-        was, now = (math.hypot(*map(_norm, records)) for records in (old, new))
-        names = ", ".join(record.address for record in (new or old)[:3])
-        names += " and others" * (len(new or old) > 3)
+        was, now = (math.hypot(*map(norm_of, records)) for records in (old, new))
+        names = listed((record.address for record in new or old), 3)
         lacking = [
             [record.address for record in records if not record.grad] for records in (old, new)
         ]
@@ -96,16 +99,23 @@ class _Gradients:
         elif was:
             self.found.notices.append(f"The gradients of {names} are compared by norm alone.")
 
+    def note_left_out(self) -> None:
+        for reason, number in self.skipped.most_common():
+            self.found.caveats.append(f"Not compared, {counted(number, 'gradient')}: {reason}.")
+        if self.negligible:
+            number = self.negligible
+            self.found.notices.append(
+                f"Left out, as mere rounding error: {counted(number, 'gradient')}."
+            )
+
     def _norms_differ(self, old: float, new: float, record: Record) -> bool:
         slack = (self.atol or 0.0) * math.sqrt(math.prod(record.shape or ()))
         return abs(new - old) > slack + 2 * max(self.rtol, 1e-5) * old
 
 
-def compare_gradients(
-    found: Diff, params: list[ParamPair], rtol: float, atol: float | None
-) -> None:
+def compare_gradients(found: Diff, params: list[ParamPair], tolerance: Tolerance) -> None:
     """Adds the errors, the records and the findings. The headline is left to the caller."""
-    gradients = _Gradients(found, rtol, atol)
+    gradients = Gradients(found, tolerance)
     ops, old_ops = found.after.document.ops, found.before.document.ops
     compared: set[int] = set()
     differing: dict[int, str] = {}
@@ -121,7 +131,7 @@ def compare_gradients(
                     differing[b] = str(result)
     spoiled: dict[int, str] = {}
     records = []
-    params = [*params, *pair_unpaired(found, params, rtol)]
+    params = [*params, *pair_unpaired(found, params, gradients.rtol)]
     if found.match == "values" and found.first_divergence is None:
         gradients.check_unpaired(params)
     for a, b, reader, alignment in params:
@@ -137,11 +147,7 @@ def compare_gradients(
         for passing in differing.keys() - lasting.keys():
             found.gradient_errors.pop(passing, None)
         differing = lasting
-    for reason, number in gradients.skipped.most_common():
-        found.caveats.append(f"Not compared, {counted(number, 'gradient')}: {reason}.")
-    if gradients.negligible:
-        number = gradients.negligible
-        found.notices.append(f"Left out, as mere rounding error: {counted(number, 'gradient')}.")
+    gradients.note_left_out()
     if differing:
         labels = (
             [old_ops[found.pairs[b]].label for b in differing],
@@ -195,9 +201,9 @@ def _record(recording: Recording, kind: ValueKind, index: int) -> Record:
     return recording.document.ops[index] if kind == "op_grad" else recording.document.params[index]
 
 
-def _norm(record: Record) -> float:
+def norm_of(record: Record) -> float:
     return (record.grad and record.grad.norm) or 0.0
 
 
 def _rms(record: Record) -> float:
-    return _norm(record) / math.sqrt(math.prod(record.shape or ()) or 1)
+    return norm_of(record) / math.sqrt(math.prod(record.shape or ()) or 1)

@@ -15,7 +15,7 @@ from torchlens_nb.analysis.matching.hints import Hints
 from torchlens_nb.analysis.matching.side import literals
 from torchlens_nb.questions.compare.arrangement import Fit, Value, fit, pieces
 from torchlens_nb.questions.compare.part import Past
-from torchlens_nb.questions.compare.value_graph import ARITHMETIC, ValueGraph
+from torchlens_nb.questions.compare.value_graph import FORMULA_STEPS, ValueGraph
 from torchlens_nb.questions.compare.values import Error, Tolerance
 
 # Of the values that sort next to one by fingerprint: how many are looked at, and how many probed.
@@ -109,7 +109,14 @@ class Pairing:
         default = max(self.before.rtols[found.old.op], self.after.rtols[found.new.op])
         return ValuePair(found, found.measure(*self.tolerance.given(default)))
 
-    def _pair(self, pair: ValuePair) -> None:
+    def unpair(self, root: int) -> None:
+        """Takes back a counterpart, which disagrees."""
+        old = self.partner(root)
+        del self.pairs[root]
+        if self.taken.get(old) == root:
+            del self.taken[old]
+
+    def add(self, pair: ValuePair) -> None:
         old = self.before.root[pair.fit.old.op]
         self.pairs[pair.fit.new.op] = pair
         self.taken.setdefault(old, pair.fit.new.op)
@@ -127,9 +134,9 @@ class Pairing:
 
     def _pair_best(self, fits: list[Fit]) -> None:
         if fits:
-            self._pair(self.measure(min(fits, key=lambda found: found.distance)))
+            self.add(self.measure(min(fits, key=lambda found: found.distance)))
 
-    def _slack(self, new: Value) -> float:
+    def slack(self, new: Value) -> float:
         """How far a fingerprint or a probe may be off when every cell is within the tolerance."""
         rtol, atol = self.tolerance.given(max(self._coarsest, self.after.rtols[new.op]))
         return 4 * (max(rtol, 1e-5) + (atol / (new.fingerprint.rms or 1.0) if atol else 0.0))
@@ -139,7 +146,7 @@ class Pairing:
             values = sorted(self._by_size[new.size], key=lambda value: value.fingerprint.key)
             self._sorted[new.size] = [value.fingerprint.key for value in values], values
         keys, values = self._sorted[new.size]
-        at, slack = bisect_left(keys, new.fingerprint.key), self._slack(new)
+        at, slack = bisect_left(keys, new.fingerprint.key), self.slack(new)
         expected = self.by_structure.get(new.op)
         expected = None if expected is None else self.before.root[expected]
         near = sorted(
@@ -155,7 +162,7 @@ class Pairing:
         fits.sort(key=lambda found: (not self.hints.allow(found.old.op, new.op), found.distance))
         for found in [found for found in fits if found.distance <= slack][:2]:
             if (pair := self.measure(found)).agrees:
-                self._pair(pair)
+                self.add(pair)
                 return
 
     def _pair_inputs(self) -> None:
@@ -176,7 +183,7 @@ class Pairing:
         sources = self._sources(self.after, new.op)
         if not all(map(self.agrees, sources)):
             return
-        slack = self._slack(new)
+        slack = self.slack(new)
         inside: dict[object, Value] = {}
         for root in self._downstream(sources):
             for old in self.before.values(root):
@@ -287,7 +294,7 @@ class Pairing:
             (literals(graph.ops[at]), sum(graph.varies[parent] for parent in graph.parents[at]))
             for graph, at in ((self.before, a), (self.after, b))
         )
-        return family not in ARITHMETIC or old == new
+        return family not in FORMULA_STEPS or old == new
 
     def _same_readers(self, a: int, b: int) -> bool:
         """Whether both end a formula, such as an activation, whose result is used in one way."""
@@ -298,6 +305,6 @@ class Pairing:
         readers = {
             graph.family(child)
             for child in graph.children[root]
-            if graph.family(child) not in ARITHMETIC or self._sources(graph, child) != own
+            if graph.family(child) not in FORMULA_STEPS or self._sources(graph, child) != own
         }
         return readers | {graph.ops[at].kind for at in graph.members[root]} & {"output"}

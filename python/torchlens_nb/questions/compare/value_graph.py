@@ -10,18 +10,30 @@ from math import prod
 
 from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.table import (
+    AFFINE,
+    ARITHMETIC,
+    ATTENTION,
+    CONVOLUTIONS,
+    COPIES,
+    JOINS,
+    PRODUCTS,
+    RESHAPES,
+    SHAPED_AS,
+    SHAPED_LIKE,
+    canonical,
+    functions,
+)
 from torchlens_nb.questions.compare.arrangement import Value, Window
 from torchlens_nb.questions.compare.part import InputPart
 from torchlens_nb.questions.compare.values import default_rtols, read_plain, uninitialised
 from torchlens_nb.records.schema import Arg, OpRecord
 
 # These keep the cells and their order, whether or not they share memory.
-_RESHAPES = frozenset(
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel "
-    "contiguous clone detach to cpu cuda cat concat stack".split()
-)
-_PRODUCTS = ("linear", "addmm", "matmul", "mm", "bmm", "baddbmm", "einsum", "conv", "scaled_dot")
-ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "pow", "neg"})
+_KEEPS_ORDER = RESHAPES | COPIES | JOINS | functions("to")
+_PRODUCTS = PRODUCTS | AFFINE | CONVOLUTIONS
+# A formula has many of these, so that one says little about the part that it plays.
+FORMULA_STEPS = ARITHMETIC | functions("pow neg")
 # A walk through the graph stops after this many ops, which keeps pairing linear.
 _REACH = 48
 
@@ -47,7 +59,7 @@ class ValueGraph:
         for op in self.ops:
             index, source = op.index, self._same_cells(op)
             if source is None:
-                parents = [*dict.fromkeys(self.root[parent] for parent in _data_parents(op))]
+                parents = [*dict.fromkeys(self.root[parent] for parent in data_parents(op))]
                 self.root.append(index)
                 self.members[index], self.parents[index], self.children[index] = [], parents, []
                 for parent in parents:
@@ -60,7 +72,7 @@ class ValueGraph:
                 root = self.root[source]
                 self.root.append(root)
                 self.varies.append(self.varies[root])
-                if source in in_order and (op.func in _RESHAPES or op.returns_operand):
+                if source in in_order and (op.func in _KEEPS_ORDER or op.returns_operand):
                     in_order.add(index)
                     self._shapes[root] = max(self._shapes[root], op.shape or (), key=_long_axes)
             self.members[self.root[index]].append(index)
@@ -71,17 +83,24 @@ class ValueGraph:
             self._values[index] = self._read(self.ops[index])
         return self._values[index]
 
+    def like(self, index: int, other: Value) -> list[Value]:
+        """Those of the op's values that could stand in for the other."""
+        alike = other.size, other.is_float
+        return [value for value in self.values(index) if (value.size, value.is_float) == alike]
+
     def family(self, index: int) -> str:
         """The op's function, with all the ways to write a product under one name."""
         op = self.ops[index]
-        if op.func.startswith(_PRODUCTS):
+        if op.func in ATTENTION:
+            return "product"
+        if op.func in _PRODUCTS:
             operands = (arg.op for arg in op.args if arg.is_tensor)
             fixed = any(at is None or not self.varies[at] for at in operands)
-            return "weighted" if fixed and not op.func.startswith("scaled_dot") else "product"
+            return "weighted" if fixed else "product"
         # A piece of a fused projection plays the part of a projection.
         if self.is_piece(index) and self.family(self.parents[index][0]) == "weighted":
             return "weighted"
-        return op.func
+        return canonical(op.func)
 
     def is_piece(self, root: int) -> bool:
         """Whether this is a view of some of its operand's cells, as a split or a slice gives."""
@@ -126,7 +145,7 @@ class ValueGraph:
             return op.parents[0] if op.kind == "output" and len(op.parents) == 1 else None
         if op.aliases is not None:
             operands = [op.args[op.aliases]]
-        elif op.func in _RESHAPES or op.kind == "output":
+        elif op.func in _KEEPS_ORDER or op.kind == "output":
             operands = [arg for arg in op.args if arg.is_tensor and self._size(arg)]
         else:
             return None
@@ -158,11 +177,11 @@ class ValueGraph:
         return [Value(op.index, tensor, (window,)) for window in windows]
 
 
-def _data_parents(op: OpRecord) -> Iterable[int]:
+def data_parents(op: OpRecord) -> Iterable[int]:
     """Without the operands of which only the shape or dtype is read."""
-    if op.func.endswith("_like") or op.func.startswith("new_"):
+    if op.func in SHAPED_LIKE:
         return ()
-    if (op.func.endswith("_as") or op.func == "to") and op.args:
+    if op.func in SHAPED_AS and op.args:
         source = op.args[0]
         return () if source.op is None else (source.op, *(write.op for write in source.writes))
     return op.parents

@@ -18,8 +18,17 @@ from torchlens_nb.arrays.cells import CHUNK, Box, Cells, split, whole
 from torchlens_nb.arrays.layouts import Ragged, Strided, cells_of
 from torchlens_nb.errors import UsageError, ValueUnavailableError
 from torchlens_nb.internals.torch_private import local_part
-from torchlens_nb.ops.functions import UNINITIALISED
+from torchlens_nb.ops.masks import LARGE_MASK, mask_level
+from torchlens_nb.ops.table import (
+    AFFINE,
+    ATTENTION,
+    CONVOLUTIONS,
+    PRODUCTS,
+    RECURRENT,
+    UNINITIALISED,
+)
 from torchlens_nb.records.values import WHY_MISSING, Slot
+from torchlens_nb.records.wording import counted
 
 DEFAULT_RTOL = {
     "float64": 1e-9,
@@ -30,12 +39,12 @@ DEFAULT_RTOL = {
     "bfloat16": 5e-2,
 }
 _FLOAT8_RTOL = 0.25
+# The functions that each TF32 switch governs. They then round their operands as float16 does.
+_USES_TF32 = {"matmul": PRODUCTS | AFFINE | ATTENTION, "conv": CONVOLUTIONS | RECURRENT}
 # Past this a tensor is sparse or expanded, and reading it cell by cell would never end.
 _MAX_CELLS = 1 << 34
 # Pairing by values rearranges whole tensors, which may copy them.
 _MAX_PLAIN_CELLS = 1 << 31
-# Many models mask with -1e9 in place of the lowest float.
-LARGE_MASK = -0.99e9
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,10 @@ class Tolerance:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             if value is not None and not (isinstance(value, Real) and 0 <= value < math.inf):
                 raise UsageError(f"{name} must be a finite number, zero or more, not {value!r}")
+
+    @property
+    def is_default(self) -> bool:
+        return self.rtol is None and self.atol is None
 
     def given(self, default_rtol: float) -> tuple[float, float | None]:
         return default_rtol if self.rtol is None else self.rtol, self.atol
@@ -65,9 +78,12 @@ class Error(Struct, frozen=True, gc=False):
     cells: int
     rtol: float
     atol: float
+    # The relative error that the op has when it is given its partner's operands.
+    added: float = 0.0
 
     def __str__(self) -> str:
-        cells = f"{self.differing:,} of {self.cells:,} cells beyond" if self.differing else "within"
+        beyond = f"{self.differing:,} of {counted(self.cells, 'cell')} beyond"
+        cells = beyond if self.differing else "within"
         return (
             f"relative error {self.relative:.3g}, largest {self.max_abs:.3g}; "
             f"{cells} rtol={self.rtol:.3g}, atol={self.atol:.3g}"
@@ -77,11 +93,19 @@ class Error(Struct, frozen=True, gc=False):
 def default_rtols(side: Side) -> list[float]:
     """For each op, the tolerance of the coarsest float on the way to it."""
     rtols: list[float] = []
+    tf32 = [_USES_TF32.get(name, ()) for name in side.recording.document.conditions.tf32]
     for op in side.ops:
         dtypes = [op.dtype, *(side.params[a.param].dtype for a in op.args if a.param is not None)]
+        if op.dtype == "float32" and any(op.func in governed for governed in tf32):
+            dtypes.append("float16")
         own = (_FLOAT8_RTOL if "float8" in name else DEFAULT_RTOL.get(name, 0) for name in dtypes)
         rtols.append(max((*own, *(rtols[parent] for parent in op.parents))))
     return rtols
+
+
+def kernel_noise(dtype: str) -> float:
+    """The most that another order of summation moves the norm of one op's result."""
+    return DEFAULT_RTOL.get(dtype, _FLOAT8_RTOL) / 10
 
 
 def uninitialised(side: Side) -> set[int]:
@@ -94,11 +118,17 @@ def uninitialised(side: Side) -> set[int]:
     return found
 
 
+def is_packed(value: object) -> bool:
+    """Whether it is of a class, such as those of torchao, that holds floats in fewer bits."""
+    return isinstance(value, torch.Tensor) and type(value).dequantize is not torch.Tensor.dequantize
+
+
 def read(slot: Slot, which: str) -> Cells:
     """The cells of a value, or an error whose message is the reason for skipping it."""
     if slot.missing:
         raise ValueUnavailableError(f"no value in {which}: {WHY_MISSING[slot.missing]}")
-    cells = cells_of(local_part(slot.get()))
+    value = local_part(slot.get())
+    cells = cells_of(value.dequantize() if is_packed(value) else value)
     if isinstance(cells, Ragged) or math.prod(cells.shape) > _MAX_CELLS:
         raise ValueUnavailableError("ragged tensors and vast sparse ones are not compared")
     return cells
@@ -161,7 +191,7 @@ class Difference(Cells):
             or max(self.before.dtype.itemsize, self.after.dtype.itemsize) > 4
         ):
             return None
-        floor = max(mask_level(self.before), LARGE_MASK)
+        floor = mask_level(self.before.dtype)
 
         def chunks() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
             for box in split(whole(self.shape), self.after.order):
@@ -205,19 +235,14 @@ class Difference(Cells):
         device = torch.device("cpu") if new.is_mps else new.device
         old, new = (part.to(device).to(self.dtype) for part in (self.before.read(box), new))
         gap = new - old
-        floor = mask_level(self.before)
+        floor = mask_level(self.before.dtype, certain=True)
         if self.dtype == torch.int64 or (
             old.real.min() > max(floor, LARGE_MASK) and gap.sum().isfinite()
         ):
             return old, gap
         masked = old.real <= floor
         agree = (old == new) | (old.isnan() & new.isnan())
-        agree |= masked & (new.real <= mask_level(self.after))
+        agree |= masked & (new.real <= mask_level(self.after.dtype, certain=True))
         # Left in, such a mask would raise the default `atol` above any error in the other cells.
         masked |= agree & (old.real <= LARGE_MASK)
         return old.masked_fill(masked | ~old.isfinite(), 0), gap.masked_fill_(agree, 0)
-
-
-def mask_level(cells: Cells) -> float:
-    """Attention masks hold the lowest number of their dtype, give or take the scores added."""
-    return 0.99 * cells.lowest if cells.lowest and cells.dtype.itemsize > 1 else -math.inf

@@ -15,12 +15,17 @@ from torch import Tensor
 from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.ops.arguments import argument
+from torchlens_nb.ops.table import COPIES, FLOAT_CASTS, canonical, functions
 from torchlens_nb.questions.compare.arrangement import Value
+from torchlens_nb.questions.compare.stretch import Stretch
 from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.questions.compare.values import Difference, read_plain
 from torchlens_nb.records.schema import Arg, OpRecord
+from torchlens_nb.records.wording import counted, listed
 
-_KNOWN_ORIENTATION = {"linear", "addmm", "matmul", "mm", "embedding", "getitem"}
+_KNOWN_ORIENTATION = functions("linear addmm matmul embedding getitem")
+_KEEPS_WEIGHT = FLOAT_CASTS | COPIES
 
 
 @dataclass(eq=False)
@@ -33,15 +38,17 @@ class Weight:
     is_parameter: bool
 
 
-def wrong_weight(
-    before: ValueGraph, old_ops: list[int], after: ValueGraph, new_ops: list[int]
-) -> tuple[str, int | None] | None:
+def wrong_weight(stretch: Stretch) -> tuple[str, int | None] | None:
     """What is wrong with the first weight that has no equal, and the op of `after` to blame."""
-    old, new = [*_weights(before, old_ops)], [*_weights(after, new_ops)]
-    # A matrix says more about what went wrong than its bias.
-    old, new = (sorted(ws, key=lambda w: (w.reader.index, -w.tensor.ndim)) for ws in (old, new))
-    lone_new = [w for w in new if not any(_is_same(w, other) for other in old)]
-    lone_old = [w for w in old if not any(_is_same(w, other) for other in new)]
+    before, after = stretch.before, stretch.after
+    old, new = _weights(before, stretch.old), _weights(after, stretch.new)
+    # One run may add a bias only in its next op.
+    lone_new = _lone(new, old + _weights(before, _readers(before, stretch.old)))
+    lone_old = _lone(old, new + _weights(after, _readers(after, stretch.new)))
+    matrices = [[w.address for w in lone if w.tensor.ndim > 1] for lone in (lone_old, lone_new)]
+    if min(map(len, matrices)) == 1 and max(map(len, matrices)) > 1:
+        was, now = map(listed, matrices)
+        return f"After computes it from {now}, and before from {was}; they do not add up.", None
     for weight in new:
         for other in old if weight in lone_new else lone_old:
             if _holds(weight.tensor.t() if weight.tensor.ndim == 2 else None, other.tensor):
@@ -53,6 +60,26 @@ def wrong_weight(
     for weight in filter(_matters, lone_old):
         return f"Before reads {weight.address} here, and after reads no equal of it.", None
     return None
+
+
+def stored_rounding(stretch: Stretch) -> str:
+    """Why the stretch may differ by the rounding of what was stored, or "" if it may not.
+
+    A merged adapter or a stored table was rounded before the run began. A parameter that only one
+    run reads is no such thing.
+    """
+    old, new = _weights(stretch.before, stretch.old), _weights(stretch.after, stretch.new)
+    lone = [[*filter(_has_effect, _lone(*sides, exact=True))] for sides in ((old, new), (new, old))]
+    rounded = [w.address for w in (*lone[1], *lone[0]) if all(lone) or not w.is_parameter]
+    return f"{listed(rounded, 3)} may have been rounded when stored" if rounded else ""
+
+
+def _readers(graph: ValueGraph, roots: list[int]) -> list[int]:
+    return [child for root in roots[-1:] for child in graph.children[root]]
+
+
+def _lone(weights: list[Weight], others: list[Weight], exact: bool = False) -> list[Weight]:
+    return [w for w in weights if not any(_is_same(w, other, exact) for other in others)]
 
 
 def _transposed(weight: Weight, other: Weight) -> str:
@@ -81,20 +108,28 @@ def _unlike(weight: Weight, rivals: list[Weight], read: list[Weight], before: Va
                     return f"{text}; it equals {param.address}."
     if rivals and rivals[0].tensor.shape == weight.tensor.shape:
         error = Difference(Strided(rivals[0].tensor), Strided(weight.tensor)).measure(0.0, 0.0)
-        text += (
-            f": {error.differing:,} of {error.cells:,} cells differ, by up to {error.max_abs:.3g}"
-        )
+        cells = f"{error.differing:,} of {counted(error.cells, 'cell')}"
+        text += f" in {cells}, by up to {error.max_abs:.3g}"
     return f"{text}."
 
 
 def _matters(weight: Weight) -> bool:
-    """A buffer may be a mask, and a bias of zeros or a gain of ones changes nothing."""
+    """A buffer may be a mask."""
+    return weight.is_parameter and _has_effect(weight)
+
+
+def _has_effect(weight: Weight) -> bool:
+    """A bias of zeros or a gain of ones changes nothing."""
     value = Value(0, weight.tensor)
-    idle = value.is_constant and value.fingerprint.low in (0, 1) and weight.tensor.ndim < 2
-    return weight.is_parameter and not idle
+    return not (value.is_constant and value.fingerprint.low in (0, 1) and weight.tensor.ndim < 2)
 
 
-def _weights(graph: ValueGraph, roots: list[int]) -> Iterator[Weight]:
+def _weights(graph: ValueGraph, roots: list[int]) -> list[Weight]:
+    """A matrix comes before its bias, since it says more about what went wrong."""
+    return sorted(_read_weights(graph, roots), key=lambda w: (w.reader.index, -w.tensor.ndim))
+
+
+def _read_weights(graph: ValueGraph, roots: list[int]) -> Iterator[Weight]:
     recording = graph.side.recording
     for op in (graph.ops[root] for root in roots):
         # A view of a weight is judged where it is used.
@@ -107,8 +142,8 @@ def _weights(graph: ValueGraph, roots: list[int]) -> Iterator[Weight]:
             with suppress(ValueUnavailableError):
                 tensor, record = read_plain(slot, "").squeeze(), graph.side.params[param]
                 turned = tensor.ndim == 2 and (
-                    (op.func == "linear" and arg.name in ("1", "weight"))
-                    or (op.func in ("matmul", "mm") and arg.name == "0")
+                    (op.func == "linear" and arg is argument(op, "weight"))
+                    or (canonical(op.func) == "matmul" and arg.name == "0")
                 )
                 if tensor.is_floating_point() and tensor.numel() and not slot.changed:
                     tensor = tensor.t() if turned else tensor
@@ -119,35 +154,35 @@ def _viewed_param(graph: ValueGraph, arg: Arg) -> int | None:
     """The parameter that an argument is, or is a view or a cast of."""
     while arg.param is None and arg.op is not None:
         op = graph.ops[arg.op]
-        if op.aliases is None and op.func not in ("to", "contiguous", "float", "type_as"):
+        if op.aliases is None and op.func not in _KEEPS_WEIGHT:
             return None
         arg = op.args[op.aliases or 0]
     return arg.param
 
 
-def _is_same(weight: Weight, other: Weight) -> bool:
-    if _holds(weight.tensor, other.tensor):
+def _is_same(weight: Weight, other: Weight, exact: bool) -> bool:
+    if _holds(weight.tensor, other.tensor, exact):
         return True
     # Other functions, such as einsum and lstm, do not show which way round they read a matrix.
-    known = {weight.reader.func, other.reader.func} <= _KNOWN_ORIENTATION
-    return not known and weight.tensor.ndim == 2 and _holds(weight.tensor.t(), other.tensor)
+    known = weight.reader.func in _KNOWN_ORIENTATION and other.reader.func in _KNOWN_ORIENTATION
+    return not known and weight.tensor.ndim == 2 and _holds(weight.tensor.t(), other.tensor, exact)
 
 
-def _holds(one: Tensor | None, other: Tensor) -> bool:
+def _holds(one: Tensor | None, other: Tensor, exact: bool = False) -> bool:
     """Whether two weights are equal, or one is a piece of an even split of the other."""
     if one is None or one.ndim != other.ndim:
         return False
     small, large = sorted((one, other), key=Tensor.numel)
     axes = [axis for axis in range(one.ndim) if small.shape[axis] != large.shape[axis]]
     if len(axes) != 1:
-        return _close(small, large)
-    return any(_close(small, piece) for piece in large.split(small.shape[axes[0]], axes[0]))
+        return _close(small, large, exact)
+    return any(_close(small, piece, exact) for piece in large.split(small.shape[axes[0]], axes[0]))
 
 
-def _close(one: Tensor, other: Tensor) -> bool:
+def _close(one: Tensor, other: Tensor, exact: bool = False) -> bool:
     if one.shape != other.shape or not other.is_floating_point():
         return False
-    eps = max(torch.finfo(tensor.dtype).eps for tensor in (one, other))
+    eps = 0.0 if exact else max(torch.finfo(tensor.dtype).eps for tensor in (one, other))
     # Most weights that differ do so in their first cells.
     corner = (slice(4),) * one.ndim
     return not any(

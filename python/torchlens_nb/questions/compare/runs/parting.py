@@ -55,7 +55,7 @@ def find_parting(before: RunState, after: RunState, tolerance: Tolerance) -> Par
         )
         return found
     exact = _by_fingerprints(before.prints, after.prints)
-    if tolerance == Tolerance(None, None) or exact.first_step is None:
+    if tolerance.is_default or exact.first_step is None:
         return exact
     found = _by_histories(before.history, after.history, exact.offset, tolerance)
     found.notices.append(

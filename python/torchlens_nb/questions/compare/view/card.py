@@ -1,4 +1,4 @@
-"""The card of a comparison: the verdict, what it could not see, the errors, then each section."""
+"""The card of a comparison: the verdict, what to try, what it could not see, then the rest."""
 
 import heapq
 
@@ -17,7 +17,8 @@ from torchlens_nb.cards.blocks import (
     clip,
     joined,
 )
-from torchlens_nb.questions.compare.outcome import Diff, Status
+from torchlens_nb.cards.notices import notice_rows
+from torchlens_nb.questions.compare.outcome import BY_VALUES, ONE_PATH, Diff, Status, percent
 from torchlens_nb.questions.compare.view.plot import error_plot
 from torchlens_nb.records.wording import counted, shown
 
@@ -37,22 +38,42 @@ TONES: dict[Status, Tone] = {
 }
 # But for the first, a longer section starts closed, so that the card fits on a screen.
 _OPEN_UP_TO = 4
+# What a reader needs in order to act. The other findings are folded away.
+_FIRST = (
+    "cause",
+    "returned",
+    "gradients",
+    "on the way",
+    "try",
+    "change",
+    "after",
+    "before",
+    "error",
+)
+_LAYERS_RANKED, _BAR = 8, 16
 
 
 def comparison_sheet(
     diff: Diff, limit: int | None = RECORDS_SHOWN, more: str = ".card(limit=None) has all"
 ) -> Sheet:
     sections = {title: diff.section(name) for name, title in SECTIONS.items()}
-    rows: list[tuple[str, Text]] = [
-        (name.upper(), clip(text, 400)) for name, text in diff.findings.items()
+    findings: list[tuple[str, Text]] = [
+        (name, clip(diff.findings[name], 400)) for name in _FIRST if name in diff.findings
     ]
-    rows.append(("COVERAGE", diff.coverage))
     if diff.caveats:
-        rows.append(("PARTIAL", Span(" ".join(diff.caveats), "warn")))
+        findings.append(("partial", Span(" ".join(diff.caveats), "warn")))
+    doubts = [notice for notice in diff.notices if notice not in (ONE_PATH, BY_VALUES)]
+    rows = [(name.upper(), text) for name, text in findings] + notice_rows(doubts)
+    blocks: list[Block] = [Rows(rows)] if rows else []
+    if diff.most_added is not None:
+        blocks.append(_ranking(diff, limit, more))
+    rows = [(n.upper(), clip(text, 400)) for n, text in diff.findings.items() if n not in _FIRST]
     same = [title.lower() for title, records in sections.items() if not records]
     if same and diff.match == "structure":
         rows.append(("NONE FOUND", joined(same)))
-    blocks: list[Block] = [Rows(rows), Line(Span(clip(" ".join(diff.notices), 600), "muted"))]
+    scope = " ".join(notice for notice in diff.notices if notice not in doubts)
+    details: list[Block] = [Rows(rows), Line(Span(scope, "muted"))]
+    blocks.append(Fold(["Details ", Span(f"({diff.coverage})", "muted")], details))
     if plot := error_plot(diff):
         blocks.append(Picture(plot, "Relative error by depth: ‖after − before‖ / ‖before‖"))
         blocks.append(_errors(diff, limit, more))
@@ -69,6 +90,22 @@ def _row(change: Change) -> list[Text]:
     return [change.kind, where, clip(change.detail, 300), f"{ops:,}" if ops else ""]
 
 
+def _ranking(diff: Diff, limit: int | None, more: str) -> Fold:
+    """The layers of a quantized model, by the error that each adds."""
+    added = {index: error.added for index, error in diff.errors.items() if error.added}
+    count = _LAYERS_RANKED if limit == RECORDS_SHOWN else limit or len(added)
+    ranked = heapq.nlargest(count, added, added.__getitem__)
+    rows: list[list[Text]] = []
+    for index in ranked:
+        op, most = diff.after.document.ops[index], added[ranked[0]]
+        bar = "█" * round(_BAR * (added[index] / most if added[index] < most else 1)) or "▏"
+        name = Span(clip(diff.after.module_of(op).address or op.label, 120), "mono")
+        sizes = percent(added[index]), percent(diff.errors[index].relative)
+        rows.append([name, Span(clip(op.label, 80), "muted"), Span(bar, "warn"), *sizes])
+    table = Table(("layer", "op", "", "adds", "error there"), rows, 3)
+    return _fold("Error added", table, len(added), more, first=True)
+
+
 def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
     differing = [index for index in diff.errors if _has_own_error(diff, index)]
     count = len(differing) if limit is None else limit
@@ -80,11 +117,14 @@ def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
                 Span(clip(op.label, 80), "mono"),
                 Span(clip(diff.after.module_of(op).address, 120), "mono"),
                 f"{error.relative:.3g}",
+                f"{error.added:.3g}",
                 f"{error.max_abs:.3g}",
                 f"{error.differing:,} of {error.cells:,}",
             ]
         )
-    table = Table(("op", "module", "relative", "largest", "cells beyond tolerance"), rows, 2)
+    table = Table(
+        ("op", "module", "relative", "added", "largest", "cells beyond tolerance"), rows, 2
+    )
     return _fold("Largest errors", table, len(differing), more)
 
 

@@ -53,6 +53,9 @@ class View(Struct, omit_defaults=True):
     heatmaps: dict[int, Heatmap]
     # Then computation and wiring were not compared.
     by_values: bool = False
+    # The relative error that each op adds, where it adds any; and in a quantized model the worst.
+    added: dict[int, float] = {}
+    most_added: int | None = None
 
 
 def view_of(diff: Diff, heatmaps: int = 0) -> View:
@@ -90,6 +93,8 @@ def view_of(diff: Diff, heatmaps: int = 0) -> View:
         skipped,
         _heatmaps(diff, heatmaps),
         diff.match == "values",
+        {index: _short(error.added) for index, error in diff.errors.items() if error.added},
+        diff.most_added,
     )
 
 

@@ -31,4 +31,6 @@ export interface View {
   skipped: Record<string, number[]>;
   heatmaps: Record<string, Heatmap>;
   by_values?: boolean;
+  added?: Record<string, number>;
+  most_added?: number | null;
 }

@@ -1,0 +1,151 @@
+"""Which op is blamed. `TORCHLENS_PLANTED=500` plants that many random mistakes."""
+
+import copy
+import os
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import torchlens_nb as tl
+from tests.questions.compare.rewrites import Attend, Block, Rotate, random_case
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*different names")
+X = torch.linspace(-2, 3, 24).sin().reshape(4, 6)
+
+
+@torch.no_grad()
+def compare(old, new, *args, **options):
+    return tl.compare(tl.trace(old, *args), tl.trace(new, *args), **options)
+
+
+def blamed(result):
+    return result.first_divergence and result.after[result.first_divergence]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHLENS_PLANTED", "8"))))
+def test_a_random_mistake_in_a_random_rewrite_is_blamed_on_its_step(seed):
+    model, right, wrong, (address, mistake), x = random_case(seed)
+    match = ("auto", "values")[seed % 2]
+    assert compare(model, right, x, match=match).status in ("equal", "close")
+    result = compare(model, wrong, x, match=match)
+    assert result.status == "different"
+    if mistake in ("no bias", "no shift") and blamed(result).module != address:
+        # No op of a step that stops too early is wrong. The next is blamed, for what is missing.
+        cause = result.diff.findings["cause"]
+        assert cause.startswith(f"Before reads {address.partition('.parts')[0]}.")
+        assert mistake.removeprefix("no ") in cause
+    else:
+        assert blamed(result).module == address
+    assert (
+        result.first_divergence not in result.errors
+        or result.errors[result.first_divergence].differing
+    )
+
+
+def with_spellings(kind, spelling, mistake=None):
+    sizes = {"heads": 2, "width": 16, "rotary": True, "hidden": 16}
+
+    def choose(step, name):
+        return step(spelling, mistake) if step is kind else step(0)
+
+    return Block(sizes, torch.Generator().manual_seed(0), choose)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mistake", "module"),
+    [(Attend, "no mask", "attend"), (Rotate, "other pairing", "rotate")],
+)
+@pytest.mark.parametrize("spellings", [(0, 1), (1, 0)])
+def test_with_as_many_tokens_as_a_head_is_wide(kind, mistake, module, spellings):
+    x = torch.randn(1, 8, 16, generator=torch.Generator().manual_seed(0))
+    models = with_spellings(kind, spellings[0]), with_spellings(kind, spellings[1], mistake)
+    op = blamed(compare(*models, x, match="values"))
+    assert op.module == module
+    assert op.func_name != "transpose"
+
+
+def test_a_wrong_reshape_is_not_blamed_on_a_bias_that_is_there(tmp_path):
+    layer, x = nn.Linear(6, 6), X.reshape(2, 4, 3)
+
+    def theirs(x):
+        return layer(x.exp().transpose(0, 1).reshape(4, 6)).tanh()
+
+    def mine(x):
+        return (x.exp().reshape(4, 6) @ layer.weight.T + layer.bias).tanh()
+
+    logs = tl.trace(theirs, x), tl.trace(mine, x)
+    paths = [log.save(tmp_path / f"{at}.tl", parameters=True) for at, log in enumerate(logs)]
+    for result in (tl.compare(*sides, match="values") for sides in (logs, paths)):
+        assert blamed(result).func_name == "reshape"
+        assert result.errors[result.first_divergence].differing
+
+
+def test_an_op_that_structure_cannot_match_is_not_passed_over():
+    def run(act):
+        return lambda x: act(x.exp()).cumsum(0).cos()
+
+    result = compare(run(torch.relu), run(lambda x: x * x.sigmoid()), X, match="structure")
+    assert result.first_divergence.startswith("mul")
+
+
+def test_an_adapter_against_its_merged_copy():
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3))
+    config = peft.LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).eval()
+    merged = copy.deepcopy(adapted).merge_and_unload()
+    assert compare(merged, adapted, X)
+    assert compare(adapted, merged, X).first_divergence is None
+    nn.init.normal_(model[2].lora_B.default.weight)
+    result = compare(merged, adapted, X)
+    assert blamed(result).module == "base_model.model.2"
+    assert "lora_B" in result.diff.findings["cause"]
+    assert blamed(compare(adapted, merged, X)).module == "2"
+
+
+def test_a_difference_that_does_not_last_is_not_the_answer():
+    def run(shift, scale):
+        return lambda x: (x + shift).softmax(-1).mul(scale).exp()
+
+    assert compare(run(1, 2), run(2, 3), X).first_divergence == "mul_1_3"
+    result = compare(run(1, 2), run(2, 2), X)
+    assert (result.status, result.first_divergence) == ("close", None)
+    assert compare(run(1, 2), run(2, 2), X, rtol=0).first_divergence == "add_1_1"
+
+
+@pytest.mark.parametrize("match", ["auto", "values"])
+def test_it_says_which_outputs_agree(match):
+    def run(shift, factor=1):
+        return lambda x: {"probs": (y := x.exp() + shift).softmax(-1), "kept": y, "z": x * factor}
+
+    result = compare(run(1), run(2), X, match=match)
+    assert (result.status, result.first_divergence) == ("close", None)
+    assert "['probs'], ['z'] agree; ['kept'] differs" in result.headline
+    result = compare(run(1), run(1, 2), X, match=match)
+    assert result.first_divergence.startswith("mul")
+    assert "['z'] differs" in result.diff.findings["outputs"]
+
+
+def accumulated(model, pieces, divisor, sizes=None):
+    model.zero_grad()
+    with tl.record(model) as log:
+        for x in X.split(sizes) if sizes else X.chunk(pieces):
+            (F.mse_loss(model(x), x[:, :2]) / divisor).backward()
+    return log
+
+
+def test_accumulation_is_judged_by_the_gradients_of_the_weights():
+    model = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 2))
+    whole = accumulated(model, 1, 1)
+    assert tl.compare(whole, accumulated(model, 2, 2)).headline.startswith("Equal by the gradients")
+    assert tl.compare(accumulated(model, 4, 4), accumulated(model, 2, 2))
+    assert tl.compare(whole, accumulated(model, 2, 1)).headline.startswith("Every gradient is 2 ")
+    uneven = tl.compare(whole, accumulated(model, 2, 2, sizes=[1, 3]))
+    assert uneven.status == "different"
+    assert "its share of the rows" in str(uneven)
+    model[1] = nn.BatchNorm1d(4)
+    result = tl.compare(accumulated(model, 1, 1), accumulated(model, 2, 2))
+    assert blamed(result).func_name == "batch_norm"
