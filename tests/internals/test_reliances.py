@@ -92,13 +92,11 @@ def test_every_reliance_holds_on_this_torch():
     assert [each.what for each in ALL if not each.holds()] == []
 
 
-@pytest.mark.parametrize("answer", [0, True])
-def test_a_probe_fails_for_a_function_that_always_gives_one_answer(answer):
-    def dud(*args, **kwargs):
-        return answer
-
+def test_every_probe_can_fail():
+    duds = (lambda *args, **kwargs: 0, lambda *args, **kwargs: True)
     tried = [each for each in ALL if each.subject]
-    assert [each.what for each in tried if Reliance("", each._probe, dud).holds()] == [], "\n".join(each.what for each in tried if Reliance("", each._probe, dud).holds())
+    passing = [it.what for it in tried if all(Reliance("", it._probe, dud).holds() for dud in duds)]
+    assert passing == []
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="forks after a backward pass")

@@ -176,8 +176,9 @@ def writes_are_declared(operator_schema: Any) -> bool:
     return declared and operator_schema(torch.neg) is None
 
 
-def plain_operator_is_not(is_higher_order: Any) -> bool:
-    return not is_higher_order(torch.ops.aten.neg)
+def higher_orders_are_told(is_higher_order: Any) -> bool:
+    cond = getattr(torch.ops.higher_order, "cond", None)
+    return (cond is None or is_higher_order(cond)) and not is_higher_order(torch.ops.aten.neg)
 
 
 def lists(name: str) -> Callable[[Any], bool]:
@@ -286,7 +287,3 @@ def joinables_have_a_config(allows_uneven_steps: Any) -> bool:
     concrete = type("Joining", (joinable,), {})
     concrete.__abstractmethods__ = frozenset()  # type: ignore[attr-defined]
     return allows_uneven_steps(concrete()) is False
-
-
-def store_is_reachable(_: Any) -> bool:
-    return callable(torch.distributed.distributed_c10d._get_default_store)

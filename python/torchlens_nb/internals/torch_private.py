@@ -88,6 +88,9 @@ PENDING_COLLECTIVES = Reliance("how a collective is awaited", probes.collectives
 COMPILER_ENTRY = Reliance(
     "how compiled code is entered", lambda: probes.entry_is_known(is_compiler_entry)
 )
+EAGER_STANCE = Reliance(
+    "how compiled code is run eagerly", lambda: probes.compiler_has("set_stance")
+)
 COMPILED_MODULES = Reliance(
     "how it keeps compiled modules and backends",
     lambda: probes.compiler_has("OptimizedModule", "eval_frame.cached_backends"),
@@ -243,7 +246,7 @@ def keywords_of_module_call(frame: FrameType) -> dict[str, Any]:
     return keywords
 
 
-@probed_now("its higher-order operators", probes.plain_operator_is_not)
+@probed_now("its higher-order operators", probes.higher_orders_are_told)
 def is_higher_order(func: object) -> bool:
     return isinstance(func, torch._ops.HigherOrderOperator)
 
@@ -268,9 +271,9 @@ def compiler_is_loaded() -> bool:
     return COMPILER in sys.modules
 
 
-@probed("how compiled code is run eagerly", lambda _: probes.compiler_has("set_stance"))
 def force_eager() -> AbstractContextManager[None]:
     """The compiler may have been loaded only just now, and be no attribute of torch yet."""
+    EAGER_STANCE.require()
     stance: AbstractContextManager[None] = sys.modules[COMPILER].set_stance("force_eager")
     return stance
 
@@ -461,9 +464,8 @@ def allows_uneven_steps(ddp: nn.parallel.DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
 
-@probed("how a process group's store is reached", probes.store_is_reachable)
 def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+    return private("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 @probed("where an optimizer keeps its hooks", probes.step_hooks_are_dropped)
