@@ -301,3 +301,19 @@ def test_following_a_nan_draws_no_random_number():
         return torch.rand(())
 
     assert next_draw(tl.trace) == next_draw(lambda run, x: run(x))
+
+
+@pytest.mark.parametrize("shift", [-9, 0, 9])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_magnitude_of_a_relu_is_that_of_its_cells(shift, inplace):
+    log = tl.trace(lambda x: F.relu(x + shift, inplace), torch.linspace(-3, 2, 10_000))
+    assert log.recording.document.ops[2].absmax == log.output.max().item()
+
+
+def test_a_relu_is_looked_at_when_its_operand_may_have_changed_unseen():
+    def run(x):
+        hidden = x + 1
+        hidden.numpy()[0] = float("inf")
+        return hidden.relu()
+
+    assert tl.trace(run, torch.ones(10_000)).health.ok is False

@@ -204,3 +204,10 @@ def test_a_notebook_cell_is_named_as_the_notebook_names_it(tmp_path):
     )
     command = [sys.executable, "-m", "IPython", "--simple-prompt", f"--ipython-dir={tmp_path}"]
     assert "In[2]:1" in subprocess.check_output(command, input=cells, text=True)
+
+
+def test_a_move_that_moves_nothing_changes_no_weight_and_hides_no_name():
+    layer = nn.Linear(2, 2)
+    log = tl.trace(lambda: layer.to("cpu")(torch.ones(2)))
+    assert list(log.params.keys()) == ["Linear.weight", "Linear.bias"]
+    assert not log.notices

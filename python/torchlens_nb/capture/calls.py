@@ -23,7 +23,13 @@ from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rerun.invoke import RandomSource, random_state, results_of, set_random_state
 from torchlens_nb.tensors.devices import wait_for
-from torchlens_nb.tensors.facts import is_causal_bias, is_out_of_memory, name_of
+from torchlens_nb.tensors.facts import (
+    geometry_of,
+    is_causal_bias,
+    is_out_of_memory,
+    memory_of,
+    name_of,
+)
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
 _OP = Role.OP
@@ -215,7 +221,8 @@ class CallListener(Listener):
             recorder.expose(tensor)
             if binding and name in ("numpy", "array"):
                 self._kernels.in_numpy.append(tensor)
-        if role is Role.SET_DATA:
+        # `module.to(...)` sets each weight's `.data` even when there is nothing to move.
+        if role is Role.SET_DATA and not _is_same_data(tensor, args[1]):
             source = flow.lookup(args[1]) if binding or flow.known(args[1]) else None
             if binding:
                 recorder.before_write(tensor)
@@ -283,6 +290,12 @@ def _wait_for_copy_to_cpu(result: torch.Tensor, arguments: Arguments) -> None:
         for _, operand, _ in arguments.operands:
             if not (operand.is_cpu or operand.is_meta):
                 wait_for(operand.device)
+
+
+def _is_same_data(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (memory := memory_of(first)) is None or memory != memory_of(second):
+        return False
+    return first.dtype == second.dtype and geometry_of(first) == geometry_of(second)
 
 
 def _random_source(args: Args, kwargs: Kwargs) -> RandomSource | None:

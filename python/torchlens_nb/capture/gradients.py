@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchlens_nb.capture.backward import ACCUMULATOR, nodes_behind
 from torchlens_nb.capture.dataflow import OpResult
-from torchlens_nb.capture.gradient_sizes import GradientSizes, size_of
+from torchlens_nb.capture.gradient_sizes import GradientSizes
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.tracked_inputs import InputTracking
@@ -336,14 +336,6 @@ class GradientListener(Listener, OpListener):
         if kept is None or kept.tensor is None:
             return self._sizes.measure(grad, is_kept=False)
         return self._sizes.measure(kept.tensor, is_kept=True)
-
-
-def measure(grad: torch.Tensor) -> Gradient:
-    return size_of(grad)
-
-
-def as_gradient(size: Gradient) -> Gradient:
-    return size
 
 
 def _is_untracked_view(op: OpRecord) -> bool:

@@ -18,6 +18,7 @@ from torchlens_nb.records.schema import ModuleRecord, ParamKind, ParamRecord
 from torchlens_nb.tensors.facts import (
     ORDINARY,
     describe_value,
+    holds_packed_bytes,
     name_of,
     placements_of,
     value_of,
@@ -60,6 +61,8 @@ class Inventory:
         self.names: dict[int, str] = {}
         # A lazy module that is filling its parameters, which is no part of the computation.
         self.initialising: nn.Module | None = None
+        # The tensors that are addressed by their kind alone.
+        self._nameless: set[int] = set()
         self._module_addresses: set[str] = set()
         self._param_addresses: dict[str, int] = {}
         if root is None:
@@ -122,6 +125,10 @@ class Inventory:
             if self.params[index].placements:
                 self._shards.append(local_part(tensor))
                 self.param_index[id(self._shards[-1])] = index
+        elif index in self._nameless:
+            # An op read it before its module was known.
+            self._nameless.remove(index)
+            self.params[index].address, self.params[index].kind = address, kind
         elif address not in self._param_addresses:
             self.params[index].aliases += (address,)
         self._param_addresses[address] = index
@@ -129,7 +136,10 @@ class Inventory:
 
     def add_constant(self, tensor: torch.Tensor, name: str) -> int:
         kind: ParamKind = "parameter" if isinstance(tensor, nn.Parameter) else "constant"
-        return self._add(tensor, _unique(name or kind, self._param_addresses), kind)
+        index = self._add(tensor, _unique(name or kind, self._param_addresses), kind)
+        if not name:
+            self._nameless.add(index)
+        return index
 
     def find_attribute(self, tensor: torch.Tensor, modules: Iterable[int]) -> int | None:
         """The record of a tensor that one of these modules holds but did not hold at the start."""
@@ -185,5 +195,7 @@ def _describe(tensor: torch.Tensor, address: str, kind: ParamKind) -> ParamRecor
         describe_value(record, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
     else:
         record.placements = placements_of(tensor)
+        unpacks = type(tensor).dequantize is not torch.Tensor.dequantize
+        record.quantized = unpacks or holds_packed_bytes(tensor)
         describe_value(record, value_of(tensor))
     return record

@@ -19,8 +19,9 @@ Shape = tuple[int, ...]
 Outcome = Literal["complete", "partial", "failed"]
 OpKind = Literal["op", "input", "output", "opaque", "failed"]
 ParamKind = Literal["parameter", "buffer", "constant"]
-# Made by the forward pass, and maybe saved for backward; or made by the backward pass.
-HeldAs = Literal["forward", "saved", "backward", "gradient"]
+# Made by the forward pass, and maybe saved for backward; made by the backward pass; or made and
+# freed inside one kernel.
+HeldAs = Literal["forward", "saved", "backward", "gradient", "scratch"]
 BadValue = Literal["nan", "inf", "-inf"]
 Check = Literal["finite", "nonfinite", "not_float", "unchecked"]
 
@@ -230,6 +231,8 @@ class ParamRecord(Struct, gc=False, omit_defaults=True):
     placements: str = ""
     grad: Gradient | None = None
     fault: ParamFault | None = None
+    # Its class holds it in fewer bits than its dtype says.
+    quantized: bool = False
 
 
 class Notice(Struct, frozen=True):
@@ -254,11 +257,14 @@ class Clue(Struct, frozen=True, omit_defaults=True):
     source: Source | None = None
 
 
-class Explanation(Struct, frozen=True, omit_defaults=True):
+class RootCause(Struct, frozen=True, omit_defaults=True):
     """The cause of an exception. It quotes shapes, dtypes and devices, but no values."""
 
     summary: str
     clues: tuple[Clue, ...] = ()
+
+
+Explanation = RootCause
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
@@ -268,7 +274,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     op: int
     overwrite: Overwrite | None = None
-    explanation: Explanation | None = None
+    explanation: RootCause | None = None
 
 
 class BadNumber(Struct, frozen=True, omit_defaults=True):
@@ -346,6 +352,13 @@ class Memory(Struct):
     gradient_bytes: int
 
 
+class TimeBetween(Struct, frozen=True):
+    """Time that passed between ops while one line of the user's was running."""
+
+    source: Source
+    seconds: float
+
+
 class Profile(Struct, omit_defaults=True):
     """What `tl.profile` measured of the run as a whole, on one device."""
 
@@ -358,6 +371,10 @@ class Profile(Struct, omit_defaults=True):
     memory: Memory | None = None
     # The peak of such a run by the device's own allocator, which also sees scratch memory.
     allocator_peak_bytes: int | None = None
+    # The lines with the most time between ops, which is a part of the modules' own time.
+    between: tuple[TimeBetween, ...] = ()
+    # The median time of the real call, with compiled code as it is.
+    compiled_seconds: float | None = None
 
 
 class Document(Struct, omit_defaults=True):

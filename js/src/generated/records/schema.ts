@@ -91,19 +91,13 @@ export interface Document {
   bad_number?: BadNumber | null;
 }
 
-/** The cause of an exception. It quotes shapes, dtypes and devices, but no values. */
-export interface Explanation {
-  summary: string;
-  clues?: Clue[];
-}
-
 /** The exception that ended the run. Its message may quote data. */
 export interface Failure {
   type: string;
   message: string;
   op: number;
   overwrite?: Overwrite | null;
-  explanation?: Explanation | null;
+  explanation?: RootCause | null;
 }
 
 /** Where a tensor lies in its storage, in elements. */
@@ -124,12 +118,12 @@ export interface Gradient {
 /** The tensors that one op made and that were alive at the peak. */
 export interface Held {
   op: number;
-  held_as: "backward" | "forward" | "gradient" | "saved";
+  held_as: "backward" | "forward" | "gradient" | "saved" | "scratch";
   nbytes: number;
   tensors: number;
 }
 
-export type HeldAs = "backward" | "forward" | "gradient" | "saved";
+export type HeldAs = "backward" | "forward" | "gradient" | "saved" | "scratch";
 
 /** What a profiled run held. There is no peak when it allocated nothing. */
 export interface Memory {
@@ -243,6 +237,7 @@ export interface ParamRecord {
   placements?: string;
   grad?: Gradient | null;
   fault?: ParamFault | null;
+  quantized?: boolean;
 }
 
 /** What `tl.profile` measured of the run as a whole, on one device. */
@@ -253,6 +248,8 @@ export interface Profile {
   plain_seconds?: number | null;
   memory?: Memory | null;
   allocator_peak_bytes?: number | null;
+  between?: TimeBetween[];
+  compiled_seconds?: number | null;
 }
 
 /** Why an op made a NaN or an infinity, or raised. Only `evidence` may quote values. */
@@ -261,6 +258,12 @@ export interface Reason {
   operand?: number | null;
   cell?: number[];
   evidence?: string;
+}
+
+/** The cause of an exception. It quotes shapes, dtypes and devices, but no values. */
+export interface RootCause {
+  summary: string;
+  clues?: Clue[];
 }
 
 /** Which values were asked for and which were kept, as counts of ops. */
@@ -282,6 +285,12 @@ export interface Source {
   line: number;
   function: string;
   text: string;
+}
+
+/** Time that passed between ops while one line of the user's was running. */
+export interface TimeBetween {
+  source: Source;
+  seconds: number;
 }
 
 /** An in-place op that changed an operand through another view of its memory. */

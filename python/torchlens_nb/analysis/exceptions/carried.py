@@ -7,14 +7,14 @@ the new loss reaches that part.
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, name_of_tensor
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Clue, Explanation, Failure, OpRecord
+from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, RootCause
 
 _DETACH = "Detach it between steps, or compute it again in each step"
 
 
 def explain_second_backward(
     recording: Recording, failure: Failure, facts: FailureFacts
-) -> Explanation | None:
+) -> RootCause | None:
     node, ops = facts.node, recording.document.ops
     if "through the graph a second time" not in failure.message or node is None:
         return None
@@ -39,7 +39,7 @@ def explain_second_backward(
         if read := [parent for op in fresh for parent in op.parents if parent in way]:
             return _carried(recording, facts, Arg("", read[0]), fresh, at_line(earlier.source))
         shared = ops[max(way & freed)]
-        return Explanation(
+        return RootCause(
             f"the backward pass{at_line(earlier.source)} has freed the graph of {shared.label}",
             (
                 clue_at(recording, shared, "is part of the loss of both backward passes"),
@@ -61,7 +61,7 @@ def _reaching(ops: list[OpRecord], seeds: list[int]) -> list[OpRecord]:
 
 def _carried(
     recording: Recording, facts: FailureFacts, tensor: Arg, readers: list[OpRecord], freed_at: str
-) -> Explanation:
+) -> RootCause:
     document = recording.document
     name, holder = name_of_tensor(recording, tensor), facts.holder_of(tensor)
     clues = []
@@ -71,7 +71,7 @@ def _carried(
         if any((arg.op, arg.param) == (tensor.op, tensor.param) for arg in op.args):
             clues.append(clue_at(recording, op, "reads it"))
             break
-    return Explanation(
+    return RootCause(
         f"{f'the attribute {holder}' if holder else name} is carried over from an earlier step, "
         f"whose backward pass{freed_at} freed its graph",
         (*clues, Clue(_DETACH)),

@@ -4,28 +4,28 @@ from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, name_of_ten
 from torchlens_nb.capture.backward import ACCUMULATOR
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Clue, Explanation, Failure
+from torchlens_nb.records.schema import Clue, Failure, RootCause
 
 
 def explain_derivative(
     recording: Recording, failure: Failure, facts: FailureFacts
-) -> Explanation | None:
+) -> RootCause | None:
     node, raised_at = facts.node, facts.raised_at
     inner = (Clue(f"It was raised{at_line(raised_at)}", raised_at),) if raised_at else ()
     # The hooks of a tensor run before its node is started, so the node says nothing of them.
     if facts.in_hook or failure.message.startswith("hook "):
-        return Explanation(f"a hook{at_line(raised_at)} raised in the backward pass", inner)
+        return RootCause(f"a hook{at_line(raised_at)} raised in the backward pass", inner)
     if node is None or node.name == ACCUMULATOR:
         return None
     if node.behind is not None:
         tensor = name_of_tensor(recording, node.behind)
-        return Explanation(f"{node.name} raised, in the graph that {tensor} came with", inner)
+        return RootCause(f"{node.name} raised, in the graph that {tensor} came with", inner)
     op = None if node.op is None else recording.document.ops[node.op]
     if node.is_custom:
         inside = op and op.autograd_function and clue_at(recording, op, "ran in its forward")
         summary = f"the backward of {node.name.removesuffix('Backward')} raised"
-        return Explanation(summary, (*inner, inside) if inside else inner)
+        return RootCause(summary, (*inner, inside) if inside else inner)
     if op is None:
         return None
     clue = clue_at(recording, op, f"is the op whose derivative, {node.name}, raised")
-    return Explanation(f"the derivative of {op.label} raised", (clue,))
+    return RootCause(f"the derivative of {op.label} raised", (clue,))

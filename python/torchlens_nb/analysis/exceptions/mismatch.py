@@ -8,7 +8,7 @@ from torchlens_nb.analysis.exceptions.axes import Axis, axes_of, meeting_axes, s
 from torchlens_nb.analysis.exceptions.clues import clue_at, name_of_tensor, record_of, tensors_of
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Clue, Explanation, Failure, OpRecord, ParamRecord
+from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, ParamRecord, RootCause
 
 FOLLOWED = 3
 
@@ -37,7 +37,7 @@ class _Trail(NamedTuple):
 
 def explain_mismatch(
     recording: Recording, failure: Failure, facts: FailureFacts
-) -> Explanation | None:
+) -> RootCause | None:
     op = recording.document.ops[failure.op]
     for follow in (_follow_devices, _follow_sizes, _follow_dtypes):
         if trails := follow(recording, op, failure.message)[:FOLLOWED]:
@@ -45,7 +45,7 @@ def explain_mismatch(
                 f"{it.what} comes from {name_of_tensor(recording, it.origin)}" for it in trails
             )
             clues = tuple(_clue(recording, trail) for trail in trails)
-            return Explanation(", and ".join(dict.fromkeys(origins)), clues)
+            return RootCause(", and ".join(dict.fromkeys(origins)), clues)
     return None
 
 

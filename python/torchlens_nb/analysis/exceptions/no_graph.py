@@ -5,7 +5,7 @@ from torchlens_nb.analysis.wording import describe_param
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.ops.table import FROM_NUMBERS, SHAPED_AS, SHAPED_LIKE
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Clue, Explanation, Failure, OpRecord
+from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, RootCause
 from torchlens_nb.tensors.facts import FLOATING
 
 CUTS_SHOWN = 3
@@ -13,7 +13,7 @@ CUTS_SHOWN = 3
 
 def explain_missing_graph(
     recording: Recording, failure: Failure, facts: FailureFacts
-) -> Explanation | None:
+) -> RootCause | None:
     document = recording.document
     seeds = [document.ops[index] for index in facts.passes[-1].seeds]
     waiting = {op.index for op in seeds if not op.requires_grad}
@@ -39,7 +39,7 @@ def explain_missing_graph(
     for (why, switch), op in list(causes.items())[:CUTS_SHOWN]:
         clues += [clue_at(recording, op, f"cuts the graph: {why}"), *switch]
     (why, _), op = next(iter(causes.items()))
-    return Explanation(f"the loss has no gradient, since {op.label} cuts it: {why}", tuple(clues))
+    return RootCause(f"the loss has no gradient, since {op.label} cuts it: {why}", tuple(clues))
 
 
 def _giving_values(op: OpRecord) -> list[Arg]:
@@ -71,7 +71,7 @@ def _cause(recording: Recording, op: OpRecord, facts: FailureFacts) -> tuple[str
     return f"{op.func} gives a tensor without a graph", ()
 
 
-def _without_cut(recording: Recording, behind: list[OpRecord], facts: FailureFacts) -> Explanation:
+def _without_cut(recording: Recording, behind: list[OpRecord], facts: FailureFacts) -> RootCause:
     document = recording.document
     for op in behind:
         if op.kind == "op" and not op.parents and op.func in FROM_NUMBERS:
@@ -81,7 +81,7 @@ def _without_cut(recording: Recording, behind: list[OpRecord], facts: FailureFac
             ]
             if tracked:
                 read = document.ops[max(tracked)[1]]
-                return Explanation(
+                return RootCause(
                     f"the loss has no gradient, since {op.label} makes it from Python numbers",
                     (
                         clue_at(recording, read, "has a graph, but Python read its value"),
@@ -96,11 +96,11 @@ def _without_cut(recording: Recording, behind: list[OpRecord], facts: FailureFac
     }
     if frozen:
         index, op = next(iter(frozen.items()))
-        return Explanation(
+        return RootCause(
             "the loss has no gradient, since every weight that it comes from is frozen",
             (clue_at(recording, op, f"reads {describe_param(document, index)}, the last of them"),),
         )
-    return Explanation(
+    return RootCause(
         "the loss has no gradient, since it comes from no weight and no tensor that requires one",
         (clue_at(recording, behind[-1], "is where it starts"),),
     )

@@ -6,7 +6,7 @@ from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, 
 from torchlens_nb.capture.backward import RecomputedCall, TensorType
 from torchlens_nb.capture.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Clue, Explanation, Failure, OpRecord, ParamRecord
+from torchlens_nb.records.schema import Clue, Failure, OpRecord, ParamRecord, RootCause
 from torchlens_nb.records.wording import counted
 
 Pairs = list[tuple[RecomputedCall, OpRecord | None]]
@@ -20,7 +20,7 @@ _ADVICE = "A checkpointed function must do the same twice; look for a cache or a
 
 def explain_recomputation(
     recording: Recording, failure: Failure, facts: FailureFacts
-) -> Explanation | None:
+) -> RootCause | None:
     node = facts.node
     if node is None or not (node.recomputed and facts.in_checkpoint):
         return None
@@ -42,7 +42,7 @@ def explain_recomputation(
     difference = _first_difference(recording, pairs[: -1 if raised else None])
     if not (difference or clues):
         difference = [_clue(recording, *pairs[0], "is where the checkpoint starts")]
-    return Explanation(summary, (*clues, *difference, Clue(_ADVICE)))
+    return RootCause(summary, (*clues, *difference, Clue(_ADVICE)))
 
 
 def _pairs(ops: list[OpRecord], calls: list[RecomputedCall], inside: int | None) -> Pairs:

@@ -37,6 +37,7 @@ WINDOW_BYTES = 256 << 20
 SMALL_BYTES = 4096
 
 _COMMON = frozenset({"float32", "float16", "bfloat16", "float64"})
+_RELUS = (torch.nn.functional.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_)
 
 
 def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,9 +45,13 @@ def _least_and_greatest(value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
     return value.aminmax() if value.is_contiguous() else (value.amin(), value.amax())
 
 
-def _magnitude(value: torch.Tensor) -> float:
+def _range(value: torch.Tensor) -> tuple[float, float]:
     least, greatest = _least_and_greatest(value)
-    return max(-least.item(), greatest.item()) + 0.0
+    return least.item(), greatest.item()
+
+
+def _magnitude(value: torch.Tensor) -> float:
+    return max(map(abs, _range(value)))
 
 
 def _extremes(value: torch.Tensor) -> torch.Tensor | None:
@@ -101,6 +106,9 @@ class FiniteCheck(OpListener):
         self._streams: set[torch.Stream] = set()
         # The kinds of error that the check itself has met.
         self._errors: dict[str, None] = {}
+        # The last large result on the CPU and its greatest cell, if it is finite.
+        self._latest: tuple[int, float] | None = None
+        self._exposed: set[int | None] = set()
 
     def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
         if result.op.dtype not in FLOATING:
@@ -117,6 +125,7 @@ class FiniteCheck(OpListener):
         self._protect(binding.memory)
 
     def memory_exposed(self, memory: int | None) -> None:
+        self._exposed.add(memory)
         if self._flow.temporary_weights:
             self.flush()
         self._protect(memory)
@@ -209,9 +218,21 @@ class FiniteCheck(OpListener):
     def _check_now(self, result: OpResult) -> None:
         if self._window:
             self.flush()
-        self._settle(result, _magnitude(result.value))
+        least, greatest = self._range_of_relu(result) or _range(result.value)
+        self._latest = (result.op.index, greatest) if math.isfinite(least + greatest) else None
+        self._settle(result, abs(max(-least, greatest)))
         if self.any_nonfinite:
             self._follow(result)
+
+    def _range_of_relu(self, result: OpResult) -> tuple[float, float] | None:
+        """A third of the cells of a convolutional net need no look: their operand has told."""
+        invocation, args = result.invocation, result.op.args
+        if not (self._latest and invocation and invocation.func in _RELUS):
+            return None
+        index, greatest = self._latest
+        _, _, operand = result.arguments.operands[0]
+        is_changed = args[0].writes or operand.untracked or operand.memory in self._exposed
+        return (0.0, max(greatest, 0.0)) if operand.op == index and not is_changed else None
 
     def _settle(self, result: OpResult, magnitude: float) -> None:
         op = result.op
@@ -280,7 +301,7 @@ class FiniteCheck(OpListener):
         try:
             with without_autocast():
                 self._wait_for_other_streams()
-                self._read(window)
+                self._read_even_if_full(window)
                 for result in views:
                     if not self._inherit(result.op):
                         self._settle(result, _magnitude(result.value))
@@ -296,6 +317,17 @@ class FiniteCheck(OpListener):
             stream = self._streams.pop()
             if stream != torch.accelerator.current_stream(stream.device):
                 stream.synchronize()
+
+    def _read_even_if_full(self, window: list[OpResult]) -> None:
+        try:
+            self._read(window)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            # A copy to the host needs no room on the device.
+            for result in window:
+                if result.extremes is not None:
+                    self._settle(result, _magnitude(result.extremes.cpu()))
 
     def _read(self, window: list[OpResult]) -> None:
         groups: dict[tuple[str, str, Shape | None], list[OpResult]] = defaultdict(list)
