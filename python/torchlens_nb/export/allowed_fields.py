@@ -32,7 +32,9 @@ _ARCHITECTURE: dict[type[Struct], str] = {
     schema.Source: "file line function",
     schema.ModuleRecord: "address type params training aliases",
     schema.CallRecord: "module parent number start stop outputs inputs",
-    schema.ParamRecord: "address kind shape dtype device nbytes requires_grad aliases placements",
+    schema.ParamRecord: """
+        address kind shape dtype device nbytes requires_grad aliases placements quantized
+    """,
     schema.Notice: "code text",
     schema.Failure: "type message op",
     schema.Conditions: """
@@ -45,7 +47,11 @@ _METRICS: dict[type[Struct], str] = {
     schema.OpRecord: " ".join(metrics.SHAREABLE_OP_FIELDS),
     schema.CallRecord: " ".join(metrics.SHAREABLE_CALL_FIELDS),
     schema.Document: "profile",
-    schema.Profile: "device forward_runs backward_runs plain_seconds memory allocator_peak_bytes",
+    schema.Profile: """
+        device forward_runs backward_runs plain_seconds memory allocator_peak_bytes between
+        compiled_seconds
+    """,
+    schema.TimeBetween: "source seconds",
     schema.Memory: "peak held levels gradient_bytes",
     schema.MemoryLevel: "op nbytes backward",
     schema.Held: "op held_as nbytes tensors",
@@ -60,7 +66,7 @@ _HEALTH: dict[type[Struct], str] = {
     schema.ParamRecord: "grad fault",
     schema.ParamFault: "op index value written",
     schema.Failure: "overwrite explanation",
-    schema.Explanation: "summary clues",
+    schema.RootCause: "summary clues",
     schema.Clue: "text",
     schema.BadNumber: "value index",
     schema.Overwrite: "saved_by operand written_by",

@@ -70,6 +70,8 @@ def restricted(recording: Recording, fields: Fields) -> Recording:
     file_name = cache(lambda source: replace(source, file=PureWindowsPath(source.file).name))
     for op in document.ops:
         op.source = op.source and file_name(op.source)
+    if profile := document.profile:
+        profile.between = tuple(replace(it, source=file_name(it.source)) for it in profile.between)
 
     def described_without_folders(anchor: Anchor) -> Anchor:
         original = anchor.original and each_text(anchor.original, _without_folders)
