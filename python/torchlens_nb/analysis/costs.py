@@ -1,7 +1,8 @@
 """Where a profile's time and memory go: by module, by line of code, and at the peak."""
 
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from torchlens_nb.records.recording import Recording
@@ -36,6 +37,12 @@ class LineMemory:
     held_as: HeldAs
     nbytes: int
     tensors: int
+
+
+def standing_out(seconds: Mapping[int, float], total: float) -> set[int]:
+    """Those among alike modules that are slower than the rest by more than noise would explain."""
+    usual = statistics.median_low(seconds.values())
+    return {index for index, own in seconds.items() if own - usual > max(usual / 2, total / 50)}
 
 
 def slowest_modules(recording: Recording) -> list[ModuleTime]:

@@ -10,6 +10,7 @@ from torch import nn
 from torchlens_nb.capture.actions import replace_with
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.errors import UsageError, ValueUnavailableError
+from torchlens_nb.questions.check.compiled.call import check_compiled
 from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Notice, OpRecord
@@ -19,7 +20,7 @@ from torchlens_nb.rerun.iterators import moved
 from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.rerun.undo import State
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.results.tracing import checked_call, trace
+from torchlens_nb.results.tracing import checked_call, loss_function, trace
 from torchlens_nb.rules.inspection import CannotCheck, Inspection
 from torchlens_nb.rules.leaks import by_design
 from torchlens_nb.rules.leaks.probes import Plan
@@ -47,7 +48,8 @@ def check(
         their number. By default it is read from an `attention_mask` or a `key_padding_mask`.
     input_kwargs: keywords for the model whose names clash with these five.
 
-    The model, its inputs and the random state are left as they were.
+    Compiled code is also run for real, against the eager pass. The model, its inputs and the random
+    state are left as they were.
     """
     __tracebackhide__ = True
     kwargs = checked_call("check", model, kwargs, input_kwargs)
@@ -80,6 +82,9 @@ def check(
         document.surveyed |= dict.fromkeys(plan.asked, RuleResult((), obstacle))
     else:
         document.surveyed |= _search(log.recording, plan, model, run)
+    arguments = functools.partial(_copied, (args, kwargs), {})
+    loss_of = loss_function(backward)
+    document.surveyed |= check_compiled(log.recording, model, arguments, state, loss_of)
     document.notices += [
         Notice("leak_not_checked", f"Not checked: {code} ({result.not_checked}).")
         for code, result in document.surveyed.items()
