@@ -48,10 +48,9 @@ _METRICS: dict[type[Struct], str] = {
     schema.CallRecord: " ".join(metrics.SHAREABLE_CALL_FIELDS),
     schema.Document: "profile",
     schema.Profile: """
-        device forward_runs backward_runs plain_seconds memory allocator_peak_bytes between
+        device forward_runs backward_runs plain_seconds memory allocator_peak_bytes
         compiled_seconds
     """,
-    schema.TimeBetween: "source seconds",
     schema.Memory: "peak held levels gradient_bytes",
     schema.MemoryLevel: "op nbytes backward",
     schema.Held: "op held_as nbytes tensors",

@@ -21,7 +21,7 @@ from torchlens_nb.records.history import History
 from torchlens_nb.records.notes import Anchor, Notes, Writing
 from torchlens_nb.records.read_numbers import NUMBER, quoting_ops
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.redaction import ENDS, without_data_keys
+from torchlens_nb.records.redaction import ENDS, sentence_without_keys, without_data_keys
 from torchlens_nb.records.run import FaultRecord, RunRecord
 from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord, ParamRecord
 from torchlens_nb.rules.survey import with_findings
@@ -70,8 +70,6 @@ def restricted(recording: Recording, fields: Fields) -> Recording:
     file_name = cache(lambda source: replace(source, file=PureWindowsPath(source.file).name))
     for op in document.ops:
         op.source = op.source and file_name(op.source)
-    if profile := document.profile:
-        profile.between = tuple(replace(it, source=file_name(it.source)) for it in profile.between)
 
     def described_without_folders(anchor: Anchor) -> Anchor:
         original = anchor.original and each_text(anchor.original, _without_folders)
@@ -175,7 +173,9 @@ def _run_without_values(run: RunRecord) -> RunRecord:
         later_faults=[*map(_fault_without_values, run.later_faults)],
         notices=[*run.notices, "The history is left out, as share_safe asks."],
     )
-    return only_allowed(bare, SHARE_SAFE, _without_folders)
+    return only_allowed(
+        bare, SHARE_SAFE, lambda text: _without_folders(sentence_without_keys(text))
+    )
 
 
 def _fault_without_values(fault: FaultRecord) -> FaultRecord:

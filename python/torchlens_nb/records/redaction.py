@@ -57,6 +57,11 @@ def without_data_keys(path: str) -> str:
     return head[0] + "".join(step if re.fullmatch(_PLAIN_STEP, step) else "[…]" for step in steps)
 
 
+def sentence_without_keys(text: str) -> str:
+    """The same for the quoted keys in a sentence, when the paths that it may name are not known."""
+    return re.sub(_QUOTED_STEP, lambda step: without_data_keys(step[0]), text)
+
+
 def redacted(recording: Recording) -> Document:
     """The document with `REDACTED` for each literal that a snapshot must not hold."""
     document, quoting = recording.document, quoting_ops(recording)

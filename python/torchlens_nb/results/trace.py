@@ -161,8 +161,14 @@ class Trace(Result):
 
     @property
     def seconds(self) -> float | None:
-        """From `tl.profile`, like the next four. They are None in any other trace."""
+        """From `tl.profile`, like the next five. They are None in any other trace."""
         return Module(self, 0).seconds
+
+    @property
+    def compiled_seconds(self) -> float | None:
+        """The median time of the real call, when the model has compiled code."""
+        profile = self.recording.document.profile
+        return None if profile is None else profile.compiled_seconds
 
     @property
     def backward_seconds(self) -> float | None:
