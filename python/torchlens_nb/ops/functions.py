@@ -10,7 +10,6 @@ import torch
 
 from torchlens_nb.internals.torch_private import is_higher_order, operator_schema
 from torchlens_nb.ops.table import RANDOM
-from torchlens_nb.ops.table import UNINITIALISED as UNINITIALISED
 
 # An argument, by position and by keyword.
 Place = tuple[int, str]

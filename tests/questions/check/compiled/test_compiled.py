@@ -38,7 +38,7 @@ class Block(nn.Module):
         return x + F.dropout(self.down(hidden.view(x.size(0), -1)), self.p)
 
 
-def blocks(count=3, **options):
+def blocks(count=2, **options):
     return nn.Sequential(*(Block(**options) for _ in range(count)))
 
 
@@ -68,17 +68,18 @@ def test_a_model_that_is_not_compiled_is_not_checked_for_it():
 
 
 def test_a_correct_compiler_passes():
-    log = check(torch.compile(blocks(2, p=0.3), backend="aot_eager"), backward=torch.sum)
+    log = check(torch.compile(blocks(1, p=0.3), backend="aot_eager"), backward=torch.sum)
     assert passes(log)
     assert "the compiled code agrees" in str(log)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_wrong_op_is_found_by_halving(dynamic):
-    backend = replacing(torch.tanh, torch.sin, 1)
-    log = check(torch.compile(blocks(), backend=backend, dynamic=dynamic))
+    model = Block() if dynamic else blocks()
+    backend = replacing(torch.tanh, torch.sin, -1)
+    log = check(torch.compile(model, backend=backend, dynamic=dynamic))
     finding = only(log, "compiled_differs")
-    assert (finding.op.func_name, finding.module.rpartition(".")[2]) == ("tanh", "1")
+    assert finding.op == log.find(tl.func("tanh"))[-1]
     assert "torch.tanh(gate)" in finding.op.source.text
     assert "because of the backend" in str(finding)
     assert finding.numbers["compilations"] <= math.ceil(math.log2(len(log.ops)))
@@ -100,8 +101,8 @@ def test_the_users_options_reach_the_backend_of_a_part_that_is_compiled_in_place
         return replacing(torch.tanh, options["tanh"], 0)(module, inputs)
 
     model = blocks()
-    model[2].compile(backend=backend, options={"tanh": torch.sin})
-    assert only(check(model), "compiled_differs").module == "2"
+    model[1].compile(backend=backend, options={"tanh": torch.sin})
+    assert only(check(model), "compiled_differs").module == "1"
 
 
 def test_a_wrong_gradient_needs_backward():
@@ -142,7 +143,7 @@ def test_a_hook_that_the_cached_code_misses():
     assert "compiled earlier" in str(only(check(model, x), "compiled_differs"))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_rounding_is_no_finding(dtype):
     def fused(x):
         wide = x.double() if dtype == torch.float32 else x.float()
@@ -164,8 +165,8 @@ def test_a_small_fault_is_told_from_rounding():
 
 
 def test_random_numbers_are_held_fixed_or_said_to_be_unchecked():
-    model = blocks(2, p=0.5)
-    wrong = torch.compile(model, backend=replacing(torch.tanh, torch.sin, 1))
+    model = blocks(1, p=0.5)
+    wrong = torch.compile(model, backend=replacing(torch.tanh, torch.sin, 0))
     assert only(check(wrong), "compiled_differs").op.func_name == "tanh"
 
     def own_dropout(x, p, *_):

@@ -11,7 +11,7 @@ from torchlens_nb.ops.masks import mask_level
 from torchlens_nb.rules.inspection import CannotCheck
 
 # The compiled side may be this many times as far from the wide run as the eager side is. Inductor
-# stays within about 2 on language models and ResNets. The largest error varies more than the norm.
+# is usually within 1.6 on a small Llama or ResNet. The largest error varies more than the norm.
 _ALLOWED = {2.0: 4, math.inf: 8}
 # Runs with noise round more coarsely than any kernel, so their error needs less of a margin.
 _ALLOWED_BY_NOISE = 2

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from torchlens_nb.analysis.replay import widest_float
 from torchlens_nb.internals.compiler import Intermediary, compiled_afresh, eager_random_numbers
@@ -86,8 +87,8 @@ class Runs:
             output = self._model(*args, **kwargs)
             found = {Key(False, f"output{path}"): it for path, it in find_tensors(output)}
             if self._loss_of and (loss := self._loss_of(output)).requires_grad:
-                # Unlike the method, this leaves a mode on for a checkpoint that is recomputed.
-                torch.autograd.backward(loss)
+                # Given a tensor, torch would turn the mode off for a checkpoint's recomputation.
+                torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
         found |= {Key(True, name): it.grad for name, it in leaves.items() if it.grad is not None}
         # The copies are on the CPU, where they take no room from the next run.
         return {key: _plain(value) for key, value in found.items() if not value.is_meta}
