@@ -25,6 +25,10 @@ def test_the_overlays_and_the_memory_plot_of_a_report(open_file, tmp_path, monke
 
     view.root.get_by_role("tab", name="Memory").click()
     expect(view.root.locator(".memory-readout")).to_contain_text(f"{log.peak.op.label}, the peak")
+    view.root.locator(f".level.backward[data-op={log.peak.op.label}]").click()
+    tab.page.mouse.move(0, 0)
+    expect(view.root.locator(".memory-readout")).to_contain_text(f"{log.peak.op.label}, the peak")
+    expect(view.root.locator(".level.selected")).to_have_class("level backward selected")
     view.root.locator(".level.forward[data-op=tanh_1_2]").click()
     expect(view.selected).to_have_attribute("data-label", "tanh_1_2")
     expect(view.root.locator(".memory-readout")).to_contain_text("200 kB at tanh_1_2")

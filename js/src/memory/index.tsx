@@ -11,6 +11,7 @@ const WIDTH = 360;
 const LEFT = 50;
 const TOP = 16;
 const FLOOR = 170;
+const PEAK_REACH = 7;
 
 export const feature: Feature = (app) => {
   const View = () => <MemoryPlot app={app} />;
@@ -23,14 +24,26 @@ export const feature: Feature = (app) => {
 function MemoryPlot({ app }: { app: App }) {
   const columns = app.overview.value?.memory ?? [];
   const [hovered, setHovered] = useState<MemoryColumn>();
+  const [clicked, setClicked] = useState<MemoryColumn>();
   const highest = Math.max(...columns.map(({ nbytes }) => nbytes));
   const peak = columns.find(({ nbytes }) => nbytes === highest);
   const selection = app.selection.value;
-  const isSelected = ({ op }: MemoryColumn) =>
+  const inSelection = ({ op }: MemoryColumn) =>
     !!selection && selection.kind !== "param" && selection.start <= op && op < selection.stop;
+  // An op has a bar in each pass, and a closed box has many.
+  const chosen = clicked && inSelection(clicked) ? clicked : undefined;
+  const isSelected = (column: MemoryColumn) => (chosen ? column === chosen : inSelection(column));
   const told = hovered ?? columns.find(isSelected) ?? peak;
   const step = (WIDTH - LEFT) / columns.length;
   const y = (nbytes: number) => FLOOR - ((FLOOR - TOP) * nbytes) / highest;
+  // The peak is drawn last and reaches over its neighbours, so that a thin bar can be hit.
+  const bars = columns
+    .map((column, at) => ({
+      column,
+      at,
+      margin: column === peak ? Math.max(PEAK_REACH - step, 0) / 2 : 0,
+    }))
+    .sort((one, other) => Number(one.column === peak) - Number(other.column === peak));
   return (
     <div class="memory-plot">
       <svg viewBox={`0 0 ${WIDTH} ${FLOOR + 18}`} onMouseLeave={() => setHovered(undefined)}>
@@ -43,16 +56,25 @@ function MemoryPlot({ app }: { app: App }) {
             </text>
           </g>
         ))}
-        {columns.map((column, at) => (
+        {bars.map(({ column, at, margin }) => (
           // biome-ignore lint/a11y/noStaticElementInteractions: the graph selects the same ops by key
           <g
             key={at}
             class={`level ${passOf(column)}${isSelected(column) ? " selected" : ""}`}
             data-op={column.label}
             onMouseEnter={() => setHovered(column)}
-            onClick={() => app.select(column.op)}
+            onClick={() => {
+              setClicked(column);
+              app.select(column.op);
+            }}
           >
-            <rect class="reach" x={LEFT + at * step} y={TOP} width={step} height={FLOOR - TOP} />
+            <rect
+              class="reach"
+              x={LEFT + at * step - margin}
+              y={TOP}
+              width={step + 2 * margin}
+              height={FLOOR - TOP}
+            />
             <rect
               x={LEFT + at * step}
               y={y(column.nbytes)}

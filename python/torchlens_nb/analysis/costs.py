@@ -1,8 +1,9 @@
 """Where a profile's time and memory go: by module, by line of code, and at the peak."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from torchlens_nb.records.recording import Recording
@@ -11,13 +12,11 @@ from torchlens_nb.records.schema import CallRecord, Document, HeldAs, OpRecord, 
 
 @dataclass(frozen=True)
 class ModuleTime:
-    """What a module spent in its own ops and between them, without the modules that it called."""
+    """What some modules spent themselves, without the modules that they called."""
 
-    index: int
+    modules: tuple[int, ...]
     seconds: float
     backward_seconds: float
-    # The part of `seconds` that passed between its ops.
-    python_seconds: float
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,47 @@ def standing_out(seconds: Mapping[int, float], total: float) -> set[int]:
 
 
 def slowest_modules(recording: Recording) -> list[ModuleTime]:
-    """Slowest first. A module's own time is used, or the root would always lead."""
+    """By their own ops, slowest first. Alike modules are added up, unless one stands out."""
     document = recording.document
-    calls, ops = defaultdict[int, list[CallRecord]](list), defaultdict[int, list[OpRecord]](list)
-    for call in document.calls:
-        calls[call.module].append(call)
+    records = defaultdict[int, list[OpRecord | CallRecord]](list)
     for op in document.ops:
-        ops[document.calls[op.call].module].append(op)
-    times = [
-        ModuleTime(index, *_times([*own, *ops[index]]), _times(own)[0])
-        for index, own in calls.items()
+        records[document.calls[op.call].module].append(op)
+    times = {index: _times(own) for index, own in records.items()}
+    has_lines = bool(document.profile and document.profile.between)
+    for call in document.calls:
+        forward, backward = times.get(call.module, (0.0, 0.0))
+        between = 0.0 if has_lines else call.seconds or 0.0
+        times[call.module] = forward + between, backward + (call.backward_seconds or 0.0)
+    total = sum(map(sum, times.values()))
+    alike: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    for index, passes in times.items():
+        module = document.modules[index]
+        shapes = tuple(document.params[param].shape for param in module.params)
+        # The layers of a bare Sequential have no name but their number.
+        name = _without_numbers(module.address) if "." in module.address else module.address
+        alike[name, module.type, shapes][index] = sum(passes)
+    groups: list[tuple[int, ...]] = []
+    for seconds in alike.values():
+        slow = standing_out(seconds, total)
+        groups += [(index,) for index in sorted(slow)]
+        groups.append(tuple(index for index in sorted(seconds) if index not in slow))
+    found = [
+        ModuleTime(group, sum(times[it][0] for it in group), sum(times[it][1] for it in group))
+        for group in groups
     ]
-    return sorted(times, key=lambda time: -time.seconds - time.backward_seconds)
+    return sorted(found, key=lambda time: -time.seconds - time.backward_seconds)
+
+
+def _without_numbers(address: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", address)
+
+
+def pattern_of(addresses: Collection[str]) -> str | None:
+    """With `*` for each number in which they differ. None if they differ in more."""
+    if len(set(map(_without_numbers, addresses))) > 1:
+        return None
+    columns = zip(*(address.split(".") for address in addresses), strict=True)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
 
 
 def slowest_lines(recording: Recording) -> list[LineTime]:

@@ -11,7 +11,15 @@ from itertools import chain, groupby
 from math import inf, prod
 from typing import Any
 
-from torchlens_nb.records.metrics import FLOPS, OUTPUT_BYTES, SECONDS, Metric, metrics_of
+from torchlens_nb.analysis.costs import standing_out
+from torchlens_nb.records.metrics import (
+    BACKWARD_SECONDS,
+    FLOPS,
+    OUTPUT_BYTES,
+    SECONDS,
+    Metric,
+    metrics_of,
+)
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Shape
 
@@ -226,7 +234,17 @@ class _Tree:
             children = self._children.get(run[0], ())
             runs = groupby(children, lambda child: (patterns[child], _stem(modules[child].address)))
             address = modules[run[0]].address
-            pending += reversed([(list(alike), depth + 1, address) for _, alike in runs])
+            parts = [part for _, alike in runs for part in self._slow_apart(list(alike))]
+            pending += reversed([(part, depth + 1, address) for part in parts])
+
+    def _slow_apart(self, alike: list[int]) -> list[list[int]]:
+        """In a profile, a module that is far slower than its like gets a row of its own."""
+        if SECONDS.name not in self._totals:
+            return [alike]
+        passes = [self._totals.get(metric.name) for metric in (SECONDS, BACKWARD_SECONDS)]
+        seconds = {index: sum(it[index] for it in passes if it) for index in (0, *alike)}
+        slow = standing_out({index: seconds[index] for index in alike}, seconds[0])
+        return [list(part) for _, part in groupby(alike, lambda index: index in slow and index)]
 
     def _row(self, run: list[int], depth: int, above: str) -> SummaryRow:
         recording, modules = self._recording, self._document.modules

@@ -1,20 +1,25 @@
 """What a profile found: the totals, the slowest modules and lines, and what fills the peak."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from markupsafe import Markup
 
 from torchlens_nb.analysis.costs import (
     is_at_callers_line,
     lines_at_peak,
+    pattern_of,
     slowest_lines,
     slowest_modules,
     weight_bytes,
 )
 from torchlens_nb.analysis.summary import total_inside
+from torchlens_nb.cards.bars import Bar, Bars
 from torchlens_nb.cards.blocks import (
     Block,
+    Fold,
     Line,
     Picture,
     Rows,
@@ -27,24 +32,33 @@ from torchlens_nb.cards.blocks import (
 )
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.memory_plot import memory_plot
-from torchlens_nb.cards.numbers import byte_size, counted, duration
+from torchlens_nb.cards.numbers import byte_size, duration
 from torchlens_nb.records.metrics import SAVED_FOR_BACKWARD
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Document, Memory, Profile
+from torchlens_nb.records.schema import Document, Memory, Profile, Source
+from torchlens_nb.records.wording import counted
 
-LEADERS = 3
-PEAK_LINES, ALL_PEAK_LINES = 4, 40
+LEADERS, ALL_LEADERS = 5, 40
 # Past this difference from a plain call, the reader is warned.
 TOLERANCE = 0.15
-_HELD_AS = {"saved": "saved for backward", "backward": "made by its backward pass", "forward": ""}
+_HELD_AS = {
+    "saved": "saved for backward",
+    "backward": "made in backward",
+    "scratch": "scratch of its kernel",
+    "forward": "",
+}
 
 
 def with_costs(keys: Keys, verdict: Sheet) -> Sheet:
     """A profile leads with its costs, unless the run went wrong."""
-    blocks, headline = cost_blocks(keys), costs_headline(keys.recording.document)
+    document = keys.recording.document
+    blocks, headline = cost_blocks(keys), costs_headline(document)
     if verdict.tone == "bad" or not headline:
         return replace(verdict, blocks=[*verdict.blocks, *blocks])
-    return Sheet(headline, [*blocks, Line(Span(verdict.heading, verdict.tone)), *verdict.blocks])
+    health: list[Block] = [Line(Span(verdict.heading, verdict.tone)), *verdict.blocks]
+    if any(result.findings for result in document.surveyed.values()):
+        return Sheet(headline, [*health, *blocks], "warn")
+    return Sheet(headline, [*blocks, *health])
 
 
 def costs_headline(document: Document) -> str:
@@ -53,8 +67,9 @@ def costs_headline(document: Document) -> str:
     passes = {"forward": profile.forward_runs, "backward": profile.backward_runs}
     parts = [f"{duration(statistics.median(runs))} {name}" for name, runs in passes.items() if runs]
     if profile.memory:
-        peak = profile.memory.peak
-        parts.append(f"{byte_size(peak.nbytes if peak else 0)} at the peak")
+        parts.append(f"{byte_size(_peak_bytes(profile.memory))} at the peak")
+    if profile.compiled_seconds is not None:
+        return f"{duration(profile.compiled_seconds)} as compiled; run eagerly, {', '.join(parts)}"
     return ", ".join(parts)
 
 
@@ -62,12 +77,14 @@ def cost_blocks(keys: Keys) -> list[Block]:
     document = keys.recording.document
     if (profile := document.profile) is None:
         return []
-    note = Line(Span(_unseen(profile), "note"))
-    return [Rows(_cost_rows(keys, profile)), *_plots(document), note]
+    details: list[Block] = [Rows(_detail_rows(keys, profile)), *_plots(document)]
+    details.append(Line(Span(_unseen(profile), "note")))
+    title = "Slowest lines, memory over the pass, and how it was measured"
+    return [*map(Line, _cautions(document, profile)), *_bars(keys, profile), Fold(title, details)]
 
 
 class ReportedCosts(NamedTuple):
-    """What the card says, as plain text for a report's own markup."""
+    """What the card says, for a report's own markup."""
 
     headline: str
     rows: list[tuple[str, str]]
@@ -76,105 +93,167 @@ class ReportedCosts(NamedTuple):
 
 
 def reported_costs(recording: Recording) -> ReportedCosts | None:
-    document = recording.document
+    document, keys = recording.document, Keys(recording)
     if (profile := document.profile) is None:
         return None
-    rows = [(name, plain(text)) for name, text in _cost_rows(Keys(recording), profile)]
+    rows = [("Caution", plain(text)) for text in _cautions(document, profile)]
+    rows += [("", Markup(bars.html())) for bars in _bars(keys, profile)]
+    rows += [(name, plain(text)) for name, text in _detail_rows(keys, profile)]
     return ReportedCosts(costs_headline(document), rows, _plots(document), _unseen(profile))
 
 
-def _cost_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
-    document = keys.recording.document
-    rows: list[tuple[str, Text]] = []
-    if document.failure:
-        rows.append(("COSTS", f"Up to the failure: {costs_headline(document) or 'not measured'}"))
-    if profile.forward_runs:
-        rows += _time_rows(keys, profile)
-    return rows + (_memory_rows(keys, profile.memory, PEAK_LINES) if profile.memory else [])
-
-
 def peak_sheet(keys: Keys, memory: Memory) -> Sheet:
-    heading = f"Peak memory: {byte_size(memory.peak.nbytes if memory.peak else 0)}"
-    rows = _memory_rows(keys, memory, ALL_PEAK_LINES)
-    return Sheet(heading, [Rows(rows), *_plots(keys.recording.document)])
+    blocks: list[Block] = [
+        _memory_bars(keys, memory, ALL_LEADERS),
+        Rows(_memory_rows(keys, memory)),
+    ]
+    heading = f"Peak memory: {byte_size(_peak_bytes(memory))}"
+    return Sheet(heading, [*blocks, *_plots(keys.recording.document)])
 
 
-def _time_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
-    document = keys.recording.document
-    total = statistics.median(profile.forward_runs) + statistics.median(
-        profile.backward_runs or [0]
+def _peak_bytes(memory: Memory) -> int:
+    return memory.peak.nbytes if memory.peak else 0
+
+
+def _total_seconds(profile: Profile) -> float:
+    return sum(statistics.median(it) for it in (profile.forward_runs, profile.backward_runs) if it)
+
+
+def _cautions(document: Document, profile: Profile) -> Iterator[Text]:
+    if document.failure:
+        yield f"Up to the failure: {costs_headline(document) or 'not measured'}"
+    unobserved = profile.plain_seconds
+    if unobserved and abs(_total_seconds(profile) / unobserved - 1) > TOLERANCE:
+        yield Span(f"These times are rough: a plain run took {duration(unobserved)}.", "warn")
+
+
+def _bars(keys: Keys, profile: Profile) -> list[Bars]:
+    found = [_time_bars(keys, profile)] if profile.forward_runs else []
+    if profile.memory and profile.memory.peak:
+        found.append(_memory_bars(keys, profile.memory, LEADERS))
+    return found
+
+
+def _leading(parts: list[tuple[Text, float, float]], most: int) -> list[tuple[Text, float, float]]:
+    """The largest, and then the rest as one. What is next to nothing gets no row of its own."""
+    parts = sorted((part for part in parts if part[1] + part[2] > 0), key=lambda it: -it[1] - it[2])
+    total = sum(forward + backward for _, forward, backward in parts)
+    most = min(most, sum((forward + backward) * 200 >= total for _, forward, backward in parts))
+    if len(rest := parts[most:]) < 2:
+        return parts
+    name = Span(counted(len(rest), "other"), "muted")
+    return [*parts[:most], (name, sum(it[1] for it in rest), sum(it[2] for it in rest))]
+
+
+def _time_bars(keys: Keys, profile: Profile) -> Bars:
+    document, total = keys.recording.document, _total_seconds(profile) or 1
+    parts: list[tuple[Text, float, float]] = []
+    for time in slowest_modules(keys.recording):
+        modules = [document.modules[index] for index in time.modules]
+        name: Text = keys.module(time.modules[0])
+        kind = clip(modules[0].type, 60)
+        if len(modules) > 1:
+            name = clip(pattern_of([module.address for module in modules]) or "", 80)
+            kind += f" ×{len(modules):,}"
+        elif not modules[0].address:
+            name, kind = kind, "its own ops"
+        parts.append(([name, " ", Span(kind, "muted")], time.seconds, time.backward_seconds))
+    for line in profile.between:
+        remark = [" ", Span("between ops", "muted"), " ", _code(line.source)]
+        parts.append(([_place(line.source), *remark], line.seconds, 0))
+    if profile.between:
+        between = sum(call.seconds or 0 for call in document.calls)
+        rest = between - sum(line.seconds for line in profile.between)
+        parts.append((["Python in libraries ", Span("between ops", "muted")], round(rest, 9), 0))
+    legend = "blue is forward, and orange backward" * bool(profile.backward_runs)
+    return Bars(
+        joined(["Time", legend and Span(legend, "muted")]),
+        [
+            Bar(name, duration(forward + backward), forward / total, backward / total)
+            for name, forward, backward in _leading(parts, LEADERS)
+        ],
     )
 
-    def cost(forward: float, backward: float) -> Text:
-        share = f" ({(forward + backward) / (total or 1):.0%})"
-        return [duration(forward), f" + {duration(backward)} backward" if backward else "", share]
 
-    modules: list[Text] = []
-    for time in slowest_modules(keys.recording)[:LEADERS]:
-        name = keys.module(time.index) if time.index else "(root)"
-        is_python = time.python_seconds > (time.seconds + time.backward_seconds) / 2
-        remark = Span("mostly Python, between its ops", "muted") if is_python else ""
-        kind = clip(document.modules[time.index].type, 60)
-        modules.append(joined([cost(time.seconds, time.backward_seconds), name, kind, remark]))
-    lines = [
-        joined([cost(line.seconds, line.backward_seconds), _line(keys, line.ops)])
-        for line in slowest_lines(keys.recording)[:LEADERS]
-    ]
-    return [
-        *_under("SLOWEST MODULES", modules),
-        *_under("SLOWEST LINES", lines),
-        ("SPREAD", _spread(profile, total)),
-    ]
+def _memory_bars(keys: Keys, memory: Memory, most: int) -> Bars:
+    recording, total = keys.recording, _peak_bytes(memory) or 1
+    parts: list[tuple[Text, float, float]] = []
+    for line in lines_at_peak(recording):
+        ops = [recording.document.ops[index] for index in line.ops]
+        addresses = [recording.module_of(op).address for op in ops]
+        if (place := pattern_of(addresses)) is None:
+            place = f"{addresses[0] or 'the root'} and others"
+        more = counted(len(ops), "op") * (len(ops) > 1)
+        remark = Span(", ".join(filter(None, [more, _HELD_AS[line.held_as]])), "muted")
+        name = joined([clip(place, 60) or _place(line.source), keys.op(line.ops[0]), remark], " ")
+        backward = line.nbytes * (line.held_as == "backward")
+        parts.append((name, line.nbytes - backward, backward))
+    gradients = sum(held.nbytes for held in memory.held if held.held_as == "gradient")
+    parts.append(("gradients of the parameters", 0, gradients))
+    title: list[Text] = ["Held at the peak"]
+    if peak := memory.peak:
+        when = "in the backward pass of " if peak.backward else "at "
+        title += [" · ", Span(when, "muted"), keys.op(peak.op)]
+    weights = f"{byte_size(weight_bytes(recording))} of weights are not counted"
+    return Bars(
+        [*title, " · ", Span(weights, "muted")],
+        [
+            Bar(name, byte_size(forward + backward), forward / total, backward / total)
+            for name, forward, backward in _leading(parts, most)
+        ],
+    )
 
 
-def _spread(profile: Profile, total: float) -> Text:
+def _detail_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
+    rows: list[tuple[str, Text]] = []
+    if profile.forward_runs:
+        lines = [
+            (line.seconds + line.backward_seconds, _line(keys, line.ops))
+            for line in slowest_lines(keys.recording)[:LEADERS]
+        ]
+        lines += [
+            (line.seconds, [f"between ops · {_place(line.source)} ", _code(line.source)])
+            for line in profile.between[:LEADERS]
+        ]
+        lines.sort(key=lambda line: -line[0])
+        texts: list[Text] = [joined([duration(seconds), text]) for seconds, text in lines[:LEADERS]]
+        rows += [("" if at else "SLOWEST LINES", text) for at, text in enumerate(texts)]
+        rows.append(("SPREAD", _spread(profile)))
+    return rows + (_memory_rows(keys, profile.memory) if profile.memory else [])
+
+
+def _spread(profile: Profile) -> Text:
+    device = clip(profile.device, 40)
+    if len(profile.forward_runs) == 1:
+        return f"one run on {device}"
     passes = {"forward": profile.forward_runs, "backward": profile.backward_runs}
-    parts: list[Text] = [
-        f"median of {len(profile.forward_runs)} runs on {clip(profile.device, 40)}"
-    ]
+    parts = [f"median of {len(profile.forward_runs)} runs on {device}"]
     for name, runs in passes.items():
         parts.append(f"{name} {duration(min(runs))} to {duration(max(runs))}" if runs else "")
-    if unobserved := profile.plain_seconds:
-        text = f"an unobserved run took {duration(unobserved)}"
-        is_off = abs(total / unobserved - 1) > TOLERANCE
-        parts.append(Span(f"{text}, so read these as rough", "warn") if is_off else text)
+    if profile.plain_seconds:
+        parts.append(f"an unobserved run took {duration(profile.plain_seconds)}")
     return joined(parts)
 
 
-def _memory_rows(keys: Keys, memory: Memory, most_lines: int) -> list[tuple[str, Text]]:
+def _memory_rows(keys: Keys, memory: Memory) -> list[tuple[str, Text]]:
     recording = keys.recording
     rows: list[tuple[str, Text]] = []
-    if peak := memory.peak:
-        when = "in the backward pass of" if peak.backward else "at"
-        module = clip(recording.module_of(recording.document.ops[peak.op]).address, 80)
-        place: Text = [f"{byte_size(peak.nbytes)} {when} ", keys.op(peak.op)]
-        rows.append(("PEAK", joined([place, module and f"in {module}"], " ")))
     if (profile := recording.document.profile) and profile.allocator_peak_bytes is not None:
         size = byte_size(profile.allocator_peak_bytes)
-        rows.append(("ALLOCATOR", f"{size} at its own peak, with the kernels' scratch memory"))
-    lines = lines_at_peak(recording)
-    # A line that holds next to nothing is not worth a row.
-    most_lines = min(most_lines, sum(line.nbytes * 1000 >= lines[0].nbytes for line in lines))
-    held: list[Text] = [
-        joined([byte_size(line.nbytes), _HELD_AS[line.held_as], _line(keys, line.ops)])
-        for line in lines[:most_lines]
-    ]
-    if rest := lines[most_lines:]:
-        others = f"{byte_size(sum(line.nbytes for line in rest))} from {len(rest):,} more"
-        held.append(Span(f"{others}; .peak.lines has them all", "muted"))
-    rows += _under("HELD THEN", held)
+        rows.append(("ALLOCATOR", f"{size} at its own peak, in the first run"))
     if memory.gradient_bytes:
-        then = sum(part.nbytes for part in memory.held if part.held_as == "gradient")
-        rows.append(
-            (
-                "GRADIENTS",
-                f"{byte_size(memory.gradient_bytes)}; {byte_size(then)} of it in the peak",
-            )
-        )
-    rows.append(("WEIGHTS", f"{byte_size(weight_bytes(recording))}, not in the peak"))
+        rows.append(("GRADIENTS", f"{byte_size(memory.gradient_bytes)} in all"))
     if (saved := total_inside(recording, 0, SAVED_FOR_BACKWARD)) is not None:
         rows.append(("SAVED", f"{byte_size(saved)} for backward"))
     return rows
+
+
+def _place(source: Source | None) -> str:
+    return clip(source.brief, 60) if source else ""
+
+
+def _code(source: Source) -> Span:
+    return Span(clip(source.text, 70), "mono")
 
 
 def _line(keys: Keys, indices: Sequence[int]) -> Text:
@@ -182,14 +261,8 @@ def _line(keys: Keys, indices: Sequence[int]) -> Text:
     document = keys.recording.document
     op = document.ops[indices[0]]
     more = f"and {counted(len(indices) - 1, 'more op')}" if len(indices) > 1 else ""
-    place = clip(op.source.brief, 60) if op.source else ""
-    text = op.source.text if op.source and not is_at_callers_line(document, op) else ""
-    code = text and Span(clip(text, 70), "mono")
-    return joined([joined([keys.op(op.index), more], " "), joined([place, code], " ")])
-
-
-def _under(name: str, lines: Sequence[Text]) -> list[tuple[str, Text]]:
-    return [("" if number else name, line) for number, line in enumerate(lines)]
+    code = _code(op.source) if op.source and not is_at_callers_line(document, op) else ""
+    return joined([joined([keys.op(op.index), more], " "), joined([_place(op.source), code], " ")])
 
 
 def _plots(document: Document) -> list[Picture]:
@@ -205,8 +278,5 @@ def _unseen(profile: Profile) -> str:
             "The meta device gives no times. Memory is what a CPU run would hold, without a "
             "kernel's scratch memory, a fused LSTM's workspace or the allocator's reserve."
         )
-    scratch = "a kernel's scratch memory, " if profile.allocator_peak_bytes is None else ""
-    return (
-        f"Not seen: {scratch}the allocator's reserve, "
-        "and fusion in compiled code, which runs eagerly here."
-    )
+    eager = " The parts of compiled code are measured as they run eagerly."
+    return "The allocator's reserve is not seen." + eager * (profile.compiled_seconds is not None)

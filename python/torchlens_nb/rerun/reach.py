@@ -117,7 +117,7 @@ def lent_by(value: Any) -> Iterator[Any]:
         yield from (value.__self__, getattr(value, "__func__", None))
     elif kind in (staticmethod, classmethod, property):
         yield value.fget if kind is property else value.__func__
-    elif issubclass(kind, type) and _is_users(value.__module__):
+    elif issubclass(kind, type) and is_users(value.__module__):
         yield Names(value, frozenset(vars(value)) - {"__dict__", "__weakref__", "__annotations__"})
     elif not (issubclass(kind, (type, ModuleType)) or kind.__module__.startswith("torchlens_")):
         held = list(attributes_of(value).values())
@@ -126,16 +126,16 @@ def lent_by(value: Any) -> Iterator[Any]:
 
 def _globals_of(function: FunctionType) -> Iterator[Names]:
     scope = function.__globals__
-    if _is_users(scope.get("__name__")):
+    if is_users(scope.get("__name__")):
         used, attributes = names_in(function.__code__)
         yield Names(scope, used)
         for name in used:
-            if type(module := scope.get(name)) is ModuleType and _is_users(module.__name__):
+            if type(module := scope.get(name)) is ModuleType and is_users(module.__name__):
                 yield Names(vars(module), attributes)
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     """A library's globals are its registries and caches, which must keep up with the process."""
     package = str(module).partition(".")[0]
     if package == "__main__":

@@ -30,7 +30,7 @@ class Peak(Handle):
         self.gradient_bytes = sum(it.nbytes for it in memory.held if it.held_as == "gradient")
         # The parameters and buffers, which were there before and so are not in `nbytes`.
         self.weight_bytes = weight_bytes(trace.recording)
-        # The peak by the device's allocator, with scratch memory. None where it keeps no peak.
+        # The allocator's own peak in the first run. None where it keeps none, or has a higher one.
         profile = trace.recording.document.profile
         self.allocator_bytes = profile.allocator_peak_bytes if profile else None
 

@@ -92,6 +92,15 @@ def test_the_peak_names_its_op_and_the_lines_that_made_what_is_alive():
     assert [level.nbytes for level in log.recording.document.profile.memory.levels][-1] == 5 * KB
 
 
+def test_the_scratch_memory_of_a_kernel_counts():
+    x = torch.ones(1024, 256)
+    log = tl.profile(lambda x: x.logsumexp(1), x)
+    assert log.peak_bytes == pytest.approx(x.nbytes, rel=0.02)
+    assert (log.peak.op.func_name, log.peak.lines[0].held_as) == ("logsumexp", "scratch")
+    with torch.profiler.profile():
+        assert "scratch memory is not counted" in str(tl.profile(torch.neg, x))
+
+
 def test_a_result_that_is_resized_counts_at_its_new_size():
     assert tl.profile(lambda x: torch.neg(x, out=torch.empty(0)), kilobytes()).peak_bytes == KB
     assert tl.profile(lambda x: x.view(-1), kilobytes()).peak.op is None
@@ -102,12 +111,15 @@ def test_weights_and_gradients_are_apart():
     log = tl.profile(model, torch.ones(1, 256), backward=torch.sum)
     peak = log.peak
     assert peak.weight_bytes == peak.gradient_bytes == 256 * KB
+    assert str(peak).splitlines()[2].split()[0] == "gradients"
     assert (peak.in_backward, peak.op.func_name) == (True, "linear")
     assert peak.nbytes == peak.gradient_bytes + sum(line.nbytes for line in peak.lines) < 260 * KB
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_attention_on_meta_takes_what_it_takes_on_the_cpu(masked):
+def test_attention_on_meta_takes_what_it_takes_on_the_cpu(masked, monkeypatch):
+    monkeypatch.setattr("torchlens_nb.questions.profile.scratch.LEAST_BYTES", torch.inf)
+
     def measure(device):
         q = torch.randn(1, 2, 256, 8, device=device, requires_grad=True)
         mask = torch.ones(256, 256, dtype=torch.bool, device=device) if masked else None

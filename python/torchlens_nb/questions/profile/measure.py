@@ -19,26 +19,24 @@ from torchlens_nb.questions.profile.matching import Matcher
 from torchlens_nb.questions.profile.memory import Ledger
 from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.questions.profile.timing import (
-    Clock,
-    DeviceClock,
     Stopwatch,
     Stretch,
+    clock_for,
+    times_between,
     write_times,
 )
+from torchlens_nb.records.findings import RuleResult
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, Memory, Notice, Profile
+from torchlens_nb.rules.compiled.recompiling import RULE as RECOMPILING
+from torchlens_nb.rules.compiled.recompiling import Recompilations
+from torchlens_nb.tensors.facts import is_out_of_memory
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 15
 # Past the fewest rounds, another begins only within this time.
 PATIENCE_SECONDS = 3.0
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    # Only CUDA and XPU raise an error of its own kind.
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in words)
+# The first compiles, and it takes three more to see that each does.
+COMPILED_CALLS = 5
 
 
 def add_costs(recording: Recording, repeater: Repeater) -> None:
@@ -47,11 +45,24 @@ def add_costs(recording: Recording, repeater: Repeater) -> None:
     _Measurement(recording.document, repeater).run()
 
 
+def add_single_run(document: Document, stopwatch: Stopwatch, obstacle: str) -> None:
+    """The times of the recorded run itself, for a call that cannot be made again."""
+    stretches = stopwatch.stretches(Matcher(document))
+    profile = document.profile = Profile(str(_main_device(document)))
+    profile.forward_runs, profile.backward_runs = write_times(document, [stretches], None)
+    profile.between = times_between(stretches)
+    text = (
+        f"Measured once, because {obstacle}. The times include warming up and recording, and "
+        "memory and `backward=` are not measured. To repeat the call, pass it the batch."
+    )
+    document.notices.append(Notice("profile_once", text))
+
+
 class _Measurement:
     def __init__(self, document: Document, repeater: Repeater) -> None:
         self._document, self._repeater = document, repeater
         self._device = _main_device(document)
-        self._clock = Clock() if self._device.type == "cpu" else DeviceClock(self._device)
+        self._clock = clock_for(self._device)
         self._matcher = Matcher(document)
         self._profile = document.profile = Profile(str(self._device))
 
@@ -65,6 +76,13 @@ class _Measurement:
             missing = "time is" if self._profile.memory else "time and memory are"
             cause = f"The call raised {type(error).__name__} when it was repeated"
             self._notice("profile_incomplete", f"{cause}, so {missing} missing.")
+        is_compiled = any(notice.code == "compiled" for notice in self._document.notices)
+        if is_compiled and self._profile.plain_seconds is not None:
+            try:
+                self._measure_compiled()
+            except Exception as error:
+                text = f"The compiled call raised {type(error).__name__}, so its time is missing."
+                self._notice("profile_incomplete", text)
         if self._matcher.paths_differed and not self._document.failure:
             self._notice(
                 "profile_paths",
@@ -97,6 +115,8 @@ class _Measurement:
             text = "What is saved for backward cannot be seen in a model that uses torch.func."
             self._notice("profile_incomplete", text)
             return self._measure_memory(see_saves=False)
+        if ledger.scratch.gap:
+            self._notice("profile_incomplete", ledger.scratch.gap)
         return ledger.write(self._document, self._matcher)
 
     def _measure_time(self) -> None:
@@ -111,47 +131,43 @@ class _Measurement:
                 timed.append(self._timed_run())
                 if document.failure is None:
                     plain.append(self._plain_run())
+            by_line = self._timed_run(by_line=True)
         profile.plain_seconds = statistics.median(plain) if plain else None
         runs = write_times(document, timed, profile.plain_seconds)
         profile.forward_runs, profile.backward_runs = runs
+        profile.between = times_between(by_line)
 
-    def _timed_run(self) -> list[Stretch]:
+    def _timed_run(self, by_line: bool = False) -> list[Stretch]:
         with self._repeat() as run:
-            stopwatch = Stopwatch(self._repeater, self._clock)
-            with Observer([stopwatch]):
-                stopwatch.switched()
-                try:
-                    # Freeing the output is no part of the call, so it waits for the clock to stop.
-                    _output = run()
-                finally:
-                    stopwatch.pause()
+            stopwatch = Stopwatch(self._repeater.root, self._repeater.stored, self._clock)
+            stopwatch.time(run, by_line)
         return stopwatch.stretches(self._matcher)
 
     def _plain_run(self) -> float:
-        with self._repeat() as run, self._reading_allocator():
-            start = self._clock.read()
-            _output = run()
-            end = self._clock.read()
-        return self._clock.intervals([start, end])[0]
+        with self._repeat() as run:
+            return self._seconds_of(run)
 
-    @contextmanager
-    def _reading_allocator(self) -> Iterator[None]:
-        """The allocators of CUDA and XPU keep a peak, and those of the CPU and MPS do not."""
-        backend = torch.get_device_module(self._device)
-        if not hasattr(backend, "max_memory_allocated"):
-            yield
-            return
-        backend.reset_peak_memory_stats(self._device)
-        before = backend.memory_allocated(self._device)
-        yield
-        self._profile.allocator_peak_bytes = backend.max_memory_allocated(self._device) - before
+    def _seconds_of(self, run: Callable[[], object]) -> float:
+        start = self._clock.read()
+        _output = run()
+        return self._clock.intervals([start, self._clock.read()])[0]
+
+    def _measure_compiled(self) -> None:
+        """The calls follow each other with no undoing, since a counter may be what recompiles."""
+        seen, seconds, findings = Recompilations(same_input=True), [], []
+        with self._repeater.state.undone(guarded=False):
+            for _ in range(COMPILED_CALLS):
+                seconds.append(self._seconds_of(self._repeater.next_run()))
+                findings += filter(None, [seen.poll()])
+        self._profile.compiled_seconds = statistics.median(seconds[1:])
+        self._document.surveyed[RECOMPILING.code] = RuleResult(tuple(findings), seen.not_checked)
 
     @contextmanager
     def _repeat(self, guarded: bool = False) -> Iterator[Callable[[], object]]:
         """When the recorded run ran out of memory, a repeat is measured as far as it gets."""
-        with self._repeater.prepared(guarded) as run:
+        with self._repeater.state.undone(guarded):
             try:
-                yield run
+                yield self._repeater.next_run()
             except Exception as error:
                 if not (self._document.failure and is_out_of_memory(error)):
                     raise

@@ -32,6 +32,7 @@ from torchlens_nb.ops.functions import describe
 from torchlens_nb.questions.profile.matching import Matcher, Record, all_records
 from torchlens_nb.questions.profile.meta import FusedAttentionOnMeta
 from torchlens_nb.questions.profile.repeats import Repeater
+from torchlens_nb.questions.profile.scratch import Scratch
 from torchlens_nb.questions.profile.steps import Steps
 from torchlens_nb.records.schema import Document, Held, HeldAs, Memory, MemoryLevel, OpRecord
 from torchlens_nb.rerun.invoke import results_of
@@ -48,6 +49,14 @@ class _Block:
     # It counted in `Ledger._levels[first:stop]`.
     first: int
     stop: float = math.inf
+
+
+@dataclass(slots=True)
+class _Level:
+    step: int
+    backward: bool
+    nbytes: int
+    counts: bool = True
 
 
 @dataclass(eq=False)
@@ -68,8 +77,11 @@ class Ledger(Steps):
         self._blocks: list[_Block] = []
         self._alive: dict[int, tuple[_Block, weakref.ref[torch.UntypedStorage]]] = {}
         self._held = 0
-        # After each allocation: the step, whether in the backward pass, and the bytes then held.
-        self._levels: list[tuple[int, bool, int]] = []
+        # One after each allocation.
+        self._levels: list[_Level] = []
+        # For each kernel, the place in `_levels` that is kept for its scratch memory.
+        self._kernel_ends: list[int] = []
+        self.scratch = Scratch(device)
         # What autograd holds now, and what it held when the forward pass was over.
         self._saving: weakref.WeakKeyDictionary[_Saved, tuple[int, int]] = (
             weakref.WeakKeyDictionary()
@@ -83,6 +95,7 @@ class Ledger(Steps):
         self._saw_saves = see_saves
         with ExitStack() as stack:
             stack.callback(self._alive.clear)
+            stack.enter_context(self.scratch.measured())
             stack.enter_context(dispatch_mode_installed(_Kernels(self)))
             if self._device.type == "meta":
                 stack.enter_context(function_mode_installed(FusedAttentionOnMeta()))
@@ -92,7 +105,8 @@ class Ledger(Steps):
 
     def run_kernel(self, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         function = describe(func)
-        returned = func(*args, **kwargs)
+        with self.scratch.around(len(self._kernel_ends)):
+            returned = func(*args, **kwargs)
         # `torch.tensor` fills its result out of sight, and then hands it to `lift_fresh`. So does
         # `from_numpy`, whose memory cannot be resized and may have been there before.
         is_fresh = function.name == "lift_fresh" and returned.untyped_storage().resizable()
@@ -102,6 +116,8 @@ class Ledger(Steps):
             key = memory_of(tensor)
             if key is not None and (key in self._alive or key not in operands):
                 self._note(key, tensor.untyped_storage())
+        self._kernel_ends.append(len(self._levels))
+        self._levels.append(_Level(self.current, self.in_backward, self._held, counts=False))
         return returned
 
     def _note(self, key: int, storage: torch.UntypedStorage) -> None:
@@ -116,7 +132,7 @@ class Ledger(Steps):
         if block.nbytes:
             self._blocks.append(block)
             self._held += block.nbytes
-            self._levels.append((self.current, self.in_backward, self._held))
+            self._levels.append(_Level(self.current, self.in_backward, self._held))
 
     def _counted(self, storage: torch.UntypedStorage) -> int:
         # A run on meta stands for a real one, in which its helper tensors would be on the device.
@@ -204,8 +220,17 @@ class Ledger(Steps):
                 step = self._saving_step(at_work, wanted_by, records)
                 record = records[step] if step == at_work else document.ops[op_of(step)]
                 record.saved_for_backward_bytes = (record.saved_for_backward_bytes or 0) + nbytes
-        levels = [MemoryLevel(op_of(step), nbytes, back) for step, back, nbytes in self._levels]
-        peak = max(range(len(levels)), key=lambda at: levels[at].nbytes, default=None)
+        for number, nbytes in self.scratch.by_kernel():
+            at = self._kernel_ends[number]
+            level = self._levels[at]
+            level.nbytes, level.counts = level.nbytes + nbytes, True
+            self._blocks.append(_Block(nbytes, level.step, "scratch", at, at + 1))
+        levels = {
+            at: MemoryLevel(op_of(level.step), level.nbytes, level.backward)
+            for at, level in enumerate(self._levels)
+            if level.counts
+        }
+        peak = max(levels, key=lambda at: levels[at].nbytes, default=None)
         held: dict[tuple[int, HeldAs], list[int]] = defaultdict(list)
         for block in self._blocks:
             if peak is not None and block.first <= peak < block.stop:
@@ -213,7 +238,7 @@ class Ledger(Steps):
         return Memory(
             peak=None if peak is None else levels[peak],
             held=tuple(Held(*key, sum(sizes), len(sizes)) for key, sizes in held.items()),
-            levels=_pooled(levels),
+            levels=_pooled(list(levels.values())),
             gradient_bytes=sum(b.nbytes for b in self._blocks if b.held_as == "gradient"),
         )
 

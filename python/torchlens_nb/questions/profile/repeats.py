@@ -1,7 +1,6 @@
 """The call that a profile makes again and again, each time from where its first run left off."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -52,9 +51,8 @@ class Repeater:
     def learners(self) -> list[torch.Tensor]:
         return [it for it in self.state.instances(torch.Tensor) if it.requires_grad and it.is_leaf]
 
-    @contextmanager
-    def prepared(self, guarded: bool = False) -> Iterator[Callable[[], Any]]:
-        """Gives the function that makes one more run, and afterwards undoes that run."""
+    def next_run(self) -> Callable[[], Any]:
+        """Prepares one more run, and gives the function that makes it. Use it in `state.undone`."""
 
         def run() -> Any:
             output = self.model(*args, **kwargs)
@@ -62,12 +60,11 @@ class Repeater:
                 self._loss_of(output).backward()
             return output
 
-        with self.state.undone(guarded):
-            self._before.restore()
-            args, kwargs = rebuild(self._arguments, torch.Tensor, _without_history)
-            for tensor in () if self._keeps_gradients else self.learners():
-                tensor.grad = None
-            yield run
+        self._before.restore()
+        args, kwargs = rebuild(self._arguments, torch.Tensor, _without_history)
+        for tensor in () if self._keeps_gradients else self.learners():
+            tensor.grad = None
+        return run
 
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,8 @@
 
 import statistics
 from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -9,16 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchlens_nb.capture.sites import source_at
+from torchlens_nb.observe.observer import Observer
+from torchlens_nb.questions.profile.lines import Line, LineFollower
 from torchlens_nb.questions.profile.matching import Matcher, Record, all_records
-from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.questions.profile.steps import Steps
-from torchlens_nb.records.schema import Document
+from torchlens_nb.records.schema import CallRecord, Document, TimeBetween
 
 # The most that observing can add to one stretch of time. A larger difference from a plain call has
 # another cause, such as noise, and stays in the figures.
 MOST_OVERHEAD_SECONDS = 50e-6
 # Nearly all of it falls between the ops. An op, or a node of the backward pass, bears little.
 MOST_INSIDE_SECONDS = 10e-6
+MOST_LINES = 40
 
 
 class Clock:
@@ -38,14 +43,25 @@ class DeviceClock(Clock):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def read(self) -> torch.Event:
+    def read(self) -> tuple[torch.Event, float]:
         event = torch.Event(self._device, enable_timing=True)
         event.record(torch.accelerator.current_stream(self._device))
-        return event
+        return event, perf_counter()
 
-    def intervals(self, readings: list[torch.Event]) -> list[float]:
+    def intervals(self, readings: list[tuple[torch.Event, float]]) -> list[float]:
         torch.accelerator.synchronize(self._device)
-        return [max(one.elapsed_time(other), 0) / 1000 for one, other in pairwise(readings)]
+        found = []
+        for (start, host_start), (end, host_end) in pairwise(readings):
+            try:
+                found.append(max(start.elapsed_time(end), 0) / 1000)
+            except RuntimeError:
+                # MPS refuses a pair with no work between, where only the host has spent time.
+                found.append(host_end - host_start)
+        return found
+
+
+def clock_for(device: torch.device) -> Clock:
+    return Clock() if device.type == "cpu" else DeviceClock(device)
 
 
 class Stretch(NamedTuple):
@@ -54,18 +70,34 @@ class Stretch(NamedTuple):
     seconds: float
     # The most of it that can be the cost of observing.
     most_ours: float
+    line: Line | None
 
 
 class Stopwatch(Steps):
-    def __init__(self, repeater: Repeater, clock: Clock) -> None:
-        super().__init__(repeater.root, repeater.stored)
+    def __init__(self, root: object, stored: Iterable[torch.Tensor], clock: Clock) -> None:
+        super().__init__(root, stored)
+        self._lines = LineFollower(self._line_changed)
         self._clock = clock
         self._readings: list[Any] = []
         # Who works from each reading until the next. None stands for our own work.
-        self._workers: list[tuple[int, bool] | None] = []
+        self._workers: list[tuple[int, bool, Line | None] | None] = []
+
+    def time(self, run: Callable[[], Any], by_line: bool = False) -> Any:
+        """Returns the output, since to free it is no part of the call."""
+        __tracebackhide__ = True
+        with Observer([self]), self._lines.installed() if by_line else nullcontext():
+            self.switched()
+            try:
+                return run()
+            finally:
+                self.pause()
+
+    def _line_changed(self) -> None:
+        if self._workers[-1] and self.is_module(self.current) and not self.in_backward:
+            self.switched()
 
     def switched(self) -> None:
-        self._workers.append((self.current, self.in_backward))
+        self._workers.append((self.current, self.in_backward, self._lines.line))
         self._readings.append(self._clock.read())
 
     def pause(self) -> None:
@@ -79,12 +111,12 @@ class Stopwatch(Steps):
         intervals = self._clock.intervals(self._readings)
         for worker, seconds in zip(self._workers, intervals, strict=False):
             if worker is not None:
-                step, backward = worker
+                step, backward, line = worker
                 if self.is_module(step) and not backward:
                     most_ours = min(0.95 * seconds, MOST_OVERHEAD_SECONDS)
                 else:
                     most_ours = min(0.5 * seconds, MOST_INSIDE_SECONDS)
-                found.append(Stretch(records[step], backward, seconds, most_ours))
+                found.append(Stretch(records[step], backward, seconds, most_ours, line))
         return found
 
 
@@ -103,6 +135,24 @@ def write_times(
             spent[stretch.backward][id(stretch.record)][number] += seconds
     forward = _share_out(document, "seconds", spent[False])
     return forward, _share_out(document, "backward_seconds", spent[True])
+
+
+def times_between(run: list[Stretch]) -> tuple[TimeBetween, ...]:
+    """Divide each module's time between ops, already written, as this run spent it by line."""
+    by_call: dict[int, list[Stretch]] = defaultdict(list)
+    for stretch in run:
+        if isinstance(stretch.record, CallRecord) and not stretch.backward:
+            by_call[id(stretch.record)].append(stretch)
+    lines: dict[Line | None, float] = defaultdict(float)
+    for stretches in by_call.values():
+        # To follow the lines slows the run, so only the part that cannot be ours decides.
+        weights = [stretch.seconds - stretch.most_ours for stretch in stretches]
+        scale = (stretches[0].record.seconds or 0) / (sum(weights) or 1)
+        for stretch, weight in zip(stretches, weights, strict=True):
+            lines[stretch.line] += weight * scale
+    slowest = sorted(lines, key=lambda line: -lines[line])[:MOST_LINES]
+    sources = ((source_at(*line), lines[line]) for line in slowest if line and lines[line])
+    return tuple(TimeBetween(source, seconds) for source, seconds in sources if source)
 
 
 def _without(overhead: float, run: list[Stretch]) -> list[float]:
