@@ -44,8 +44,6 @@ def test_the_headline_names_the_layer_that_adds_most(model, quantize, tmp_path):
     logs = tl.trace(model, X), tl.trace(quantize(model), X)
     paths = [log.save(tmp_path / f"{at}.tl", parameters=True) for at, log in enumerate(logs)]
     for sides in (logs, logs[::-1], (logs[0], paths[1]), paths):
-        if quantize is torchao and paths[1] in sides:
-            return
         result = tl.compare(*sides)
         worst = max(result.errors, key=lambda label: result.errors[label].added)
         assert result.after[worst].module.endswith("4")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import torchlens_nb as tl
 from tests.questions.compare.ports import reference
@@ -107,3 +108,20 @@ def test_the_stretch_before_the_named_one_does_not_pass_for_it():
 def test_a_bare_row_may_give_a_scalar():
     x = torch.linspace(-2, 3, 24).reshape(4, 6)
     assert tl.compare(*(tl.trace(lambda x: x.exp().sum(-1), y) for y in (x, x[2])), part=(0, 2))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_shifted_rotary_positions_are_not_to_blame_for_a_padded_row(attention):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 50}
+    config = LlamaConfig(
+        **sizes, num_hidden_layers=2, initializer_range=0.2, attn_implementation=attention
+    )
+    model, mask = LlamaForCausalLM(config).eval(), (torch.arange(8) >= 3).long()[None]
+    bare, part = tl.trace(model, IDS[:1, 3:]), (1, slice(3, None))
+    right = tl.compare(tl.trace(model, IDS[:1], attention_mask=mask), bare, part=part)
+    assert (right.status, right.first_divergence) == ("close", None)
+    assert right.headline.startswith("Of the outputs, ['logits']")
+    wrong = tl.compare(tl.trace(model, IDS[:1]), bare, part=part)
+    assert bare[wrong.first_divergence].func_name in ("scaled_dot_product_attention", "softmax")
+    assert "look at the mask" in str(wrong)

@@ -19,7 +19,7 @@ from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.outcome import SUMMARIES, Diff, percent
-from torchlens_nb.questions.compare.values import Difference, is_packed, read_plain
+from torchlens_nb.questions.compare.values import Difference, read_plain
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.values import Slot
 from torchlens_nb.records.wording import counted
@@ -34,11 +34,11 @@ def quantized_side(found: Diff) -> str | None:
 
 
 def _is_quantized(recording: Recording) -> bool:
-    document, slots = recording.document, recording.values.get("param", {}).values()
+    document = recording.document
     return (
         any(map(is_quantized, document.ops))
         or any(p.kind == "parameter" and _BYTES.match(p.dtype) for p in document.params)
-        or any(is_packed(slot.tensor) for slot in slots)
+        or any(param.quantized for param in document.params)
     )
 
 

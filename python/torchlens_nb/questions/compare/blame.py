@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from torchlens_nb.analysis.propagate import propagate
+from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.ops.table import JOINS, REARRANGES
 from torchlens_nb.questions.compare.arrangement import Fit, fit
 from torchlens_nb.questions.compare.divergence import Divergence
@@ -20,6 +21,8 @@ from torchlens_nb.questions.compare.outputs import Outputs
 from torchlens_nb.questions.compare.pairing import Pairing, ValuePair
 from torchlens_nb.questions.compare.stretch import Stretch
 from torchlens_nb.questions.compare.value_graph import ValueGraph
+from torchlens_nb.questions.compare.values import Difference
+from torchlens_nb.records.recording import Recording
 
 # A right partner leaves at most this share of the next error, and a mended op this of its own.
 _SHRUNK, _MENDED = 0.5, 0.05
@@ -42,6 +45,31 @@ class Blame:
             self.divergence = Divergence(pairing, outputs)
         root = self.divergence.first
         self.stretch = None if root is None else self._earliest(self._stretch_to(root))
+
+    def without_idle_table(self) -> Recording | None:
+        """The run with the partner's table in place, if that leaves a wrong output as it is.
+
+        Rotary positions that are shifted cancel in attention. The runs are not seen to agree again
+        if attention has a mistake of its own, and so the shift would take the blame for that.
+        """
+        pairing, after = self.pairing, self.after
+        tables = [
+            pairing.pairs[at].fit
+            for at in (self.stretch.new if self.stretch else ())
+            if not after.varies[at] and at in pairing.pairs and not pairing.agrees(at)
+        ]
+        recording = after.side.recording
+        wrong = next((pair for pair in self.outputs.pairs.values() if not pair.agrees), None)
+        if wrong is None or not recording.invocations:
+            return None
+        for table in tables[:_OPTIONS]:
+            run = propagate(recording, {table.new.op: table.wanted()}, strict=False)
+            if not (run.blocked or run.misread):
+                now = run.slot("op", wrong.fit.new.op).get()
+                cells = Difference(Strided(wrong.fit.new.whole), Strided(now))
+                if not cells.measure(wrong.error.rtol, None).differing:
+                    return run
+        return None
 
     def _stretch_to(self, root: int) -> Stretch:
         graph, pairing, outputs = self.after, self.pairing, self.outputs

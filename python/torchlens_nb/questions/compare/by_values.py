@@ -4,6 +4,7 @@ from itertools import accumulate
 from math import prod
 
 from torchlens_nb.analysis.matching.changes import changed_conditions
+from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.questions.compare.arrangement import Fit, fit
 from torchlens_nb.questions.compare.blame import Blame
@@ -21,7 +22,7 @@ from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.records.wording import and_more, counted
 
 
-def compare_by_values(found: Diff, pairing: Pairing) -> list[ParamPair]:
+def compare_by_values(found: Diff, pairing: Pairing, retries: int = 2) -> list[ParamPair]:
     """Fills in `found`, from equal values that are already known. Gives the paired parameters."""
     found.match = "values"
     pairing.find_counterparts()
@@ -46,6 +47,16 @@ def compare_by_values(found: Diff, pairing: Pairing) -> list[ParamPair]:
     found.records += changed_conditions(pairing.before.side, pairing.after.side)
     note_doubts(found, divergence, passing)
     _judge(found, blame)
+    if retries and (mended := blame.without_idle_table()):
+        again = Diff(found.before, mended)
+        graphs = pairing.before, ValueGraph(Side(mended))
+        other = Pairing(*graphs, pairing.tolerance, pairing.hints, pairing.by_structure)
+        other.find_equals()
+        compare_by_values(again, other, retries - 1)
+        if found.first_divergence is not None and again.first_divergence is not None:
+            place = describe_place(found.after, found.after.document.ops[found.first_divergence])
+            found.take_blame(again)
+            found.notices.append(f"The runs differ at {place} too, to no effect on the output.")
     return params_of_pairs(found, pairing)
 
 

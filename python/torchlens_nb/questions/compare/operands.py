@@ -80,8 +80,9 @@ def _other_values(pairing: Pairing, olds: list[Value], new: Value) -> Iterator[O
         size = abs(new.fingerprint.rms / (old.fingerprint.rms or 1.0) - 1)
         # To put a value that agrees here is to say that the steps since then are too many.
         skips = pairing.before.root[old.op] in pairing.agreeing
-        for found in (fit(old, new), *_turned(old, new)):
-            yield Option(found, (found.distance + min(20 * size, 1.0) + skips) / 2)
+        doubt = min(5 * size**0.5, 1.0) + skips
+        yield Option(found := fit(old, new), (found.distance + doubt) / 2)
+        yield from (Option(f, (f.distance + doubt + 0.25) / 2) for f in _turned(old, new))
 
 
 def _other_orders(olds: list[Value], new: Value, slack: float, is_read: bool) -> Iterator[Option]:
@@ -89,7 +90,8 @@ def _other_orders(olds: list[Value], new: Value, slack: float, is_read: bool) ->
     fits = [fit(old, new, transposing=False) for old in olds if is_read or _same_rows(old, new)]
     fits += [found for old in olds if is_read for found in _turned(old, new)]
     same = min(NEAR / 2, slack)
-    may_be_right = any(found.distance <= same for found in fits)
+    equal = (found for found in fits if found.distance <= same)
+    may_be_right = any(not found.in_order or _same_rows(found.old, new) for found in equal)
     for found in fits if is_read or not may_be_right else ():
         if found.distance > same:
             has_rows = found.in_order and _same_rows(found.old, new)

@@ -83,9 +83,11 @@ class Pairing:
             for old, new in zip(*outputs, strict=False):
                 if not self.is_paired(after.root[new]) and before.root[old] not in self.taken:
                     self._pair_best(self._fits([before.root[old]], after.root[new]))
-        for root in after.members:
-            if not self.is_paired(root) and after.ops[root].kind not in ("input", "output"):
-                self._pair_best(self._counterparts(root))
+        # Likeness comes first, so that no guess takes a partner that a later op resembles.
+        for find in (self._like_counterparts, self._unlike_counterparts):
+            for root in after.members:
+                if not self.is_paired(root) and after.ops[root].kind not in ("input", "output"):
+                    self._pair_best(find(root))
 
     def is_paired(self, root: int) -> bool:
         return root in self.pairs or root in self.covered
@@ -233,26 +235,32 @@ class Pairing:
         )
         return [*islice(fits, _CANDIDATES)]
 
-    def _counterparts(self, root: int) -> list[Fit]:
-        """The likeliest counterparts, under the first rule that finds any."""
+    def _nearby(self, root: int, sources: list[int]) -> list[Fit]:
         before, after = self.before, self.after
-        expected = self.by_structure.get(root)
-        if expected is not None and self.hints.allow(expected, root):
-            free = before.root[expected] not in self.taken
-            if free and (fits := self._fits([expected], root)):
-                return fits
-        sources = self._sources(after, root)
         nearby = self._downstream(sources)
         if not after.varies[root] or not sources:
             like = self._by_size.get(prod(after.ops[root].shape or ()), [])[: 4 * _NEIGHBOURS]
             nearby += [v.op for v in like if not before.varies[v.op] and v.op not in self.taken]
-        allowed = (at for at in dict.fromkeys(nearby) if self.hints.allow(at, root))
-        fits = self._fits(allowed, root)
-        if not fits:
+        return self._fits((at for at in dict.fromkeys(nearby) if self.hints.allow(at, root)), root)
+
+    def _like_counterparts(self, root: int) -> list[Fit]:
+        """The same line of code, or else the nearest value that is near."""
+        expected = self.by_structure.get(root)
+        if expected is not None and self.hints.allow(expected, root):
+            free = self.before.root[expected] not in self.taken
+            if free and (fits := self._fits([expected], root)):
+                return fits
+        fits = self._nearby(root, self._sources(self.after, root))
+        best = min(fits, key=lambda found: found.distance * self._handicap(found), default=None)
+        if best is None or best.distance >= NEAR or best.new.size < _MIN_CELLS:
             return []
-        best = min(fits, key=lambda found: found.distance * self._handicap(found))
-        if best.distance < NEAR and best.new.size >= _MIN_CELLS:
-            return [] if self._has_better_rival(best) else [best]
+        return [] if self._has_better_rival(best) else [best]
+
+    def _unlike_counterparts(self, root: int) -> list[Fit]:
+        """An op on the same operands that has the same function, or else the same readers."""
+        before, after = self.before, self.after
+        sources = self._sources(after, root)
+        fits = self._nearby(root, sources)
         partners = {*map(self.partner, sources)}
         weighted = self._is_weighted(after, root)
         fits = [

@@ -118,7 +118,7 @@ def uninitialised(side: Side) -> set[int]:
     return found
 
 
-def is_packed(value: object) -> bool:
+def _is_packed(value: object) -> bool:
     """Whether it is of a class, such as those of torchao, that holds floats in fewer bits."""
     return isinstance(value, torch.Tensor) and type(value).dequantize is not torch.Tensor.dequantize
 
@@ -128,7 +128,7 @@ def read(slot: Slot, which: str) -> Cells:
     if slot.missing:
         raise ValueUnavailableError(f"no value in {which}: {WHY_MISSING[slot.missing]}")
     value = local_part(slot.get())
-    cells = cells_of(value.dequantize() if is_packed(value) else value)
+    cells = cells_of(value.dequantize() if _is_packed(value) else value)
     if isinstance(cells, Ragged) or math.prod(cells.shape) > _MAX_CELLS:
         raise ValueUnavailableError("ragged tensors and vast sparse ones are not compared")
     return cells

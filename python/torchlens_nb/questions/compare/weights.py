@@ -45,9 +45,12 @@ def wrong_weight(stretch: Stretch) -> tuple[str, int | None] | None:
     # One run may add a bias only in its next op.
     lone_new = _lone(new, old + _weights(before, _readers(before, stretch.old)))
     lone_old = _lone(old, new + _weights(after, _readers(after, stretch.new)))
-    matrices = [[w.address for w in lone if w.tensor.ndim > 1] for lone in (lone_old, lone_new)]
-    if min(map(len, matrices)) == 1 and max(map(len, matrices)) > 1:
-        was, now = map(listed, matrices)
+    matrices = [[w for w in lone if w.tensor.ndim > 1] for lone in (lone_old, lone_new)]
+    one, factors = sorted(matrices, key=len)
+    if len(one) == 1 and len({w.tensor.shape for w in factors}) > 1:
+        # The layers of an adapter share a long address, which the blamed op's place shows.
+        inside = f"{after.side.module(stretch.op.call).address}."
+        was, now = (listed(w.address.removeprefix(inside) for w in ws) for ws in matrices)
         return f"After computes it from {now}, and before from {was}; they do not add up.", None
     for weight in new:
         for other in old if weight in lone_new else lone_old:
@@ -71,7 +74,7 @@ def stored_rounding(stretch: Stretch) -> str:
     old, new = _weights(stretch.before, stretch.old), _weights(stretch.after, stretch.new)
     lone = [[*filter(_has_effect, _lone(*sides, exact=True))] for sides in ((old, new), (new, old))]
     rounded = [w.address for w in (*lone[1], *lone[0]) if all(lone) or not w.is_parameter]
-    return f"{listed(rounded, 3)} may have been rounded when stored" if rounded else ""
+    return f"{listed(rounded, 1)} may have been rounded when stored" if rounded else ""
 
 
 def _readers(graph: ValueGraph, roots: list[int]) -> list[int]:
