@@ -36,7 +36,8 @@ def found(function, inputs, **options):
 def test_a_counter_is_named_once_with_its_line(same_input, step):
     model = torch.compile(Counting(), backend="eager", dynamic=False)
     (finding,) = found(model, torch.ones(step + 2, 2), same_input=same_input)
-    line = inspect.getsourcelines(Counting.forward)[1] + 1
+    # The oldest torch gives no line for this guard, which then has that of its function.
+    line = inspect.getsourcelines(Counting.forward)[1] + (torch.__version__ >= "2.7")
     assert (finding.step, finding.place) == (step, f"test_recompiling.py:{line}")
     assert "length" in finding.evidence
     assert ("eagerly" in finding.evidence) != same_input

@@ -76,7 +76,7 @@ def test_a_correct_compiler_passes():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_wrong_op_is_found_by_halving(dynamic):
     model = Block() if dynamic else blocks()
-    backend = replacing(torch.tanh, torch.sin, -1)
+    backend = replacing(torch.tanh, torch.sin, 0 if dynamic else 1)
     log = check(torch.compile(model, backend=backend, dynamic=dynamic))
     finding = only(log, "compiled_differs")
     assert finding.op == log.find(tl.func("tanh"))[-1]
