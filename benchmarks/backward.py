@@ -20,15 +20,19 @@ def main() -> None:
         with tl.record(model) as log:
             model(tokens, labels=tokens).loss.backward()
         model.zero_grad()
+        assert log.health.ok
+        return log
+
+    def traced(save: str) -> tl.Trace:
+        log = tl.trace(model, tokens, labels=tokens, backward=True, save=save)
+        assert log.health.ok
         return log
 
     seconds = interleaved(
         {
             "plain forward and backward": plain,
-            "trace(backward=True)": lambda: tl.trace(model, tokens, labels=tokens, backward=True),
-            'the same with save="none"': lambda: tl.trace(
-                model, tokens, labels=tokens, backward=True, save="none"
-            ),
+            "trace(backward=True)": lambda: traced("all"),
+            'the same with save="none"': lambda: traced("none"),
             "record around loss.backward()": recorded,
         },
         rounds=7,

@@ -16,12 +16,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from torchlens_nb.capture.backward import ACCUMULATOR, nodes_behind
 from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.capture.gradient_sizes import GradientSizes
+from torchlens_nb.capture.listeners.backward import ACCUMULATOR, nodes_behind
+from torchlens_nb.capture.listeners.tracked_inputs import InputTracking
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
-from torchlens_nb.capture.tracked_inputs import InputTracking
 from torchlens_nb.errors import TorchLensError, UsageError
 from torchlens_nb.internals.torch_private import base_of, version_of
 from torchlens_nb.observe.observer import Call, Listener

@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from torchlens_nb.capture.calls import CallListener
+from torchlens_nb.capture.listeners.calls import CallListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.values.keeping import ValueKeeper
 from torchlens_nb.internals.reliances import NOTICE_CODE

@@ -1,6 +1,6 @@
 """Makes the op records and their edges.
 
-The listeners in `calls.py`, `modules.py` and `kernels.py` tell it what ran. It hands each result on
+The files in `listeners/` tell it what ran. It hands each result on
 to its op listeners, which count, keep and check it and follow its gradient.
 """
 

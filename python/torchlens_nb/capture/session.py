@@ -12,20 +12,21 @@ import torch
 from torch import nn
 
 from torchlens_nb.capture import interventions
-from torchlens_nb.capture.backward import BackwardPasses
-from torchlens_nb.capture.calls import CallListener
 from torchlens_nb.capture.devices.foreign_kernels import ForeignKernels
 from torchlens_nb.capture.devices.graphs import notice_of_graph_capture
 from torchlens_nb.capture.devices.guard import AssertGuard
 from torchlens_nb.capture.devices.loss import DeviceLoss
 from torchlens_nb.capture.devices.packed import PackedWeights
-from torchlens_nb.capture.failures import FailureFacts, FailureListener
 from torchlens_nb.capture.flop_counter import FlopCounter
 from torchlens_nb.capture.gradients import GradientListener
 from torchlens_nb.capture.interventions import Intervention, as_rules
 from torchlens_nb.capture.inventory import Inventory, type_name
-from torchlens_nb.capture.kernels import KernelListener
-from torchlens_nb.capture.modules import ModuleListener
+from torchlens_nb.capture.listeners.backward import BackwardPasses
+from torchlens_nb.capture.listeners.calls import CallListener
+from torchlens_nb.capture.listeners.failures import FailureFacts, FailureListener
+from torchlens_nb.capture.listeners.kernels import KernelListener
+from torchlens_nb.capture.listeners.modules import ModuleListener
+from torchlens_nb.capture.listeners.tracked_inputs import InputTracking
 from torchlens_nb.capture.nonfinite.finite import FiniteCheck
 from torchlens_nb.capture.nonfinite.returned import bad_number_in, blame_returned_infinities
 from torchlens_nb.capture.nonfinite.stored import stored_results
@@ -35,7 +36,6 @@ from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import NOWHERE
 from torchlens_nb.capture.steps import OptimizerSteps
-from torchlens_nb.capture.tracked_inputs import InputTracking
 from torchlens_nb.capture.usage import ModuleUsage
 from torchlens_nb.capture.values.keeping import SavePolicy, ValueKeeper
 from torchlens_nb.capture.wrappers import WrapperWork, is_distributed

@@ -177,7 +177,7 @@ class Observer:
                 undo.callback(self._put_back, calls, modes.index(calls))
             top = pop_dispatch_mode(None) if count_dispatch_modes() else None
             if top is not None and top is kernels:
-                undo.callback(lambda: self in _running and push_dispatch_mode(top))
+                undo.callback(lambda: push_dispatch_mode(top) if self in _running else None)
             elif top is not None:
                 push_dispatch_mode(top)
             yield

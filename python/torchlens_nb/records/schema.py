@@ -264,9 +264,6 @@ class RootCause(Struct, frozen=True, omit_defaults=True):
     clues: tuple[Clue, ...] = ()
 
 
-Explanation = RootCause
-
-
 class Failure(Struct, frozen=True, omit_defaults=True):
     """The exception that ended the run. Its message may quote data."""
 

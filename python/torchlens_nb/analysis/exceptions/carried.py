@@ -5,7 +5,7 @@ the new loss reaches that part.
 """
 
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, name_of_tensor
-from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, RootCause
 

@@ -1,8 +1,8 @@
 """Explains any other failure in a backward pass: the forward op whose derivative raised."""
 
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, name_of_tensor
-from torchlens_nb.capture.backward import ACCUMULATOR
-from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.capture.listeners.backward import ACCUMULATOR
+from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Clue, Failure, RootCause
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchlens_nb.analysis.exceptions.axes import Axis, axes_of, meeting_axes, sources_of
 from torchlens_nb.analysis.exceptions.clues import clue_at, name_of_tensor, record_of, tensors_of
-from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, ParamRecord, RootCause
 

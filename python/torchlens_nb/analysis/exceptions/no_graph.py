@@ -2,7 +2,7 @@
 
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, tensors_of
 from torchlens_nb.analysis.wording import describe_param
-from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.ops.table import FROM_NUMBERS, SHAPED_AS, SHAPED_LIKE
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, RootCause

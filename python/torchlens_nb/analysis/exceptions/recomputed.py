@@ -3,8 +3,8 @@
 from itertools import islice
 
 from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, tensors_of
-from torchlens_nb.capture.backward import RecomputedCall, TensorType
-from torchlens_nb.capture.failures import FailureFacts
+from torchlens_nb.capture.listeners.backward import RecomputedCall, TensorType
+from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Clue, Failure, OpRecord, ParamRecord, RootCause
 from torchlens_nb.records.wording import counted

@@ -162,27 +162,12 @@ class FiniteCheck(OpListener):
         if op.device == "meta" or (op.aliases is not None and self._inherit(op)):
             return
         is_free = op.device in FREE_TO_READ
-        try:
-            is_dense = result.binding.memory is not None
-            common = is_dense and op.dtype in _COMMON and op.check != "not_float"
-            if common and 0 < op.nbytes <= SMALL_BYTES and is_free:
-                result.extremes = result.value
-            elif common and op.nbytes > 4 * SMALL_BYTES and is_free:
-                self._check_now(result)
-                return
-            elif common and op.nbytes and not is_free and _has_batched_norm(op.device):
-                self._wait_on_device(result)
-            elif op.check != "not_float":
-                with without_autocast():
-                    result.extremes = _extremes(result.value)
-                if result.extremes is None:
-                    op.check = "finite"
-        except Exception as error:
-            # Packed dtypes and some subclasses have no reductions, and memory may run out.
-            self._give_up([result], error)
+        common = op.dtype in _COMMON and op.check != "not_float"
+        common = common and result.binding.memory is not None
+        if common and is_free and 0 < op.nbytes <= SMALL_BYTES:
+            result.extremes = result.value
+        elif not self._begin(result, common, is_free):
             return
-        if not is_free and (stream := _stream_of(result.value)):
-            self._streams.add(stream)
         # The window holds the operands too.
         held = op.nbytes
         for parent in op.parents:
@@ -195,6 +180,28 @@ class FiniteCheck(OpListener):
             or (held > 4 * SMALL_BYTES and is_free)
         ):
             self.flush()
+
+    def _begin(self, result: OpResult, common: bool, is_free: bool) -> bool:
+        """Reduce a value that cannot go into a stack, and say whether its check has to wait."""
+        op = result.op
+        try:
+            if common and is_free and op.nbytes > 4 * SMALL_BYTES:
+                self._check_now(result)
+                return False
+            if common and op.nbytes and not is_free and _has_batched_norm(op.device):
+                self._wait_on_device(result)
+            elif op.check != "not_float":
+                with without_autocast():
+                    result.extremes = _extremes(result.value)
+                if result.extremes is None:
+                    op.check = "finite"
+        except Exception as error:
+            # Packed dtypes and some subclasses have no reductions, and memory may run out.
+            self._give_up([result], error)
+            return False
+        if not is_free and (stream := _stream_of(result.value)):
+            self._streams.add(stream)
+        return True
 
     def _wait_on_device(self, result: OpResult) -> None:
         if result.op.nbytes > SMALL_BYTES and self._viewed(result.op):

@@ -51,10 +51,12 @@ class ValueKeeper(OpListener):
         op, memory, temporary = result.op, result.binding.memory, self._flow.temporary_weights
         if temporary and op.aliases is not None and memory in temporary.values():
             self.op_withheld(op)
-            return
-        self._save(op, result.value, memory)
-        if op.kind == "output":
-            self._share_with_parent(result)
+        elif op.kind == "op" and self._policy == "all":
+            self.slots[op.index] = self.store.keep(result.value, memory, op)
+        else:
+            self._save(op, result.value, memory)
+            if op.kind == "output":
+                self._share_with_parent(result)
 
     def op_withheld(self, op: OpRecord) -> None:
         self.slots[op.index] = Slot(reason="gathered")
@@ -82,8 +84,7 @@ class ValueKeeper(OpListener):
             self.slots[op.index] = self.store.keep_copy(value)
             self.store.add_users_memory(memory)
         else:
-            fresh = op.aliases is None and op.mutates is None
-            self.slots[op.index] = self.store.keep(value, memory, op if fresh else None)
+            self.slots[op.index] = self.store.keep(value, memory, op)
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         wanted = self._policy != "none" and index not in self._flow.temporary_weights

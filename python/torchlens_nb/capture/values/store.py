@@ -28,15 +28,18 @@ class ValueStore:
         # The slots that lie in each block of memory. A block is paid for when it is entered here.
         self._slots: dict[int, list[Slot]] = {}
 
-    def keep(self, value: torch.Tensor, memory: int | None, fresh: OpRecord | None = None) -> Slot:
-        """`fresh` is the record of a value that has its memory to itself."""
+    def keep(self, value: torch.Tensor, memory: int | None, op: OpRecord | None = None) -> Slot:
+        """The value's record, if it has one, saves asking the tensor."""
         if memory is None:
             # Writes to sparse and other special tensors cannot be followed, so copy at once.
             return self.keep_copy(value)
         sharing = self._slots.get(memory)
         if sharing is None:
-            device = fresh.device if fresh else str(value.device)
-            if not self._pay(device, fresh.nbytes if fresh else value.untyped_storage().nbytes()):
+            if op and op.aliases is None and op.mutates is None:
+                is_paid = self._pay(op.device, op.nbytes)
+            else:
+                is_paid = self._pay(str(value.device), value.untyped_storage().nbytes())
+            if not is_paid:
                 return self._past_budget(value, Slot(reason="over_budget"))
             sharing = self._slots[memory] = []
         slot = Slot(value)

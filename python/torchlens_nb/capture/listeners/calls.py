@@ -7,10 +7,10 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.capture.backward import BackwardPasses
-from torchlens_nb.capture.captured import note_captured_tensors
 from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.capture.kernels import KernelListener
+from torchlens_nb.capture.listeners.backward import BackwardPasses
+from torchlens_nb.capture.listeners.captured import note_captured_tensors
+from torchlens_nb.capture.listeners.kernels import KernelListener
 from torchlens_nb.capture.recorder import Recorder
 from torchlens_nb.capture.sites import Location
 from torchlens_nb.capture.wrappers import WrapperWork
@@ -33,6 +33,7 @@ from torchlens_nb.tensors.facts import (
 
 # Looking up a member of an enum is slow enough to show in the cost of an op.
 _OP = Role.OP
+_NO_SUBCLASS = ((), (torch.Tensor,))
 _OPTIMISERS = str(TORCH_FOLDER / "optim")
 _SCALER = str(TORCH_FOLDER / "amp")
 _READS_NUMBERS = frozenset({"numpy", "array", "item", "tolist", "float", "complex"})
@@ -104,14 +105,37 @@ class CallListener(Listener):
         return None
 
     def call_returned(self, call: Call, returned: Any) -> Any:
-        location, before = self._location, self._before
+        location, function = self._location, call.function
         if location is None:
             return returned
-        recorder, function, func = self._recorder, call.function, call.func
         if function.role is not _OP:
             self._after_other(call, returned, location)
             return returned
-        self._before = _NOTHING_NOTED
+        recorder = self._recorder
+        if (
+            self._before is not _NOTHING_NOTED
+            or type(returned) is not torch.Tensor
+            or call.types not in _NO_SUBCLASS
+            or function.copies
+            or function.collective
+            or function.name == "deepcopy"
+            or id(returned) in recorder.inventory.param_index
+        ):
+            return self._add_ops(call, returned, location)
+        # Nearly every call only reads plain tensors and gives one, and is spared the rest.
+        arguments = recorder.flow.encode(call.args, call.kwargs, function.reflected)
+        if arguments.has_array:
+            return self._add_ops(call, returned, location)
+        autocast = self._autocast(returned) if any_autocast_enabled() else None
+        invocation = Invocation(
+            call.func, arguments.args, arguments.kwargs, autocast, None, torch.is_grad_enabled()
+        )
+        op = recorder.new_op(function.name, arguments, location)
+        return recorder.add_result(op, returned, arguments, invocation)
+
+    def _add_ops(self, call: Call, returned: Any, location: Location) -> Any:
+        recorder, function, func = self._recorder, call.function, call.func
+        before, self._before = self._before, _NOTHING_NOTED
         written, arguments = before.written, before.arguments
         single = isinstance(returned, torch.Tensor) and not written
         results = [returned] if single else results_of(returned, written)
@@ -161,8 +185,11 @@ class CallListener(Listener):
 
     def _before_op(self, call: Call) -> _Before:
         recorder, function, args, kwargs = self._recorder, call.function, call.args, call.kwargs
-        before = _Before(function.written(args, kwargs))
+        written = function.written(args, kwargs)
         side_written = function.side_written(args, kwargs) if function.side_writes else []
+        if not (written or side_written or function.random or function.opaque):
+            return _NOTHING_NOTED
+        before = _Before(written)
         if before.written or side_written:
             before.arguments = recorder.flow.encode(args, kwargs, function.reflected)
             for tensor in before.written:

@@ -9,8 +9,13 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.capture.backward import CHECKPOINT_FILE, BackwardPass, BackwardPasses, RunningNode
 from torchlens_nb.capture.dataflow import Arguments
+from torchlens_nb.capture.listeners.backward import (
+    CHECKPOINT_FILE,
+    BackwardPass,
+    BackwardPasses,
+    RunningNode,
+)
 from torchlens_nb.capture.nonfinite.causes import reason_for_failure
 from torchlens_nb.capture.recorder import OpenCall, Recorder
 from torchlens_nb.capture.sites import (

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torchlens_nb.capture.interventions import Place
-from torchlens_nb.capture.kernels import KernelListener
+from torchlens_nb.capture.listeners.kernels import KernelListener
 from torchlens_nb.capture.module_values import (
     replace_in_arguments,
     replace_in_output,

@@ -1,0 +1,1 @@
+"""Turn what the observer and autograd report into records."""
