@@ -50,7 +50,9 @@ def once_torch_is_imported(start: Callable[[], None]) -> Iterator[None]:
 
     def importing(*args: Any, **kwargs: Any) -> Any:
         module = plain(*args, **kwargs)
-        if is_waiting and "torch" in sys.modules and _can_start(sys._getframe()):
+        # torch is in `sys.modules` even before its code begins, while its loader imports things.
+        has_begun = hasattr(sys.modules.get("torch"), "Tensor")
+        if is_waiting and has_begun and _can_start(sys._getframe()):
             stop_waiting()
             start()
         return module
