@@ -109,9 +109,10 @@ def test_the_cause_and_the_source_come_first_and_layers_have_their_class(show):
 
 
 def test_a_finding_opens_on_its_op(show):
-    twice = "tl.trace(lambda x: x.softmax(-1).softmax(-1).sum(), torch.randn(2, 4))"
+    loss = "lambda x: torch.nn.functional.cross_entropy(x.softmax(-1), torch.tensor([0, 1]))"
+    twice = f"tl.trace({loss}, torch.randn(2, 4))"
     view = show(f"tl.explore({twice}.findings[0])")
-    expect(view.selected).to_have_attribute("data-label", re.compile("softmax"))
+    expect(view.selected).to_have_attribute("data-label", re.compile("softmax|cross_entropy"))
     expect(view.inspector).to_contain_text("double_softmax")
 
 

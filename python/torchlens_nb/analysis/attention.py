@@ -16,13 +16,10 @@ from torchlens_nb.analysis.replay import operand_slots, operand_value
 from torchlens_nb.arrays.cells import CHUNK, Box, Cells, extent, whole
 from torchlens_nb.capture.nonfinite.call import number_in
 from torchlens_nb.errors import UsageError, ValueUnavailableError
+from torchlens_nb.ops.arguments import argument_names
 from torchlens_nb.records.recording import Recording
 
 FUSED = "scaled_dot_product_attention"
-POSITIONAL = {
-    str(place): name
-    for place, name in enumerate(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"))
-}
 
 # Accelerators multiply float32 in fewer bits when TF32 is on.
 _LEAST_TOLERANCE = 4e-3
@@ -42,7 +39,7 @@ class Attention(Cells):
         op = recording.document.ops[index]
         if op.func != FUSED or op.kind != "op":
             raise UsageError(f"{op.label} is not a completed {FUSED}, so it has no pattern")
-        args = {POSITIONAL.get(arg.name, arg.name): arg for arg in op.args}
+        args = dict(zip(argument_names(op), op.args, strict=True))
 
         def operand(name: str) -> Tensor:
             if args[name].writes or args[name].op is None:

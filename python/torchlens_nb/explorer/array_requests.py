@@ -19,6 +19,7 @@ from torchlens_nb.explorer.array_schema import (
     ArrayInfo,
     ArrayRequest,
     ArraySummary,
+    ArrayTarget,
     Aspect,
     CellRequest,
     FindRequest,
@@ -26,7 +27,6 @@ from torchlens_nb.explorer.array_schema import (
     Landmark,
     PatchesOrigin,
     SummaryRequest,
-    Target,
     TileRequest,
 )
 from torchlens_nb.explorer.previews import recorded_start
@@ -145,7 +145,7 @@ class ArrayRequests:
         return dtype, [most] if most == least else [most, least]
 
 
-def _record(recording: Recording, target: Target) -> OpRecord | ParamRecord:
+def _record(recording: Recording, target: ArrayTarget) -> OpRecord | ParamRecord:
     document = recording.document
     records = document.ops if target.kind == "op" else document.params
     if target.index >= len(records):
@@ -153,7 +153,7 @@ def _record(recording: Recording, target: Target) -> OpRecord | ParamRecord:
     return records[target.index]
 
 
-def _aspects(recording: Recording, target: Target) -> list[Aspect]:
+def _aspects(recording: Recording, target: ArrayTarget) -> list[Aspect]:
     record = _record(recording, target)
     aspects: list[Aspect] = ["value", "phase"]
     if recording.document.backward is not None:
@@ -210,13 +210,13 @@ def _start(cells: Cells, counts: Counts | None, record: object) -> Shape | None:
     return _find(cells, whole(cells.shape), magnitude, kinds[0]) if kinds else None
 
 
-def _slot(recording: Recording, target: Target, aspect: Aspect) -> Slot:
+def _slot(recording: Recording, target: ArrayTarget, aspect: Aspect) -> Slot:
     if aspect == "initial":
         return recording.slot_as_read(target.index)
     return recording.slot(*_slot_key(target, aspect))
 
 
-def _slot_key(target: Target, aspect: Aspect) -> tuple[ValueKind, int]:
+def _slot_key(target: ArrayTarget, aspect: Aspect) -> tuple[ValueKind, int]:
     if aspect.startswith("gradient"):
         return "op_grad" if target.kind == "op" else "param_grad", target.index
     return target.kind, target.index
@@ -227,7 +227,7 @@ def _last_opened(recording: Recording) -> dict[object, Cells]:
     return {}
 
 
-def _cells(recording: Recording, target: Target, aspect: Aspect) -> Cells:
+def _cells(recording: Recording, target: ArrayTarget, aspect: Aspect) -> Cells:
     if aspect == "attention":
         return Attention(recording, target.index)
     slot, opened = _slot(recording, target, aspect), recording.memo(_last_opened)

@@ -20,13 +20,13 @@ Aspect = Literal["value", "phase", "initial", "gradient", "gradient_phase", "att
 Landmark = Literal["nonfinite", "max", "min", "nan", "posinf", "neginf", "masked"]
 
 
-class Target(Struct):
+class ArrayTarget(Struct):
     kind: Literal["op", "param"]
     index: _Index
 
 
 class _About(Struct, kw_only=True):
-    target: Target
+    target: ArrayTarget
     aspect: Aspect = "value"
     # An axis of image patches, which becomes two axes in every box and index.
     patches: _Index | None = None

@@ -25,7 +25,7 @@ class ScopeRequest(msgspec.Struct, tag="graph_scope"):
     scope: Text
 
 
-class FindRequest(msgspec.Struct, tag="graph_find"):
+class PlaceRequest(msgspec.Struct, tag="graph_find"):
     key: Text | Index
 
 
@@ -46,7 +46,7 @@ class ConeRequest(msgspec.Struct, tag="graph_cone"):
 
 
 Request = (
-    OverviewRequest | ScopeRequest | FindRequest | DetailsRequest | SearchRequest | ConeRequest
+    OverviewRequest | ScopeRequest | PlaceRequest | DetailsRequest | SearchRequest | ConeRequest
 )
 
 
@@ -57,7 +57,7 @@ def handle(recording: Recording, message: dict[str, Any]) -> tuple[object, Seque
             return overview_with_previews(recording, overview_of(recording)), []
         case ScopeRequest(scope):
             return scope_with_previews(recording, scope_of(recording, scope)), []
-        case FindRequest(key):
+        case PlaceRequest(key):
             if isinstance(key, str):
                 return places.find(recording, key), []
             return places.op_place(recording, _known(recording, "op", key)), []

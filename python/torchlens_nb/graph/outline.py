@@ -29,19 +29,19 @@ MAX_PERIOD = 8
 CROWD, BETWEEN_BLOCKS = 4, 3
 
 
-class Part(Struct, gc=False):
+class OutlinePart(Struct, gc=False):
     """A child in a scope. Folds and groups hold their `parts`; a module's are worked out later."""
 
     kind: Literal["op", "module", "fold", "group"]
     start: int
     stop: int
     call: int | None = None
-    parts: Sequence["Part"] = ()
+    parts: Sequence["OutlinePart"] = ()
     repeats: int = 0
     name: str = ""
 
 
-class _OpRun(Sequence[Part]):
+class _OpRun(Sequence[OutlinePart]):
     """The parts of a group of loose ops: the ops, or else smaller groups. Made when read."""
 
     def __init__(self, start: int, stop: int) -> None:
@@ -57,11 +57,11 @@ class _OpRun(Sequence[Part]):
         start = self.starts[position]
         stop = min(start + self.starts.step, self.starts.stop)
         if stop - start == 1:
-            return Part("op", start, stop)
-        return Part("group", start, stop, None, _OpRun(start, stop))
+            return OutlinePart("op", start, stop)
+        return OutlinePart("group", start, stop, None, _OpRun(start, stop))
 
 
-def outline(recording: Recording, call: int) -> list[Part]:
+def outline(recording: Recording, call: int) -> list[OutlinePart]:
     parts, folded = list(_children(recording, call)), False
     if len(recording.memo(_inner_calls)[call]) >= MIN_REPEATS["module"]:
         parts = _fold(recording, parts)
@@ -86,18 +86,18 @@ def _inner_calls(recording: Recording) -> dict[int, list[int]]:
     return inner
 
 
-def _children(recording: Recording, call: int) -> Iterator[Part]:
+def _children(recording: Recording, call: int) -> Iterator[OutlinePart]:
     ops, calls = recording.document.ops, recording.document.calls
     position = calls[call].start
     for index in recording.memo(_inner_calls)[call]:
         start, stop = calls[index].start, calls[index].stop
         yield from _loose(ops, position, start)
-        yield Part("module" if stop - start > 1 else "op", start, stop, index)
+        yield OutlinePart("module" if stop - start > 1 else "op", start, stop, index)
         position = stop
     yield from _loose(ops, position, calls[call].stop)
 
 
-def _loose(ops: list[OpRecord], start: int, stop: int) -> list[Part]:
+def _loose(ops: list[OpRecord], start: int, stop: int) -> list[OutlinePart]:
     """The parts for a run of ops that lie in no inner module."""
     first, last = start, stop
     while first < last and ops[first].kind == "input":
@@ -105,19 +105,19 @@ def _loose(ops: list[OpRecord], start: int, stop: int) -> list[Part]:
     while first < last and ops[last - 1].kind == "output":
         last -= 1
     if last - first < LONG_RUN:
-        return [Part("op", op, op + 1) for op in range(start, stop)]
+        return [OutlinePart("op", op, op + 1) for op in range(start, stop)]
     return [*_loose(ops, start, first), *_OpRun(first, last), *_loose(ops, last, stop)]
 
 
-def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
+def _fold(recording: Recording, parts: list[OutlinePart]) -> list[OutlinePart]:
     """Folds each run in which a module, with any ops that follow it, comes again and again."""
     signatures = [_signature(recording, part) for part in parts]
-    folded: list[Part] = []
+    folded: list[OutlinePart] = []
     at = 0
     while at < len(parts):
         period, repeats = (1, 1) if parts[at].call is None else _repetition(parts, signatures, at)
         run = parts[at : at + period * repeats]
-        fold = Part("fold", run[0].start, run[-1].stop, None, _narrow(run), repeats)
+        fold = OutlinePart("fold", run[0].start, run[-1].stop, None, _narrow(run), repeats)
         if repeats > 1:
             first, last = (recording.call_key(run[i].call or 0) for i in (0, -period))
             fold.name = _name_of_run(first, last)
@@ -126,7 +126,7 @@ def _fold(recording: Recording, parts: list[Part]) -> list[Part]:
     return folded
 
 
-def _signature(recording: Recording, part: Part) -> Hashable:
+def _signature(recording: Recording, part: OutlinePart) -> Hashable:
     document = recording.document
     funcs = tuple([op.func for op in document.ops[part.start : part.stop]])
     if part.call is None:
@@ -135,7 +135,7 @@ def _signature(recording: Recording, part: Part) -> Hashable:
     return module.type, re.sub(r"\d+", "", module.address), funcs
 
 
-def _repetition(parts: list[Part], signatures: list[Hashable], at: int) -> tuple[int, int]:
+def _repetition(parts: list[OutlinePart], signatures: list[Hashable], at: int) -> tuple[int, int]:
     for period in range(1, MAX_PERIOD + 1):
         end = at + period
         while end < len(signatures) and signatures[end] == signatures[end - period]:
@@ -151,11 +151,11 @@ def _name_of_run(first: str, last: str) -> str:
     return "".join(one if one == other else f"{one}-{other}" for one, other in pairs)
 
 
-def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Part]:
+def _gather(recording: Recording, parts: list[OutlinePart], loose_ops: bool) -> list[OutlinePart]:
     """Groups the tensors of one argument or result, such as a cache, and runs of `loose_ops`."""
     ops = recording.document.ops
 
-    def crowd_of(part: Part) -> tuple[str, str] | None:
+    def crowd_of(part: OutlinePart) -> tuple[str, str] | None:
         op = ops[part.start]
         if part.kind != "op" or part.call is not None:
             return None
@@ -163,7 +163,7 @@ def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Pa
             return op.kind, field_of(op)
         return ("op", "") if loose_ops else None
 
-    gathered: list[Part] = []
+    gathered: list[OutlinePart] = []
     for crowd, members in groupby(parts, crowd_of):
         run = list(members)
         if crowd and len(run) >= (BETWEEN_BLOCKS if crowd[0] == "op" else CROWD):
@@ -173,7 +173,7 @@ def _gather(recording: Recording, parts: list[Part], loose_ops: bool) -> list[Pa
     return gathered
 
 
-def _narrow(parts: list[Part]) -> list[Part]:
+def _narrow(parts: list[OutlinePart]) -> list[OutlinePart]:
     if len(parts) <= MAX_WIDTH:
         return parts
     # The ends stay in sight, since they are usually the input and the output.
@@ -185,7 +185,7 @@ def _narrow(parts: list[Part]) -> list[Part]:
     return [first, *middle, last]
 
 
-def _group(parts: list[Part]) -> Part:
+def _group(parts: list[OutlinePart]) -> OutlinePart:
     if len(parts) == 1:
         return parts[0]
-    return Part("group", parts[0].start, parts[-1].stop, None, _narrow(parts))
+    return OutlinePart("group", parts[0].start, parts[-1].stop, None, _narrow(parts))

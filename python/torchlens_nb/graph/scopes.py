@@ -12,7 +12,7 @@ from torchlens_nb.graph.columns import columns_of
 from torchlens_nb.graph.edges import edges_between, fault_of
 from torchlens_nb.graph.flow import flow_of
 from torchlens_nb.graph.holdings import held_params
-from torchlens_nb.graph.outline import Part, outline
+from torchlens_nb.graph.outline import OutlinePart, outline
 from torchlens_nb.graph.schema import MAX_TEXT, ROOT, Node, NodeHealth, Scope
 from torchlens_nb.ops.table import COPIES, RESHAPES, functions
 from torchlens_nb.records.metrics import FLOPS, metrics_of
@@ -54,11 +54,11 @@ def root_node(recording: Recording, totals: bool = True) -> Node:
     return node
 
 
-def _outlines(_: Recording) -> dict[int, Sequence[Part]]:
+def _outlines(_: Recording) -> dict[int, Sequence[OutlinePart]]:
     return {}
 
 
-def _node(recording: Recording, call: int, part: Part, path: str) -> Node:
+def _node(recording: Recording, call: int, part: OutlinePart, path: str) -> Node:
     document = recording.document
     first, last = document.ops[part.start], document.ops[part.stop - 1]
     around = document.modules[document.calls[call].module].address
@@ -105,13 +105,13 @@ def _titles(op: OpRecord) -> tuple[str, str]:
     return op.label, "failed" if op.kind == "failed" else ""
 
 
-def _type_of(recording: Recording, part: Part) -> str:
+def _type_of(recording: Recording, part: OutlinePart) -> str:
     while part.call is None:
         part = part.parts[0]
     return recording.document.modules[recording.document.calls[part.call].module].type
 
 
-def _contents(recording: Recording, group: Part) -> str:
+def _contents(recording: Recording, group: OutlinePart) -> str:
     """The commonest types of module in a group, or else its commonest functions."""
     names = Counter(_type_of(recording, part) for part in group.parts if part.kind == "module")
     names = names or Counter([op.func for op in recording.document.ops[group.start : group.stop]])

@@ -16,7 +16,7 @@ from torchlens_nb.analysis.matching.side import Side, first_cells, stem
 from torchlens_nb.analysis.matching.targets import (
     MAX_LINES,
     Descriptions,
-    Target,
+    Positions,
     changes_between,
     checksum,
     context_of,
@@ -120,7 +120,7 @@ class _Carrier:
             anchor, after, original, changes, same or original.checksum == checksum(now)
         )
 
-    def _partner(self, kind: str, before: Target) -> Target | None:
+    def _partner(self, kind: str, before: Positions) -> Positions | None:
         after = tuple(self.pairs[kind].get(index, -1) for index in before)
         if -1 in after:
             return None
@@ -129,14 +129,14 @@ class _Carrier:
         )
 
     def _placed(
-        self, anchor: Anchor, target: Target, original: Original, changes: list[str], same: bool
+        self, anchor: Anchor, target: Positions, original: Original, changes: list[str], same: bool
     ) -> Anchor:
         key, *source = (self.keys[anchor.kind][index] for index in target)
         original = replace(original, changes=() if same else tuple(changes), last_seen=())
         status: AnchorStatus = "unchanged" if same else "context changed"
         return Anchor(anchor.kind, key, "".join(source), status, original)
 
-    def _lost(self, anchor: Anchor, original: Original, before: Target) -> Anchor:
+    def _lost(self, anchor: Anchor, original: Original, before: Positions) -> Anchor:
         kind = anchor.kind
         unpaired = [ops_of(self.old, kind, at) for at in before if at not in self.pairs[kind]]
         doubted = unpaired and not any(map(self.doubtful.isdisjoint, unpaired))

@@ -14,7 +14,7 @@ from torchlens_nb.records.schema import Arg
 from torchlens_nb.records.wording import counted
 
 # The position of an op, a call or a parameter; for an edge, those of its reader and its source.
-Target = tuple[int, ...]
+Positions = tuple[int, ...]
 
 # An anchor keeps this many lines about its original target, and as many about what changed.
 MAX_LINES = 12
@@ -80,7 +80,7 @@ class Descriptions:
             else:
                 yield [name if stem(name) == name else f"{name} in the row {row}"]
 
-    def of(self, kind: str, target: Target) -> list[str]:
+    def of(self, kind: str, target: Positions) -> list[str]:
         if kind == "edge":
             return [f"{a} → {b}" for a in self._items[target[1]] for b in self._items[target[0]]]
         if kind != "param":
@@ -91,10 +91,10 @@ class Descriptions:
         readers = self._side.recording.users_of[target[0]][:1]
         return [f"{address} for {words}" for op in readers for words in self._items[op]]
 
-    def fitting(self, kind: str, words: Iterable[str]) -> list[Target]:
+    def fitting(self, kind: str, words: Iterable[str]) -> list[Positions]:
         """The targets that any of these words fit."""
         side, wanted = self._side, {*words}
-        targets: Iterable[Target]
+        targets: Iterable[Positions]
         if kind == "edge":
             targets = ((op.index, parent) for op in side.ops for parent in op.parents)
         else:
@@ -108,7 +108,7 @@ def ops_of(recording: Recording, kind: str, index: int) -> range | list[int]:
     return recording.users_of[index] if kind == "param" else [index]
 
 
-def context_of(recording: Recording, kind: str, targets: Target) -> list[str]:
+def context_of(recording: Recording, kind: str, targets: Positions) -> list[str]:
     """What a target is and what surrounds it, in lines that people can read."""
     document = recording.document
 

@@ -12,7 +12,7 @@ from torchlens_nb.errors import warn
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.graph.schema import Node
 from torchlens_nb.graph.svg.layout import Layout, Rect, caption_of, lay_out, schematic, text_width
-from torchlens_nb.graph.svg.plan import Plan, plan_picture
+from torchlens_nb.graph.svg.plan import SvgPlan, plan_picture
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.rules.survey import headline_of
 
@@ -32,7 +32,7 @@ class GraphFacts(Struct):
     collapsed_further: bool = False
 
 
-class Picture(NamedTuple):
+class GraphPicture(NamedTuple):
     svg: str
     facts: GraphFacts
     # The ids of the open scopes, each after the one around it.
@@ -47,14 +47,14 @@ def draw_graph(
     depth: int | None,
     max_nodes: int,
     linked: Container[int] | None = None,
-) -> Picture:
+) -> GraphPicture:
     """For a page, give the ops that have an anchor there as `linked`.
 
     Without `linked` the picture stands alone, so it carries the verdict and its own description.
     """
     plan = plan_picture(recording, flat, depth, max_nodes)
     if plan is None:
-        plan, layout = Plan(), Layout(0, 0, [], [], [])
+        plan, layout = SvgPlan(), Layout(0, 0, [], [], [])
         reason = f"Graph omitted: even fully collapsed it has more than {max_nodes:,} nodes"
         facts = GraphFacts("omitted", reason)
     else:
@@ -77,7 +77,7 @@ def draw_graph(
     svg = _NOT_IN_XML.sub("\ufffd", tostring(root, "unicode"))
     placed = zip(plan.leaves, layout.leaves, strict=True)
     fault = next((rect for leaf, rect in placed if _holds_fault(recording, leaf.node)), None)
-    return Picture(svg, facts, plan.scopes, fault)
+    return GraphPicture(svg, facts, plan.scopes, fault)
 
 
 def _holds_fault(recording: Recording, node: Node) -> bool:
@@ -98,7 +98,7 @@ def _add(parent: Element, tag: str, text: str | None = None, **attributes: objec
 
 
 def _drawing(
-    recording: Recording, plan: Plan, layout: Layout, heading: list[str], linked: Container[int]
+    recording: Recording, plan: SvgPlan, layout: Layout, heading: list[str], linked: Container[int]
 ) -> Element:
     top = MARGIN + 24 * len(heading)
     width = round(max([layout.width, *(text_width(line, 11) for line in heading)]) + 2 * MARGIN)
@@ -135,7 +135,7 @@ def _drawing(
 
 
 def _draw_leaves(
-    recording: Recording, canvas: Element, plan: Plan, rects: list[Rect], linked: Container[int]
+    recording: Recording, canvas: Element, plan: SvgPlan, rects: list[Rect], linked: Container[int]
 ) -> None:
     for (node, _), rect in zip(plan.leaves, rects, strict=True):
         kind = f"node {'closed' if node.scope else node.kind} {node.health}"
@@ -150,3 +150,6 @@ def _draw_leaves(
         _add(group, "text", title, x=middle, y=rect.y + (17 if subtitle else rect.height / 2 + 4))
         if subtitle:
             _add(group, "text", subtitle, kind="sub", x=middle, y=rect.y + 31)
+
+
+Picture = GraphPicture

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unicodedata import east_asian_width
 
 from torchlens_nb.graph.schema import Node
-from torchlens_nb.graph.svg.plan import Plan
+from torchlens_nb.graph.svg.plan import SvgPlan
 
 Point = tuple[float, float]
 
@@ -48,7 +48,7 @@ def caption_of(node: Node) -> tuple[str, str]:
     return node.title, f"{node.subtitle} ×{node.repeats}" if node.repeats else node.subtitle
 
 
-def lay_out(plan: Plan) -> Layout:
+def lay_out(plan: SvgPlan) -> Layout:
     import pygraphviz
 
     graph = pygraphviz.AGraph(string=_dot(plan))
@@ -76,7 +76,7 @@ def lay_out(plan: Plan) -> Layout:
     return Layout(width, height, leaves, boxes, routes)
 
 
-def schematic(plan: Plan) -> Layout:
+def schematic(plan: SvgPlan) -> Layout:
     """The nodes one below another, in the order in which they ran."""
     width = max((_size(leaf.node)[0] for leaf in plan.leaves), default=0)
     leaves = [Rect(0, 48 * row, width, 40) for row in range(len(plan.leaves))]
@@ -93,7 +93,7 @@ def _blank(width: float, height: int) -> str:
     return f'<<table border="0" cellpadding="0" cellspacing="0" {size}><tr><td></td></tr></table>>'
 
 
-def _dot(plan: Plan) -> str:
+def _dot(plan: SvgPlan) -> str:
     inside: defaultdict[int | None, list[str]] = defaultdict(list)
     for position, (node, parent) in enumerate(plan.leaves):
         width, height = _size(node)

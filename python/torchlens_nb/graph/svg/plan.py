@@ -26,14 +26,14 @@ MAX_NESTING = 40
 
 
 class Box(NamedTuple):
-    """An open box. `parent` is its position in `Plan.boxes`, or None at the top."""
+    """An open box. `parent` is its position in `SvgPlan.boxes`, or None at the top."""
 
     node: Node
     parent: int | None
 
 
 @dataclass
-class Plan:
+class SvgPlan:
     """`leaves` cover every op once, in order. Edges join positions in it."""
 
     leaves: list[Box] = field(default_factory=list)
@@ -48,7 +48,9 @@ class Plan:
     collapsed_further: bool = False
 
 
-def plan_picture(recording: Recording, flat: bool, depth: int | None, budget: int) -> Plan | None:
+def plan_picture(
+    recording: Recording, flat: bool, depth: int | None, budget: int
+) -> SvgPlan | None:
     """The fullest picture up to the one asked for that fits `budget` nodes, if any does."""
     faults = {fault_of(recording), verdict_of(recording).first_bad} - {None}
     levels: list[int] = []
@@ -94,8 +96,8 @@ def plan_picture(recording: Recording, flat: bool, depth: int | None, budget: in
 
 def _open(
     recording: Recording, opens: Callable[[Node, int], bool], faults: list[int], budget: int
-) -> Plan | None:
-    plan = Plan()
+) -> SvgPlan | None:
+    plan = SvgPlan()
 
     def fill(scope: str, parent: int | None, level: int, nesting: int) -> bool:
         plan.depth = max(plan.depth, level)
@@ -114,7 +116,7 @@ def _open(
     return plan if fill(ROOT, None, 0, 0) else None
 
 
-def _connect(recording: Recording, plan: Plan, flat: bool) -> None:
+def _connect(recording: Recording, plan: SvgPlan, flat: bool) -> None:
     edges = edges_between(recording, [leaf.node for leaf in plan.leaves])
     rows = [0] * len(plan.leaves)
     for edge in sorted(edges, key=lambda edge: edge.target):
