@@ -85,7 +85,13 @@ export class Graph extends Records {
 
   /** The address of a call's module, as seen from its caller. */
   name(call: number): string {
-    const [{ address }, caller] = [this.module(call), this.module(this.call(call).parent ?? 0)];
+    const [{ address, type }, caller] = [
+      this.module(call),
+      this.module(this.call(call).parent ?? 0),
+    ];
+    // One that is no part of the model has its class for an address, numbered as they first ran.
+    const reads = (op: number) => this.op(op).args?.some(({ param }) => param != null);
+    if (address.replace(/^.*\.|_\d+$/g, "") === type && !this.span(~call).some(reads)) return type;
     return address.startsWith(`${caller.address}.`)
       ? address.slice(caller.address.length + 1)
       : address;

@@ -63,8 +63,8 @@ def test_an_inserted_block_is_one_change_and_is_named_as_the_cause():
     result = compare(nn.Sequential(*blocks[:1], *blocks[2:]), nn.Sequential(*blocks))
     assert kinds(result.changes) == [("added", "1")]
     assert result.changes[0].after == ["linear_2_3", "gelu_2_4"]
-    assert result.first_divergence == "linear_3_5"
-    assert "reads gelu_2_4 in 1.1" in str(result)
+    assert result.first_divergence == "linear_2_3"
+    assert result.diff.findings["change"].startswith("added 1")
 
 
 def test_weights_tell_which_turn_of_a_loop_was_inserted():
@@ -83,6 +83,12 @@ def test_weights_tell_that_one_block_was_deleted_and_another_appended():
     blocks = [nn.Sequential(nn.Linear(4, 4), nn.GELU()) for _ in range(5)]
     result = compare(nn.Sequential(*blocks[:4]), nn.Sequential(blocks[0], *blocks[2:]))
     assert kinds(result.changes) == [("removed", "1"), ("added", "3")]
+
+
+def test_a_module_that_each_block_makes_on_the_spot_is_not_renamed_by_a_shift():
+    blocks = [Net(lambda net, x: nn.Tanh()(net.fc(x)), fc=nn.Linear(4, 4)) for _ in range(3)]
+    result = compare(nn.Sequential(*blocks), nn.Sequential(*blocks[1:]))
+    assert kinds(result.changes) == [("removed", "0")]
 
 
 def test_a_module_of_another_class_is_one_change():
@@ -119,7 +125,7 @@ def test_a_longer_loop_adds_its_last_passes():
     result = compare(Net(run, fc=fc, steps=2), Net(run, fc=fc, steps=3))
     assert [c.after for c in result.changes] == [["linear_1_1:3"], ["tanh_1_2:3"]]
     assert str(result.changes[0]) == "added fc: Linear, one call of it"
-    assert result.first_divergence == "output_1"
+    assert result.first_divergence == "linear_1_1:3"
 
 
 def test_a_changed_argument_and_a_replaced_function():

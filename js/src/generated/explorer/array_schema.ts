@@ -34,13 +34,18 @@ export interface ArraySummary {
   panels: [number, number, number][];
 }
 
+export interface ArrayTarget {
+  kind: "op" | "param";
+  index: number;
+}
+
 export type Aspect = "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
 
 /** Answered by the cell's exact value, as text. */
 export interface CellRequest {
   type: "array_cell";
   index: number[];
-  target: Target;
+  target: ArrayTarget;
   aspect: "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
   patches: number | null;
 }
@@ -50,7 +55,7 @@ export interface FindRequest {
   type: "array_find";
   box: [number, number, number][];
   landmark: "masked" | "max" | "min" | "nan" | "neginf" | "nonfinite" | "posinf";
-  target: Target;
+  target: ArrayTarget;
   aspect: "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
   patches: number | null;
 }
@@ -60,7 +65,7 @@ export interface InfoRequest {
   type: "array_info";
   patches_origin: PatchesOrigin | null;
   count_anyway: boolean;
-  target: Target;
+  target: ArrayTarget;
   aspect: "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
   patches: number | null;
 }
@@ -91,21 +96,16 @@ export interface SummaryRequest {
   type: "array_summary";
   box: [number, number, number][];
   panels: number | null;
-  target: Target;
+  target: ArrayTarget;
   aspect: "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
   patches: number | null;
-}
-
-export interface Target {
-  kind: "op" | "param";
-  index: number;
 }
 
 /** Answered by the float type of the buffers: each group's greatest cell, then its least. */
 export interface TileRequest {
   type: "array_tile";
   box: [number, number, number][];
-  target: Target;
+  target: ArrayTarget;
   aspect: "attention" | "gradient" | "gradient_phase" | "initial" | "phase" | "value";
   patches: number | null;
 }

@@ -17,6 +17,7 @@ from operator import itemgetter
 from torchlens_nb.analysis.matching.align import Gap, Pair, grouped
 from torchlens_nb.analysis.matching.identity import Identities
 from torchlens_nb.analysis.matching.side import Side, literals, stem
+from torchlens_nb.records.schema import OpRecord
 
 # An item has this many keys, from strict to loose. The plain one is the strictest without weights
 # and source text.
@@ -28,8 +29,26 @@ def certain_pairs(
     sides: tuple[Side, Side], items: Gap, identities: Identities, *, text: bool, weights: bool
 ) -> dict[int, int]:
     """For items of `before`, their partners in `after`."""
+    if identities.steady and _outline(sides[0], items[0], identities.tokens[0]) == _outline(
+        sides[1], items[1], identities.tokens[1]
+    ):
+        return dict(zip(*items, strict=True))
     old, new = (_Row(sides[s], items[s], identities.tokens[s], text, weights) for s in (0, 1))
     return _Pairing(old, new).partners[0]
+
+
+def _outline(side: Side, items: list[int], tokens: dict[str, Hashable]) -> list[Hashable]:
+    """Equal for two calls that do the same in the same order, as most do. It is quick to make."""
+
+    def of_op(op: OpRecord) -> Hashable:
+        read = [arg.param for arg in op.args if arg.param is not None]
+        listed = [at for at in read if any(stem(it) != it for it in side.param_names(op, at))]
+        return side.lineage[op.index], side.cells_of(listed)
+
+    def of_call(call: int) -> Hashable:
+        return tokens[side.name(call)], *(side.lineage[op] for op in side.calls[call].inputs)
+
+    return [of_op(side.ops[item]) if item >= 0 else of_call(~item) for item in items]
 
 
 class _Row:

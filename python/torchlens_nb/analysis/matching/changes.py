@@ -241,7 +241,9 @@ class Changes:
         return cast or all(_DEVICE.fullmatch(arg.text or "") for arg in (old, new))
 
     def _arrow(self, old: Arg | None, new: Arg | None) -> str:
-        return f"{_describe_arg(self.before, old)} → {_describe_arg(self.after, new)}"
+        was, now = _describe_arg(self.before, old), _describe_arg(self.after, new)
+        # Labels are numbered in order, so after a swap the same one names another op.
+        return f"{was} → {now}" + (", which is another op now" if was == now else "")
 
     def _same_operand(self, old: OpRecord, a: Arg, new: OpRecord, b: Arg) -> bool:
         paired = self.matching.ops

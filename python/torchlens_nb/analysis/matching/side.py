@@ -18,6 +18,7 @@ from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord, Source
 from torchlens_nb.records.values import Slot
 
 _POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
+_NUMBER = re.compile(r"_\d+$")
 _OBJECT_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _CELLS_SAMPLED = 64
 
@@ -92,10 +93,12 @@ class Side:
 
     def name(self, call: int) -> str:
         """The address of a call's module, as seen from its caller."""
-        caller = self.module(self.calls[call].parent or 0)
-        return self.unwrapped(self.module(call).address).removeprefix(
-            f"{self.unwrapped(caller.address)}."
-        )
+        module, caller = self.module(call), self.module(self.calls[call].parent or 0)
+        # One that is no part of the model has its class for an address, numbered as they first ran.
+        last = _NUMBER.sub("", module.address.rpartition(".")[2])
+        if last == module.type and not self.params_of(call):
+            return last
+        return self.unwrapped(module.address).removeprefix(f"{self.unwrapped(caller.address)}.")
 
     def unwrapped(self, address: str) -> str:
         return "" if address == self.wrapper else address.removeprefix(f"{self.wrapper}.")
