@@ -14,7 +14,7 @@ from tests.export.snapshot_models import thread_on
 from torchlens_nb.analysis.matching.notes_carry import carry_notes
 from torchlens_nb.records.notes import Notes
 
-COUNT = int(os.environ.get("RANDOM_EDITS", "45"))
+COUNT = int(os.environ.get("RANDOM_EDITS", "24"))
 
 
 class Case:

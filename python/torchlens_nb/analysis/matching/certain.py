@@ -29,9 +29,8 @@ def certain_pairs(
     sides: tuple[Side, Side], items: Gap, identities: Identities, *, text: bool, weights: bool
 ) -> dict[int, int]:
     """For items of `before`, their partners in `after`."""
-    if identities.steady and _outline(sides[0], items[0], identities.tokens[0]) == _outline(
-        sides[1], items[1], identities.tokens[1]
-    ):
+    outlines = map(_outline, sides, items, identities.tokens)
+    if identities.steady and next(outlines) == next(outlines):
         return dict(zip(*items, strict=True))
     old, new = (_Row(sides[s], items[s], identities.tokens[s], text, weights) for s in (0, 1))
     return _Pairing(old, new).partners[0]
