@@ -1,6 +1,7 @@
 """Our uses of torch's private API. Each is probed, so a release that breaks one is named."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, wraps
@@ -328,16 +329,16 @@ class CallWrapper:
 
     def __init__(self, module: nn.Module) -> None:
         CALL_SLOT.require()
-        self.module = module
+        # A cycle would keep a model that the user has let go of until the next collection.
+        self.module = weakref.ref(module)
         self.replaced = module.__dict__.get(_CALL)
-        self.call: Callable[..., Any] = self.replaced or module._call_impl
         module.__dict__[_CALL] = self
 
     def remove(self) -> None:
-        if self.module.__dict__.get(_CALL) is self:
-            del self.module.__dict__[_CALL]
+        if (module := self.module()) is not None and module.__dict__.get(_CALL) is self:
+            del module.__dict__[_CALL]
             if self.replaced is not None:
-                self.module.__dict__[_CALL] = self.replaced
+                module.__dict__[_CALL] = self.replaced
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torchlens_nb.internals.torch_private import outside_compiler
 from torchlens_nb.observe.process import SharedSetting
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ def _listeners() -> Iterator[tuple[StepHook, StepHook]]:
             yield member[1:]
 
 
+@outside_compiler
 def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     __tracebackhide__ = True
     for before, _ in _listeners():
@@ -68,6 +70,7 @@ def _before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return args, kwargs
 
 
+@outside_compiler
 def _after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     __tracebackhide__ = True
     for _, after in _listeners():

@@ -131,6 +131,10 @@ class History:
         row = self._row(step)
         self._series[row, _GREATEST, self._columns[name]] = value if value == value else np.inf
 
+    def add_to(self, step: int, name: str, value: float) -> None:
+        earlier = self[name][self._row(step)] if name in self._columns else math.nan
+        self.set(step, name, value if math.isnan(earlier) else earlier + value)
+
     def set_layers(self, step: int, quantity: Quantity, values: NDArray[np.floating]) -> None:
         """A NaN among the values, which is not equal to itself, leaves its layer as it is."""
         row = self._row(step)

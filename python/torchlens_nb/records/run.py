@@ -33,6 +33,8 @@ class FaultRecord(Struct, omit_defaults=True):
     verdict_there: str = ""
     # Whether the update ruined the optimizer's state for `parameter`, and not that weight.
     is_in_state: bool = False
+    # How many bad batches in a row the loop had skipped, if that is the fault.
+    skips: int = 0
     # Of a later fault: the position of its trace among the run's further traces.
     trace: int | None = None
 

@@ -94,11 +94,11 @@ class RandomState:
 
     def __init__(self, sources: Iterable[RandomSource], others: bool) -> None:
         self.sources = list(sources)
-        self._states = [random_state(source) for source in self.sources]
+        self.states = [random_state(source) for source in self.sources]
         self._others = (random.getstate(), np.random.get_state(legacy=False)) if others else None
 
     def restore(self) -> None:
-        for source, state in zip(self.sources, self._states, strict=True):
+        for source, state in zip(self.sources, self.states, strict=True):
             set_random_state(source, state)
         if self._others:
             random.setstate(self._others[0])

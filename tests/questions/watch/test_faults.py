@@ -280,6 +280,8 @@ def facts(log):
 @pytest.mark.parametrize("name", CASES)
 def test_the_trace_is_that_of_record(name):
     build, func_name = CASES[name]
+    if "scripted" in name and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     seed()
     model, loss_at = build()
     train(sgd(model), loss_at, BAD)

@@ -268,7 +268,7 @@ def test_no_activation_or_data_set_is_held():
         loss = F.l1_loss(output.detach() + model[0].bias[0], labels[torch.arange(3)])
         del output
         assert alive() is None
-        assert watching._reporter._watcher.interception.tape.copied_bytes < 1000
+        assert watching._watcher._tape.copied_bytes < 1000
         loss.backward()
 
 
@@ -285,7 +285,7 @@ def test_a_block_without_a_step_is_not_called_healthy():
         ({"model": []}, "an empty list"),
         ({"optimizer": torch.optim.SGD}, "an optimizer, a list of them or None"),
         ({"on_fault": "ignore"}, "'ignore'"),
-        ({"writer": print}, "add_scalar"),
+        ({"writer": print}, "add_scalar or log"),
         ({"path": 3}, "path"),
     ],
 )

@@ -2,28 +2,26 @@
 
 import math
 import traceback
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.capture.session import is_capturing
+from torchlens_nb.errors import TorchVersionError
 from torchlens_nb.export.report.ranks import NEVER, Moment, moment_of
 from torchlens_nb.questions.watch.check import Symptoms
 from torchlens_nb.questions.watch.norms import cells
-from torchlens_nb.questions.watch.replay import Replay, WouldWaitError, update_of
-from torchlens_nb.questions.watch.tape import Entry
-from torchlens_nb.questions.watch.watcher import Watcher
-from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.questions.watch.peers import Peers
+from torchlens_nb.questions.watch.replay import Replay, Replayer, WouldWaitError
 from torchlens_nb.records.run import FaultKind, FaultRecord
 from torchlens_nb.records.schema import Notice
 from torchlens_nb.results.trace import Trace
-from torchlens_nb.results.tracing import record
 from torchlens_nb.tensors.facts import name_of
 
-_OPTIONS = CaptureOptions(on_error="return")
+_NOT_REPRODUCED_CODE = "not_reproduced"
 _NOT_REPRODUCED = (
     "The step may depend on something that a replay does not repeat: compiled or nondeterministic "
     "kernels, Python state, or code between the backward pass and the update"
@@ -35,31 +33,31 @@ _GAP = (
 )
 
 
-def diagnose(watcher: Watcher, symptoms: Symptoms) -> tuple[FaultRecord, Trace | None]:
+class Diagnosis(NamedTuple):
+    record: FaultRecord
+    trace: Trace | None
+
+
+def diagnose(
+    replayer: Replayer, peers: Peers, symptoms: Symptoms, meeting: str | None, replays: bool = True
+) -> Diagnosis:
+    """meeting: names a meeting at which every rank replays the step, so that they may wait."""
     fault = FaultRecord(symptoms.step, _kind(symptoms), _seen(symptoms))
     fault.parameter = next(iter(symptoms.weights or symptoms.buffers), None)
-    # A replay repeats the warnings of the step, and a filter may turn those into errors.
-    with warnings.catch_warnings(action="ignore"):
-        trace = _find_pass(watcher, symptoms, fault)
-        if symptoms.ruined:
-            trace = _explain_update(watcher, symptoms, fault)
+    fault.skips = symptoms.skips
+    fault.unexplained, trace = "Only the first few faults of a run are traced", None
+    if replays:
+        trace = _find_pass(replayer, peers, symptoms, fault, meeting)
+    if symptoms.ruined:
+        trace = _explain_update(replayer, symptoms, fault)
     if trace is not None and (first_bad := verdict_of(trace.recording).first_bad) is not None:
         fault.module = trace.recording.module_of(trace.recording.document.ops[first_bad]).address
-    if symptoms.is_shared:
-        _find_rank(watcher, symptoms, fault, trace)
-    elif watcher.peers.rank is not None and (_is_own_error(symptoms) or not fault.unexplained):
-        fault.began_on = (watcher.peers.rank,)
-    if trace is not None and fault.unexplained and not fault.verdict_there:
+    if peers.rank is not None and (_is_own_error(symptoms) or not fault.unexplained):
+        fault.began_on = (peers.rank,)
+    if trace is not None and fault.unexplained:
         text = f"This replay of step {fault.step:,} did not reproduce the fault of that step."
-        trace.recording.document.notices.insert(0, Notice("not_reproduced", text))
-    return fault, trace
-
-
-def trace_of(watcher: Watcher, entry: Entry, alone: bool = True) -> tuple[Trace, Replay]:
-    replay = Replay(entry, watcher.roots, watcher.interception)
-    with replay.prepared(alone), record(*watcher.roots, options=_OPTIONS) as trace:
-        replay.run()
-    return trace, replay
+        trace.recording.document.notices.insert(0, Notice(_NOT_REPRODUCED_CODE, text))
+    return Diagnosis(fault, trace)
 
 
 def _is_own_error(symptoms: Symptoms) -> bool:
@@ -91,7 +89,10 @@ def _seen(symptoms: Symptoms) -> str:
     if symptoms.ruined:
         weights = _named([held.address for held in symptoms.ruined])
         by = type(symptoms.optimizer).__name__ if symptoms.optimizer else "the loop"
-        return f"the update of {by} made the weight {weights} not finite"
+        ruined = f"its state {symptoms.state} for" if symptoms.state else "the weight"
+        return f"the update of {by} made {ruined} {weights} not finite"
+    if symptoms.skips:
+        return f"the loop skipped {symptoms.skips} bad batches in a row"
     signs = [f"the loss is {each.value}" for each in symptoms.passes if each.is_bad][:1]
     for noun, addresses in (
         ("weight", symptoms.weights),
@@ -106,12 +107,14 @@ def _named(addresses: Sequence[str]) -> str:
     return addresses[0] + (f" (and {len(addresses) - 1:,} more)" if addresses[1:] else "")
 
 
-def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
+def _find_pass(
+    replayer: Replayer, peers: Peers, symptoms: Symptoms, fault: FaultRecord, meeting: str | None
+) -> Trace | None:
     """Replay the backward passes of the step, those with a bad loss first, until one fails.
 
     Ranks whose model waits for other ranks go through this together, pass by pass.
     """
-    peers, passes = watcher.peers, symptoms.passes
+    passes = symptoms.passes
     fault.micro_batches = len(passes)
     kept = {at for at, each in enumerate(passes) if each.entry and not is_capturing()}
     bad = {at for at, each in enumerate(passes) if each.is_bad}
@@ -123,11 +126,11 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
         return None
     if is_capturing():
         fault.unexplained = "The step ran inside a capture, so look for the fault in that trace"
-    together = peers.model_communicates and symptoms.is_shared
-    if together:
-        everyone = peers.gather((kept, bad)).values()
-        kept = set.intersection(*(found for found, _ in everyone))
-        bad = set.union(*(found for _, found in everyone))
+    if meeting:
+        everyone = peers.exchange(f"{meeting}/passes", (kept, bad)).values()
+        kept = set.intersection(*(set(found) for found, _ in everyone))
+        bad = set.union(*(set(found) for _, found in everyone))
+        kept = kept if len(everyone) == len(peers.ranks) else set()
     elif peers.model_communicates:
         fault.unexplained = _WOULD_WAIT
         return None
@@ -136,11 +139,15 @@ def _find_pass(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trac
         entry = passes[position].entry
         assert entry is not None
         try:
-            trace, replay = trace_of(watcher, entry, alone=not together)
+            trace, replay = replayer.trace(entry, alone=not meeting, as_raised=bool(symptoms.error))
             why = _why_not_reproduced(trace, replay, symptoms, passes[position].is_bad)
+        except TorchVersionError as error:
+            trace, why = None, f"The step could not be replayed, because {error}"
         except Exception as error:
             trace, why = None, f"The replay failed with {type(error).__name__}: {error}"
-        is_found = any(peers.gather(not why).values()) if together else not why
+        is_found = not why
+        if meeting:
+            is_found = any(peers.exchange(f"{meeting}/{position}", is_found).values())
         if is_found or first is None:
             first = trace, why, position
         if is_found:
@@ -174,21 +181,19 @@ def _is_tracked_input(trace: Trace) -> bool:
     return op.kind == "input" and op.requires_grad and op.name == "tensor"
 
 
-def _explain_update(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
+def _explain_update(replayer: Replayer, symptoms: Symptoms, fault: FaultRecord) -> Trace | None:
     held, optimizer = symptoms.ruined[0], symptoms.optimizer
     weight = held.get()
     group = next((each for each in symptoms.groups if any(p is weight for p in each["params"])), {})
     fault.parameter, fault.cause = held.address, _cause_of_update(weight, optimizer, group)
+    if symptoms.state:
+        fault.is_in_state, fault.cause = True, _cause_in_state(weight)
     fault.unexplained = "The update could not be made again"
     if optimizer is None or hasattr(weight, "placements") or is_capturing():
         return None
     if type(optimizer).__module__.startswith("torch.distributed"):
         return None
-    with (
-        update_of(weight, optimizer, group) as step,
-        record(*watcher.roots, options=_OPTIONS) as trace,
-    ):
-        step()
+    trace = replayer.trace_update(weight, optimizer, group)
     if trace.outcome == "failed" or trace.health.ok is not False:
         return None
     text = (
@@ -198,6 +203,11 @@ def _explain_update(watcher: Watcher, symptoms: Symptoms, fault: FaultRecord) ->
     trace.recording.document.notices.insert(0, Notice("stand_in", text))
     fault.unexplained = ""
     return trace
+
+
+def _cause_in_state(weight: torch.Tensor) -> str:
+    limit = f"{name_of(weight.dtype)}, whose limit is {torch.finfo(weight.dtype).max:.3g}"
+    return f"the square of a finite gradient overflows {limit}; clip the gradients"
 
 
 def _cause_of_update(
@@ -231,26 +241,34 @@ def _cause_of_update(
     return f"the step{rate} overflowed {dtype}, whose limit is {torch.finfo(weight.dtype).max:.3g}"
 
 
-def _find_rank(
-    watcher: Watcher, symptoms: Symptoms, fault: FaultRecord, trace: Trace | None
-) -> None:
+def find_rank(peers: Peers, symptoms: Symptoms, diagnosis: Diagnosis, meeting: str) -> None:
     """Averaging spreads a bad gradient to every rank, so each says when it went bad by itself."""
+    fault, trace = diagnosis
     explained = trace is not None and not fault.unexplained
     moment = moment_of(trace.recording) if trace is not None and explained else Moment(NEVER)
-    signs = (symptoms.ruined, symptoms.weights, explained)
+    signs = (symptoms.ruined, symptoms.weights, explained, any(it.is_bad for it in symptoms.passes))
     # With sharded gradients, the rank where the fault began may hold none of the bad ones.
-    order: tuple[object, ...] = (not (symptoms or explained), *(not sign for sign in signs), moment)
+    order: tuple[object, ...] = (
+        not (symptoms or explained),
+        fault.step,
+        *(not sign for sign in signs),
+        *moment,
+    )
     order += (not explained and fault.kind == "gradient",)
     verdict = f"{fault.seen}: {fault.cause}" if fault.cause else fault.seen
     if trace is not None and explained and not fault.cause:
         verdict = verdict_of(trace.recording).headline
-    everyone = watcher.peers.gather((order, verdict, fault))
+    everyone = peers.exchange(f"{meeting}/verdicts", (order, verdict, fault))
     earliest = min(found[0] for found in everyone.values())
     first = [rank for rank, found in everyone.items() if found[0] == earliest]
-    _, there, theirs = everyone[first[0]]
+    there, theirs = everyone[first[0]][1], msgspec.convert(everyone[first[0]][2], FaultRecord)
+    fault.began_on = ()
     fault.step, fault.kind = theirs.step, theirs.kind
     # Bad gradients alone, which no replay explains, may have come from any rank.
     if theirs.kind != "gradient" or not theirs.unexplained:
         fault.began_on = tuple(first)
-    if watcher.peers.rank not in first:
+    if peers.rank not in first:
         fault.verdict_there = there
+        if trace is not None:
+            notices = trace.recording.document.notices
+            notices[:] = [each for each in notices if each.code != _NOT_REPRODUCED_CODE]

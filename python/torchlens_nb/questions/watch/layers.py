@@ -1,8 +1,9 @@
 """The layers of the watched models, and what their outputs show on sampled steps."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -28,30 +29,47 @@ _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNor
 class Layers:
     """The layers of the watched models: the modules that own weights or have no children."""
 
-    def __init__(self, models: Sequence[nn.Module], history: History) -> None:
+    def __init__(self, history: History) -> None:
         self.weights: list[Held] = []
         self.buffers: list[Held] = []
         self.devices: set[torch.device] = set()
-        self._models, self._history = models, history
-        self._column_of: dict[nn.Module, int] = {}
+        self._history = history
+        self._column_of: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         # The layers whose dead units are told from the rows of their weight's gradient.
-        self._by_gradient: list[tuple[int, nn.Module]] = []
+        self._by_gradient: list[tuple[int, Mapping[str, Any]]] = []
         self._calls: Counter[int] = Counter()
         self._extremes: list[tuple[int, torch.Tensor]] = []
         self._dead: list[tuple[int, torch.Tensor]] = []
         self._has_channels_first = False
 
-    def survey(self) -> None:
-        """Modules may come and go, and move to a device, after the block has begun."""
-        columns = {layer: column for column, layer in enumerate(self._history.layers)}
-        self.weights, self.buffers, self._column_of, self._by_gradient = [], [], {}, []
+    def let_go(self) -> None:
+        self.weights, self.buffers, self._by_gradient = [], [], []
+
+    def survey(self, models: Sequence[nn.Module], others: Mapping[str, torch.Tensor]) -> None:
+        """Modules may come and go, and move to a device, after the block has begun.
+
+        others: the weights that an optimizer holds, of which some may belong to no model.
+        """
+        self.let_go()
+        modules, history = list(named_modules(models)), self._history
+        for address, module in modules:
+            if (known := self._column_of.get(module)) is not None:
+                history.layers[known] = address
+        columns = {layer: column for column, layer in enumerate(history.layers)}
         seen: set[int] = set()
-        for address, module in self._modules():
+
+        def column_for(address: str, kind: str) -> int:
+            if address not in columns:
+                columns[address] = len(history.layers)
+                history.add_layers([address], [kind])
+            return columns[address]
+
+        for address, module in modules:
             column = -1
             if own_parameters(module) or not (children_of(module) or isinstance(module, _PASSIVE)):
-                column = self._column_of[module] = columns.setdefault(address, len(columns))
+                column = self._column_of[module] = column_for(address, type_name(module))
             if isinstance(module, (nn.Linear, *_CONVOLUTIONS)):
-                self._by_gradient.append((column, module))
+                self._by_gradient.append((column, own_parameters(module)))
             tables = ((own_parameters(module), self.weights), (own_buffers(module), self.buffers))
             for table, found in tables:
                 # A scripted module has a class of its own for these, without `get`.
@@ -60,25 +78,19 @@ class Layers:
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))
                         found.append(Held(f"{address}.{name}".lstrip("."), column, table, name))
-        tensors = [held.get() for held in (*self.weights, *self.buffers)]
-        self.devices = {tensor.device for tensor in tensors}
-        if new := list(columns)[len(self._history.layers) :]:
-            self._history.add_layers(new)
-
-    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """With the addresses that `tl.record` of the same models gives."""
-        names: Counter[str] = Counter()
-        for model in self._models:
-            name = type_name(model)
-            names[name] += 1
-            prefix = name if names[name] == 1 else f"{name}_{names[name]}"
-            yield from model.named_modules(prefix=prefix if len(self._models) > 1 else "")
+        for address, tensor in others.items():
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                column = column_for(address, "Parameter")
+                self.weights.append(Held(address, column, {address: tensor}, address))
+        self.devices = {held.get().device for held in (*self.weights, *self.buffers)}
 
     def by_layer(self, columns: NDArray[np.int64], sizes: Numbers) -> Numbers:
         """The norm over each layer's tensors; NaN for a layer that has none among these."""
         found = np.full(len(self._history.layers), np.nan)
         # `fmin` turns a NaN into infinity.
-        found[columns] = np.fmin(np.bincount(columns, sizes * sizes)[columns] ** 0.5, np.inf)
+        with np.errstate(over="ignore"):
+            found[columns] = np.fmin(np.bincount(columns, sizes * sizes)[columns] ** 0.5, np.inf)
         return found
 
     def measure_output(self, module: nn.Module, output: Any) -> None:
@@ -101,8 +113,8 @@ class Layers:
 
     def measure_idle_rows(self) -> None:
         """A unit whose row of weights gets no gradient is dead, whichever function follows it."""
-        for column, module in self._by_gradient:
-            grad, of_bias = (_gradient(module, name) for name in ("weight", "bias"))
+        for column, table in self._by_gradient:
+            grad, of_bias = (_gradient(table.get(name)) for name in ("weight", "bias"))
             if grad is not None and grad.ndim > 1 and grad.numel() and column in self._calls:
                 rows = torch.linalg.vector_norm(grad.flatten(1), dim=1)
                 # An input of zeros leaves the weights without a gradient, but not the bias.
@@ -127,8 +139,18 @@ class Layers:
         return found
 
 
-def _gradient(module: nn.Module, name: str) -> torch.Tensor | None:
-    weight = own_parameters(module).get(name)
+def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """With the addresses that `tl.record` of the same models gives."""
+    names: Counter[str] = Counter()
+    seen: set[nn.Module] = set()
+    for model in models:
+        name = type_name(model)
+        names[name] += 1
+        prefix = name if names[name] == 1 else f"{name}_{names[name]}"
+        yield from model.named_modules(seen, prefix if len(models) > 1 else "")
+
+
+def _gradient(weight: torch.Tensor | None) -> torch.Tensor | None:
     return None if weight is None or weight.grad is None else cells(weight.grad)
 
 

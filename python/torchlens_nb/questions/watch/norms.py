@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchlens_nb.internals.torch_private import foreach_norm, local_part
-from torchlens_nb.tensors.facts import ORDINARY, stored_numbers, value_of
+from torchlens_nb.tensors.facts import ORDINARY, name_of, stored_numbers, value_of
 
 # The cells of each weight from which its update is estimated. A smaller weight is measured whole.
 SAMPLED_CELLS = 2048
@@ -22,6 +22,7 @@ SAMPLED_CELLS = 2048
 Numbers = NDArray[np.float64]
 
 _PLAIN = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
 
 
@@ -36,13 +37,22 @@ class Held(NamedTuple):
     def get(self) -> Any:
         return self.table.get(self.name)
 
+    @property
+    def key(self) -> tuple[int, str]:
+        """It stays the same when another model joins the run, which changes the addresses."""
+        return id(self.table), self.name
+
 
 class Reading:
-    """A vector on its device, and after the fetch its `values`."""
+    """A vector on its device, and after the fetch its `data` on the host."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self.values: Numbers = np.empty(0)
+        self.data: NDArray[Any] = np.empty(0)
+
+    @cached_property
+    def values(self) -> Numbers:
+        return self.data.astype(float)
 
 
 class Readings:
@@ -50,8 +60,11 @@ class Readings:
         self._waiting: dict[torch.device, list[Reading]] = {}
 
     def add(self, tensor: torch.Tensor) -> Reading:
+        """It must be a vector of a dtype that NumPy has, and not be written afterwards."""
         reading = Reading(tensor)
-        if tensor is not _NOTHING:
+        if tensor.is_cpu:
+            reading.data = tensor.numpy()
+        elif tensor.numel():
             self._waiting.setdefault(tensor.device, []).append(reading)
         return reading
 
@@ -59,10 +72,26 @@ class Readings:
         """The one place that waits for a device."""
         waiting, self._waiting = self._waiting, {}
         for readings in waiting.values():
-            values = torch.cat([reading.tensor for reading in readings]).cpu().numpy().astype(float)
+            data = torch.cat([as_bytes(reading.tensor) for reading in readings]).cpu().numpy()
             for reading in readings:
-                count = reading.tensor.numel()
-                reading.values, values = values[:count], values[count:]
+                size = reading.tensor.nbytes
+                reading.data, data = (
+                    data[:size].copy().view(name_of(reading.tensor.dtype)),
+                    data[size:],
+                )
+
+
+def as_bytes(vector: torch.Tensor) -> torch.Tensor:
+    """A stride other than 1 is refused by `view` even where there is one cell."""
+    if vector.stride() != (1,):
+        vector = vector.new_empty(vector.shape).copy_(vector)
+    return vector.view(torch.uint8)
+
+
+def sum_of_bits(flat: torch.Tensor) -> torch.Tensor:
+    """Adding in the same width needs no wider copy, and wraps around."""
+    bits = flat.view(INTEGERS[flat.itemsize])
+    return bits.sum(0, True, dtype=bits.dtype)
 
 
 def cells(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -93,7 +122,12 @@ def stacked(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
     if len(devices) > 1:
         device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
         scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
-    return torch.stack(list(scalars)).float()
+    return _wide(torch.stack(list(scalars)))
+
+
+def _wide(vector: torch.Tensor) -> torch.Tensor:
+    """A float64 keeps its range, in which 1e40 is finite."""
+    return vector if vector.dtype is torch.float64 else vector.float()
 
 
 Groups = list[list[int]]
@@ -110,7 +144,7 @@ def _groups_of(tensors: Sequence[torch.Tensor]) -> Groups:
 def norms(tensors: Sequence[torch.Tensor], groups: Groups | None = None) -> torch.Tensor:
     groups = _groups_of(tensors) if groups is None else groups
     if len(groups) == 1:
-        return torch.stack(_norms_of_group(tensors)).float()
+        return _wide(torch.stack(_norms_of_group(tensors)))
     found = list(tensors)
     for positions in groups:
         group = _norms_of_group([tensors[position] for position in positions])
@@ -126,10 +160,12 @@ def _norms_of_group(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 class Tensors:
     """The weights or the buffers that hold floats. Most runs use the same ones in every step.
 
-    Those whose addresses are `tolerated` are measured without their infinities.
+    Those whose keys are `tolerated` are measured without their infinities.
     """
 
-    def __init__(self, held: list[Held], tolerated: Container[str], trained: bool | None) -> None:
+    def __init__(
+        self, held: list[Held], tolerated: Container[object], trained: bool | None
+    ) -> None:
         self._candidates = held
         self._stamps = self._stamp()
         self.held: list[Held] = []
@@ -143,7 +179,7 @@ class Tensors:
             if tensor is None or trained not in (None, tensor.requires_grad):
                 continue
             if (value := cells(tensor)) is not None:
-                if each.address in tolerated:
+                if each.key in tolerated:
                     value = value.nan_to_num(math.nan, 0, 0).clamp(-1e4, 1e4)
                 self.held.append(each)
                 self.objects.append(tensor)
@@ -166,6 +202,11 @@ class Tensors:
 
     def is_current(self, held: list[Held]) -> bool:
         return self._is_reusable and held is self._candidates and self._stamp() == self._stamps
+
+    @cached_property
+    def largest_number(self) -> float:
+        """That of the narrowest dtype among them."""
+        return min((torch.finfo(dtype).max for _, dtype in self._kinds), default=math.inf)
 
     def norms(self) -> torch.Tensor:
         return norms(self._cells, self._groups)

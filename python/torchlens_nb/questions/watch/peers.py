@@ -1,18 +1,27 @@
-"""The other ranks of a data-parallel job. A rank that stopped alone would leave them waiting.
+"""The other ranks of a distributed job. A rank that stopped alone would leave them waiting.
 
-The ranks add one small all-reduce to each step, so that all of them learn of a fault in the same
-step. That works only if every rank is watched, which each says in the job's key-value store.
+The ranks speak only through the job's key-value store, so nothing of ours enters the sequence of
+the user's collectives. Every wait has a limit, and ends at once when a rank has stopped watching.
 """
 
+import secrets
+import time
+import zlib
+from collections import deque
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
+import msgspec
 import torch
 from torch import distributed, nn
 
 from torchlens_nb.internals.torch_private import allows_uneven_steps, default_store
 
-T = TypeVar("T")
+_PREFIX = "torchlens_nb"
+_ABSENT = b"absent"
+# So many of the latest topics stay in the store.
+_KEPT_TOPICS = 16
+REPLAY_SECONDS = 600.0
 
 
 def own_rank() -> int | None:
@@ -20,43 +29,52 @@ def own_rank() -> int | None:
     return distributed.get_rank() if in_job else None
 
 
-def _key(rank: int | None) -> str:
-    return f"torchlens_nb/watching/{rank}"
-
-
 def copies_of(tensor: torch.Tensor, world_size: int) -> int:
     """How many ranks hold each cell of a weight."""
     shards = 1
     for axis, placement in enumerate(getattr(tensor, "placements", ())):
         shards *= 1 if placement.is_replicate() else tensor.device_mesh.size(axis)  # type: ignore[attr-defined]
-    return world_size // shards
+    return max(world_size // shards, 1)
 
 
 class Peers:
     def __init__(self) -> None:
         self.rank: int | None = None
-        # Whether the model is spread over ranks, and whether its own calls wait for them.
-        self.is_parallel = self.model_communicates = False
-        self.is_sharded = False
-        self._ddp: nn.parallel.DistributedDataParallel | None = None
-        self._agree: bool | None = None
+        self.ranks: list[int] = []
+        # Whether the model's weights are spread over ranks, and whether its calls wait for them.
+        self.is_sharded = self.model_communicates = False
+        # Whether each rank is meant to have the same weights and other data, as under DDP.
+        self.is_replicated = False
+        self._cannot_agree = False
+        self._store: Any = None
+        # Each rank marks each of its watches with a new token. Together they name this job's.
+        self._tokens: list[bytes] = []
+        self._team = ""
+        self._alarm = _ABSENT
+        self._topics: deque[str] = deque()
+
+    @property
+    def is_parallel(self) -> bool:
+        return len(self.ranks) > 1
 
     def announce(self) -> None:
         """A trainer may form the process group only after the block has begun."""
         if self.rank is None and (rank := own_rank()) is not None:
-            self.rank = rank
-            default_store().set(_key(rank), "1")
+            self.rank, self.ranks = rank, list(range(distributed.get_world_size()))
+            self._store = default_store()
+            self._store.set(f"{_PREFIX}/watching/{rank}", secrets.token_hex(8))
 
     def withdraw(self) -> None:
+        store, self._store = self._store, None
         # The process that holds the store may have ended already.
-        if self.rank is not None and own_rank() is not None:
+        if store is not None and own_rank() is not None:
             with suppress(RuntimeError):
-                default_store().delete_key(_key(self.rank))
+                store.set(f"{_PREFIX}/watching/{self.rank}", _ABSENT)
 
     def note_model(self, modules: list[nn.Module], ddp: Any) -> None:
-        if own_rank() is None or distributed.get_world_size() == 1:
+        if not self.is_parallel:
             return
-        from torch.distributed.fsdp import FSDPModule
+        from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
         weights = [weight for module in modules for weight in module.parameters(False)]
         self.is_sharded = any(hasattr(weight, "placements") for weight in weights) or any(
@@ -64,39 +82,81 @@ class Peers:
         )
         synced = any(isinstance(module, nn.SyncBatchNorm) for module in modules)
         # The first FSDP changes the shapes of its weights as it runs, and each rank in its own way.
-        is_flat = any(type(module).__name__ == "FullyShardedDataParallel" for module in modules)
-        self._agree = False if is_flat else self._agree
+        is_flat = any(isinstance(module, FullyShardedDataParallel) for module in modules)
         self.model_communicates = self.is_sharded or synced or is_flat
         wrappers = (each for each in modules if type(each) is nn.parallel.DistributedDataParallel)
-        self._ddp = self._ddp or ddp or next(wrappers, None)
-        self.is_parallel = self.is_sharded or is_flat or self._ddp is not None
+        if (ddp := ddp or next(wrappers, None)) is not None:
+            group = distributed.get_process_group_ranks(ddp.process_group)
+            self.is_replicated = not self.is_sharded and len(group) == len(self.ranks)
+            self._cannot_agree |= allows_uneven_steps(ddp)
+        self._cannot_agree |= is_flat
+
+    def are_all_watching(self) -> bool:
+        """Once gradients have come from every rank, each has announced itself or never will."""
+        if self._cannot_agree or self._store is None or own_rank() is None:
+            return False
+        if not self._team and self._store.check(self._token_keys):
+            self._tokens = self._store.multi_get(self._token_keys)
+            if _ABSENT not in self._tokens:
+                self._team = f"{_PREFIX}/{zlib.crc32(b''.join(self._tokens)):08x}"
+        return bool(self._team)
 
     @property
-    def group(self) -> Any:
-        return self._ddp.process_group if self._ddp else distributed.group.WORLD
+    def _token_keys(self) -> list[str]:
+        return [f"{_PREFIX}/watching/{rank}" for rank in self.ranks]
 
-    @property
-    def ranks(self) -> list[int]:
-        return list(distributed.get_process_group_ranks(self.group))
+    def raise_alarm(self) -> None:
+        self._alarm = secrets.token_hex(8).encode()
+        self._store.set(f"{self._team}/alarm", self._alarm)
 
-    @property
-    def is_decided(self) -> bool:
-        return self._agree is not None
+    def hears_new_alarm(self) -> bool:
+        earlier, self._alarm = self._alarm, self._peek("alarm")
+        return self._alarm != earlier
 
-    def can_agree(self) -> bool:
-        """First asked once gradients have arrived from every rank, so each has had its say."""
-        if self._agree is None:
-            uneven = self._ddp is not None and allows_uneven_steps(self._ddp)
-            self._agree = not uneven and default_store().check(list(map(_key, self.ranks)))
-        return self._agree
+    def post(self, topic: str, own: Any) -> None:
+        encoded = msgspec.msgpack.encode((self.rank, own))
+        self._store.append(f"{self._team}/{topic}", len(encoded).to_bytes(4) + encoded)
+        self._topics.append(topic)
+        if len(self._topics) > _KEPT_TOPICS:
+            old = self._topics.popleft()
+            if self.rank == 0:
+                self._store.delete_key(f"{self._team}/{old}")
 
-    def total(self, vector: torch.Tensor) -> torch.Tensor:
-        if "cpu" not in distributed.get_backend_config(self.group) and vector.is_cpu:
-            vector = vector.to(torch.accelerator.current_accelerator())
-        distributed.all_reduce(vector, group=self.group)
-        return vector
+    def read(self, topic: str) -> dict[int, Any]:
+        """What the ranks have posted so far."""
+        data, found = memoryview(self._peek(topic).removeprefix(_ABSENT)), {}
+        while data:
+            end = 4 + int.from_bytes(data[:4])
+            rank, found[rank] = msgspec.msgpack.decode(data[4:end])
+            data = data[end:]
+        return dict(sorted(found.items()))
 
-    def gather(self, own: T) -> dict[int, T]:
-        found: list[Any] = [None] * len(self.ranks)
-        distributed.all_gather_object(found, own, group=self.group)
-        return dict(zip(self.ranks, found, strict=True))
+    def meet(self, topic: str, own: Any, seconds: float) -> dict[int, Any] | None:
+        """What each rank has posted, once all have. None when some rank does not come."""
+        self.post(topic, own)
+        began, looked = time.monotonic(), 0.0
+        while len(found := self.read(topic)) < len(self.ranks):
+            waited = time.monotonic() - began
+            if waited > looked + 0.02:
+                looked = waited
+                self._cannot_agree = self._store.multi_get(self._token_keys) != self._tokens
+                if self._cannot_agree or waited > seconds:
+                    # A rank may have posted just before it left.
+                    found = self.read(topic)
+                    return found if len(found) == len(self.ranks) else None
+            time.sleep(min(waited / 8, 0.05))
+        return found
+
+    def exchange(self, topic: str, own: Any) -> dict[int, Any]:
+        """Among ranks that have met, and so will come once they have replayed their step."""
+        return self.meet(topic, own, REPLAY_SECONDS) or self.read(topic)
+
+    def settle(self, topic: str, has_met: bool) -> bool:
+        """One rank may give up just as the last arrives. The first to say so decides for all."""
+        key = f"{self._team}/{topic}/outcome"
+        return bool(self._store.compare_set(key, "", "met" if has_met else "missed") == b"met")
+
+    def _peek(self, topic: str) -> bytes:
+        """`get` would wait for a key that is not there, and this comparison never succeeds."""
+        found: bytes = self._store.compare_set(f"{self._team}/{topic}", _ABSENT, _ABSENT)
+        return found or _ABSENT

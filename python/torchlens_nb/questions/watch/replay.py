@@ -4,34 +4,46 @@ Each call is made from a frame that bears the file and line of the original, so 
 replay gives its ops the sources that it would have given them in the user's own code.
 """
 
+import builtins
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from torchlens_nb.capture.gradients import accumulators_behind
+from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.internals.torch_private import (
     function_modes,
-    own_buffers,
     set_function_modes,
     unobserved,
     without_step_hooks,
 )
 from torchlens_nb.ops.functions import describe
-from torchlens_nb.questions.watch.interception import Interception
-from torchlens_nb.questions.watch.peers import own_rank
+from torchlens_nb.questions.watch.check import Pass
+from torchlens_nb.questions.watch.model_calls import ModelCalls
+from torchlens_nb.questions.watch.models import Models
+from torchlens_nb.questions.watch.muting import muted
+from torchlens_nb.questions.watch.peers import Peers, own_rank
+from torchlens_nb.questions.watch.sight import default_device_modes
 from torchlens_nb.questions.watch.tape import Copy, Entry, Result, Site, entries_behind
+from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.rerun.invoke import results_of
-from torchlens_nb.rerun.snapshots import RandomState, rebuild
+from torchlens_nb.rerun.snapshots import rebuild
+from torchlens_nb.rerun.undo import State
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.results.tracing import record
 from torchlens_nb.tensors.containers import find_tensors
-from torchlens_nb.tensors.facts import is_dense, memory_of
+from torchlens_nb.tensors.facts import memory_of
 
+_OPTIONS = CaptureOptions(on_error="return")
 _CALL = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
 
 
@@ -46,75 +58,146 @@ class _NoCollectives(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Replay:
-    """`with replay.prepared():` goes around the capture, and `replay.run()` inside it."""
+class Replayer:
+    """Makes the replays of one run."""
 
     def __init__(
-        self, last: Entry, models: Sequence[nn.Module], interception: Interception
+        self,
+        models: Models,
+        calls: ModelCalls,
+        peers: Peers,
+        stop_checkup: Callable[[], None],
+        passes: Callable[[], list[Pass]],
     ) -> None:
+        # The backward passes of the running step.
+        self.passes = passes
+        self._models, self._calls, self._peers = models, calls, peers
+        self._stop_checkup = stop_checkup
+
+    @property
+    def can_replay_alone(self) -> bool:
+        return not (self._peers.model_communicates or is_capturing())
+
+    @contextmanager
+    def prepared(
+        self, last: Entry, alone: bool = True, as_raised: bool = False
+    ) -> Iterator["Replay"]:
+        """alone: other ranks do not make this replay, so it must not wait for them.
+        as_raised: tensors from an earlier step keep their graph, which may be what failed.
+        """
+        replay = Replay(last, self._calls, as_raised)
+        with self._apart(*{entry.func for entry in replay.entries}), ExitStack() as undo:
+            if alone and own_rank() is not None:
+                undo.enter_context(_NoCollectives())
+            replay.prepare()
+            undo.callback(replay.let_go)
+            yield replay
+
+    @contextmanager
+    def _apart(self, *used: object) -> Iterator[None]:
+        """What runs inside is no part of the training, and leaves no mark on it."""
+        self._stop_checkup()
+        calls, cycle = self._calls, self._calls.cycle
+        before = cycle.is_inside, calls.hooked, calls.is_sampling
+        cycle.is_inside, calls.hooked, calls.is_sampling = True, None, False
+        modules = [each for each in used if isinstance(each, nn.Module)]
+        try:
+            with as_if_alone(), muted(), State(*self._models.roots, *modules).undone():
+                yield
+        finally:
+            cycle.is_inside, calls.hooked, calls.is_sampling = before
+
+    def trace(
+        self, last: Entry, alone: bool = True, as_raised: bool = False
+    ) -> tuple[Trace, "Replay"]:
+        with (
+            self.prepared(last, alone, as_raised) as replay,
+            record(*self._models.roots, options=_OPTIONS) as trace,
+        ):
+            replay.run()
+        return trace, replay
+
+    def value_of(self, made: Result) -> float:
+        with self.prepared(made.entry) as replay:
+            replay.run()
+            return float(replay.tensor(made).detach().sum())
+
+    def trace_update(self, weight: torch.Tensor, optimizer: Optimizer, group: Any) -> Trace:
+        """The optimizer's step once more, on a stand-in for one weight.
+
+        The weight and its state from before the update are gone. The stand-ins have their values
+        of now, with zero in each cell that is not finite.
+        """
+        copy = without_step_hooks(optimizer)
+        copy.param_groups = [group | {"params": [weight]}]
+        state = rebuild(optimizer.state.get(weight, {}), torch.Tensor, _repaired)
+        copy.state = defaultdict(dict, {weight: state})
+        value, grad = weight.data, weight.grad
+        with self._apart():
+            try:
+                weight.data = _repaired(value)
+                weight.grad = torch.zeros_like(value) if grad is None else _repaired(grad)
+                with record(*self._models.roots, options=_OPTIONS) as trace:
+                    copy.step()
+            finally:
+                weight.data, weight.grad = value, grad
+        return trace
+
+
+def _repaired(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().nan_to_num(0, 0, 0) if tensor.is_floating_point() else tensor.clone()
+
+
+class Replay:
+    """The calls that led to one entry. What they change is put back by the `Replayer`."""
+
+    def __init__(self, last: Entry, calls: ModelCalls, as_raised: bool) -> None:
         self.entries = entries_behind(last)
         self.losses: list[torch.Tensor] = []
-        self._modules = list(dict.fromkeys(each for model in models for each in model.modules()))
-        self._interception = interception
+        self._calls, self._as_raised = calls, as_raised
         self._results: dict[Entry, dict[int, torch.Tensor]] = {}
         self._copies: dict[Copy, torch.Tensor] = {}
         self._callers: dict[Site, Callable[..., Any]] = {}
         self._weights: list[torch.Tensor] = []
         self._weight_memory: set[int | None] = set()
+        self._gradients: list[torch.Tensor | None] = []
 
     @property
     def has_gap(self) -> bool:
         return any(entry.has_gap for entry in self.entries)
 
-    @contextmanager
-    def prepared(self, alone: bool) -> Iterator[None]:
-        """alone: other ranks do not make this replay, so it must not wait for them."""
-        sources = {each for entry in self.entries if entry.random for each in entry.random.sources}
-        with as_if_alone(), ExitStack() as undo:
-            if alone and own_rank() is not None:
-                undo.enter_context(_NoCollectives())
-            undo.callback(RandomState(sources, others=True).restore)
-            for module in self._modules:
-                undo.callback(_restore, module, _attributes(module))
-            self._prepare_tensors(undo)
-            for weight in self._weights:
-                undo.callback(setattr, weight, "grad", weight.grad)
-                weight.grad = None
-            undo.callback(self._results.clear)
-            undo.callback(self._copies.clear)
-            yield
-
-    def _prepare_tensors(self, undo: ExitStack) -> None:
-        """The modules get copies of whatever a call may write to, as it was before the call."""
-        earlier = {
-            (id(table), name): value
-            for entry in reversed(self.entries)
-            for table, name, value in (entry.modules.buffers if entry.modules else ())
-        }
-        copies: dict[int, torch.Tensor] = {}
-        tables: list[Any] = [each for m in self._modules for each in (own_buffers(m), vars(m))]
-        for table in tables:
-            for name, tensor in list(table.items()):
-                if type(tensor) is torch.Tensor and not tensor.requires_grad and is_dense(tensor):
-                    undo.callback(table.__setitem__, name, tensor)
-                    before = earlier.get((id(table), name), tensor)
-                    table[name] = copies.setdefault(id(tensor), before.clone())
-        weights = [weight for module in self._modules for weight in module.parameters(False)]
-        for entry in self.entries:
-            rebuild(entry.arguments, Copy, self._prepare_copy)
+    def prepare(self) -> None:
+        """The modules get their buffers as they were before their first call."""
+        weights: list[torch.Tensor] = []
+        for entry in reversed(self.entries):
+            for table, name, value in entry.modules.buffers if entry.modules else ():
+                table[name] = value.clone()
+            weights += entry.func.parameters() if isinstance(entry.func, nn.Module) else ()
             rebuild(entry.arguments, nn.Parameter, weights.append)
+            for copy in entry.copies:
+                self._copies[copy] = self._fresh(copy)
         self._weight_memory = set(map(memory_of, weights)) - {None}
         self._weights = list({id(each): each for each in weights if each.requires_grad}.values())
+        self._gradients = [weight.grad for weight in self._weights]
+        for weight in self._weights:
+            weight.grad = None
 
-    def _prepare_copy(self, copy: Copy) -> None:
+    def let_go(self) -> None:
+        for weight, grad in zip(self._weights, self._gradients, strict=True):
+            weight.grad = grad
+        self._results, self._copies, self._weights, self._gradients = {}, {}, [], []
+
+    def _fresh(self, copy: Copy) -> torch.Tensor:
+        if self._as_raised and copy.carried is not None:
+            return copy.carried
         tensor = copy.value.clone().requires_grad_(copy.requires_grad)
         # Code may write to a result, but not to a leaf.
-        self._copies[copy] = tensor if copy.is_leaf else tensor.clone()
+        return tensor if copy.is_leaf else tensor.clone()
 
     def run(self) -> None:
         __tracebackhide__ = True
         for entry in self.entries:
-            args, kwargs = rebuild(entry.arguments, (Result, Copy), self._tensor)
+            args, kwargs = rebuild(entry.arguments, (Result, Copy), self.tensor)
             with ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(entry.context.grad_enabled))
                 for device_type, dtype in entry.context.autocast:
@@ -124,7 +207,7 @@ class Replay:
                 call = self._call_model if entry.modules else self._call_function
                 self._results[entry] = call(entry, args, kwargs)
 
-    def _tensor(self, operand: Result | Copy) -> torch.Tensor:
+    def tensor(self, operand: Result | Copy) -> torch.Tensor:
         if isinstance(operand, Copy):
             return self._copies[operand]
         return self._results[operand.entry][operand.position]
@@ -134,7 +217,11 @@ class Replay:
         assert entry.modules is not None
         for module, training in zip(entry.modules.modules, entry.modules.training, strict=True):
             vars(module)["training"] = training
-        hooked = self._interception.hooked = []
+        hooked = self._calls.hooked = []
+        if entry.moves_inputs_to is not None:
+            args, kwargs = rebuild(
+                (args, kwargs), torch.Tensor, methodcaller("to", entry.moves_inputs_to)
+            )
         output = self._caller(entry.context.site)(entry.func, args, kwargs)
         return _numbered([tensor for _, tensor in find_tensors(output)], hooked)
 
@@ -168,7 +255,7 @@ class Replay:
         if site not in self._callers:
             place = {"co_filename": site.code.co_filename, "co_name": site.code.co_name}
             code = _CALL.replace(co_firstlineno=site.line, **place)  # type: ignore[arg-type]
-            self._callers[site] = FunctionType(code, {})
+            self._callers[site] = FunctionType(code, {"__builtins__": builtins})
         return self._callers[site]
 
 
@@ -183,7 +270,7 @@ def _accumulators(tensors: list[torch.Tensor]) -> list[Any]:
 def as_if_alone() -> Iterator[None]:
     """Without the modes, the autocast and the `no_grad` under which the fault was noticed."""
     modes = function_modes()
-    set_function_modes([mode for mode in modes if type(mode).__name__ == "DeviceContext"])
+    set_function_modes(default_device_modes())
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -196,49 +283,5 @@ def as_if_alone() -> Iterator[None]:
         set_function_modes(modes)
 
 
-@contextmanager
-def update_of(
-    weight: torch.Tensor, optimizer: torch.optim.Optimizer, group: dict[str, Any]
-) -> Iterator[Callable[..., Any]]:
-    """A function that makes the optimizer's step again, on a stand-in for one weight.
-
-    The weight and its state from before the update are gone. The stand-ins have their values of
-    now, with zero in each cell that is not finite.
-    """
-
-    def repaired(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().nan_to_num(0, 0, 0) if tensor.is_floating_point() else tensor.clone()
-
-    copy = without_step_hooks(optimizer)
-    copy.param_groups = [group | {"params": [weight]}]
-    state = rebuild(optimizer.state.get(weight, {}), torch.Tensor, repaired)
-    copy.state = defaultdict(dict, {weight: state})
-    value, grad = weight.data, weight.grad
-    with as_if_alone():
-        try:
-            weight.data = repaired(value)
-            weight.grad = torch.zeros_like(value) if grad is None else repaired(grad)
-            yield copy.step
-        finally:
-            weight.data, weight.grad = value, grad
-
-
 def _numbered(results: list[torch.Tensor], others: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     return dict(enumerate(results)) | {~at: tensor for at, tensor in enumerate(others)}
-
-
-def _attributes(module: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """Each attribute, and the contents of those that are lists or dicts, as the buffers are."""
-    return {
-        name: (value, value.copy() if type(value) in (list, dict) else None)
-        for name, value in vars(module).items()
-    }
-
-
-def _restore(module: nn.Module, attributes: dict[str, tuple[Any, Any]]) -> None:
-    vars(module).clear()
-    for name, (value, contents) in attributes.items():
-        vars(module)[name] = value
-        if contents is not None:
-            value.clear()
-            (value.extend if type(value) is list else value.update)(contents)

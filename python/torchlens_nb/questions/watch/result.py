@@ -1,17 +1,20 @@
 """What `tl.watch` yields, and what it raises."""
 
 import dataclasses
+import itertools
+from collections import defaultdict
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
-from torchlens_nb.analysis.trends import history_findings
 from torchlens_nb.cards.blocks import Sheet
 from torchlens_nb.errors import TorchLensError, UsageError
-from torchlens_nb.export.privacy import without_homes
+from torchlens_nb.export.options import ReportRequest
 from torchlens_nb.questions.watch.verdict import RunVerdict, fault_verdict, run_verdict
+from torchlens_nb.questions.watch.view import report
 from torchlens_nb.questions.watch.view.card import run_sheet
 from torchlens_nb.records import schema
 from torchlens_nb.records.findings import FindingRecord
@@ -19,9 +22,10 @@ from torchlens_nb.records.frames import data_frame
 from torchlens_nb.records.history import QUANTITIES, History
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
-from torchlens_nb.results.base import Shown
-from torchlens_nb.results.finding import Findings
+from torchlens_nb.results.base import Result, Shown
+from torchlens_nb.results.finding import Finding, Findings
 from torchlens_nb.results.trace import Trace
+from torchlens_nb.rules.training.from_history import history_findings
 
 
 def _recording(trace: Trace | None) -> Recording | None:
@@ -60,14 +64,51 @@ class Fault(Shown):
         return f"<Fault. {self.verdict.headline}>"
 
 
-class Run(Shown):
+class Run(Result):
     """A watched training run. It can be read while it goes on."""
 
-    def __init__(self, state: RunState, fault: Fault | None = None) -> None:
+    def __init__(self, state: RunState) -> None:
         self.state = state
-        self.fault = fault
+        self.fault: Fault | None = None
+        # The traces of the findings and of the later faults.
+        self.further: list[Trace] = []
         # What shows the run in a notebook, which lives as long as the run does.
         self.view: Any = None
+        self._is_unfinished = False
+
+    def set_fault(self, fault: Fault) -> None:
+        self.fault, self.state.fault = fault, fault.record
+
+    def add_later_fault(self, fault: Fault) -> None:
+        if fault.trace is not None:
+            fault.record.trace = len(self.further)
+            self.further.append(fault.trace)
+        self.state.later_faults.append(fault.record)
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        """The first, and those that came after it in a loop that went on."""
+        later = (Fault(self.state, it, self._further(it.trace)) for it in self.state.later_faults)
+        return () if self.fault is None else (self.fault, *later)
+
+    def _further(self, position: int | None) -> Trace | None:
+        return self.further[position] if position in range(len(self.further)) else None
+
+    @property
+    def ok(self) -> bool | None:
+        """None without a step, and for the file of a job that never said how it ended."""
+        state = self.state
+        if state.fault is not None or state.ending is not None:
+            return False
+        return True if state.steps > state.skipped and not self._is_unfinished else None
+
+    @property
+    def passed(self) -> bool:
+        return self.ok is True and not self.findings
+
+    @property
+    def crashed(self) -> bool:
+        return self.state.ending is not None and self.state.ending.kind == "exception"
 
     @property
     def steps(self) -> int:
@@ -89,20 +130,31 @@ class Run(Shown):
 
     @property
     def findings(self) -> Findings:
-        """What only time shows, and then the findings of the fault's trace."""
-        records = self.findings_over_time()
+        """Those of the run's rules and of its checkups, and then those of the fault's trace."""
+        state = self.state
+        positions = itertools.chain(state.finding_traces, itertools.repeat(None))
+        pairs = zip(self.findings_over_time(), positions, strict=False)
+        found = [Finding(record, self._further(position)) for record, position in pairs]
+        gaps: dict[str, list[str]] = defaultdict(list)
+        for code, why in state.not_checked.items():
+            gaps[why].append(code)
+        not_checked = [f"{', '.join(codes)} ({why})" for why, codes in gaps.items()]
         trace = self._trace if self.fault and self.fault.kind != "optimizer" else None
-        if trace is None:
-            return Findings(records)
-        found = trace.findings
-        of_trace = [finding.record for finding in (*found, *found.silenced)]
-        return Findings([*records, *of_trace], trace, found.not_checked)
+        if trace is not None and self.fault is not None:
+            known, of_trace = {(it.code, it.module) for it in found}, trace.findings
+            for finding in (*of_trace, *of_trace.silenced):
+                if (finding.code, finding.module) not in known:
+                    found.append(Finding(replace(finding.record, step=self.fault.step), trace))
+        return Findings(found, trace, not_checked)
 
     def findings_over_time(self) -> list[FindingRecord]:
-        return [*self.state.findings, *history_findings(self.history)]
+        """The history says since when units are dead, where a checkup says only that they are."""
+        worked_out = {finding.code: finding for finding in history_findings(self.history)}
+        seen = [worked_out.pop(finding.code, finding) for finding in self.state.findings]
+        return [*seen, *worked_out.values()]
 
     def to_pandas(self) -> Any:
-        """The history, with a row for each step and layer. The loss repeats within a step."""
+        """The history, with a row for each step and layer. The series repeat within a step."""
         history = self.history
         layers = len(history.layers)
         columns: dict[str, Any] = {
@@ -112,6 +164,8 @@ class Run(Shown):
             **{str(quantity): history[quantity].flatten() for quantity in QUANTITIES},
             "first_step": history.first_steps.repeat(layers),
             "last_step": history.last_steps.repeat(layers),
+            "mean_loss": history.mean("loss").repeat(layers),
+            **{name: history[name].repeat(layers) for name in history.series[1:]},
         }
         return data_frame(columns)
 
@@ -129,9 +183,9 @@ class Run(Shown):
     def recording(self) -> Recording:
         """The fault's recording, or an empty one, with the run in it."""
         record = self.state.pack()
-        record.fault = record.fault and without_homes(record.fault)
+        further = [trace.recording for trace in self.further]
         if self._trace is not None:
-            return dataclasses.replace(self._trace.recording, run=record, _memo={})
+            return dataclasses.replace(self._trace.recording, run=record, further=further, _memo={})
         name = self.state.name
         document = schema.Document(
             schema=schema.SCHEMA_ID,
@@ -145,18 +199,23 @@ class Run(Shown):
             conditions=schema.Conditions(rank=self.state.rank),
             saving=schema.Saving(),
         )
-        return Recording(document, run=record)
+        return Recording(document, run=record, further=further)
 
     @classmethod
     def from_recording(cls, recording: Recording) -> Self:
         assert recording.run is not None
-        state = RunState.unpack(recording.run)
-        trace = Trace(dataclasses.replace(recording, run=None)) if recording.document.ops else None
-        return cls(state, Fault(state, state.fault, trace) if state.fault else None)
+        run = cls(state := RunState.unpack(recording.run))
+        run.further = [Trace(each) for each in recording.further]
+        run._is_unfinished = state.is_running
+        if state.fault is not None:
+            own = dataclasses.replace(recording, run=None, further=[])
+            run.fault = Fault(state, state.fault, Trace(own) if own.document.ops else None)
+        return run
 
     @property
     def verdict(self) -> RunVerdict:
-        return run_verdict(self.state, _recording(self._trace))
+        findings = () if self.fault else self.findings.records
+        return run_verdict(self.state, _recording(self._trace), findings)
 
     @property
     def _trace(self) -> Trace | None:
@@ -165,10 +224,35 @@ class Run(Shown):
     def sheet(self, *, picture: bool = True) -> Sheet:
         found, trace = self.findings, _recording(self._trace)
         silenced = [finding.record for finding in found.silenced]
-        return run_sheet(self.state, self.verdict, trace, found.records, silenced, picture=picture)
+        return run_sheet(
+            self.state,
+            self.verdict,
+            trace,
+            found.records,
+            silenced,
+            not_checked=found.not_checked,
+            picture=picture,
+        )
 
     def _sheet(self, root: str | None) -> Sheet:
         return self.sheet()
+
+    def _facts(self) -> dict[str, Any]:
+        return report.run_facts(self)
+
+    def as_text(self, *, gaps: bool = True) -> str:
+        return report.run_text(self, gaps)
+
+    def for_sharing(self, share_safe: bool = False) -> "Run":
+        return report.shared_run(self, share_safe)
+
+    def write_html(self, path: str | PathLike[str], request: ReportRequest) -> Path:
+        return report.write_run_report(self, path, request)
+
+    def _ipython_display_(self) -> None:
+        from torchlens_nb.questions.watch.view.live import show
+
+        show(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError("a run cannot be pickled or copied; use run.save(path) and tl.load")
@@ -184,6 +268,11 @@ class TrainingFault(TorchLensError):
         super().__init__(message)
         self.run: Run | Any = run
         self.fault: Fault | Any = fault
+
+    def _message_in_notebook(self) -> str:
+        if self.run is None or self.run.view is None or self.fault is None:
+            return str(self)
+        return f"Stopped at step {self.fault.step:,}. The run's card has the cause."
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The error of a worker process is pickled, and its message must still arrive.

@@ -9,14 +9,17 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import nn
 
-from torchlens_nb.internals.torch_private import version_of
+from torchlens_nb.capture.sites import source_at
+from torchlens_nb.internals.torch_private import any_autocast_enabled, version_of
+from torchlens_nb.internals.training import position_of, users_frame
+from torchlens_nb.rerun.invoke import RandomSource
 from torchlens_nb.rerun.snapshots import ModuleState, RandomState, rebuild
 from torchlens_nb.tensors.facts import bytes_of, memory_of
 
@@ -26,14 +29,24 @@ CHAIN_BYTES = 1 << 26
 ENTRY_BYTES, RANDOM_STATE_BYTES = 1 << 10, 1 << 15
 # A loss is looked for among so many of the latest results.
 RECENT_RESULTS = 256
+# A loop that keeps its predictions would keep our entries too. So a result without a graph is
+# followed for the first number of further calls of a model, and any result for the second.
+FOLLOWED_CALLS, CALLS_WITHOUT_BACKWARD = 8, 256
 
 
 class Site(Struct, frozen=True, gc=False):
     """A place in the user's code."""
 
     code: CodeType
-    offset: int
     line: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Site":
+        return cls(*position_of(users_frame(frame)))
+
+    def __str__(self) -> str:
+        source = source_at(self.code, self.line)
+        return source.brief if source else ""
 
 
 class Context(Struct, frozen=True):
@@ -52,12 +65,15 @@ class Entry(Struct, eq=False):
     context: Context
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
     needs: list["Entry"] = []
+    copies: list["Copy"] = []
     random: RandomState | None = None
     modules: ModuleState | None = None
     # The bytes that this entry and the longest chain of those before it keep alive.
     held: int = ENTRY_BYTES
     # Whether an operand has a gradient function that no entry accounts for.
     has_gap: bool = False
+    # DataParallel spreads the inputs over its devices, and a replay uses the model's own alone.
+    moves_inputs_to: torch.device | None = None
 
 
 class Result(Struct, eq=False):
@@ -73,11 +89,18 @@ class Copy(Struct, eq=False):
     value: torch.Tensor
     requires_grad: bool
     is_leaf: bool
+    # The tensor itself, when it has a graph that no entry accounts for.
+    carried: torch.Tensor | None = None
 
 
 class Tape:
     def __init__(self) -> None:
         self.copied_bytes = 0
+        self.latest: Entry | None = None
+        self.latest_backward: Entry | None = None
+        self.random_sources: list[RandomSource] = [torch.default_generator]
+        self._device_types = {"cpu"}
+        self._calls_since_backward = 0
         self._numbers = itertools.count()
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Copy]] = {}
@@ -87,6 +110,18 @@ class Tape:
         self._model_calls: dict[nn.Module, Entry] = {}
         # The latest call of a custom autograd function, whose results exist only once it is over.
         self._custom: dict[type, Entry] = {}
+
+    def use_devices(self, devices: set[torch.device]) -> None:
+        others = [device for device in devices if device.type not in ("cpu", "meta")]
+        self.random_sources = [torch.default_generator, *others]
+        kinds = {"cpu", *(device.type for device in others)}
+        self._device_types = set(filter(torch.amp.is_autocast_available, kinds))
+
+    def context(self, site: Site) -> Context:
+        kinds = self._device_types if any_autocast_enabled() else ()
+        enabled = (kind for kind in kinds if torch.is_autocast_enabled(kind))
+        autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
+        return Context(site, torch.is_grad_enabled(), autocast)
 
     def add(
         self,
@@ -99,7 +134,7 @@ class Tape:
         """Make the entry of a call, before the call can have changed its operands."""
         entry = Entry(0, func, context)
         entry.arguments = rebuild((args, kwargs), torch.Tensor, partial(self._operand, entry))
-        entry.number = next(self._numbers)
+        entry.number, self.latest = next(self._numbers), entry
         entry.held += max((needed.held for needed in entry.needs), default=0)
         for tensor in written:
             self._writes[memory_of(tensor)] = entry
@@ -108,6 +143,11 @@ class Tape:
     def add_model_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context
     ) -> Entry:
+        self._calls_since_backward += 1
+        if self._calls_since_backward % CALLS_WITHOUT_BACKWARD == 0:
+            self.clear()
+        elif self._calls_since_backward % FOLLOWED_CALLS == 0:
+            self._forget_without_graph(before=self._latest_model_number)
         # NumPy may have refilled a tensor since it was copied, which leaves no mark on it.
         # One that requires grad keeps its copy, since `autograd.grad` must find the same tensor.
         self._copies = {
@@ -138,6 +178,20 @@ class Tape:
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._made
 
+    def add_earlier_backward(self, failed: Entry) -> None:
+        """A backward pass through the same calls has freed their graph, which may be the fault."""
+        earlier = self.latest_backward
+        if earlier and not set(entries_behind(failed)).isdisjoint(entries_behind(earlier)):
+            failed.needs.append(earlier)
+
+    def result_of(self, tensor: torch.Tensor) -> Result | None:
+        made = self._made.get(id(tensor))
+        return made[1] if made else None
+
+    @property
+    def _latest_model_number(self) -> int:
+        return getattr(self.latest_model_call, "number", 0)
+
     @property
     def latest_model_call(self) -> Entry | None:
         return max(self._model_calls.values(), key=lambda entry: entry.number, default=None)
@@ -153,14 +207,18 @@ class Tape:
 
     def end_pass(self) -> None:
         """After a backward pass, only what has a graph can lead to another loss of this step."""
-        for key, (alive, _) in list(self._made.items()):
-            if (tensor := alive()) is None or not tensor.requires_grad:
-                self._made.pop(key, None)
+        self.latest, self._calls_since_backward = None, 0
+        self._forget_without_graph(before=next(self._numbers))
         for table in (self._copies, self._writes, self._custom):
             table.clear()
 
+    def _forget_without_graph(self, before: int) -> None:
+        for key, (alive, result) in list(self._made.items()):
+            if result.entry.number < before and not getattr(alive(), "requires_grad", False):
+                self._made.pop(key, None)
+
     def clear(self) -> None:
-        self.copied_bytes = 0
+        self.copied_bytes, self.latest, self.latest_backward = 0, None, None
         for table in (self._made, self._copies, self._writes, self._model_calls, self._custom):
             table.clear()
 
@@ -204,8 +262,11 @@ class Tape:
     def _copy(self, tensor: torch.Tensor, entry: Entry) -> Copy:
         known = self._copies.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version_of(tensor):
+            entry.copies.append(known[2])
             return known[2]
-        copy = Copy(_clone(tensor), tensor.requires_grad, tensor.is_leaf)
+        carried = None if tensor.is_leaf else tensor
+        copy = Copy(_clone(tensor), tensor.requires_grad, tensor.is_leaf, carried)
+        entry.copies.append(copy)
         self._copies[id(tensor)] = weakref.ref(tensor), version_of(tensor), copy
         size = bytes_of(copy.value) if memory_of(tensor) is None else _stored_bytes(copy.value)
         self.copied_bytes += size

@@ -1,11 +1,15 @@
 """The verdict on a watched run, as its card, its report and `TrainingFault` give it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.analysis.trends import growth_before
+from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
+from torchlens_nb.records.wording import counted, listed
+from torchlens_nb.rules.survey import findings_headline
 
 GROWING_SHOWN = 3
 
@@ -24,17 +28,30 @@ class RunVerdict:
         return "\n".join((self.headline, *self.of_trace, *self.of_run, *self.growing))
 
 
-def run_verdict(state: RunState, trace: Recording | None) -> RunVerdict:
+def run_verdict(
+    state: RunState, trace: Recording | None, findings: Sequence[FindingRecord] = ()
+) -> RunVerdict:
     if (fault := state.fault) is not None:
-        return fault_verdict(state, fault, trace)
-    steps = f"{state.steps:,} step{'' if state.steps == 1 else 's'}"
+        verdict = fault_verdict(state, fault, trace)
+        steps = listed([f"{later.step:,}" for later in state.later_faults])
+        later = [f"There were later faults, at step {steps}."] if steps else []
+        return replace(verdict, of_run=(*verdict.of_run, *later))
+    steps, found = counted(state.steps, "step"), findings_headline(findings)
+    if (ending := state.ending) is not None:
+        how = {"exception": "Ended by", "interrupt": "Interrupted by", "signal": "Terminated by"}
+        headline = f"{how[ending.kind]} {ending.name} after {steps}"
+        message = (f"{ending.name}: {ending.message}",) if ending.message else ()
+        return RunVerdict(headline + f", with {found}" * bool(findings), (), message)
+    has_nan = any(finding.code in ("validation_nan", "skipped_batches") for finding in findings)
+    if has_nan or (findings and not state.steps):
+        return RunVerdict(f"{found}, in {steps}" + " so far" * state.is_running)
     if not state.steps:
         return RunVerdict(f"Watching {state.name}" if state.is_running else "Not checked: no step")
     applied = state.steps > state.skipped or state.is_running
     headline = f"No NaN or infinity in {steps}" if applied else f"No update was applied in {steps}"
-    if state.skipped and applied:
+    if (state.skipped or state.skipped_batches) and applied:
         headline = f"No harmful NaN or infinity in {steps}"
-    return RunVerdict(headline + " so far" * state.is_running)
+    return RunVerdict(headline + " so far" * state.is_running + f", but {found}" * bool(findings))
 
 
 def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) -> RunVerdict:
@@ -50,7 +67,11 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
         of_run.append(f"The fault began there, and this is rank {state.rank}. {here}.")
     elif fault.kind == "optimizer":
         what = f"{fault.seen}: {fault.cause}"
-        of_run.append("That update has been applied, so the weight is no longer good.")
+        of_run.append(
+            "The weights are still finite, but those with such a state will not move again."
+            if fault.is_in_state
+            else "That update has been applied, so the weight is no longer good."
+        )
     elif trace is None or fault.unexplained:
         what = fault.seen + ("; the replay did not reproduce it" if trace else "")
         of_run.append(f"{fault.unexplained}.")
@@ -63,6 +84,8 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
             )
         # The verdict of a trace has the type of an exception, but not its message.
         of_run += [f"{fault.seen}."] * (fault.kind == "exception")
+    if fault.skips:
+        of_run.append(f"The loop skipped {fault.skips} bad batches in a row, from this one on.")
     if fault.is_dropped:
         of_run.append("The loop ran no backward pass from this loss.")
     elif fault.micro_batch is not None and fault.micro_batches > 1:

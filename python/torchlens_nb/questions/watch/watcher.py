@@ -1,495 +1,439 @@
-"""Follows a training loop from step to step, and checks each before its update is applied.
+"""Puts the parts of a watch together, and hands each event of the loop to those that need it."""
 
-A step ends when an optimizer steps. Optimizers of other weights that step right after it, as the
-two of a GAN do, belong to the same step. A step that a loss scaler skips calls no optimizer, so it
-is noticed when the next begins; so is an update that the loop applies by hand.
-"""
-
-import math
+import os
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from torchlens_nb.errors import warn
-from torchlens_nb.internals.torch_private import (
-    outside_compiler,
-    running_ddp,
-    scaler_round,
-    unobserved,
-)
+from torchlens_nb.capture.inventory import type_name
+from torchlens_nb.internals.torch_private import has_compiled_anything, running_ddp, unobserved
+from torchlens_nb.internals.training import CALLED_MODULE, LOADER_CALLS
+from torchlens_nb.observe import process
 from torchlens_nb.observe.interrupts import interrupts
-from torchlens_nb.questions.watch.check import Among, Checker, Pass, Symptoms
-from torchlens_nb.questions.watch.guards import SuspectLoss
-from torchlens_nb.questions.watch.interception import Interception, innermost
+from torchlens_nb.observe.shared_hooks import optimizer_hooks
+from torchlens_nb.ops.functions import Function
+from torchlens_nb.questions.watch.audit import MemoryAudit
+from torchlens_nb.questions.watch.check import Checker, Pass, Symptoms
+from torchlens_nb.questions.watch.checkups import Checkups
+from torchlens_nb.questions.watch.experiments import Experiments
+from torchlens_nb.questions.watch.faults import Faults
+from torchlens_nb.questions.watch.knowledge import Knowledge
 from torchlens_nb.questions.watch.layers import Layers
+from torchlens_nb.questions.watch.ledger import Ledger
+from torchlens_nb.questions.watch.loaders import Loaders
+from torchlens_nb.questions.watch.loss_code import LossCode
+from torchlens_nb.questions.watch.measures import SAMPLE_EVERY, Measures
+from torchlens_nb.questions.watch.memory import room_for_values
+from torchlens_nb.questions.watch.model_calls import ModelCall, ModelCalls
+from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.norms import Numbers
+from torchlens_nb.questions.watch.optimizers import Optimizers, Update
+from torchlens_nb.questions.watch.outlets import Outlets
+from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.peers import Peers
-from torchlens_nb.questions.watch.tape import Entry
-from torchlens_nb.questions.watch.zeroing import Zeroing
-from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.questions.watch.phases import Cycle, Phase
+from torchlens_nb.questions.watch.replay import Replayer
+from torchlens_nb.questions.watch.result import Run
+from torchlens_nb.questions.watch.sight import Sight
+from torchlens_nb.questions.watch.steps import Steps
+from torchlens_nb.questions.watch.tape import Entry, Result, Tape
+from torchlens_nb.questions.watch.validation import Validation
 from torchlens_nb.records.history import Quantity
-from torchlens_nb.records.run import RunState
+from torchlens_nb.results.trace import Trace
+from torchlens_nb.tensors.containers import find_tensors
+from torchlens_nb.tensors.facts import is_out_of_memory
 
-SAMPLE_EVERY = 5
 SURVEY_EVERY = 50
-# Past the first limit a CPU checks the micro-batches so far, and lets go of them. A device would
-# have to wait for that, so it keeps them up to the second.
-CHECKED_BYTES, KEPT_BYTES = 1 << 24, 1 << 30
-KEPT_PASSES = 1024
-# Each skip halves the scale, so by now the usual one is far below 1.
-HOPELESS_SKIPS = 24
-_BAD_SCALAR = (
-    "The loop computed a scalar that is not finite from the model's output. It did not reach "
-    "the loss of a backward pass, so it was not taken for a fault."
-)
-
-
-class Reporter(Protocol):
-    """Who hears of the run."""
-
-    def fault_seen(self, symptoms: Symptoms) -> BaseException | None:
-        """Returns what to raise in the loop."""
-
-    def measured(self, step: int, quantity: Quantity, values: Numbers) -> None: ...
-    def step_ended(self, step: int, loss: float | None, is_skipped: bool) -> None: ...
+_running: weakref.WeakSet["Watcher"] = weakref.WeakSet()
 
 
 class Watcher:
     def __init__(
         self,
-        models: Sequence[nn.Module],
+        run: Run,
+        models: Sequence[nn.Module] | None,
         optimizers: Sequence[Optimizer] | None,
-        state: RunState,
-        reporter: Reporter,
+        raises: bool,
+        outlets: Outlets,
+        errors: OwnErrors,
     ) -> None:
-        self.roots = [innermost(model) for model in models]
-        self.interception = Interception(models, self)
-        self.peers = Peers()
-        self._state, self._reporter = state, reporter
-        self._layers = Layers(self.roots, state.history)
-        self.checker = Checker(self._layers, self.peers, self._record)
-        # The latest backward pass, for whoever wants to draw the model's graph from it.
-        self.keeps_latest = False
-        self.latest: Entry | None = None
-        self._is_choosy = optimizers is not None
-        self._optimizers = list(optimizers or ())
+        self.errors, self._outlets = errors, outlets
+        state = self._state = run.state
+        cycle, tape = self._cycle, self._tape = Cycle(), Tape()
+        sight = self._sight = Sight(cycle)
+        self._peers, self._audit = Peers(), MemoryAudit()
+        self._layers = Layers(state.history)
+        self._checker = Checker(self._layers, self._record)
+        self._loss_code = LossCode(cycle, tape, self, errors)
+        self._calls = ModelCalls(cycle, sight, tape, self._loss_code, self, errors)
+        self._models = Models(models, self._calls.wrapper, self._invalidate)
+        self._optimizers = Optimizers(
+            optimizers, self._models, cycle, sight, self, self._invalidate, errors
+        )
+        self._validation = Validation(self._checker.readings, self._calls.put_on_tape)
+        self._knowledge = Knowledge(self._models, self._optimizers, self._layers, self._checker)
+        self._ledger = Ledger(run, outlets.finding_found, self._knowledge.bears_out)
+        self._checkups = Checkups(self._models, sight, self._ledger, lambda: self._layers.devices)
+        self._loaders = Loaders(cycle, sight, self.out_of_checkup)
+        replayer = self._replayer = self._checkups.replayer = Replayer(
+            self._models, self._calls, self._peers, self._checkups.stop, lambda: self._steps.passes
+        )
+        self._experiments = Experiments(
+            state, self._ledger, self._loaders, replayer, self._has_room, errors
+        )
+        self._measures = Measures(
+            *(state, cycle, self._layers, self._checker, self._loaders, self._peers),
+            *(self._ledger, outlets, self._experiments, self._learnt_from),
+        )
+        self._faults = Faults(
+            run, self._checker, self._peers, replayer, raises, outlets.fault_found
+        )
+        self._steps: Steps = Steps(
+            *(state, cycle, tape, self._loss_code, self._checker, self._optimizers),
+            *(self._measures, self._checkups, self._faults, self._waiting_is_free),
+        )
         self._installed = ExitStack()
-        self._passes: list[Pass] = []
-        # The losses of the running step that earlier checks have read.
-        self._loss: float | None = None
-        # The ids of the weights whose optimizers have stepped in the latest step.
-        self._updated: set[int] = set()
-        # The optimizer that is stepping, the frame of its call, and its step.
-        self._stepping: tuple[Optimizer, FrameType, int] | None = None
-        self._recorded: Among = None
-        self._is_skipping = False
-        self._skipped_in_a_row = 0
-        self._scaler_round: object = None
-        self._has_seen_model = self._has_seen_loss = self._has_seen_bad_scalar = False
-        self._zeroing = Zeroing(state)
-        self._suspect = SuspectLoss()
+        self._surveyed_at: int | None = None
+        self._has_seen_model = False
+        # The latest backward pass, for whoever wants to draw the model's graph from it.
+        self._latest: Entry | None = None
+        # A run that is shown in a notebook keeps the models that the user has named.
+        self._shown = list(models or ()) if outlets.may_show else []
 
     def start(self) -> None:
+        CALLED_MODULE.require()
+        sight, models = self._sight, self._models
         with ExitStack() as undo:
-            undo.callback(self.peers.withdraw)
-            undo.callback(self.interception.unwrap_modules)
-            undo.callback(self.interception.remove_mode)
-            self._survey(search=True)
-            self.checker.tolerate_initial_infinities()
-            undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+            undo.callback(self._peers.withdraw)
+            undo.callback(models.unwrap)
+            undo.callback(self._calls.close)
+            undo.callback(sight.disconnect)
+            undo.callback(self._checkups.stop)
+            sight.connect(self._loss_code.make_call, partial(self._calls.unknown_called, models))
+            undo.enter_context(process.no_warning_of_global_hooks)
+            if LOADER_CALLS.holds():
+                undo.enter_context(self._loaders.installed())
+            self.errors.left_out(LOADER_CALLS, "DataLoaders were not watched")
+            optimizers = self._optimizers
+            undo.enter_context(optimizer_hooks(optimizers.before_step, optimizers.after_step))
+            models.wrap()
+            self._survey()
+            if not models.are_named and not has_compiled_anything():
+                # A loop on bare tensors calls no module. The first that is made shows that it will.
+                self._follow_bare_tensors(True)
+                undo.enter_context(register_module_parameter_registration_hook(self._module_made))
+            self._calls.wants_samples = True
+            sight.restore()
+            _running.add(self)
+            undo.callback(_running.discard, self)
             self._installed = undo.pop_all()
-        self.interception.wants_samples = True
+        if not self._ledger.has_rules:
+            self._ledger.start_rules(self._experiments)
+        self._cycle.charge(None)
+
+    def pause(self) -> None:
+        """Put everything back, until `start` is called again."""
+        with interrupts.deferred():
+            self._installed.close()
 
     def finish(self, error: BaseException | None) -> None:
         """Check what the last step has left, and put everything back."""
         __tracebackhide__ = True
         try:
-            self.interception.remove_mode()
-            self.interception.is_inside = False
+            self._calls.close()
+            self._sight.disconnect()
+            self._cycle.is_inside, self._faults.leaving = False, error
+            self._checkups.stop()
             if isinstance(error, Exception | None):
                 self._check_remains(error)
         finally:
-            with interrupts.deferred():
-                self._installed.close()
-            # An interrupt inside torch can put the mode back later, and then it must do nothing.
-            self.interception.is_inside = True
+            self.pause()
+            self._faults.leaving = None
             self._add_notices()
-            self._passes, self._optimizers, self._zeroing = [], [], Zeroing(self._state)
-            self._suspect = SuspectLoss()
-            self.interception.end_pass()
-            self.interception.tape.clear()
+            self._ledger.refresh()
+            self._ledger.stop_rules()
+            self._steps.passes = []
+            for part in (self._measures, self._checker, self._layers):
+                part.let_go()
+            self._loss_code.end_pass()
+            self._tape.clear()
 
+    @guarded
     def _check_remains(self, error: Exception | None) -> None:
         __tracebackhide__ = True
-        state, interception = self._state, self.interception
-        symptoms = self.checker.check_updates()
-        self._end_unannounced_step(together=False, symptoms=symptoms)
-        if error is None or error is not interception.raised:
-            self._add_dropped_loss()
-        if self._passes and not symptoms:
-            self._report(self._check(state.steps, () if self._is_scaled else None))
-        if error is not None and state.fault is None and interception.latest is not None:
+        state, latest = self._state, self._tape.latest
+        raised = error if error is self._loss_code.raised else None
+        if raised is None:
+            self._end_validation()
+        self._survey_if_stale()
+        self._faults.finish_with_peers(self._steps.finish(error))
+        if error is not None and state.fault is None and latest is not None:
             # The loss code has raised, or the loop has because of what it saw in the loss.
-            raised = error if error is interception.raised else None
-            last = (
-                []
-                if isinstance(error, torch.OutOfMemoryError)
-                else [Pass(interception.latest, None)]
-            )
-            self._report(Symptoms(state.steps, last, error=raised))
-        if error is None and state.fault is None and state.steps:
-            self._report(self.checker.check_at_end(state.steps - 1))
-
-    def stop_looking(self) -> None:
-        """The loop goes on after its fault, so from now on only the history is kept."""
-        self.checker.confirms = False
+            if raised is not None:
+                self._tape.add_earlier_backward(latest)
+            last = [] if is_out_of_memory(error) else [Pass(latest, None)]
+            self._faults.report(Symptoms(state.steps, last, error=raised))
+        self._checkups.step_ended(state.steps, None)
+        self._ledger.release_waiting(None)
+        if error is None and state.fault is None:
+            self._ledger.tell("ended")
 
     def _add_notices(self) -> None:
-        state = self._state
-        if self.checker.has_hidden_weights:
+        state, steps = self._state, self._steps
+        if self._checker.has_hidden_weights:
             state.notice(
                 "Some weights hide their values, so they and their gradients were not checked."
             )
-        if self._has_seen_bad_scalar and state.fault is None:
-            state.notice(_BAD_SCALAR)
-        if not state.steps and state.fault is None:
-            state.notice("No step was seen: no optimizer stepped on the model's weights.")
-        elif not self._has_seen_model:
+        if steps.has_seen_bad_scalar and state.fault is None:
             state.notice(
-                "No call of the model was seen, as when a whole step is compiled or `forward` is "
-                "called directly. Gradients, weights and buffers were checked, but not the loss."
+                "The loop computed a scalar that is not finite from the model's output. It did not "
+                "reach the loss of a backward pass, so it was not taken for a fault."
             )
-        elif state.steps and not self._has_seen_loss and state.fault is None:
+        if not state.steps:
+            if state.fault is None and not steps.backward_passes:
+                state.notice("No step was seen: no backward pass ran and no optimizer stepped.")
+        elif not self._has_seen_model and not steps.has_seen_loss:
+            state.notice(
+                "No call of the model was seen, as when a whole step is compiled. Gradients, "
+                "weights and buffers were checked, but not the loss."
+            )
+        elif not steps.has_seen_loss and state.fault is None:
             state.notice("No backward pass from a scalar was seen, so the loss was not checked.")
 
-    def _survey(self, search: bool) -> None:
-        with interrupts.deferred():
-            self.interception.wrap_modules(search)
-        self._survey_layers()
-        if self.interception.has_compiled_parts:
-            self._state.notice("Activations and dead units are not measured inside compiled code.")
+    def trace_latest(self) -> Trace | None:
+        """For the graph of a run that has no fault."""
+        if self._latest is None or self._peers.model_communicates:
+            return None
+        return self._replayer.trace(self._latest)[0]
+
+    def _invalidate(self) -> None:
+        """A model or an optimizer has come or gone. What has gone must not be kept alive."""
+        self._surveyed_at = None
+        self._layers.let_go()
+        self._checker.let_go()
+
+    def _survey_if_stale(self) -> None:
+        if self._surveyed_at is None:
+            self._survey()
 
     @unobserved
-    def _survey_layers(self) -> None:
-        self.peers.announce()
-        self._layers.survey()
-        self.interception.use_devices(self._layers.devices)
-        outermost = self.interception.outermost_wrappers
-        modules = [module for model in outermost for module in model.modules()]
-        self.peers.note_model(modules, running_ddp())
+    def _survey(self) -> None:
+        models, state = self._models, self._state
+        self._peers.announce()
+        self._layers.survey(roots := models.roots, self._knowledge.loose_weights())
+        self._surveyed_at = state.steps
+        self._tape.use_devices(self._layers.devices)
+        modules = [module for outer in models.outers for module in outer.modules()]
+        self._peers.note_model(modules, running_ddp())
+        if placeholders := self._checker.meet_new_tensors():
+            state.notice(f"The buffer {placeholders[0]} was NaN at the start and is not checked.")
+        if models.has_compiled_parts:
+            state.notice("Activations and dead units are not measured inside compiled code.")
+        state.name = ", ".join(map(type_name, roots)) or state.name
 
     def _record(self, step: int, quantity: Quantity, values: Numbers) -> None:
         self._state.history.set_layers(step, quantity, values)
-        self._reporter.measured(step, quantity, values)
+        self._outlets.measured(step, quantity, values)
 
-    @property
-    def _is_scaled(self) -> bool:
-        return self.interception.scaler is not None and self._scaler_round is not None
-
-    @property
-    def _waits_for_free(self) -> bool:
+    def _waiting_is_free(self) -> bool:
         on_cpu = all(device.type in ("cpu", "meta") for device in self._layers.devices)
-        return on_cpu and not self.peers.is_parallel
+        return on_cpu and not self._peers.is_parallel
 
-    def model_starting(self) -> None:
+    def _has_room(self) -> bool:
+        return room_for_values(self._layers.devices) is not None
+
+    def _follow_bare_tensors(self, follows: bool) -> None:
+        self._loss_code.starts_passes = follows
+        self._sight.follows_data = follows or self._audit.is_running
+
+    def _module_made(self, module: nn.Module, name: str, weight: object) -> None:
+        if self._loss_code.starts_passes and self._sight.is_open and not self._state.steps:
+            self._follow_bare_tensors(False)
+            self._sight.lift()
+            self._sight.restore()
+
+    def _learnt_from(self, entries: list[Entry]) -> bool:
+        if any(isinstance(it.func, nn.Module) and not it.context.grad_enabled for it in entries):
+            self._experiments.note_moving_target()
+        self._validation.note_training(entries)
+        return self._knowledge.learn_from(entries)
+
+    def _end_validation(self) -> None:
+        if (evaluation := self._validation.end()) is None:
+            return
+        if not evaluation.is_scored and not evaluation.is_loaded:
+            self._experiments.acting_calls += evaluation.calls
+        if evaluation.loss is not None and self._state.steps:
+            self._measures.record(evaluation.step, "validation_loss", evaluation.loss)
+        if not self._checker.is_in_fault:
+            self._ledger.tell("evaluated", evaluation)
+
+    def _set_followers(self) -> None:
+        followers: list[Any] = [self._validation.follow] * self._validation.is_following
+        self._loss_code.followers = followers + [self._audit.follow] * self._audit.is_running
+
+    def out_of_checkup(self) -> AbstractContextManager[object]:
+        return self._checkups.out_of_sight()
+
+    def model_starting(self, call: ModelCall, frame: FrameType) -> None:
         __tracebackhide__ = True
-        if not self._has_seen_model or (running_ddp() and not self.peers.is_parallel):
+        cycle, state, has_gradients = self._cycle, self._state, torch.is_grad_enabled()
+        begins_pass = call.phase is Phase.LOSS and cycle.phase is not Phase.LOSS
+        if begins_pass:
+            cycle.charge("data")
+        if not self._has_seen_model or (running_ddp() and not self._peers.is_replicated):
             # A trainer moves the model and wraps it between the start of the block and here.
+            self._surveyed_at = None if not state.steps or not self._has_seen_model else 0
             self._has_seen_model = True
-            self._survey_layers()
+            self._follow_bare_tensors(False)
+        self._survey_if_stale()
+        self._optimizers.loop_goes_on()
+        call.is_loaded = self._loaders.model_called(call.phase is Phase.LOSS or has_gradients)
+        if call.phase is Phase.LOSS or not self._validation.continues_with(has_gradients):
+            self._end_validation()
+        self._validation.is_following = False
         # One rank may evaluate the model by itself.
-        if not self.peers.is_parallel or any(root.training for root in self.roots):
-            self._end_unannounced_step(together=True)
+        if call.phase is Phase.LOSS or not self._peers.is_parallel:
+            self._steps.end_unannounced_step()
+        if call.phase is Phase.LOSS and has_gradients:
+            self._begin_pass()
+            if not self._checker.is_in_fault:
+                self._checkups.model_starting(state.steps, len(self._optimizers), frame)
+        self._set_followers()
+        if begins_pass:
+            cycle.charge(None)
+
+    def _begin_pass(self) -> None:
+        audit, step = self._audit, self._state.steps
+        self._calls.wants_samples = step % SAMPLE_EVERY == 0 and not self._steps.passes
+        if self._optimizers.have_all_stepped or step > audit.step + 1:
+            audit.end_if_over(step)
+        if audit.is_due(step):
+            self._ledger.tell("memory_audited", step, audit.begin(step, self._loaders.epochs))
+        # A mode that is there in some steps only would make compiled code compile again.
+        follows = audit.is_running and not has_compiled_anything()
+        self._sight.follows_data = follows or self._loss_code.starts_passes
+
+    def weights_read(self) -> None:
+        self._cycle.charge("data")
+        self._steps.end_unannounced_step()
+        self._cycle.phase = Phase.LOSS
 
     def layer_returned(self, module: nn.Module, output: Any) -> None:
         try:
             self._layers.measure_output(module, output)
         except Exception as error:
-            self.own_error(error)
+            self.errors.note(error)
+
+    def model_returned(self, call: ModelCall, output: Any) -> None:
+        if self._audit.is_running and call.phase is Phase.LOSS:
+            self._audit.note([tensor for _, tensor in find_tensors(output)], call.site)
+        if call.phase is not Phase.EVALUATION:
+            return
+        root = call.model.root()
+        # A part of a model that is in train mode, as an encoder under `no_grad`, is no validation.
+        if call.model.learns and (call.module is root or not getattr(root, "training", True)):
+            self._validation.call_returned(call, output, max(self._state.steps - 1, 0))
+            self._validation.note_modes(call, self._knowledge.address_of)
+            self._set_followers()
+            if not torch.is_grad_enabled():
+                self._cycle.charge(None)
 
     def model_raised(self, entry: Entry, error: Exception) -> None:
+        # A replay needs more memory than the call that has just run out of it.
+        passes = [] if is_out_of_memory(error) else [Pass(entry, None)]
         if self._state.fault is None:
-            # A replay needs more memory than the call that has just run out of it.
-            passes = [] if isinstance(error, torch.OutOfMemoryError) else [Pass(entry, None)]
-            self._report(Symptoms(self._state.steps, passes, error=error))
-
-    def own_error(self, error: Exception) -> None:
-        text = (
-            f"Part of the run was not watched, because of a {type(error).__name__} in the watcher."
-        )
-        if text not in self._state.notices:
-            self._state.notice(text)
-            warn("watch_incomplete", f"{text} {error}")
+            self._faults.report(Symptoms(self._state.steps, passes, error=error))
+        self._checkups.stop()
 
     def read_before_backward(self, tensor: torch.Tensor) -> None:
         __tracebackhide__ = True
-        try:
-            self._suspect.look(self.interception.tape, tensor)
-        except Exception as error:
-            self.own_error(error)
-        if self._suspect.is_hopeless and self.checker.confirms and not self.peers.is_parallel:
-            self._add_dropped_loss()
-            self._report(self._check(self._state.steps, (), recorded=()))
+        self._steps.read_before_backward(tensor)
 
     def bad_number_read(self) -> None:
-        """The loop may be about to zero its gradients and skip the update, so check them now."""
         __tracebackhide__ = True
-        if not self._passes or self._passes[-1].value is not None or self._is_scaled:
-            return
-        if self.peers.is_parallel:
-            # The other ranks may not have read it, and they must all make the same checks.
-            self._state.notice(
-                "The loop found a number that is not finite after a backward pass. If it then "
-                "skipped the update, those gradients were not checked."
-            )
-        else:
-            self._report(self._check(self._state.steps, None, recorded=()))
+        self._steps.bad_number_read()
 
-    def _add_dropped_loss(self, backward: Entry | None = None) -> None:
-        """A bad loss that got no backward pass is checked with the passes of its step."""
-        if not self._suspect:
-            return
-        if dropped := self._suspect.take(backward):
-            self._passes.append(Pass(*dropped, is_dropped=True))
-        else:
-            self._has_seen_bad_scalar = True
-
-    @unobserved
-    def backward_starting(self) -> None:
-        self._zeroing.backward_starting(self.checker.readings)
-
-    def backward_done(self, entry: Entry | None, loss: torch.Tensor | None) -> None:
+    @guarded
+    def writing_after_backward(self, function: Function, written: list[torch.Tensor]) -> None:
         __tracebackhide__ = True
-        interception, step = self.interception, self._state.steps
-        interception.end_pass()
-        interception.wants_samples = False
-        self._has_seen_loss |= loss is not None
-        self._add_dropped_loss(entry)
-        self._passes.append(Pass(entry, loss))
-        if self.keeps_latest:
-            self.latest = entry or self.latest
-        if interception.scaler is not None:
-            self._scaler_round = scaler_round(interception.scaler)
-        # With several optimizers, only the one that steps tells which step this is.
-        is_cheap = self._waits_for_free and len(self._optimizers) < 2
-        by_hand = not (self._optimizers or self._is_scaled or self.peers.is_parallel)
-        is_full = interception.tape.copied_bytes > CHECKED_BYTES and not self._is_scaled
-        if by_hand or (is_cheap and (is_full or _is_bad(loss))):
-            self._report(self._check(step, () if self._is_scaled else None))
-            self._forget_passes(keep=1)
-            if by_hand:
-                self.checker.before_update(is_just_checked=True)
-        elif interception.tape.copied_bytes > KEPT_BYTES:
-            self._forget_passes(keep=len(self._passes) // 2)
-        if len(self._passes) > KEPT_PASSES:
-            self._report(self._check(step, ()))
-            del self._passes[: KEPT_PASSES // 2]
+        self._steps.writing_after_backward(function, written)
 
-    def _forget_passes(self, keep: int) -> None:
-        for each in self._passes[: -keep or None]:
-            each.entry = None
-        self.interception.tape.copied_bytes = 0
+    def backward_starting(self, roots: list[torch.Tensor]) -> None:
+        self._cycle.charge("forward")
+        self._measures.backward_starting()
+        is_bare = not (self._has_seen_model or len(self._optimizers))
+        if is_bare and self._knowledge.note_leaves(roots):
+            self._survey()
+        if self._audit.is_running and roots and (made := self._tape.result_of(roots[0])):
+            self._audit.backward_starting(roots[0], made.entry.context.site)
 
-    def _end_unannounced_step(self, together: bool, symptoms: Symptoms | None = None) -> None:
-        """End a step that a scaler has skipped, or whose update the loop has applied itself."""
-        __tracebackhide__ = True
-        step, scaler = self._state.steps, self.interception.scaler
-        self._report(symptoms)
-        if not self._passes or self._stepping is not None:
-            return
-        if scaler is not None and self._is_scaled:
-            if scaler_round(scaler) is not self._scaler_round:
-                self._report(self._check(step, (), together=together))
-                self._end_step(step, is_skipped=True)
-        elif not self._optimizers and self.checker.has_update():
-            self.checker.after_update(step, None)
-            self._end_step(step, is_skipped=False)
-            self._report(self.checker.check_updates())
-
-    @outside_compiler
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        __tracebackhide__ = True
-        if not self._is_watched(optimizer):
-            return None
-        self.interception.remove_mode()
-        if self.interception.awaits_backward:
-            self.interception.end_pass()
-        state = self._state
-        if state.steps % SURVEY_EVERY == 0:
-            self._survey(search=not (self._has_seen_model or state.steps))
-        ids = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        joins = bool(self._updated) and self._updated.isdisjoint(ids)
-        step = state.steps - joins
-        self._updated = self._updated | ids if joins else ids
-        self._stepping = optimizer, _step_frame(), step
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._before_update(optimizer, step, ids, True)
-            return None
-        calls = 0
-
-        @outside_compiler
-        def checked_closure(*args: Any, **kwargs: Any) -> Any:
-            """Lightning and L-BFGS run the forward and backward passes inside the step."""
-            __tracebackhide__ = True
-            nonlocal calls
-            loss = closure(*args, **kwargs)
-            calls += 1
-            self.interception.remove_mode()
-            self._before_update(optimizer, step, ids, calls == 1)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], checked_closure, *args[2:]), kwargs
-        return args, kwargs | {"closure": checked_closure}
-
-    def _is_watched(self, optimizer: Optimizer) -> bool:
-        if threading.get_ident() != self.interception.thread or self.interception.is_inside:
-            return False
-        if self._stepping is not None:
-            # An optimizer may call its base class or one that it wraps. Or it may have raised.
-            if self._stepping[1] in _frames_above(sys._getframe()):
-                return False
-            self._stepping = None
-        if optimizer not in self._optimizers and not self._is_choosy:
-            ours = {id(weight) for root in self.roots for weight in root.parameters()}
-            groups = optimizer.param_groups
-            if any(id(weight) in ours for group in groups for weight in group["params"]):
-                self._optimizers.append(optimizer)
-        return optimizer in self._optimizers
-
-    def _before_update(
-        self, optimizer: Optimizer, step: int, own: set[int], is_first: bool
+    @guarded
+    def backward_done(
+        self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
     ) -> None:
         __tracebackhide__ = True
-        joins = step < self._state.steps
-        self._is_skipping = False
-        self._add_dropped_loss()
-        # An optimizer that joins a step must leave the history of the other weights as it is.
-        self._recorded = own if joins else None
-        if is_due := bool(self._passes or self._is_scaled or not joins):
-            loss = self._loss
-            symptoms = self._check(
-                step,
-                # A scaler has unscaled the gradients of this optimizer alone.
-                own if self._is_scaled else None,
-                recorded=self._recorded if is_first else (),
-                overflow=getattr(optimizer, "found_inf", None),
-                scale=getattr(optimizer, "grad_scale", None),
-                together=True,
-            )
-            self._loss = self._loss if is_first else loss
-            self._report(symptoms)
-            self._passes = []
-        if is_first:
-            self._zeroing.judge(optimizer, step)
-            self.checker.before_update(is_just_checked=is_due)
+        cycle = self._cycle
+        cycle.charge("backward")
+        cycle.phase, self._calls.wants_samples = Phase.GRADIENTS, False
+        self._validation.discard()
+        self._validation.loss_site = made_by.entry.context.site if made_by else None
+        self._set_followers()
+        self._optimizers.loop_goes_on()
+        self._loss_code.end_pass()
+        self._tape.latest_backward = entry
+        if self._outlets.has_view:
+            self._latest = entry or self._latest
+        self._end_checkup(entry, loss)
+        self._survey_if_stale()
+        self._steps.backward_done(Pass(entry, loss, made_by=made_by))
+        cycle.charge(None)
 
-    @outside_compiler
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        __tracebackhide__ = True
-        if self._stepping is None or self._stepping[1] is not _step_frame():
-            return
-        step, self._stepping = self._stepping[2], None
-        self.checker.after_update(step, optimizer, self._recorded)
-        self._zeroing.choose_probe(optimizer, self._layers.weights)
-        symptoms = self.checker.check_updates() if self._waits_for_free else None
-        self._end_step(step, self._is_skipping)
-        self._report(symptoms)
-
-    def _check(self, step: int, gradients: Among, **options: Any) -> Symptoms | None:
-        unread = [each for each in self._passes if each.value is None]
-        symptoms, self._is_skipping = self.checker.check(
-            step, self._passes, gradients=gradients, is_sampled=step % SAMPLE_EVERY == 0, **options
-        )
-        if values := [each.value for each in unread if each.value is not None]:
-            self._loss = sum(values, self._loss or 0.0)
-        return symptoms
-
-    def _end_step(self, step: int, is_skipped: bool) -> None:
-        state, interception = self._state, self.interception
-        loss, self._loss, self._passes = self._loss, None, []
-        if step < state.steps:
-            earlier = float(state.history.loss[-1])
-            loss = loss if loss is None or math.isnan(earlier) else loss + earlier
-        else:
-            state.steps += 1
-            state.skipped += is_skipped
-            self._skipped_in_a_row = self._skipped_in_a_row + 1 if is_skipped else 0
-            if self._skipped_in_a_row == HOPELESS_SKIPS:
-                state.findings.append(_endless_skipping(step + 1 - HOPELESS_SKIPS))
-        if loss is not None:
-            state.history.set(step, "loss", loss)
-        interception.wants_samples = state.steps % SAMPLE_EVERY == 0
-        interception.tape.copied_bytes = 0
-        # A generator's output may yet lead to the loss of an optimizer that steps after this one.
-        if len(self._optimizers) < 2 or self._have_all_stepped():
-            interception.tape.clear()
-        self._reporter.step_ended(step, loss, is_skipped)
-
-    def _have_all_stepped(self) -> bool:
-        groups = (group for each in self._optimizers for group in each.param_groups)
-        return all(
-            id(weight) in self._updated for group in groups for weight in group["params"][:1]
-        )
-
-    def _report(self, symptoms: Symptoms | None) -> None:
-        __tracebackhide__ = True
-        if symptoms is None or not self.checker.confirms:
-            return
-        with self._replaying():
-            error = self._reporter.fault_seen(symptoms)
-        if error is not None:
-            self._stepping = None
-            self.interception.end_pass()
-            if symptoms.step == self._state.steps:
-                self._end_step(symptoms.step, is_skipped=False)
-            raise error
-
-    @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        interception = self.interception
-        before = interception.is_inside, interception.hooked
-        interception.is_inside, interception.hooked = True, None
+    def _end_checkup(self, entry: Entry | None, loss: torch.Tensor | None) -> None:
         try:
-            yield
-        finally:
-            interception.is_inside, interception.hooked = before
+            self._checkups.backward_done(entry, loss)
+        except Exception as error:
+            self.errors.note(error, "A checkup was cut short")
+
+    def update_starting(self) -> int:
+        state = self._state
+        if self._cycle.phase is Phase.LOSS:
+            self._loss_code.end_pass()
+        self._end_validation()
+        if self._surveyed_at is not None and state.steps >= self._surveyed_at + SURVEY_EVERY:
+            self._models.wrap()
+            self._surveyed_at = None
+        self._survey_if_stale()
+        if not self._has_seen_model and not has_compiled_anything():
+            self._follow_bare_tensors(True)
+        return self._steps.update_starting()
+
+    @guarded
+    def gradients_ready(self, update: Update) -> None:
+        __tracebackhide__ = True
+        self._survey_if_stale()
+        self._steps.gradients_ready(update)
+
+    @guarded
+    def update_done(self, update: Update) -> None:
+        __tracebackhide__ = True
+        self._steps.update_done(update)
 
 
-def _endless_skipping(since: int) -> FindingRecord:
-    return FindingRecord(
-        "steps_skipped",
-        "The loss scaler skips every step, so the gradients are not finite at any scale",
-        "run one step without the scaler, and the watcher will trace where they begin",
-        evidence=f"It skipped {HOPELESS_SKIPS} steps in a row from step {since:,} on",
-        numbers={"since_step": since},
-    )
+def _detach_in_child() -> None:
+    """A forked worker, as of a DataLoader, inherits the watch and would watch for nobody."""
+    for watcher in list(_running):
+        watcher._sight.disconnect()
 
 
-@unobserved
-def _is_bad(loss: torch.Tensor | None) -> bool:
-    return loss is not None and not math.isfinite(loss.item())
-
-
-def _frames_above(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _step_frame() -> FrameType:
-    """From a hook: the frame in which torch calls the hooks around the optimizer's own step."""
-    return sys._getframe(3)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_detach_in_child)

@@ -11,7 +11,7 @@ from torch import nn
 import torchlens_nb as tl
 from tests.questions.watch.loops import seed, sgd
 from torchlens_nb.explorer.names import expression_for
-from torchlens_nb.questions.watch.guards import HOPELESS_CALLS
+from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS
 
 pytestmark = pytest.mark.compat
 
@@ -43,12 +43,13 @@ def skip_bad_losses(model, optimizer, bad, steps=6, is_bad=GUARDS["isfinite"]):
 
 
 @pytest.mark.parametrize(("guard", "bad"), [*((guard, 3) for guard in GUARDS), ("item", 5)])
-def test_a_loss_without_a_backward_pass_is_a_fault(guard, bad):
+def test_a_loss_without_a_backward_pass_is_a_finding(guard, bad):
     model = Classifier(4, 2)
-    with pytest.raises(tl.TrainingFault, match="no backward pass"), tl.watch(model) as run:
+    with tl.watch(model) as run:
         skip_bad_losses(model, sgd(model), [bad], is_bad=GUARDS[guard])
-    assert (run.fault.step, run.fault.kind, run.fault.reproduced) == (bad, "loss", True)
-    assert run.fault.trace.health.first_bad.func_name == "cross_entropy"
+    (finding,) = run.findings
+    assert (run.fault, run.steps, finding.code, finding.step) == (None, 5, "skipped_batches", bad)
+    assert finding.trace.health.first_bad.func_name == "cross_entropy"
     assert run.notices == ()
 
 
@@ -61,19 +62,20 @@ def test_a_loop_that_skips_every_batch_is_stopped():
 
     with pytest.raises(tl.TrainingFault), tl.watch(model) as run:
         skip_bad_losses(model, sgd(model), range(2, 999), 999, is_bad)
-    assert (run.fault.step, len(calls)) == (2, 2 + HOPELESS_CALLS)
+    assert (run.fault.step, len(calls)) == (2, 2 + HOPELESS_SKIPS)
 
 
-def test_continuing_lets_the_loop_skip_as_it_would_alone():
+def test_a_loop_skips_as_it_would_alone_and_a_later_fault_is_raised():
     seed()
     plain = Classifier(4, 2)
-    skip_bad_losses(plain, sgd(plain), [1, 3])
+    skip_bad_losses(plain, sgd(plain), [1, 3, 4])
     seed()
     model = Classifier(4, 2)
-    with pytest.warns(match="every label is ignored"), tl.watch(model, on_fault="continue") as run:
-        skip_bad_losses(model, sgd(model), [1, 3])
-    assert (run.fault.step, run.steps) == (1, 4)
+    with pytest.raises(tl.TrainingFault), tl.watch() as run:  # noqa: PT012
+        skip_bad_losses(model, optimizer := sgd(model), [1, 3, 4])
+        skip_bad_losses(model, optimizer, [0], is_bad=lambda loss: False)
     assert torch.equal(model.weight, plain.weight)
+    assert (run.fault.step, run.findings[0].numbers) == (3, {"steps": [1, 2], "count": 3})
     trace = run.fault.trace
     assert expression_for({"other": 1, "run": run}, trace) == "run.fault.trace"
     assert expression_for({"fault": run.fault}, trace) == "fault.trace"
@@ -98,7 +100,7 @@ def test_an_infinite_statistic_is_no_fault():
 
 
 @pytest.mark.parametrize("guard", ["isfinite", "isnan", "item"])
-def test_gradients_whose_update_is_skipped_are_a_fault(guard):
+def test_gradients_whose_update_is_skipped_are_a_finding(guard):
     model = nn.Linear(4, 2, bias=False)
     optimizer = sgd(model)
 
@@ -109,7 +111,8 @@ def test_gradients_whose_update_is_skipped_are_a_fault(guard):
             if not GUARDS[guard](nn.utils.clip_grad_norm_(model.parameters(), 1)):
                 optimizer.step()
 
-    with pytest.raises(tl.TrainingFault), tl.watch(model, optimizer) as run:
+    with tl.watch(model, optimizer) as run:
         loop()
-    assert (run.fault.step, run.fault.kind) == (3, "gradient")
-    assert run.fault.trace.health.first_bad.func_name == "sqrt"
+    (finding,) = run.findings
+    assert (run.fault, run.steps, finding.code, finding.step) == (None, 5, "skipped_batches", 3)
+    assert finding.trace.health.first_bad.func_name == "sqrt"

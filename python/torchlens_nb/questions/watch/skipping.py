@@ -1,4 +1,4 @@
-"""Notices the NaN that a loop hides by skipping its backward pass or its update.
+"""Notices the bad batches that a loop skips, by leaving out its backward pass or its update.
 
 A loop can skip only after it has read a value into Python, so nothing is done before such a read.
 The loop has then waited for its device anyway.
@@ -14,8 +14,8 @@ from torchlens_nb.questions.watch.tape import Entry, Tape, entries_behind
 
 # What each of torch's tests answers for a number that is not finite.
 BAD_ANSWERS = {"isnan": True, "isinf": True, "isfinite": False}
-# After so many calls of the model with a bad scalar, no backward pass is expected any more.
-HOPELESS_CALLS = 64
+# A loop that has skipped so many batches in a row will not recover.
+HOPELESS_SKIPS = 64
 
 
 def is_alarming(read: object, bad_answer: bool | None) -> bool:
@@ -41,8 +41,9 @@ class SuspectLoss:
         return self._found is not None
 
     @property
-    def is_hopeless(self) -> bool:
-        return len(self._bad_calls) >= HOPELESS_CALLS
+    def count(self) -> int:
+        """How many calls of the model have given a bad scalar."""
+        return len(self._bad_calls)
 
     @unobserved
     def look(self, tape: Tape, read: torch.Tensor) -> None:
@@ -57,9 +58,9 @@ class SuspectLoss:
                 self._bad_calls.add(call.number)
                 return
 
-    def take(self, backward: Entry | None) -> tuple[Entry, torch.Tensor] | None:
-        """The loss and its entry, unless this backward pass goes through its call of the model."""
-        found, self._found, self._bad_calls = self._found, None, set()
+    def take(self, backward: Entry | None) -> tuple[Entry, torch.Tensor, int] | None:
+        """The first loss, its entry and the count, unless this backward pass follows from it."""
+        found, count, self._found, self._bad_calls = self._found, self.count, None, set()
         if found is None or (backward is not None and found[0] in entries_behind(backward)):
             return None
-        return found[1:]
+        return *found[1:], count

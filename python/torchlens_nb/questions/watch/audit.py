@@ -1,0 +1,94 @@
+"""Finds what a loop keeps of its models' outputs, by following it through a step now and then."""
+
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from torchlens_nb.internals.torch_private import unobserved
+from torchlens_nb.ops.functions import Function
+from torchlens_nb.questions.watch.sight import Args, Kwargs
+from torchlens_nb.questions.watch.tape import Site
+from torchlens_nb.rerun.invoke import results_of
+from torchlens_nb.rules.training.observed import Kept
+from torchlens_nb.tensors.facts import is_dense, memory_of
+
+AUDIT_EVERY = 24
+# So many survivors of earlier audits are followed further, the oldest among them.
+FOLLOWED = 512
+
+
+class _Made(NamedTuple):
+    # Of a tensor's memory, which `.numpy()` also keeps, or of a mark in an autograd graph.
+    alive: weakref.ref[Any]
+    site: Site
+    step: int
+    nbytes: int
+    epoch: int
+
+
+class _Mark:
+    pass
+
+
+class MemoryAudit:
+    def __init__(self) -> None:
+        self.is_running = False
+        self.step = self._epoch = 0
+        self._next_step = 8
+        # By their memory: what the running audit has seen, and what is left of earlier ones.
+        self._fresh: dict[int, _Made] = {}
+        self._older: dict[int, _Made] = {}
+        self._graph: _Made | None = None
+        self._graphs: list[_Made] = []
+        # The lines whose results the loop reads in later steps, as it does a queue of negatives.
+        self._in_use: set[Site] = set()
+
+    def is_due(self, step: int) -> bool:
+        return step >= self._next_step
+
+    def begin(self, step: int, epoch: int) -> list[Kept]:
+        """Returns what is left of the earlier audits."""
+        self.is_running, self.step, self._epoch = True, step, epoch
+        self._next_step = step + AUDIT_EVERY
+        living = [(key, it) for key, it in self._older.items() if it.alive() is not None]
+        self._older = dict(living[: FOLLOWED // 2] + living[FOLLOWED // 2 :][-FOLLOWED // 2 :])
+        self._graphs = [it for it in self._graphs if it.alive() is not None][:FOLLOWED]
+        made = [it for it in self._older.values() if it.site not in self._in_use] + self._graphs
+        return [Kept(str(it.site), it.step, it.nbytes, it.epoch) for it in made]
+
+    def end_if_over(self, step: int) -> None:
+        if self.is_running and step > self.step:
+            self._older |= self._fresh
+            self._graphs += [self._graph] if self._graph else []
+            self._fresh, self._graph, self.is_running = {}, None, False
+
+    @unobserved
+    def note(self, tensors: list[torch.Tensor], site: Site) -> None:
+        for tensor in filter(is_dense, tensors):
+            storage = tensor.untyped_storage()
+            made = _Made(weakref.ref(storage), site, self.step, storage.nbytes(), self._epoch)
+            self._fresh[memory_of(tensor) or 0] = made
+
+    @unobserved
+    def backward_starting(self, loss: torch.Tensor, site: Site) -> None:
+        if loss.grad_fn is not None:
+            loss.grad_fn.metadata[_Mark] = mark = _Mark()
+            self._graph = _Made(weakref.ref(mark), site, self.step, 0, self._epoch)
+
+    @unobserved
+    def follow(
+        self, function: Function, args: Args, kwargs: Kwargs, returned: Any, frame: FrameType
+    ) -> None:
+        is_derived = False
+        for key in map(memory_of, results_of(args, ())):
+            if (made := self._fresh.get(key or 0)) and made.alive() is not None:
+                is_derived = True
+            elif (made := self._older.get(key or 0)) and made.alive() is not None:
+                self._in_use.add(made.site)
+        if is_derived:
+            results, site = results_of(returned, ()), Site.of(frame)
+            self.note(results, site)
+            if self._graph and any(result.grad_fn for result in results):
+                self._graph = self._graph._replace(site=site)

@@ -1,0 +1,113 @@
+"""The run as its rules see it: what they may ask of it, and the replays that they may have made."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from torchlens_nb.questions.watch.ledger import Ledger
+from torchlens_nb.questions.watch.loaders import Loaders
+from torchlens_nb.questions.watch.own_errors import OwnErrors
+from torchlens_nb.questions.watch.replay import Replayer
+from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.run import RunState
+from torchlens_nb.rules.training.observed import Batch, Evaluation, Step
+
+# The updates among which the largest is looked for.
+RECENT_STEPS = 8
+
+
+class Experiments:
+    def __init__(
+        self,
+        state: RunState,
+        ledger: Ledger,
+        loaders: Loaders,
+        replayer: Replayer,
+        has_room: Callable[[], bool],
+        errors: OwnErrors,
+    ) -> None:
+        # Calls of a trained model whose output was not scored and whose input no loader gave.
+        self.acting_calls = 0
+        self._state, self._ledger, self._loaders = state, ledger, loaders
+        self._replayer, self._has_room, self._errors = replayer, has_room, errors
+        self._has_moving_target = False
+        self._can_replay = True
+
+    def note_step(self, step: Step, position: int, can_replay: bool) -> None:
+        self._can_replay = can_replay
+        if step.loss is not None:
+            self._has_moving_target |= bool(position) or step.loss < 0
+
+    def note_moving_target(self) -> None:
+        self._has_moving_target = True
+
+    @property
+    def steps(self) -> int:
+        return self._state.steps
+
+    @property
+    def epochs(self) -> int:
+        return self._loaders.epochs
+
+    @property
+    def has_loader(self) -> bool:
+        return self._loaders.feeds_training
+
+    @property
+    def has_moving_target(self) -> bool:
+        return self._has_moving_target or 2 * self.acting_calls > max(self.steps, 16)
+
+    def update_ratio(self) -> float:
+        ratios = self._state.history["update_ratio"][-64:]
+        return (
+            float(np.median(ratios[np.isfinite(ratios)])) if np.isfinite(ratios).any() else np.nan
+        )
+
+    def most_changed_layer(self) -> tuple[int, str, float] | None:
+        history = self._state.history
+        ratios = history["update_ratio"][-RECENT_STEPS:]
+        if not np.isfinite(ratios).any():
+            return None
+        row, column = np.unravel_index(np.nanargmax(ratios), ratios.shape)
+        step = int(history.steps[-RECENT_STEPS:][row])
+        return step, history.layers[column], float(ratios[row, column])
+
+    def report(self, finding: FindingRecord, trace: Recording | None = None) -> None:
+        self._ledger.report(finding, trace)
+
+    def withdraw(self, code: str) -> None:
+        self._ledger.withdraw(code)
+
+    def trace(self, made: Batch | Evaluation) -> Recording | None:
+        if isinstance(made, Evaluation):
+            return self.trace_of(made.handle)
+        return self.trace_of(made.handle[0]) if made.handle and self._can_replay else None
+
+    def trace_of(self, entry: Entry | None) -> Recording | None:
+        if entry is None or not (self._replayer.can_replay_alone and self._has_room()):
+            return None
+        try:
+            trace = self._replayer.trace(entry)[0]
+        except Exception as error:
+            self._errors.note(error, "A finding has no trace")
+            return None
+        return None if trace.outcome == "failed" else trace.recording
+
+    def loss_now(self, batch: Batch) -> float | None:
+        made_by = batch.handle[1] if batch.handle and self._can_replay else None
+        if made_by is None or not (self._replayer.can_replay_alone and self._has_room()):
+            return None
+        try:
+            return self._replayer.value_of(made_by)
+        except Exception as error:
+            self._errors.note(error, "An earlier batch could not be tried again")
+            return None
+
+    def is_loaded(self, tensor: torch.Tensor) -> bool:
+        return tensor.ndim > 1 and self._loaders.indices_of([tensor], len(tensor)) is not None
+
+    def indices_of(self, batch: Batch) -> list[int] | None:
+        return self._loaders.indices_of(batch.tensors, batch.rows)

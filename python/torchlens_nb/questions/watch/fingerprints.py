@@ -1,0 +1,80 @@
+"""Checksums of tensors. Their bytes come to the host with the step's one read of its device."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from torchlens_nb.internals.torch_private import local_part
+from torchlens_nb.questions.watch.norms import (
+    INTEGERS,
+    Reading,
+    Readings,
+    as_bytes,
+    cells,
+    sum_of_bits,
+)
+from torchlens_nb.rules.training.observed import Scale
+from torchlens_nb.tensors.facts import is_dense
+
+# Of a larger tensor, so many cells are read, and the sum of the bits of all.
+READ_CELLS = 2048
+
+
+class Checksum:
+    def __init__(self, readings: Readings, tensors: Iterable[torch.Tensor], text: str = "") -> None:
+        self._start = zlib.crc32(text.encode())
+        self._parts: list[Reading] = []
+        for tensor in tensors:
+            tensor = local_part(tensor)
+            if not is_dense(tensor) or tensor.is_meta or tensor.itemsize not in INTEGERS:
+                continue
+            flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+            if (count := flat.numel()) > READ_CELLS:
+                self._parts.append(readings.add(sum_of_bits(flat)))
+                flat = flat[:: count // READ_CELLS | 1]
+            self._parts.append(readings.add(as_bytes(flat)))
+
+    def value(self) -> int:
+        """After the fetch, and before the tensors are written again. It is never 0."""
+        found = self._start
+        for part in self._parts:
+            found = zlib.crc32(part.data, found)  # type: ignore[arg-type]
+        return found or 1
+
+
+def checksum_of(*parts: Any) -> int:
+    return zlib.crc32(b"".join(parts)) or 1
+
+
+def state_checksum(readings: Readings, optimizer: Optimizer) -> Checksum:
+    """Of the settings and of the state for one weight, as a state is lost or kept as a whole."""
+    groups = optimizer.param_groups
+    settings = [
+        (name, value)
+        for group in groups
+        for name, value in sorted(group.items())
+        if name != "lr" and name != "initial_lr" and isinstance(value, float | tuple)
+    ]
+    weights = (weight for group in reversed(groups) for weight in reversed(group["params"]))
+    state = next(filter(None, map(optimizer.state.get, weights)), {})
+    tensors = [local_part(it) for it in state.values() if isinstance(it, torch.Tensor)]
+    heads = [it.view(-1)[:256] for it in tensors if is_dense(it) and it.is_contiguous()]
+    return Checksum(readings, heads, repr(settings))
+
+
+class ScaleReading:
+    """Of the first tensor of floats, if that has enough cells to tell."""
+
+    def __init__(self, readings: Readings, tensors: Iterable[torch.Tensor]) -> None:
+        self._reading = None
+        value = next((found for it in tensors if (found := cells(it)) is not None), None)
+        if value is not None and value.numel() >= 256:
+            rows = value.detach().reshape(-1)[:: value.numel() // 16384 | 1].float()
+            mean = rows.mean()
+            self._reading = readings.add(torch.stack([mean, (rows - mean).abs().mean()]))
+
+    def value(self) -> Scale | None:
+        return self._reading and Scale(*self._reading.values.tolist())  # type: ignore[return-value]

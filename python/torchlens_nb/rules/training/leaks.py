@@ -1,0 +1,43 @@
+"""The leaks of `tl.check`, looked for in a checkup, with what the step itself says of its axes.
+
+Targets that are the input shifted by one mean a causal model whose first axis is the batch, and a
+mask marks its padding. In any other step the rows are tried only if a DataLoader made them. Each
+search costs a few forward passes, so it is made in the first checkup and then only in late ones,
+when layers that began at zero let their inputs through.
+"""
+
+from torchlens_nb.rules.leaks.in_step import leaks_in_step
+from torchlens_nb.rules.training.observed import Checkup, RunRule, WatchedRun
+from torchlens_nb.rules.training.tokens import embedded_tokens, whole_call
+
+CODES = ("future_leak", "padding_leak", "batch_leak")
+FIRST_LATE_CHECKUP = 3
+
+
+class Leaks(RunRule):
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self.gaps = dict.fromkeys(CODES, "the run had no checkup")
+
+    def checked_up(self, checkup: Checkup) -> None:
+        if 0 < checkup.number < FIRST_LATE_CHECKUP:
+            return
+        look, call = checkup.look, whole_call(checkup.look)
+        if call is None:
+            self.gaps = dict.fromkeys(CODES, "the pass is not one call of one model")
+            return
+        found = checkup.memo(embedded_tokens) or []
+        results = {}
+        if causal := next((it for it in found if it.shift == 1 and it.call == call), None):
+            padding = None if causal.padding is None else causal.padding.to(causal.source.device)
+            data = causal.source.index
+            results = leaks_in_step(look.recording, call, 1, padding, batch_dim=0, data=data)
+        elif inputs := look.document.calls[call].inputs:
+            slot = look.recording.slot("op", inputs[0])
+            has_rows = not slot.missing and self.run.is_loaded(slot.get())
+            results = leaks_in_step(look.recording, call, batch_dim=0 if has_rows else None)
+        self.gaps = {"batch_leak": "the batch's axis is not known"}
+        for code, result in results.items():
+            self.gaps[code] = result.not_checked
+            for finding in result.findings:
+                self.run.report(finding)

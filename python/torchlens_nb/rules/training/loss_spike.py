@@ -1,0 +1,186 @@
+"""The rule `loss_spike`: a finite loss leaps, or climbs and stays.
+
+A leap is to three times the greatest of the last 64 losses, and to at least half of where the loss
+began, so the jitter of a model that has converged is none. An earlier batch is then tried with the
+weights of now. If its loss has leapt too the weights did it, and otherwise the data.
+
+Heavy tails also give leaps, which one or two rows carry. Such a leap counts only when it is five
+times as far out as any before it, on a logarithmic scale, which a power law all but never gives.
+Where the target moves, as in a GAN or in reinforcement learning, only a thousandfold leap counts.
+
+A climb is a median over 20 steps that is ten times both its best and the loss at the start.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from torchlens_nb.records.wording import listed
+from torchlens_nb.rules.registry import define
+from torchlens_nb.rules.training.observed import Batch, RunRule, Step, WatchedRun
+from torchlens_nb.rules.training.row_losses import row_losses
+
+RULE = define(
+    "loss_spike",
+    "run",
+    "The loss leapt",
+    "look at the trace of that step",
+    order=30,
+)
+WINDOW, FEWEST_STEPS = 64, 20
+LEAP, MOVING_LEAP, BEYOND_TAIL, CLIMB = 3, 1000, 5, 10
+# More rows than these, or than a tenth of the batch, are no tail.
+TAIL_ROWS, LISTED_ROWS = 3, 32
+
+
+@dataclass
+class _Course:
+    first: list[float] = field(default_factory=list)
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    rates: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=16))
+    earlier: Batch | None = None
+    best: float = math.inf
+    steps: int = 0
+
+
+@RULE.implement
+class LossSpike(RunRule):
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self._courses: dict[int, _Course] = {}
+        self._longest = 0
+        # Replays are costly, so a run that keeps leaping gets only a few.
+        self._said: set[str] = set()
+        self._tries = 0
+
+    def before_update(self, step: Step) -> None:
+        batches = [batch for batch in step.batches if batch.loss is not None]
+        if step.loss is None or not math.isfinite(step.loss) or not batches:
+            return
+        if (course := self._courses.get(step.series)) is None:
+            # The batch of an optimizer that is out of use would keep its model alive.
+            self._courses = dict(list(self._courses.items())[-3:])
+            course = self._courses[step.series] = _Course()
+        worst = max(batches, key=lambda batch: abs(batch.loss or 0))
+        loss = abs(worst.loss or 0)
+        course.steps += 1
+        self._longest = max(self._longest, course.steps)
+        course.rates.append((step.number, max(step.rates, default=0.0)))
+        if len(course.first) < 5:
+            course.first.append(loss)
+        if course.steps > FEWEST_STEPS and self._is_leap(course, loss) and self._tries < 16:
+            self._tries += 1
+            self._explain_leap(course, step, worst)
+        course.recent.append(loss)
+        course.earlier = worst
+        if course.steps % FEWEST_STEPS == 0 and not self.run.has_moving_target:
+            self._look_for_climb(course, step, worst)
+
+    def _is_leap(self, course: _Course, loss: float) -> bool:
+        if loss <= LEAP * course.recent[-1]:
+            return False
+        if self.run.has_moving_target:
+            return loss > MOVING_LEAP * max(*course.recent, *course.first, 1.0)
+        return loss > LEAP * max(course.recent) > 0 and loss > median(course.first) / 2
+
+    def _explain_leap(self, course: _Course, step: Step, batch: Batch) -> None:
+        loss, usual, greatest = abs(batch.loss or 0), median(course.recent), max(course.recent)
+        earlier = course.earlier
+        again = None if earlier is None else self.run.loss_now(earlier)
+        leap = f"It went from about {usual:.3g} to {batch.loss:.3g}"
+        numbers: dict[str, Any] = {"loss": batch.loss, "usual": usual}
+        is_beyond_tail = usual <= 0 or loss / usual > max(greatest / usual, 2) ** BEYOND_TAIL
+        if earlier is None or again is None:
+            if is_beyond_tail:
+                evidence = f"{leap}. No replay could tell whether the data or the weights did it"
+                self._say("", "", "", step, batch, evidence, numbers)
+        elif not abs(again) < math.sqrt(loss * greatest):
+            evidence = (
+                f"{leap}, and that of the batch before from {earlier.loss:.3g} to {again:.3g}"
+            )
+            self._blame_weights(course, step, batch, "leapt", evidence, numbers)
+        elif "data" not in self._said:
+            trace = self.run.trace(batch)
+            rows = (trace and row_losses(trace, batch.rows)) or []
+            ranked = sorted(range(len(rows)), key=lambda row: -rows[row])
+            # In units of the batch's loss, so that sums and means are alike.
+            shares = [rows[row] * len(rows) / (sum(rows) or 1) * loss for row in ranked]
+            tail = max(TAIL_ROWS, len(rows) // 10)
+            is_broad = len(rows) > 2 * tail and sum(shares[tail:]) / len(rows) > 1.5 * greatest
+            if not (is_broad or is_beyond_tail):
+                return
+            evidence = f"{leap}, while the batch before gives {again:.3g} with the same weights"
+            if bad := [row for row, it in zip(ranked, shares, strict=True) if it > LEAP * greatest]:
+                numbers["rows"] = bad[:LISTED_ROWS]
+                evidence += f". The worst rows are {listed(bad)}"
+                if indices := self.run.indices_of(batch):
+                    numbers["indices"] = [indices[row] for row in numbers["rows"]]
+                    evidence += f", which the data set has at {listed(indices[row] for row in bad)}"
+            what, advice = (
+                "The loss leapt because of the batch",
+                "look at those rows and their labels",
+            )
+            self._say("data", what, advice, step, batch, evidence, numbers, trace)
+
+    def _look_for_climb(self, course: _Course, step: Step, batch: Batch) -> None:
+        level, start = median(list(course.recent)[-FEWEST_STEPS:]), course.first[0]
+        # A loss that is wild in its first steps often recovers.
+        if (
+            course.steps > FEWEST_STEPS
+            and level > CLIMB * max(start, min(course.best, CLIMB * start)) > 0
+        ):
+            evidence = (
+                f"It began at {start:.3g}, and its median over {FEWEST_STEPS} steps is {level:.3g}"
+            )
+            numbers = {"loss": level, "usual": start}
+            self._blame_weights(
+                course, step, batch, "has climbed and stays high", evidence, numbers
+            )
+        course.best = min(course.best, level)
+
+    def _blame_weights(
+        self, course: _Course, step: Step, batch: Batch, how: str, evidence: str, numbers: Any
+    ) -> None:
+        if "weights" in self._said:
+            return
+        module = ""
+        if largest := self.run.most_changed_layer():
+            update, module, ratio = largest
+            numbers |= {"update_step": update, "update_ratio": ratio}
+            evidence += (
+                f". The update of step {update:,} moved {module or 'the model'} by "
+                f"{ratio:.3g} of its norm"
+            )
+        (_, before), (_, now) = course.rates[0], course.rates[-1]
+        if now > 1.5 * before:
+            changed = next(number for number, rate in course.rates if rate > before)
+            numbers |= {"rate_before": before, "rate": now}
+            evidence += (
+                f". The learning rate rose from {before:.3g} to {now:.3g} from step {changed:,} on"
+            )
+        what = f"The loss {how}" + " because of the weights" * (how == "leapt")
+        advice = "lower the learning rate or warm it up, or clip the gradients"
+        self._say("weights", what, advice, step, batch, evidence, numbers, module=module)
+
+    def _say(
+        self,
+        cause: str,
+        what: str,
+        advice: str,
+        step: Step,
+        batch: Batch,
+        evidence: str,
+        numbers: Any,
+        trace: Any = None,
+        module: str = "",
+    ) -> None:
+        if cause not in self._said:
+            self._said.add(cause)
+            fields = {"place": str(batch.place), "evidence": evidence, "module": module}
+            found = RULE.finding(what, advice, **fields, numbers=numbers, step=step.number)
+            self.run.report(found, trace or self.run.trace(batch))
+
+    def not_checked(self) -> str:
+        return "" if self._longest > FEWEST_STEPS else "too few steps"

@@ -1,0 +1,175 @@
+"""The rule `not_learning`: the loss stays where guessing would put it.
+
+Guessing gives the entropy of the labels, which is at most ln(classes), or the variance of a
+regression's targets. The upper end of what the checkups' labels allow is used, so rare classes give
+no false alarm. After 200 steps, the mean of the last 100 must be within 3% of that, and no lower
+than that of the 100 before. A loss that leaves such a plateau later withdraws the finding.
+
+A regression counts only if its losses vary by less than half their mean, since a heavy tail hides
+any progress. Where the target moves, as in a GAN, ln 2 is the very aim.
+"""
+
+import math
+from collections import deque
+from statistics import fmean, pstdev
+
+import torch
+
+from torchlens_nb.analysis.health import describe_place
+from torchlens_nb.ops.arguments import literal
+from torchlens_nb.ops.table import canonical
+from torchlens_nb.records.schema import OpRecord
+from torchlens_nb.rules.registry import define
+from torchlens_nb.rules.training.losses import class_losses, operand, trained_losses
+from torchlens_nb.rules.training.observed import Checkup, RunRule, Step, WatchedRun
+
+RULE = define(
+    "not_learning",
+    "run",
+    "The loss stays where guessing would put it",
+    "train on one batch until the loss is near zero, and check that inputs and labels stay paired",
+    order=70,
+)
+STEPS, NEAR, LEFT = 100, 0.97, 0.9
+# Updates below and above these shares of the weights are too small to tell and too large to keep.
+TOO_SMALL, TOO_LARGE = 1e-5, 0.05
+
+
+@RULE.implement
+class NotLearning(RunRule):
+    def __init__(self, run: WatchedRun) -> None:
+        super().__init__(run)
+        self._losses: deque[float] = deque(maxlen=2 * STEPS)
+        self._series: int | None = None
+        self._steps = 0
+        self._counts: torch.Tensor | None = None
+        # The level of guessing, and what turns a pass's loss into a mean over its targets.
+        self._guess = self._factor = 0.0
+        self._level_name = self._place = ""
+        self._is_regression = self._ignores_input = self._is_said = self._is_rising = False
+        self._rate = 0.0
+
+    def checked_up(self, checkup: Checkup) -> None:
+        recording = checkup.look.recording
+        losses, self._factor = trained_losses(recording), 0.0
+        if len(losses) != 1 or not checkup.loss or losses[0].shape:
+            return
+        op = losses[0]
+        scores, targets = (operand(recording, op, name) for name in ("input", "target"))
+        slot = recording.slot("op", op.index)
+        if (
+            scores is None
+            or targets is None
+            or slot.missing
+            or operand(recording, op, "weight") is not None
+        ):
+            return
+        if count := self._note_targets(checkup, op, targets):
+            mean = float(slot.get()) / (count if literal(op, "reduction") == "'sum'" else 1)
+            self._factor, self._place = mean / checkup.loss, describe_place(recording, op)
+            rows = scores[:256].float()
+            self._ignores_input = len(rows) > 1 and bool(
+                rows.std(0).mean() < 1e-3 * (1 + rows.abs().mean())
+            )
+
+    def _note_targets(self, checkup: Checkup, op: OpRecord, targets: torch.Tensor) -> int:
+        """Returns how many of them count."""
+        name = canonical(op.func)
+        self._is_regression = name == "mse_loss"
+        if self._is_regression and len(targets) > 1:
+            self._guess = float(targets.float().var(0).mean())
+            self._level_name = "the variance of the targets"
+            return targets.numel() * (targets.numel() >= 32 and not targets.requires_grad)
+        if name.startswith("binary_cross_entropy") and ((targets == 0) | (targets == 1)).all():
+            labels, classes = targets.flatten().long().cpu(), 2
+        elif found := checkup.memo(class_losses):
+            labels, classes = found[0].targets[found[0].counted], found[0].classes
+        else:
+            return 0
+        counts = torch.bincount(labels, minlength=classes).double()
+        is_same = self._counts is not None and len(self._counts) == len(counts)
+        self._counts = counts = counts + self._counts if is_same else counts  # type: ignore[operator]
+        self._guess, self._level_name = math.log(classes), f"ln({classes:,})"
+        if (total := float(counts.sum())) >= 8 * classes:
+            shares = counts[counts > 0] / total
+            entropy = float(-(shares * shares.log()).sum())
+            spread = math.sqrt(
+                max(float((shares * shares.log() ** 2).sum()) - entropy**2, 0) / total
+            )
+            if (upper := entropy + classes / total + 3 * spread) < self._guess:
+                self._guess, self._level_name = upper, "the entropy of the labels"
+        return len(labels)
+
+    def before_update(self, step: Step) -> None:
+        if step.series != self._series and not self.run.has_moving_target:
+            self._series, self._steps = step.series, 0
+            self._losses.clear()
+        if not (losses := [it.loss for it in step.batches if it.loss is not None]):
+            return
+        self._losses.append(sum(losses) / len(losses))
+        self._steps += 1
+        if self._steps % 50 == 0:
+            rate = max(step.rates, default=0.0)
+            self._is_rising, self._rate = rate > self._rate, rate
+            if self._can_judge:
+                self._judge(step)
+
+    @property
+    def _can_judge(self) -> bool:
+        is_known = self._factor > 0 and self._guess > 0 and not self.run.has_moving_target
+        return is_known and self._steps >= 2 * STEPS
+
+    def _judge(self, step: Step) -> None:
+        losses = [loss * self._factor for loss in self._losses]
+        before, now, spread = fmean(losses[:STEPS]), fmean(losses[STEPS:]), pstdev(losses[STEPS:])
+        if self._is_said:
+            if now < LEFT * self._guess:
+                self.run.withdraw(RULE.code)
+            return
+        # The first steps bring any model down to guessing, which is no sign that it learns.
+        halves = fmean(losses[STEPS : -STEPS // 2]), fmean(losses[-STEPS // 2 :])
+        is_falling = halves[0] - halves[1] > max(3 * spread / STEPS**0.5 * 2, 0.005 * now)
+        is_hidden = self._is_regression and (spread > now / 2 or now < 0.9 * before)
+        if now < NEAR * self._guess or is_falling or is_hidden or self._is_rising:
+            return
+        self._is_said = True
+        ratio = self.run.update_ratio()
+        if ratio < TOO_SMALL:
+            why, advice = (
+                f"A step moves the weights by only {ratio:.1g} of their norm",
+                "raise the learning rate",
+            )
+        elif ratio > TOO_LARGE or now > 1.5 * self._guess:
+            why, advice = (
+                f"A step moves the weights by {ratio:.1g} of their norm",
+                "lower the learning rate",
+            )
+        elif self._ignores_input:
+            why, advice = (
+                "The outputs are the same for every input",
+                "look for dead units, and for an input that is constant or cut off",
+            )
+        else:
+            why, advice = (
+                "The weights move and the outputs follow the input, so the inputs may not "
+                "explain the labels",
+                "",
+            )
+        where = "near" if now < 1.1 * self._guess else "above"
+        found = RULE.finding(
+            "" if where == "near" else "The loss stays above where guessing would put it",
+            advice,
+            place=self._place,
+            evidence=f"Its mean over {STEPS} steps is {now:.3g}, and {self._level_name} is "
+            f"{self._guess:.3g}. {why}",
+            numbers={"loss": now, "guess": self._guess},
+            step=step.number,
+        )
+        self.run.report(found, self.run.trace(step.batches[-1]))
+
+    def not_checked(self) -> str:
+        if self.run.has_moving_target:
+            return "the loss of such a loop need not fall"
+        if self._steps < 2 * STEPS:
+            return "too few steps"
+        return "" if self._can_judge else "it is not known what guessing gives for this loss"
