@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchlens_nb.analysis.summary import SummaryRow, SummaryTable
 from torchlens_nb.cards.blocks import Line, Sheet, Span, Table, Text, clip, joined
 from torchlens_nb.cards.numbers import amount, byte_size, flop_count
-from torchlens_nb.records.metrics import FLOPS, METRICS, SECONDS, Metric
+from torchlens_nb.records.metrics import FLOPS, METRICS, OUTPUT_BYTES, SECONDS, Metric
 from torchlens_nb.records.wording import counted, shown
 
 FIRST_COLUMNS = ("module", "type", "output", "parameters")
@@ -103,15 +103,17 @@ def _without_unit(flops: str) -> str:
 
 
 def rows_table(rows: Sequence[SummaryRow]) -> Table:
+    header = columns_of(rows[0])
+    # A profile has four more columns, so shapes and their bytes are left to `to_pandas()`.
+    left_out = ("output", OUTPUT_BYTES.heading) if SECONDS.name in rows[0].metrics else ()
+    kept = [at for at, name in enumerate(header) if name not in left_out]
     body: list[list[Text]] = []
     for row in rows:
-        name, *rest = row_cells(row)
-        if SECONDS.name in row.metrics:
-            # In so wide a table, a shape would be broken over several lines.
-            rest[1] = rest[1].replace(" ", "\xa0")
+        cells = row_cells(row)
         # Spaces that do not collapse keep the tree's shape where styles are removed.
-        body.append(["\xa0" * 3 * min(row.depth, MAX_INDENT) + name, *rest])
-    return Table(columns_of(rows[0]), body, NUMBERS_FROM)
+        cells[0] = "\xa0" * 3 * min(row.depth, MAX_INDENT) + cells[0]
+        body.append([cells[at] for at in kept])
+    return Table([header[at] for at in kept], body, NUMBERS_FROM - bool(left_out))
 
 
 def footnotes(table: SummaryTable, rows: Sequence[SummaryRow]) -> list[str]:
