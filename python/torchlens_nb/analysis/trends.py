@@ -1,13 +1,12 @@
 """What only the history of a run shows: which layer began to grow, and when."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.history import QUANTITY_NAMES, History, Quantity
 
 # The factor from which growth before a fault is worth a line. Weights come first among equals,
@@ -136,71 +135,3 @@ def _evenness(steps: NDArray[np.int64], logs: NDArray[np.float64]) -> float:
     if rises.min() <= (logs[-1] - logs[0]) / 12:
         return 0
     return float(rises[-1] / rises.max())
-
-
-ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
-BEYOND_DOUBT, FAST_DOUBLING = 5, 40
-ALIVE, DEAD, DEAD_SAMPLES = 0.6, 0.9, 3
-
-
-def history_findings(history: History) -> list[FindingRecord]:
-    return [*_growing(history), *_dying(history)]
-
-
-def _is_alarming(growth: Growth) -> bool:
-    """A model that learns from small weights also grows a few times over, but not at one rate."""
-    if growth.factor >= ALARMING[growth.quantity] * BEYOND_DOUBT:
-        return growth.evenness > 0.6
-    return growth.evenness > 0.9 and growth.doubling_steps <= FAST_DOUBLING
-
-
-def _growing(history: History) -> Iterator[FindingRecord]:
-    if not len(history):
-        return
-    order, last = list(ALARMING), int(history.last_steps[-1])
-    found = [each for each in growths(history, last, ALARMING) if _is_alarming(each)]
-    if not found:
-        return
-    # What follows a growing layer grows with it, so one finding stands for all.
-    growth = min(found, key=lambda each: (order.index(each.quantity), -each.factor))
-    others = len({each.layer for each in found}) - 1
-    yield FindingRecord(
-        "growing",
-        f"The {QUANTITY_NAMES[growth.quantity]} of a layer grows steadily and is not slowing",
-        "lower the learning rate, add weight decay, or normalise what the layer puts out",
-        place=growth.layer,
-        evidence=f"It went from {growth.before:.3g} at step {growth.since:,} to {growth.after:.3g} "
-        f"at step {growth.until:,}, doubling every {growth.doubling_steps:.3g} steps"
-        + (f"; others like it: {others:,}" if others else ""),
-        numbers={"since_step": growth.since, "factor": growth.factor},
-        module=growth.layer,
-    )
-
-
-def _dying(history: History) -> Iterator[FindingRecord]:
-    died: list[tuple[int, int, float, float]] = []
-    for position, column in enumerate(history["dead_share"].T):
-        shares, steps = column[np.isfinite(column)], history.steps[np.isfinite(column)]
-        alive = np.flatnonzero(shares < DEAD)
-        outputs = history["activation"][np.isfinite(column), position]
-        # Weights that put out nothing but zeros are fed by the layer that died.
-        if np.isfinite(history["weight_norm"][:, position]).any() and not outputs[-1:].any():
-            continue
-        if len(alive) and shares.min() < ALIVE and len(shares) - alive[-1] > DEAD_SAMPLES:
-            died.append((int(steps[alive[-1] + 1]), position, shares.min(), shares[-1]))
-    if not died:
-        return
-    # A dead layer passes no gradient, so the layers before it seem dead as well.
-    since = min(died)[0]
-    _, position, least, latest = max(each for each in died if each[0] == since)
-    layer, others = history.layers[position], len(died) - 1
-    yield FindingRecord(
-        "dead_units",
-        "Nearly all units of a layer have died during training",
-        "lower the learning rate or warm it up, or use an activation such as LeakyReLU",
-        place=layer,
-        evidence=f"{latest:.0%} of its units are dead, up from {least:.0%}, and have been since "
-        f"step {since:,}" + (f"; others like it: {others:,}" if others else ""),
-        numbers={"since_step": since, "dead_share": float(latest)},
-        module=layer,
-    )

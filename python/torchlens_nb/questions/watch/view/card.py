@@ -8,7 +8,7 @@ import numpy as np
 from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.cards.advice import advice_on_fault
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
-from torchlens_nb.cards.findings import caveat_rows, finding_blocks, findings_headline
+from torchlens_nb.cards.findings import caveat_rows, finding_blocks
 from torchlens_nb.cards.notices import bounded_rows, notice_rows
 from torchlens_nb.questions.watch.verdict import RunVerdict
 from torchlens_nb.questions.watch.view.chart import chart_of, loss_labels
@@ -62,10 +62,7 @@ def run_sheet(
         blocks.append(Fold(where, folded) if folded else Line(where))
     if picture and (chart := chart_of(state, findings, all_heatmaps=False)):
         blocks.append(picture_of(chart))
-    heading = verdict.headline
-    if findings and state.fault is None and "finding" not in heading:
-        heading += f", but {findings_headline(findings)}"
-    return Sheet(heading, blocks, _tone(state, findings))
+    return Sheet(verdict.headline, blocks, _tone(state, findings))
 
 
 def _subjects(not_checked: Sequence[str]) -> list[str]:

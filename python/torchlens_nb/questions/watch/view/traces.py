@@ -24,9 +24,9 @@ class MarkedTrace:
 def traces_of(run: "Run", findings: Findings) -> dict[str, MarkedTrace]:
     """By the names that marks know them by. The first is that of the first fault, if it has one."""
     found: dict[str, MarkedTrace] = {}
-    for fault in [run.fault] if run.fault else []:
+    for fault in run.faults:
         if fault.trace is not None:
-            caption = f"The graph shows step {fault.step:,}, which had the fault."
+            caption = f"The graph shows step {fault.step:,}, which had a fault."
             op = fault_of(fault.trace.recording)
             key = "" if op is None else fault.trace.recording.document.ops[op].label
             found[trace_name(fault.record)] = MarkedTrace(fault.trace, fault.step, caption, key)
