@@ -150,14 +150,10 @@ def _time_bars(keys: Keys, profile: Profile) -> Bars:
     parts: list[tuple[Text, float, float]] = []
     for time in slowest_modules(keys.recording):
         modules = [document.modules[index] for index in time.modules]
-        name: Text = keys.module(time.modules[0])
-        kind = clip(modules[0].type, 60)
-        if len(modules) > 1:
-            name = clip(pattern_of([module.address for module in modules]) or "", 80)
-            kind += f" ×{len(modules):,}"
-        elif not modules[0].address:
-            name, kind = kind, "its own ops"
-        parts.append(([name, " ", Span(kind, "muted")], time.seconds, time.backward_seconds))
+        name = _name(document, pattern_of([module.address for module in modules]) or "")
+        kind = clip(modules[0].type, 60) + f" ×{len(modules):,}" * (len(modules) > 1)
+        label: Text = [name, " ", Span(kind, "muted")] if name else f"{kind}, its own ops"
+        parts.append((label, time.seconds, time.backward_seconds))
     for line in profile.between:
         remark = [" ", Span("between ops", "muted"), " ", _code(line.source)]
         parts.append(([_place(line.source), *remark], line.seconds, 0))
@@ -181,11 +177,12 @@ def _memory_bars(keys: Keys, memory: Memory, most: int) -> Bars:
     for line in lines_at_peak(recording):
         ops = [recording.document.ops[index] for index in line.ops]
         addresses = [recording.module_of(op).address for op in ops]
-        if (place := pattern_of(addresses)) is None:
-            place = f"{addresses[0] or 'the root'} and others"
-        more = counted(len(ops), "op") * (len(ops) > 1)
-        remark = Span(", ".join(filter(None, [more, _HELD_AS[line.held_as]])), "muted")
-        name = joined([clip(place, 60) or _place(line.source), keys.op(line.ops[0]), remark], " ")
+        pattern = pattern_of(addresses)
+        place = _name(recording.document, addresses[0] if pattern is None else pattern)
+        place = place + " and others" * (pattern is None) if place else _place(line.source)
+        funcs = ", ".join(list(dict.fromkeys(clip(op.func, 30) for op in ops))[:3])
+        remark = ", ".join(filter(None, [funcs, _HELD_AS[line.held_as]]))
+        name = joined([place, Span(remark, "muted")], " ")
         backward = line.nbytes * (line.held_as == "backward")
         parts.append((name, line.nbytes - backward, backward))
     gradients = sum(held.nbytes for held in memory.held if held.held_as == "gradient")
@@ -246,6 +243,13 @@ def _memory_rows(keys: Keys, memory: Memory) -> list[tuple[str, Text]]:
     if (saved := total_inside(recording, 0, SAVED_FOR_BACKWARD)) is not None:
         rows.append(("SAVED", f"{byte_size(saved)} for backward"))
     return rows
+
+
+def _name(document: Document, address: str) -> str:
+    """A function's only model is at the start of every address, where it says nothing."""
+    outermost = {it.address for it in document.modules[1:] if "." not in it.address}
+    inside = address.partition(".")[2] if len(outermost) == 1 and address[:1].isupper() else ""
+    return clip(inside or address, 80)
 
 
 def _place(source: Source | None) -> str:

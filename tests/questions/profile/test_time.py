@@ -155,7 +155,7 @@ def test_one_slow_block_is_not_hidden_among_its_like():
     model.blocks = nn.Sequential(*(Costly(forward=10 if at == 3 else 1) for at in range(6)))
     log = tl.profile(lambda x: nn.Sequential(model.blocks)(x), ones())
     slowest = [" ".join(line.split()) for line in str(log).splitlines()[2:4]]
-    assert slowest[0].endswith(".3 Costly 10 s (67%)")
+    assert slowest[0].endswith("0.3 Costly 10 s (67%)")
     assert slowest[1].endswith(".* Costly ×5 5 s (33%)")
     assert list(log.summary().to_pandas().seconds)[-3:] == pytest.approx([3, 10, 2])
 
