@@ -92,16 +92,19 @@ $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Set PYTHON to a Python 3.11 or later.")'
 	$(PYTHON) -m venv $(VENV)
 
-# torch goes first and alone, so that no other package's requirement chooses its build. The pins
-# were made on one Python and platform, and others may have no release that fits them.
+# torch goes first and alone, so that no other package's requirement chooses its build. uv installs
+# the rest minutes sooner than pip. The pins were made on one Python and platform, and others may have
+# no release that fits them.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	grep -v '^torch==' constraints.txt > $(VENV)/pins.txt
-	$(call PINNED_OR,$(TORCH),'torch>=2.6')
-	$(call PINNED_OR,--editable '.[$*]',--editable '.[$*]')
+	$(PIP) $(PINNED) $(TORCH) || { $(UNPINNED) 'torch>=2.6'; }
+	$(PIP) $(PINNED) uv \
+		&& $(BIN)/uv pip install --quiet --python $(BIN)/python $(PINNED) --editable '.[$*]' \
+		|| { $(UNPINNED) --editable '.[$*]'; }
 	touch $@
 
-PINNED_OR = $(PIP) --constraint $(VENV)/pins.txt $(1) || { \
-	echo "The pinned versions do not install here, so pip chooses others." && $(PIP) $(2); }
+PINNED := --constraint $(VENV)/pins.txt
+UNPINNED := echo "The pinned versions do not install here, so pip chooses others." && $(PIP)
 
 CREATE = $(if $(shell command -v micromamba),,$(error make compat needs micromamba on PATH, to get \
 	other Pythons, torches and Firefox from conda-forge)) \
