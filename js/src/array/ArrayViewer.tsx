@@ -193,7 +193,7 @@ function Notes({ model }: { model: Model }) {
   const shows = roles.includes("rgb") ? "the middle of its span" : "its most extreme cell";
   const idle = group.some((size) => size > 1)
     ? `Pooled ${group.join(" × ")}: each group shows ${shows}`
-    : "Hover for values. Click, then scroll, to zoom.";
+    : "Click, then scroll, to zoom.";
   const status = model.message.value || idle;
   return (
     <div>

@@ -77,7 +77,7 @@ def test_a_peft_model_is_one_wrapper_and_its_adapters(trained):
     assert [c.kind for c in tl.compare(after, before).changes] == ["wrapped", "removed", "removed"]
     if trained:
         assert after[result.first_divergence].module.startswith(layers[0])
-        assert "an adapter around base_layer" in result.diff.findings["cause"]
+        assert "an adapter around base_layer" in str(result)
         merged = tl.trace(copy.deepcopy(adapted).merge_and_unload(), torch.arange(6)[None])
         outputs = tl.compare(after, merged).errors[merged["transformer.h.0.attn.c_attn"].label]
         assert not outputs.differing
