@@ -49,6 +49,8 @@ def run(shell, cell, *, raises=False):
         sys.displayhook = displayhook
         result = shell.run_cell(cell, store_history=True)
     assert result.success != raises, captured.stdout + captured.stderr
+    # An update rewrites the card of an earlier cell.
+    captured._outputs[:] = [output for output in captured._outputs if not output.get("update")]
     return captured
 
 
@@ -172,6 +174,28 @@ def test_the_cell_magic_records_the_cell(shell):
     assert "broken['linear_1_2']" in card.data["text/html"]
 
 
+def test_the_cell_magic_watches_the_cell(shell, tmp_path):
+    body = """
+net = nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1))
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for x in torch.randn(5, 16, 4):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(net(x), x[:, :3].argmax(1)).backward()
+    optimizer.step()
+"""
+    run(shell, f"%%torchlens watched --watch{body}40 + 2")
+    watched = shell.user_ns["watched"]
+    assert (watched.steps, shell.user_ns["_"]) == (5, 42)
+    assert [finding.code for finding in watched.findings] == ["double_softmax"]
+    assert watched.findings[0].op.source.brief == f"In[{len(shell.user_ns['In']) - 1}]:6"
+    assert "watched: <Run" in run(shell, "%torchlens status").stdout
+    run(shell, "%torchlens report watched")
+    assert "double_softmax" in (tmp_path / "watched.html").read_text("utf-8")
+
+    run(shell, f'%%torchlens ended --watch path="run.tl"{body}1 / 0', raises=True)
+    assert (shell.user_ns["ended"].crashed, (tmp_path / "run.tl").exists()) == (True, True)
+
+
 def test_report_and_status(shell, tmp_path):
     run(shell, "log = loop(); runs = {'a b': loop(3)}")
     assert "log.html" in run(shell, "%torchlens report log").stdout
@@ -200,6 +224,7 @@ def test_usage_errors_are_one_line(shell):
         "%torchlens treescope": "on | off | status",
         "%%torchlens\n1": "NAME",
         "%%torchlens class\n1": "NAME",
+        "%%torchlens run --wach\n1": "--watch",
         "%%torchlens log 3\n1": "takes modules",
         "%%torchlens log save='most'\n1": "most",
     }

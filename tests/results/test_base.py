@@ -82,6 +82,37 @@ def test_a_file_holds_further_traces_with_or_without_values(tmp_path):
     assert [it.values for it in for_sharing(loaded.recording, True).further] == [{}, {}]
 
 
+def test_a_shared_run_keeps_its_findings_and_ending_and_no_values(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train():
+        for x in torch.randn(4, 16, 4):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward()
+            optimizer.step()
+        raise LookupError("patient " + "7319")
+
+    with pytest.raises(LookupError), tl.watch() as run:
+        train()
+    (finding,) = run.findings
+    assert run.to_dict()["ending"]["message"] == "patient 7319"
+
+    safe = run.for_sharing(True)
+    facts = safe.to_dict()
+    assert (facts["ok"], facts["passed"], facts["ending"]["name"]) == (False, False, "LookupError")
+    assert [(it["code"], it["step"], it["evidence"]) for it in facts["findings"]] == [
+        ("double_softmax", finding.step, "")
+    ]
+    assert safe.recording.run.prints != run.recording.run.prints
+    options = tl.options.HtmlReportOptions(share_safe=True)
+    page = tl.export.html(run, tmp_path / "run.html", options=options).read_text("utf-8")
+    assert ("double_softmax" in page, "LookupError" in page) == (True, True)
+    for text in (page, json.dumps(facts), safe.as_text()):
+        assert "patient" not in text
+        assert "lies between" not in text
+
+
 def test_wording():
     assert [counted(count, "try", "tries") for count in (0, 1, 1200)] == [
         *("0 tries", "1 try", "1,200 tries")

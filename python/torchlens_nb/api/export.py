@@ -13,8 +13,6 @@ from torchlens_nb.export.files import PathLike
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
 from torchlens_nb.export.report.write import write_svg
 from torchlens_nb.questions.load import load
-from torchlens_nb.questions.watch.result import Run
-from torchlens_nb.questions.watch.view.report import write_run_report
 from torchlens_nb.records.selectors import Selectable, as_selector
 from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
@@ -34,8 +32,6 @@ def html(
     """
     chosen: Any = as_selector(arrays) if isinstance(arrays, list | tuple) else arrays
     request = ReportRequest(chosen, graph, _options(options))
-    if isinstance(log, Run):
-        return write_run_report(log, path, request)
     return (log if isinstance(log, Result) else _trace(log)).write_html(path, request)
 
 

@@ -8,12 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
-from typing import Any, get_args
+from typing import get_args
 
 from torchlens_nb.cli.outputs import check_outputs, say
 from torchlens_nb.cli.progress import Steps, steps_to_open
 from torchlens_nb.cli.run import run_script
-from torchlens_nb.errors import NotScalarError, TorchLensError
+from torchlens_nb.errors import NotScalarError, TorchLensError, UsageError
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
 from torchlens_nb.records.version import __version__
 
@@ -206,88 +206,40 @@ def _write_report(arguments: argparse.Namespace) -> int:
     options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
     check_outputs([arguments.output, arguments.save_trace], arguments.targets)
 
-    from torchlens_nb.cards.costs import costs_headline
-    from torchlens_nb.cli.targets import expand_ranks, open_target
-    from torchlens_nb.export.facts import verdict_text
-    from torchlens_nb.export.privacy import for_sharing
-    from torchlens_nb.export.report.ranks import order_ranks
-    from torchlens_nb.export.report.write import write_report
-    from torchlens_nb.export.saved import save
-    from torchlens_nb.results.trace import Trace
-    from torchlens_nb.rules.survey import with_findings
+    from torchlens_nb.cli.targets import expand_ranks, open_target, opening_text, order_results
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]
-    steps = arguments.steps
-    reports = len(targets) if "{rank}" in arguments.output else 1
-    steps.expected = sum(map(steps_to_open, targets)) + reports
-    recordings = [
-        open_target(
-            target, steps, backward=arguments.backward, profiled=arguments.profile
-        ).recording
+    steps, for_each_rank = arguments.steps, "{rank}" in arguments.output
+    steps.expected = sum(map(steps_to_open, targets)) + (len(targets) if for_each_rank else 1)
+    results = [
+        open_target(target, steps, backward=arguments.backward, profiled=arguments.profile)
         for target in targets
     ]
-    if any(recording.run for recording in recordings):
-        return _report_run(arguments, recordings, options)
-    several = len(targets) > 1 or targets != arguments.targets
-    ranks = order_ranks(recordings) if several else None
-    first = ranks.recordings[0] if ranks else recordings[0]
+    if arguments.save_trace and not hasattr(results[0], "recording"):
+        raise UsageError(f"--save-trace needs a trace or a run, and {targets[0]} is neither")
+    several, ranks = len(targets) > 1 or targets != arguments.targets, None
+    if several:
+        results, ranks = order_results(results)
     # A job's log gets passed around too.
-    public = for_sharing(with_findings(first), options.share_safe)
-    steps.close()
+    public = [it.for_sharing(options.share_safe) for it in results[: None if arguments.json else 1]]
     if ranks and options.share_safe:
         ranks = ranks.without_values()
-    print(verdict_text(public, str(ranks or ""), gaps=arguments.check))
-    if costs := costs_headline(public.document):
-        print(costs)
+    steps.close()
+    print(opening_text(public[0], ranks, gaps=arguments.check))
     if arguments.json:
-        shared = (for_sharing(with_findings(it), options.share_safe) for it in recordings)
-        arguments.facts = Trace(public).to_dict() | (
-            {"ranks": [Trace(it).to_dict() for it in shared]} if ranks else {}
-        )
-    for recording in recordings if "{rank}" in arguments.output else [first]:
+        facts = [result.to_dict() for result in public]
+        arguments.facts = facts[0] | ({"ranks": facts} if several else {})
+    request = ReportRequest(arguments.arrays, arguments.graph, options, ranks)
+    for result in results if for_each_rank else results[:1]:
         steps("Writing the report")
-        path = write_report(
-            recording,
-            arguments.output,
-            ReportRequest(arguments.arrays, arguments.graph, options, ranks),
-        )
+        path = result.write_html(arguments.output, request)
         steps.close()
         print(f"Wrote {path}")
     if arguments.save_trace:
-        print(f"Wrote {save(first, arguments.save_trace)}")
-    if arguments.check:
-        return int(not all(Trace(it).passed for it in recordings))
-    return int(any(recording.document.failure for recording in recordings))
+        from torchlens_nb.export.saved import save
 
-
-def _report_run(
-    arguments: argparse.Namespace, recordings: list[Any], options: HtmlReportOptions
-) -> int:
-    from torchlens_nb.cli.targets import order_runs
-    from torchlens_nb.export.facts import as_json
-    from torchlens_nb.questions.watch.view.report import (
-        run_facts,
-        run_text,
-        shared_run,
-        write_run_report,
-    )
-
-    runs = order_runs(recordings)
-    arguments.steps.close()
-    print(run_text(shared_run(runs[0], options.share_safe), arguments.check))
-    if arguments.json:
-        facts = [as_json(run_facts(shared_run(run, options.share_safe))) for run in runs]
-        arguments.facts = facts[0] | ({"ranks": facts} if runs[1:] else {})
-    for run in runs if "{rank}" in arguments.output else runs[:1]:
-        path = write_run_report(
-            run, arguments.output, ReportRequest(arguments.arrays, arguments.graph, options)
-        )
-        print(f"Wrote {path}")
-    if arguments.save_trace:
-        print(f"Wrote {runs[0].save(arguments.save_trace, parameters=True)}")
-    if arguments.check:
-        return int(any(run.fault or run.findings or not run.steps for run in runs))
-    return int(any(run.fault and run.fault.kind == "exception" for run in runs))
+        print(f"Wrote {save(results[0].recording, arguments.save_trace)}")
+    return int(any(not it.passed if arguments.check else it.crashed for it in results))
 
 
 def _compare(arguments: argparse.Namespace) -> int:

@@ -11,12 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torchlens_nb.cards.costs import costs_headline
 from torchlens_nb.errors import TorchLensError, UsageError
+from torchlens_nb.export.facts import verdict_text
+from torchlens_nb.export.report.ranks import Ranks, order_ranks
 from torchlens_nb.options import CaptureOptions
 from torchlens_nb.questions.load import load
 from torchlens_nb.questions.profile.call import profile
 from torchlens_nb.questions.watch.result import Run
-from torchlens_nb.records.recording import Recording
+from torchlens_nb.results.base import Result
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.results.tracing import trace
 
@@ -33,11 +36,24 @@ def expand_ranks(target: str) -> list[str]:
     return found
 
 
-def order_runs(recordings: Sequence[Recording]) -> list[Run]:
-    """The ranks of one run, beginning with that on which the fault began."""
-    if any(recording.run is None for recording in recordings):
-        raise UsageError("the targets mix watched runs with traces; give one kind")
-    runs = [Run.from_recording(recording) for recording in recordings]
+def order_results(results: Sequence[Any]) -> tuple[list[Any], Ranks | None]:
+    """The results of a job's ranks, beginning with that on which the fault began."""
+    if all(isinstance(result, Trace) for result in results):
+        ranks = order_ranks([result.recording for result in results])
+        return [*map(Trace, ranks.recordings)], ranks
+    if all(isinstance(result, Run) for result in results):
+        return _order_runs(results), None
+    raise UsageError("several targets must all be traces, or all be watched runs")
+
+
+def opening_text(result: Result, ranks: Ranks | None, *, gaps: bool) -> str:
+    if not isinstance(result, Trace):
+        return result.as_text(gaps=gaps)
+    verdict = verdict_text(result.recording, str(ranks or ""), gaps=gaps)
+    return "\n".join(filter(None, (verdict, costs_headline(result.recording.document))))
+
+
+def _order_runs(runs: Sequence[Run]) -> list[Run]:
     ranks = [run.state.rank for run in runs]
     if len(runs) > 1 and (None in ranks or len(set(ranks)) < len(ranks)):
         raise UsageError("several targets must be the ranks of one run, each given once")

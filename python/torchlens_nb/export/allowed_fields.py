@@ -81,7 +81,9 @@ _RUN: dict[type[Struct], str] = {
         name steps history skipped fault later_faults findings finding_traces not_checked checkups
         skipped_batches notices is_running ending rank
     """,
-    run.FaultRecord: "step kind seen unexplained cause began_on verdict_there is_in_state trace",
+    run.FaultRecord: """
+        step kind seen unexplained cause began_on verdict_there is_in_state skips trace
+    """,
     run.Ending: "kind name",
     history.PackedHistory: " ".join(history.PackedHistory.__struct_fields__),
 }

@@ -38,7 +38,7 @@ from torchlens_nb.export.report.run_part import RunPart
 from torchlens_nb.export.report.tables import module_rows, op_metrics, op_rows
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
-from torchlens_nb.graph.svg.draw import GraphFacts, Picture, draw_graph
+from torchlens_nb.graph.svg.draw import GraphFacts, GraphPicture, draw_graph
 from torchlens_nb.records import wording
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.recording import Recording
@@ -175,9 +175,11 @@ def _honesty(
 
 def _graph(
     recording: Recording, graph: GraphPolicy, options: HtmlReportOptions, rows: Container[int]
-) -> tuple[Picture, Embedded | None]:
+) -> tuple[GraphPicture, Embedded | None]:
     if graph == "none":
-        return Picture("", GraphFacts("omitted", 'Graph omitted, as graph="none" asks'), []), None
+        return GraphPicture(
+            "", GraphFacts("omitted", 'Graph omitted, as graph="none" asks'), []
+        ), None
     picture = draw_graph(recording, graph == "flat", options.depth, options.max_graph_nodes, rows)
     explorer = embed(recording, options.max_explorer_ops)
     if picture.scopes and (graph == "flat" or options.depth is not None):

@@ -18,7 +18,7 @@ from torchlens_nb.rules.silencing import split_silenced
 from torchlens_nb.rules.survey import with_findings
 
 if TYPE_CHECKING:
-    from torchlens_nb.questions.watch.result import Run
+    from torchlens_nb.questions.watch.result import Fault, Run
     from torchlens_nb.results.finding import Finding
 
 
@@ -58,23 +58,27 @@ def run_text(run: "Run", gaps: bool) -> str:
 
 
 def run_facts(run: "Run") -> dict[str, Any]:
-    verdict, fault, findings = run.verdict, run.fault, run.findings
+    verdict, faults, findings = run.verdict, [*map(_fault, run.faults)], run.findings
     return {
         "name": run.state.name,
         "headline": verdict.headline,
         "details": [*verdict.of_trace, *verdict.of_run, *verdict.growing],
         "steps": run.steps,
         "skipped_steps": run.skipped_steps,
-        "fault": fault
-        and {
-            **{name: getattr(fault, name) for name in ("step", "kind", "reproduced", "ranks")},
-            "trace": fault.trace and fault.trace.to_dict(),
-        },
+        "skipped_batches": run.state.skipped_batches,
+        "fault": faults[0] if faults else None,
+        "later_faults": faults[1:],
+        "ending": run.state.ending,
         "findings": [*map(_finding, findings)],
         "silenced": [*map(_finding, findings.silenced)],
         "not_checked": findings.not_checked,
         "rank": run.state.rank,
     }
+
+
+def _fault(fault: "Fault") -> dict[str, Any]:
+    facts = {name: getattr(fault, name) for name in ("step", "kind", "reproduced", "ranks")}
+    return facts | {"trace": None if fault.trace is None else fault.trace.to_dict()}
 
 
 def _finding(finding: "Finding") -> dict[str, Any]:
