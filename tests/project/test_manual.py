@@ -10,9 +10,10 @@ from nbclient import NotebookClient
 import torchlens_nb as tl
 from tests.browser.harness import SOURCE, TIMEOUT_S, isolated_environment
 from tests.scripts import run_script
+from torchlens_nb.rules.registry import codes_of
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("jupyter-config/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("jupyter-config/*.md")])
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -44,7 +45,7 @@ def anchors_of(page):
 
 
 def name_of(path):
-    return path.name
+    return path.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
@@ -89,6 +90,25 @@ def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     hooks = {"__version__", "load_ipython_extension", "unload_ipython_extension"}
     assert [name for name in {*tl.__all__} - hooks if f"tl.{name}" not in reference] == []
+
+
+def test_the_index_leads_to_every_page():
+    index = (ROOT / "docs/README.md").read_text(encoding="utf-8")
+    pages = {page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert [name for name in pages - {"README.md"} if f"]({name})" not in index] == []
+
+
+def test_the_symptoms_name_codes_that_exist():
+    cells = (
+        cell
+        for page in ROOT.glob("docs/symptoms/*.md")
+        for table in re.findall(
+            r"^\| (?:Finding|You see) .*?\n\n", page.read_text("utf-8"), re.M | re.S
+        )
+        for cell in re.findall(r"`([a-z_]+)`", table)
+    )
+    assert (named := set(cells))
+    assert named - set(codes_of()) == set()
 
 
 def test_the_architecture_has_every_folder():
