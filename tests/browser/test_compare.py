@@ -97,3 +97,17 @@ def test_copied_expressions_evaluate_to_what_is_shown(lab):
     expect(view.locator(".inspector")).to_contain_text("runs.before['relu_1_2']")
     assert notebook.evaluate("runs.before['relu_1_2'].out.equal(model[:2](x))")
     assert notebook.evaluate("runs.after['relu_1_3'].out.equal(longer[:3](x))")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model_opens_at_the_layer_that_adds_most(open_file, tmp_path):
+    torch.manual_seed(0)
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3))), torch.randn(4, 8)
+    model[0].weight.data[5], model[0].bias.data[5], model[1].weight.data[:, 5] = 0, 0, 40
+    quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    comparison = tl.compare(tl.trace(model, x), tl.trace(quantized, x))
+    page = open_file(comparison.save(tmp_path / "diff.html")).page
+    expect(page.locator(".inspector h2")).to_have_text("linear_dynamic_2_3")
+    added = comparison.errors["linear_dynamic_2_3"].added
+    expect(page.locator(".compare-verdict")).to_contain_text(f"this op adds {added:.3g}")
+    expect(page.locator("select").first).to_have_value("Added error")

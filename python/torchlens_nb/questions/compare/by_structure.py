@@ -197,7 +197,7 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str], tolerance: Tol
         found.diverge(outputs)
         old = found.before.document.ops[found.pairs[first]]
         shapes = f"the shape went from {list(old.shape or ())} to {list(ops[first].shape or ())}"
-        found.findings["cause"] = _cause(found, changes, edited, ops[first])
+        found.findings["cause"], found.findings["try"] = _cause(found, changes, edited, ops[first])
         found.findings["error"] = str(found.errors.get(first, shapes))
         found.blamed_error = found.errors.get(first)
         if first in changes.matching.guessed_ops()[1]:
@@ -214,7 +214,7 @@ def _judge(found: Diff, changes: Changes, edited: dict[int, str], tolerance: Tol
         found.status, found.headline = "equal", f"Equal: same computation, {agree}"
     if onset is not None and (first is None or onset < first):
         place = describe_place(found.after, ops[onset])
-        cause = _cause(found, changes, edited, ops[onset])
+        cause, _ = _cause(found, changes, edited, ops[onset])
         found.findings["onset"] = f"first differs, within tolerance, at {place}. {cause}"
     found.summarise_errors(compared)
 
@@ -249,55 +249,53 @@ def _layouts(recording: Recording, op: OpRecord) -> list[object]:
     return [op.requires_grad, *(value.stride() for value in values if is_dense(value))]
 
 
-def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> str:
-    """The nearest thing that explains why this op is the first to diverge."""
+def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) -> tuple[str, str]:
+    """The nearest thing that explains why this op is the first to diverge, and what to try."""
     old = found.before.document.ops[found.pairs[op.index]]
+    sides = ("after", found.after, op), ("before", found.before, old)
+    undo, earlier = "undo that change, if it was not meant", 'trace both with save="all"'
     if op.kind == "input" and old.dtype == op.dtype:
-        return "The inputs of the two runs differ."
+        return "The inputs of the two runs differ.", "give both runs the same input"
     for change in found.section("computation", "wiring"):
         if op.label in change.after and change.kind not in ("renamed", "moved", "memory"):
-            return f"It changed here ({change.kind}): {change.detail}."
+            return f"It changed here ({change.kind}): {change.detail}.", undo
     modes = [mode_of(found.before.module_of(old)), mode_of(found.after.module_of(op))]
     if modes[0] != modes[1] and any(arg.name == "training" for arg in op.args):
-        return f"Its module went from {modes[0]} to {modes[1]} mode."
-    for arg in op.args:
-        if arg.param is not None and arg.param in edited:
-            address = found.after.document.params[arg.param].address
-            return f"It reads {address}, which {edited[arg.param]}."
-    for name, side, record, unpaired in (
-        ("after", found.after, op, changes.ancestors[1]),
-        ("before", found.before, old, changes.ancestors[0]),
-    ):
-        for parent in record.parents:
-            if parent in unpaired:
-                place = describe_place(side, side.document.ops[parent])
-                return f"In {name} it reads {place}, which has no partner in the other run."
+        return f"Its module went from {modes[0]} to {modes[1]} mode.", "call .eval() on both models"
+    for param in (arg.param for arg in op.args if arg.param is not None and arg.param in edited):
+        text = f"It reads {found.after.document.params[param].address}, which {edited[param]}."
+        return text, "check how this weight is loaded or written"
+    for (name, side, record), unpaired in zip(sides, changes.ancestors[::-1], strict=True):
+        for parent in filter(unpaired.__contains__, record.parents):
+            place = describe_place(side, side.document.ops[parent])
+            return f"In {name} it reads {place}, which has no partner in the other run.", undo
     for was, now in zip(old.args, op.args, strict=False):
         if was.is_tensor and now.is_tensor:
             shapes = _shape(found.before, was), _shape(found.after, now)
             if shapes[0] != shapes[1]:
-                return f"The shape of its operand {now.name} went from {shapes[0]} to {shapes[1]}."
+                text = f"The shape of its operand {now.name} went from {shapes[0]} to {shapes[1]}."
+                return text, undo
     if any(parent not in found.errors for parent in op.parents):
-        return "Its operands were not compared, so the difference may have begun earlier."
+        return "Its operands were not compared, so the difference may have begun earlier.", earlier
     for name, record, partner in (("after", op, old), ("before", old, op)):
         if (bad := record.nonfinite) and record.index in bad.origins and not partner.nonfinite:
             narrowed = not bad.nan and record.dtype == "float16" != partner.dtype
-            limit = " The largest float16 is 65,504." if narrowed else ""
-            return f"{'NaN' if bad.nan else 'Infinity'} begins here in {name} only.{limit}"
+            text = f"{'NaN' if bad.nan else 'Infinity'} begins here in {name} only."
+            text += " The largest float16 is 65,504." * narrowed
+            return text, f"read the verdict of the trace of {name}, which says why"
     if inherited := max((found.errors[parent].relative for parent in op.parents), default=0):
-        return f"Error built up: its operands are off by up to {inherited:.3g}, within tolerance."
+        text = f"Error built up: its operands are off by up to {inherited:.3g}, within tolerance."
+        return text, "look at where the error begins, in the plot"
     if old.dtype != op.dtype:
-        return f"Its dtype changed from {old.dtype} to {op.dtype}."
+        return f"Its dtype changed from {old.dtype} to {op.dtype}.", "compute it in a wider float"
     if old.shape != op.shape:
-        return "Its operands have the same shapes, so an argument or their values set its own."
-    if any(
-        param_slot(side, arg.param).missing
-        for side, record in ((found.before, old), (found.after, op))
-        for arg in record.args
-        if arg.param is not None
-    ):
-        return "Its weights were not compared, and its other operands agree."
-    return "Its operands agree: look for randomness, another kernel, or a write through .data."
+        text = "Its operands have the same shapes, so an argument or their values set its own."
+        return text, "compare the arguments of the two calls"
+    params = ((side, arg.param) for _, side, record in sides for arg in record.args)
+    if any(param is not None and param_slot(side, param).missing for side, param in params):
+        text = "Its weights were not compared, and its other operands agree."
+        return text, "save both traces with parameters=True"
+    return "Its operands agree.", "look for randomness, another kernel, or a write through .data"
 
 
 def _shape(recording: Recording, arg: Arg) -> list[int]:

@@ -98,6 +98,11 @@ class Diff:
         return cells
 
     @property
+    def named(self) -> int | None:
+        """The op that the headline is about."""
+        return self.first_divergence if self.most_added is None else self.most_added
+
+    @property
     def coverage(self) -> str:
         old, new = len(self.before.document.ops), len(self.after.document.ops)
         if self.match == "values":

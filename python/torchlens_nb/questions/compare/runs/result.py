@@ -60,9 +60,9 @@ class RunComparison(Comparison):
         self.first_step, self.cause, self.offset = found.first_step, found.cause, found.offset
         old, new = map(_ending, self._states)
         if found.first_step is not None:
-            why = _CAUSES[found.cause][0] if found.cause else f"they differ in {found.differing}"
+            why = f": {_CAUSES[found.cause][0]}" if found.cause else f", in {found.differing}"
             self.status = "different"
-            self.headline = f"The runs part at step {found.first_step:,}: {why}"
+            self.headline = f"The runs part at step {found.first_step:,}{why}"
         elif old != new:
             self.status = "different"
             sides = ("before", old), ("after", new)

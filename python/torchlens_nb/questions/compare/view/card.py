@@ -80,7 +80,10 @@ def comparison_sheet(
     for position, title in enumerate(filter(sections.get, sections)):
         records = sections[title]
         table = Table(("change", "where", "what", "ops"), [*map(_row, records[:limit])], 3)
-        blocks.append(_fold(title, table, len(records), more, first=position == 0))
+        # By values, or after quantization, the records are what one would expect.
+        is_news = diff.match == "structure" and diff.most_added is None
+        is_open = is_news and (position == 0 or len(records) <= _OPEN_UP_TO)
+        blocks.append(_fold(title, table, len(records), more, is_open))
     return Sheet(diff.headline, blocks, TONES[diff.status])
 
 
@@ -103,7 +106,7 @@ def _ranking(diff: Diff, limit: int | None, more: str) -> Fold:
         sizes = percent(added[index]), percent(diff.errors[index].relative)
         rows.append([name, Span(clip(op.label, 80), "muted"), Span(bar, "warn"), *sizes])
     table = Table(("layer", "op", "", "adds", "error there"), rows, 3)
-    return _fold("Error added", table, len(added), more, first=True)
+    return _fold("Error added", table, len(added), more, is_open=True)
 
 
 def _errors(diff: Diff, limit: int | None, more: str) -> Fold:
@@ -137,7 +140,7 @@ def _has_own_error(diff: Diff, index: int) -> bool:
     return bool(error.max_abs)
 
 
-def _fold(title: str, table: Table, total: int, more: str, first: bool = False) -> Fold:
+def _fold(title: str, table: Table, total: int, more: str, is_open: bool = False) -> Fold:
     cut = len(table.rows) < total
     note = f"{shown(len(table.rows), total)}; {more}" if cut else counted(total, "record")
-    return Fold([f"{title} ", Span(f"({note})", "muted")], [table], first or total <= _OPEN_UP_TO)
+    return Fold([f"{title} ", Span(f"({note})", "muted")], [table], is_open)

@@ -103,7 +103,7 @@ def _heatmaps(diff: Diff, limit: int) -> dict[int, Heatmap]:
 
     def interest(index: int) -> tuple[bool, bool, float]:
         is_output = diff.after.document.ops[index].kind == "output"
-        return index == diff.first_divergence, is_output, diff.errors[index].relative
+        return index == diff.named, is_output, diff.errors[index].relative
 
     found = {}
     for index in heapq.nlargest(limit, (i for i, e in diff.errors.items() if e.max_abs), interest):

@@ -17,7 +17,8 @@ MAX_HEATMAPS = 200
 
 def write_diff(found: Diff, path: PathLike) -> Path:
     view = without_homes(view_of(found, MAX_HEATMAPS))
-    public = replace(found, records=[*map(without_homes, found.records)], findings=view.findings)
+    records = [*map(without_homes, found.records)]
+    public = replace(found, records=records, findings=view.findings, headline=view.headline)
     card = render(lambda: comparison_sheet(public, more="the explorer below has all"))
     data = {
         "before": embed(for_sharing(found.before)),

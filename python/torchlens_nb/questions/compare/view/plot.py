@@ -57,11 +57,11 @@ def error_plot(diff: Diff) -> str | None:
     for colour, found in dots.items():
         style = f'stroke="{colour}" stroke-width="4.5" stroke-linecap="round"'
         parts.append(f'<path d="{"".join(found.values())}" {style}/>')
-    if diff.first_divergence is not None:
-        x = x_of(depths[diff.first_divergence])
+    if diff.named is not None:
+        x, name = x_of(depths[diff.named]), "adds most" if diff.most_added else "first divergence"
         parts.append(f'<path d="M{x} {_TOP}V{_ZERO_ROW}" stroke="{_BEYOND}" stroke-dasharray="3"/>')
         shift, anchor = (5, "start") if x < WIDTH / 2 else (-5, "end")
-        parts.append(text(x + shift, _ZERO_ROW - 4, "first divergence", anchor, _BEYOND))
+        parts.append(text(x + shift, _ZERO_ROW - 4, name, anchor, _BEYOND))
     parts += [
         text(_LEFT, 186, "depth: ops on the longest path from an input", "start"),
         text(_RIGHT - 130, 186, "● within tolerance", "end", _WITHIN),

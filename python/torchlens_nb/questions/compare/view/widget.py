@@ -30,9 +30,8 @@ class CompareExplorer(Explorer):
 
     def __init__(self, diff: Diff, **options: Any) -> None:
         self._diff = diff
-        named = diff.first_divergence if diff.most_added is None else diff.most_added
-        if named is not None and not options.get("selected"):
-            options["selected"] = diff.after.document.ops[named].label
+        if diff.named is not None and not options.get("selected"):
+            options["selected"] = diff.after.document.ops[diff.named].label
         super().__init__(diff.after, **options)
         self.handlers["compare"] = self._send_view
 
