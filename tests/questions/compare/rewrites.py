@@ -197,7 +197,7 @@ def build(sizes, seed, planted=("", None)):
 
         return Block(sizes, weights, choose)
 
-    return nn.Sequential(block(0), block(1))
+    return nn.Sequential(*map(block, range(sizes["blocks"])))
 
 
 def random_case(seed):
@@ -207,6 +207,7 @@ def random_case(seed):
     rows, tokens, heads, size = (chance.choice(s) for s in ((1, 4), (4, 8), (2, 4, 8), (4, 8)))
     sizes = {"heads": heads, "width": heads * size, "rotary": chance.random() < 0.5}
     sizes["hidden"] = sizes["width"] * chance.choice((1, 2))
+    sizes["blocks"] = chance.choice((1, 1, 1, 2))
     right = build(sizes, 2 * seed + 1)
     places = [
         (address, mistake)

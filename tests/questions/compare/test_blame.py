@@ -12,6 +12,7 @@ import torchlens_nb as tl
 from tests.questions.compare.rewrites import Attend, Block, Rotate, random_case
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*different names")
+PLANTED = int(os.environ.get("TORCHLENS_PLANTED", "12"))
 X = torch.linspace(-2, 3, 24).sin().reshape(4, 6)
 
 
@@ -24,12 +25,10 @@ def blamed(result):
     return result.first_divergence and result.after[result.first_divergence]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TORCHLENS_PLANTED", "8"))))
+@pytest.mark.parametrize("seed", range(PLANTED))
 def test_a_random_mistake_in_a_random_rewrite_is_blamed_on_its_step(seed):
-    model, right, wrong, (address, mistake), x = random_case(seed)
-    match = ("auto", "values")[seed % 2]
-    assert compare(model, right, x, match=match).status in ("equal", "close")
-    result = compare(model, wrong, x, match=match)
+    model, _, wrong, (address, mistake), x = random_case(seed)
+    result = compare(model, wrong, x, match=("auto", "values")[seed % 2])
     assert result.status == "different"
     if mistake in ("no bias", "no shift") and blamed(result).module != address:
         # No op of a step that stops too early is wrong. The next is blamed, for what is missing.
@@ -42,6 +41,13 @@ def test_a_random_mistake_in_a_random_rewrite_is_blamed_on_its_step(seed):
         result.first_divergence not in result.errors
         or result.errors[result.first_divergence].differing
     )
+
+
+@pytest.mark.parametrize("seed", range(PLANTED // 4))
+def test_a_random_rewrite_is_equal_in_any_precision(seed):
+    model, right, _, _, x = random_case(seed)
+    dtype = (torch.float32, torch.bfloat16)[seed % 2]
+    assert compare(model.to(dtype), right.to(dtype), x.to(dtype), match="values")
 
 
 def with_spellings(kind, spelling, mistake=None):

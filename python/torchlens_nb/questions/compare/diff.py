@@ -91,7 +91,7 @@ def diff(
             judge_accumulation(found, passes, tolerance)
         elif tolerance.is_default and not found.quantized:
             again = how._replace(match="values") if found.match == "values" else how
-            remove_rounding(found, lambda *wide: _compare_forward(*wide, again)[0])
+            remove_rounding(found, lambda a, b, finer: _compare_forward(a, b, finer, again)[0])
         measure_added(found)
         if found.quantized:
             judge_quantized(found)

@@ -31,7 +31,7 @@ def loss_plot(histories: Sequence[History], offset: int, first_step: int | None)
     bottom, top = scale(low), scale(high)
 
     def x_of(step: float) -> int:
-        return round(_LEFT + (_RIGHT - _LEFT) * (step - start) / max(stop - start, 1))
+        return round(float(_LEFT + (_RIGHT - _LEFT) * (step - start) / max(stop - start, 1)))
 
     def y_of(level: float) -> int:
         return round(_FLOOR - (_FLOOR - _TOP) * (level - bottom) / ((top - bottom) or 1))
