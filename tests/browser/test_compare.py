@@ -26,10 +26,12 @@ def comparison():
 
 
 def switch_sides(view):
-    """From the first divergence to its partner, then to an op that has none, and back."""
+    """From an op to its partner, then to an op that has none, and back."""
     banner, title = view.locator(".compare-banner"), view.locator(".inspector h2")
-    expect(banner).to_contain_text("Showing After. Values first diverge at relu_1_3")
+    expect(banner).to_contain_text("Showing After. Values first diverge at tanh_1_2")
     view.get_by_role("button", name="First divergence").click()
+    expect(title).to_have_text("tanh_1_2")
+    view.locator('[data-label="relu_1_3"]').click()
     labels = view.locator(".compare-pair tr", has_text="label")
     expect(labels.locator("td")).to_have_text(["relu_1_2", "relu_1_3"])
     banner.get_by_role("button", name="Before").click()
@@ -77,7 +79,7 @@ def test_the_widget_switches_sides_and_draws_the_difference(lab):
     notebook = lab.open(SETUP, "explorer = tl.explore(comparison); explorer").run_all()
     view = notebook.output(1)
     switch_sides(view)
-    view.get_by_role("button", name="First divergence").click()
+    view.locator('[data-label="relu_1_3"]').click()
     expect(view.locator(".value")).to_contain_text("after − before")
     view.get_by_role("button", name="Value in After").click()
     expect(view.locator(".value")).not_to_contain_text("after − before")
@@ -92,6 +94,7 @@ def test_copied_expressions_evaluate_to_what_is_shown(lab):
     notebook = lab.open(SETUP, named).run_all()
     view = notebook.output(1)
     expect(view.locator(".array-slice")).to_contain_text("runs.difference(3)")
+    view.locator('[data-label="relu_1_3"]').click()
     expect(view.locator(".inspector")).to_contain_text("runs.after['relu_1_3']")
     view.get_by_role("button", name="Before", exact=True).click()
     expect(view.locator(".inspector")).to_contain_text("runs.before['relu_1_2']")

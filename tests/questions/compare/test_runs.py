@@ -70,3 +70,38 @@ def test_what_cannot_be_compared_is_not_equal():
         tl.compare(run, tl.trace(torch.relu, torch.ones(2)))
     with pytest.raises(tl.UsageError, match="not of runs"):
         tl.compare(run, run, match="values")
+
+
+@pytest.mark.parametrize(
+    ("cause", "change"),
+    [
+        ("weights", lambda model, optimizer, x: model[0].weight.mul_(1.01)),
+        ("data", lambda model, optimizer, x: x[0].add_(1)),
+        ("random_state", lambda model, optimizer, x: torch.rand(1)),
+        ("learning_rate", lambda model, optimizer, x: optimizer.param_groups[0].update(lr=0.02)),
+        ("optimizer_state", lambda model, optimizer, x: optimizer.state.clear()),
+        ("arithmetic", lambda model, optimizer, x: setattr(model[1], "p", 0.4)),
+    ],
+)
+def test_each_cause_is_found_at_its_step(cause, change):
+    result = tl.compare(train(dropout=0.5)[0], train(at_step_7(change), dropout=0.5)[0])
+    assert (result.first_step, result.cause, result.equal) == (7, cause, False)
+
+
+def test_a_random_state_that_nothing_draws_from_is_no_cause():
+    result = tl.compare(train()[0], train(at_step_7(lambda *_: torch.rand(1)))[0])
+    assert result
+    assert "the random state, to no effect" in result.notices[0]
+
+
+def test_a_resumed_run_is_lined_up_by_its_weights_either_way_round():
+    whole, state = train()
+    resumed, forgetful = train(state=state)[0], train(state=state[:1])[0]
+    assert [tl.compare(*runs).offset for runs in ((whole, resumed), (resumed, whole))] == [5, -5]
+    assert tl.compare(whole, resumed)
+    for runs, step in (((whole, forgetful), SAVED_AT), ((forgetful, whole), 0)):
+        result = tl.compare(*runs)
+        assert (result.first_step, result.cause) == (step, "optimizer_state")
+    state[0]["0.weight"] += 1
+    result = tl.compare(whole, train(state=state)[0])
+    assert (result.first_step, result.cause) == (SAVED_AT, "weights")

@@ -75,7 +75,9 @@ class Diff:
         self.blamed_error, self.stored_rounding = other.blamed_error, other.stored_rounding
         summary = {name: text for name, text in self.findings.items() if name in SUMMARIES}
         self.findings = {n: t for n, t in other.findings.items() if n not in SUMMARIES} | summary
-        if first is not None and first in other.errors:
+        # An op that was added has no partner, though it should have held some op's value.
+        taken = {a for b, a in self.pairs.items() if b != first and self.match == "structure"}
+        if first is not None and first in other.errors and other.pairs[first] not in taken:
             self.pairs[first], self.errors[first] = other.pairs[first], other.errors[first]
             self.skipped.pop(first, None)
             self.alignments.pop(first, None)
