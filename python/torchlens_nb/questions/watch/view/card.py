@@ -21,6 +21,9 @@ from torchlens_nb.records.wording import counted, listed
 
 Found = Sequence[FindingRecord]
 
+# In characters. More of what was not checked folds away, behind the codes of its rules.
+ONE_LINE = 110
+
 
 def run_sheet(
     state: RunState,
@@ -53,8 +56,9 @@ def run_sheet(
     blocks += finding_blocks(findings)
 
     rows = [*_loss_rows(state.history), ("RUN", _facts(state)), *notice_rows(state.notices)]
-    blocks.append(Rows([*rows, *caveat_rows(silenced, ())]))
-    if not_checked:
+    is_brief = sum(map(len, not_checked)) <= ONE_LINE
+    blocks.append(Rows([*rows, *caveat_rows(silenced, not_checked if is_brief else ())]))
+    if not is_brief:
         title = Span(f"Not checked: {listed(_subjects(not_checked), 4)}", "muted")
         blocks.append(Fold(title, [Line(Span(clip(line, 500), "muted")) for line in not_checked]))
     if trace is not None:
