@@ -73,6 +73,11 @@ def called_module(wrapper: CallWrapper) -> Any:
     return found if call_wrapper_of(found) is wrapper else wrapper.module()
 
 
+def as_compiled(wrapper: CallWrapper) -> Any:
+    """The call that a wrapper stands around, in a form that the compiler can follow."""
+    return wrapper.replaced or wrapper.module()._call_impl  # type: ignore[union-attr]
+
+
 @reliance("the frame from which a module's call is made")
 def CALLED_MODULE() -> bool:
     class Asking(CallWrapper):

@@ -7,7 +7,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.questions.watch.loops import fault_of, seed, sgd, train
-from torchlens_nb.analysis.trends import growth_before, history_findings
+from torchlens_nb.analysis.trends import growth_before
 from torchlens_nb.records.history import MAX_ROWS, RECENT_ROWS, History
 
 
@@ -74,41 +74,6 @@ def test_old_steps_thin_out_and_keep_their_peaks():
     assert history["activation"][peak] == 7
     assert history.first_steps[peak] <= 20_005 <= history.last_steps[peak]
     assert (history.last_steps - history.first_steps).max() < 128
-
-
-def history_of(**layers):
-    history = History()
-    history.add_layers(list(layers))
-    for step, values in enumerate(zip(*layers.values(), strict=True)):
-        history.set_layers(step, "weight_norm", np.array(values))
-    return history
-
-
-STEPS = np.arange(200.0)
-NOISE = np.exp(np.random.default_rng(0).normal(0, 0.02, 200))
-
-
-def test_the_layer_that_grew_first_comes_first_with_its_step():
-    late, early = (NOISE * np.exp((STEPS - start).clip(0) / 10) for start in (170, 120))
-    found = growth_before(history_of(level=NOISE, from_zero=STEPS, late=late**9, early=early), 199)
-    assert [(each.layer, each.since) for each in found] == [("early", 120), ("late", 170)]
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        STEPS,
-        STEPS**2,
-        1 + STEPS,
-        1 + STEPS**0.5,
-        1 + 50 * (STEPS > 150),
-        1 + 1e4 * (STEPS == 199),
-        1.01**STEPS,
-    ],
-    ids=["from zero", "in a warm-up", "linear", "slowing", "a jump", "a spike", "slow"],
-)
-def test_growth_as_in_healthy_training_is_no_finding(values):
-    assert history_findings(history_of(layer=values * NOISE)) == []
 
 
 def test_a_scaler_that_skips_every_step_is_a_finding():

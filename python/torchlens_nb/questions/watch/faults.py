@@ -8,6 +8,7 @@ from torchlens_nb.questions.watch.diagnosis import Diagnosis, diagnose, find_ran
 from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.result import Fault, Run, TrainingFault
+from torchlens_nb.records.run import FaultRecord
 
 # How long a rank waits for the others: when they must all have seen the fault, since gradients are
 # averaged, and when they may well have gone on to their next step.
@@ -128,6 +129,14 @@ class Faults:
                 return
             diagnosis.record.seen = "the loop raised an exception before its backward pass"
         self._conclude(symptoms, diagnosis, may_raise=not self._peers.is_parallel)
+
+    def report_dead_device(self, record: FaultRecord) -> None:
+        run = self._run
+        fault = Fault(run.state, record, None)
+        (run.set_fault if run.fault is None else run.add_later_fault)(fault)
+        self._announce(fault)
+        if self.leaving is not None:
+            self.leaving.add_note(f"tl.watch: {fault.verdict.headline}")
 
     def _conclude(self, symptoms: Symptoms, diagnosis: Diagnosis, may_raise: bool) -> None:
         __tracebackhide__ = True

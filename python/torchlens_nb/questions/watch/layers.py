@@ -15,6 +15,7 @@ from torchlens_nb.internals.torch_private import children_of, own_buffers, own_p
 from torchlens_nb.questions.watch.norms import Held, Numbers, Reading, Readings, cells, stacked
 from torchlens_nb.records.history import History
 from torchlens_nb.tensors.containers import find_tensors
+from torchlens_nb.tensors.facts import holds_packed_bytes
 
 # A layer that runs many times in a step, as a recurrent cell does, is measured this often.
 CALLS_MEASURED = 4
@@ -77,7 +78,8 @@ class Layers:
                 for name, tensor in table.items():
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))
-                        found.append(Held(f"{address}.{name}".lstrip("."), column, table, name))
+                        if not holds_packed_bytes(tensor, module):
+                            found.append(Held(f"{address}.{name}".lstrip("."), column, table, name))
         for address, tensor in others.items():
             if id(tensor) not in seen:
                 seen.add(id(tensor))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from torchlens_nb.capture.devices.asserts import can_assert
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.internals.torch_private import (
     current_transform,
@@ -24,6 +25,7 @@ from torchlens_nb.internals.training import (
 )
 from torchlens_nb.ops.functions import Function, Role, describe
 from torchlens_nb.ops.table import VIEWS, functions
+from torchlens_nb.questions.watch.device_asserts import DeviceAsserts
 from torchlens_nb.questions.watch.norms import cells
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.phases import Cycle, Phase
@@ -59,8 +61,15 @@ class LossEvents(Protocol):
 
 
 class LossCode:
-    def __init__(self, cycle: Cycle, tape: Tape, events: LossEvents, errors: OwnErrors) -> None:
-        self.errors = errors
+    def __init__(
+        self,
+        cycle: Cycle,
+        tape: Tape,
+        asserts: DeviceAsserts,
+        events: LossEvents,
+        errors: OwnErrors,
+    ) -> None:
+        self.errors, self.asserts = errors, asserts
         self.scaler: torch.amp.GradScaler | None = None
         # False after a call of a model that is not on the tape.
         self.is_taping = True
@@ -96,7 +105,7 @@ class LossCode:
             if role is Role.SET_DATA and cycle.phase is _GRADIENTS:
                 self._events.writing_after_backward(function, [args[0]])
             return func(*args, **kwargs)
-        if current_transform():
+        if current_transform() or cycle.is_capturing_graph():
             return func(*args, **kwargs)
         if role is _BACKWARD and function.name == "backward":
             return self._backward(func, args, kwargs, frame)
@@ -124,6 +133,8 @@ class LossCode:
     ) -> Entry | None:
         __tracebackhide__ = True
         phase = self._cycle.phase
+        if self.asserts.is_needed and can_assert(function.name) and not is_our_call(frame):
+            self.asserts.before_call(function.name, args, kwargs, Site.of(frame))
         if not (phase is _LOSS or (phase is _EVALUATION and self.is_taping)):
             if self.starts_passes and _reads_weight(args):
                 self._events.weights_read()

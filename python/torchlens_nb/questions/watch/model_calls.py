@@ -32,7 +32,7 @@ from torchlens_nb.internals.torch_private import (
     unobserved,
     unwrapped_call,
 )
-from torchlens_nb.internals.training import called_module, caller
+from torchlens_nb.internals.training import as_compiled, called_module, caller
 from torchlens_nb.questions.watch.loss_code import LossCode
 from torchlens_nb.questions.watch.models import Model, Models, has_weights, innermost
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
@@ -82,12 +82,13 @@ class _Wrapper(CallWrapper):
         super().__init__(module)
         self.model, self.calls = model, calls
         self.may_be_fused = isinstance(module, _FUSED)
+        self.may_assert = isinstance(module, nn.Embedding)
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if is_compiling():
-            return (self.replaced or unwrapped_call(self.module()))(*args, **kwargs)  # type: ignore[misc]
+            return as_compiled(self)(*args, **kwargs)
         module, calls = called_module(self), self.calls
         if module is not self.module():
             return unwrapped_call(module)(*args, **kwargs)
@@ -97,6 +98,8 @@ class _Wrapper(CallWrapper):
         is_outermost = not calls.cycle.is_inside
         call = calls.begin(module, self.model, args, kwargs, caller()) if is_outermost else None
         try:
+            if self.may_assert and calls.asserts.is_needed:
+                calls.before_lookup(module, args, caller())
             if self.may_be_fused and not module.training:
                 with calls.fused_path(module):
                     output = run(*args, **kwargs)
@@ -128,6 +131,7 @@ class ModelCalls:
         self.wants_samples = self.is_sampling = False
         # The outputs of the submodules that have hooks, through which loss code may get them.
         self.hooked: list[torch.Tensor] | None = None
+        self.asserts = loss_code.asserts
         self._tape, self._loss_code, self._events = tape, loss_code, events
         self._trees: weakref.WeakKeyDictionary[nn.Module, _Tree] = weakref.WeakKeyDictionary()
         self._evaluations = 0
@@ -167,12 +171,19 @@ class ModelCalls:
                 # torch passes the keyword arguments only when the call has succeeded.
                 self.end(call, rest[-1], None if len(rest) == 2 else _raised(rest[-1]))
 
+        if self.asserts.is_needed:
+            self.before_lookup(module, args, frame)
         if isinstance(module, _FUSED):
             self._first_call.enter_context(forward_hook_installed(ended))
             self._first_call.enter_context(self.fused_path(module))
         else:
             # The module's own hooks may change its output, so this one has to come after them.
             self._first_call.enter_context(module.register_forward_hook(ended, always_call=True))
+
+    @guarded
+    def before_lookup(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+        if not (current_transform() or self.cycle.is_capturing_graph()):
+            self.asserts.before_layer(module, args, Site.of(frame), type(module).__name__)
 
     @outside_compiler
     def fused_path(self, module: nn.Module) -> AbstractContextManager[object]:
@@ -202,6 +213,9 @@ class ModelCalls:
         cycle = self.cycle
         if current_transform():
             return None
+        if cycle.is_capturing_graph():
+            self.errors.say("cuda_graph", "Steps that run as a CUDA graph are not watched.", "")
+            return None
         if is_capturing() or self._loss_code.is_in_custom_function(frame):
             if torch.is_grad_enabled() or not is_capturing():
                 cycle.phase = Phase.LOSS
@@ -218,6 +232,8 @@ class ModelCalls:
         if self._loss_code.is_taping:
             self.put_on_tape(call)
             self.hooked = []
+        if self.asserts.is_needed:
+            self.asserts.before_model(kwargs, call.site)
         self.is_sampling = self.wants_samples and has_gradients and call.phase is Phase.LOSS
         return call
 
@@ -282,6 +298,7 @@ class ModelCalls:
             self._tape.note_results(call.entry, enumerate(it for _, it in find_tensors(output)))
         if self.is_sampling:
             self.inner_returned(call.module, output)
+        self.asserts.model_returned(output)
         self._events.model_returned(call, output)
 
 

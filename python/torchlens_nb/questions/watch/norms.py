@@ -5,7 +5,7 @@ check. Nothing is copied but a sample of each weight, from which its update is e
 """
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -57,6 +57,7 @@ class Reading:
 
 class Readings:
     def __init__(self) -> None:
+        self.on_fetch: Callable[[], object] = bool
         self._waiting: dict[torch.device, list[Reading]] = {}
 
     def add(self, tensor: torch.Tensor) -> Reading:
@@ -79,6 +80,8 @@ class Readings:
                     data[:size].copy().view(name_of(reading.tensor.dtype)),
                     data[size:],
                 )
+        if waiting:
+            self.on_fetch()
 
 
 def as_bytes(vector: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torchlens_nb.internals.reliances import Reliance
 from torchlens_nb.internals.torch_private import outside_compiler
 from torchlens_nb.questions.watch.result import TrainingFault
 from torchlens_nb.records.run import RunState
+from torchlens_nb.tensors.devices import is_dead_device
 from torchlens_nb.tensors.facts import is_out_of_memory
 
 P = ParamSpec("P")
@@ -19,9 +20,14 @@ T = TypeVar("T")
 class OwnErrors:
     def __init__(self, state: RunState) -> None:
         self._state = state
+        # The first error which says that a kernel has killed the device. That is none of ours.
+        self.dead_device: Exception | None = None
 
     def note(self, error: Exception, lost: str = "Part of the run was not watched") -> None:
-        why = f"of a {type(error).__name__} in the watcher"
+        if is_dead_device(error):
+            self.dead_device = self.dead_device or error
+            return
+        why = f"the watcher met {type(error).__name__}"
         if isinstance(error, TorchVersionError):
             why = str(error)
         elif is_out_of_memory(error):

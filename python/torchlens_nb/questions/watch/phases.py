@@ -4,6 +4,8 @@ import time
 from enum import Enum, auto
 from typing import Literal
 
+from torchlens_nb.tensors.devices import graph_capture_test
+
 Part = Literal["data", "forward", "backward", "update"]
 PARTS: tuple[Part, ...] = ("data", "forward", "backward", "update")
 
@@ -29,6 +31,8 @@ class Cycle:
         # True in a call of a model or of torch, in a loader and in our own work. What runs there
         # is part of that, and no event of the step.
         self.is_inside = False
+        # Inside a CUDA graph's capture, kernels are only recorded and a read would abort it.
+        self.is_capturing_graph = graph_capture_test() or bool
         self._since = time.perf_counter()
         self._seconds = dict.fromkeys(PARTS, 0.0)
 

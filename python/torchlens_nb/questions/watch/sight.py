@@ -69,7 +69,8 @@ class Sight:
     @property
     def is_open(self) -> bool:
         """Whether what runs now is the loop's own code."""
-        return not self._cycle.is_inside and threading.get_ident() == self.thread
+        is_outside = not self._cycle.is_inside and threading.get_ident() == self.thread
+        return is_outside and not self._cycle.is_capturing_graph()
 
     @outside_compiler
     def lift(self) -> None:

@@ -24,6 +24,7 @@ from torchlens_nb.ops.functions import Function
 from torchlens_nb.questions.watch.audit import MemoryAudit
 from torchlens_nb.questions.watch.check import Checker, Pass, Symptoms
 from torchlens_nb.questions.watch.checkups import Checkups
+from torchlens_nb.questions.watch.device_asserts import DeviceAsserts
 from torchlens_nb.questions.watch.experiments import Experiments
 from torchlens_nb.questions.watch.faults import Faults
 from torchlens_nb.questions.watch.knowledge import Knowledge
@@ -50,6 +51,7 @@ from torchlens_nb.questions.watch.validation import Validation
 from torchlens_nb.records.history import Quantity
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.tensors.containers import find_tensors
+from torchlens_nb.tensors.devices import is_dead_device
 from torchlens_nb.tensors.facts import is_out_of_memory
 
 SURVEY_EVERY = 50
@@ -73,7 +75,9 @@ class Watcher:
         self._peers, self._audit = Peers(), MemoryAudit()
         self._layers = Layers(state.history)
         self._checker = Checker(self._layers, self._record)
-        self._loss_code = LossCode(cycle, tape, self, errors)
+        self._asserts = DeviceAsserts(lambda: state.steps)
+        self._checker.readings.on_fetch = self._asserts.device_was_read
+        self._loss_code = LossCode(cycle, tape, self._asserts, self, errors)
         self._calls = ModelCalls(cycle, sight, tape, self._loss_code, self, errors)
         self._models = Models(models, self._calls.wrapper, self._invalidate)
         self._optimizers = Optimizers(
@@ -153,8 +157,11 @@ class Watcher:
             self._sight.disconnect()
             self._cycle.is_inside, self._faults.leaving = False, error
             self._checkups.stop()
-            if isinstance(error, Exception | None):
+            if isinstance(error, Exception | None) and not is_dead_device(error):
                 self._check_remains(error)
+            dead = error if is_dead_device(error) else self.errors.dead_device
+            if dead is not None:
+                self._faults.report_dead_device(self._asserts.fault(dead))
         finally:
             self.pause()
             self._faults.leaving = None
@@ -232,6 +239,7 @@ class Watcher:
         self._layers.survey(roots := models.roots, self._knowledge.loose_weights())
         self._surveyed_at = state.steps
         self._tape.use_devices(self._layers.devices)
+        self._asserts.is_needed = any(it.type not in ("cpu", "meta") for it in self._layers.devices)
         modules = [module for outer in models.outers for module in outer.modules()]
         self._peers.note_model(modules, running_ddp())
         if placeholders := self._checker.meet_new_tensors():
@@ -351,7 +359,7 @@ class Watcher:
     def model_raised(self, entry: Entry, error: Exception) -> None:
         # A replay needs more memory than the call that has just run out of it.
         passes = [] if is_out_of_memory(error) else [Pass(entry, None)]
-        if self._state.fault is None:
+        if self._state.fault is None and not is_dead_device(error):
             self._faults.report(Symptoms(self._state.steps, passes, error=error))
         self._checkups.stop()
 

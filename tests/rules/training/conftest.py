@@ -1,0 +1,1 @@
+from tests.questions.watch.conftest import own_errors  # noqa: F401

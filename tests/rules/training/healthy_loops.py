@@ -1,0 +1,238 @@
+"""Training that looks odd and is fine. No rule may find anything in any of these."""
+
+import collections
+import copy
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import lr_scheduler
+
+LOOPS = {}
+
+
+def healthy(loop):
+    return LOOPS.setdefault(loop.__name__, loop)
+
+
+def mlp(inputs, outputs, *middle):
+    return nn.Sequential(nn.Linear(inputs, 32), *middle, nn.ReLU(), nn.Linear(32, outputs))
+
+
+def update(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def points(rows, rule):
+    x = torch.randn(rows, len(rule))
+    return x, (x @ rule).argmax(1)
+
+
+def classify(rate=1e-2, schedule=None, steps=220, rows=32, kind=torch.optim.Adam):
+    model, rule = mlp(8, 4), torch.randn(8, 4)
+    optimizer = kind(model.parameters(), rate)
+    scheduler = schedule and schedule(optimizer)
+    for _ in range(steps):
+        x, y = points(rows, rule)
+        update(optimizer, F.cross_entropy(model(x), y))
+        if scheduler:
+            scheduler.step()
+
+
+@healthy
+def policy_gradient():
+    policy = mlp(4, 2, nn.Dropout(0.2))
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-2)
+    for _ in range(60):
+        terms = []
+        for state in torch.randn(random.randint(1, 6), 1, 4):
+            choice = torch.distributions.Categorical(logits=policy(state))
+            action = choice.sample()
+            reward = (action == (state[0, 0] > 0)).item() - 0.5 + random.gauss(0, 2)
+            terms.append(-choice.log_prob(action) * reward)
+        update(optimizer, torch.cat(terms).sum())
+
+
+@healthy
+def q_learning_with_a_replay_buffer():
+    net, buffer = mlp(4, 2), collections.deque(maxlen=150)
+    target, optimizer = copy.deepcopy(net), torch.optim.Adam(net.parameters(), 3e-3)
+    for step in range(240):
+        state = torch.randn(4)
+        with torch.no_grad():
+            action = net(state).argmax()
+        reward = torch.tensor(50.0 * (step > 120 and random.random() < 0.3))
+        buffer.append((state, action, reward, torch.randn(4)))
+        if len(buffer) >= 16:
+            s, a, r, after = map(torch.stack, zip(*random.sample(buffer, 16), strict=True))
+            with torch.no_grad():
+                goal = r + 0.9 * target(after).amax(1)
+            update(optimizer, F.mse_loss(net(s).gather(1, a[:, None])[:, 0], goal))
+        if step % 40 == 0:
+            target.load_state_dict(net.state_dict())
+
+
+@healthy
+def gan():
+    maker, critic = mlp(4, 2, nn.BatchNorm1d(32)), mlp(2, 1)
+    of_maker, of_critic = (torch.optim.Adam(m.parameters(), 2e-3) for m in (maker, critic))
+    real, fake = torch.ones(32, 1), torch.zeros(32, 1)
+    loss = F.binary_cross_entropy_with_logits
+    for step in range(210):
+        made, data = maker(torch.randn(32, 4)), torch.randn(32, 2) + 2
+        update(of_critic, loss(critic(data), real) + loss(critic(made.detach()), fake))
+        update(of_maker, loss(critic(made), real))
+        if step % 50 == 0:
+            with torch.no_grad():
+                maker(torch.randn(64, 4) * 0.1)
+
+
+@healthy
+def wasserstein_gan():
+    maker, critic = mlp(4, 2), mlp(2, 1)
+    of_maker, of_critic = (torch.optim.RMSprop(m.parameters(), 1e-3) for m in (maker, critic))
+    for step in range(120):
+        made = maker(torch.randn(32, 4)).detach()
+        update(of_critic, critic(made).mean() - critic(torch.randn(32, 2) + 2).mean())
+        for weight in critic.parameters():
+            weight.data.clamp_(-0.1, 0.1)
+        if step % 5 == 4:
+            update(of_maker, -critic(maker(torch.randn(32, 4))).mean())
+
+
+@healthy
+def heavy_tails():
+    model, rule = mlp(8, 1), torch.randn(8, 1)
+    optimizer, noise = torch.optim.Adam(model.parameters(), 1e-2), torch.distributions.StudentT(2.0)
+    for x in torch.randn(260, 32, 8):
+        update(optimizer, F.mse_loss(model(x), x @ rule + noise.sample((32, 1))))
+
+
+@healthy
+def first_steps_at_a_high_rate():
+    classify(0.3, lambda it: lr_scheduler.ExponentialLR(it, 0.98))
+
+
+@healthy
+def warm_up_and_a_decay_to_zero():
+    classify(1e-2, lambda it: lr_scheduler.LambdaLR(it, lambda i: min(i / 40, (220 - i) / 180)))
+
+
+@healthy
+def restarts():
+    classify(3e-2, lambda it: lr_scheduler.CosineAnnealingWarmRestarts(it, 48))
+
+
+@healthy
+def one_row_at_a_time():
+    classify(0.03, rows=1, kind=torch.optim.SGD)
+
+
+@healthy
+def a_short_run_in_its_warm_up():
+    classify(1e-3, lambda it: lr_scheduler.LambdaLR(it, lambda i: i / 1000), steps=12)
+
+
+@healthy
+def one_full_batch():
+    model, (x, y) = mlp(8, 4), points(64, torch.randn(8, 4))
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for _ in range(220):
+        update(optimizer, F.cross_entropy(model(x), y))
+
+
+@healthy
+def autoencoder():
+    model, mixing = nn.Sequential(mlp(12, 3), mlp(3, 12)), torch.randn(3, 12)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for codes in torch.randn(210, 32, 3):
+        update(optimizer, F.mse_loss(model(codes @ mixing), codes @ mixing))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(12, 16), nn.Parameter(torch.randn(10, 16))
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.head = nn.Linear(16, 12)
+
+    def forward(self, ids):
+        return self.head(self.layer(self.words(ids) + self.places))
+
+
+def sentences():
+    return (torch.arange(10) + torch.randint(11, (16, 1))) % 11 + 1
+
+
+@healthy
+def masked_language_model():
+    optimizer = torch.optim.Adam((model := Encoder()).parameters(), 1e-2)
+    for _ in range(30):
+        ids, hidden = sentences(), torch.rand(16, 10) < 0.3
+        scores = model(ids.masked_fill(hidden, 0)).flatten(0, 1)
+        update(optimizer, F.cross_entropy(scores, ids.masked_fill(~hidden, -100).flatten()))
+
+
+@healthy
+def autoencoder_of_tokens():
+    optimizer = torch.optim.Adam((model := Encoder()).parameters(), 1e-2)
+    for _ in range(30):
+        ids = sentences()
+        update(optimizer, F.cross_entropy(model(ids).transpose(1, 2), ids))
+
+
+@healthy
+def frozen_backbone():
+    model = nn.Sequential(mlp(8, 16, nn.BatchNorm1d(32), nn.Dropout()), nn.Linear(16, 4))
+    optimizer, rule = torch.optim.Adam(model[1].parameters(), 3e-2), torch.randn(8, 4)
+    for step in range(60):
+        model.train()[0].eval()
+        x, y = points(32, rule)
+        update(optimizer, F.cross_entropy(model(x), y))
+        if step % 20 == 0:
+            with torch.no_grad():
+                F.cross_entropy(model.eval()(x), y)
+
+
+@healthy
+def teacher():
+    model, teacher = mlp(8, 4, nn.Dropout(0.1)), mlp(8, 4, nn.Dropout()).eval()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for x in torch.randn(60, 32, 8):
+        with torch.no_grad():
+            goal = teacher(x).softmax(-1)
+        update(optimizer, F.kl_div(model(x).log_softmax(-1), goal, reduction="batchmean"))
+
+
+@healthy
+def contrastive():
+    model, queue = mlp(8, 8, nn.BatchNorm1d(32)), collections.deque(maxlen=200)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for x in torch.randn(130, 16, 8):
+        one, other = (F.normalize(model(x + torch.randn_like(x) / 9)) for _ in range(2))
+        scores = one @ torch.cat([other, *list(queue)[-4:]]).T
+        update(optimizer, F.cross_entropy(scores * 8, torch.arange(16)))
+        queue.append(other.detach())
+
+
+@healthy
+def rare_class():
+    model, rule = mlp(8, 2), F.normalize(torch.randn(8), dim=0)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for x in torch.randn(210, 32, 8):
+        update(optimizer, F.cross_entropy(model(x), (x @ rule > 1.6).long()))
+
+
+@healthy
+def updates_by_hand():
+    model, rule = mlp(8, 4), torch.randn(8, 4)
+    for _ in range(60):
+        x, y = points(32, rule)
+        F.cross_entropy(model(x), y).backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.2 * weight.grad
+        model.zero_grad()
