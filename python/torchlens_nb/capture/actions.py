@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.capture.interventions import Action, Place, PlacedAction
+from torchlens_nb.capture.interventions import Action, PlacedAction, ValuePlace
 from torchlens_nb.errors import UsageError, warn
 from torchlens_nb.records.recording import Recording
 
@@ -34,7 +34,7 @@ def add(vector: Any, *, at: Any = None) -> Action:
 def mean_ablate(*, dim: int | tuple[int, ...] = 0, at: Any = None) -> Action:
     """The action that sets cells to the value's own mean along `dim`, by default its batch."""
 
-    def mean(tensor: torch.Tensor, part: torch.Tensor, place: Place | None) -> torch.Tensor:
+    def mean(tensor: torch.Tensor, part: torch.Tensor, place: ValuePlace | None) -> torch.Tensor:
         means = tensor.mean(dim, keepdim=True)
         if means.shape == tensor.shape:
             warn(
@@ -55,7 +55,9 @@ def replace_with(value: Any, *, at: Any = None) -> Action:
     value = getattr(value, "out", value)
     source = getattr(value, "recording", None)
 
-    def replacement(tensor: torch.Tensor, part: torch.Tensor, place: Place | None) -> torch.Tensor:
+    def replacement(
+        tensor: torch.Tensor, part: torch.Tensor, place: ValuePlace | None
+    ) -> torch.Tensor:
         if source is None:
             return _fitted("replace_with", value, tensor, part, at)
         # The other run may be of another length, so its own `at` is taken, as its last position.
@@ -65,9 +67,11 @@ def replace_with(value: Any, *, at: Any = None) -> Action:
 
 
 def _action(
-    name: str, at: Any, new_part: Callable[[torch.Tensor, torch.Tensor, Place | None], torch.Tensor]
+    name: str,
+    at: Any,
+    new_part: Callable[[torch.Tensor, torch.Tensor, ValuePlace | None], torch.Tensor],
 ) -> Action:
-    def change(tensor: torch.Tensor, place: Place | None) -> torch.Tensor:
+    def change(tensor: torch.Tensor, place: ValuePlace | None) -> torch.Tensor:
         # Writing into a copy keeps even a constant in the autograd graph.
         changed, new = tensor.clone(), new_part(tensor, _part(tensor, at), place)
         if at is None:
@@ -100,7 +104,7 @@ def _fitted(
         ) from error
 
 
-def _value_at(source: Recording, place: Place | None) -> torch.Tensor:
+def _value_at(source: Recording, place: ValuePlace | None) -> torch.Tensor:
     if place is None:
         raise UsageError("replace_with(trace) works only as the action of tl.when or tl.sweep")
     index = source.memo(_ops_by_place).get(_without_position_in_run(place))
@@ -109,23 +113,23 @@ def _value_at(source: Recording, place: Place | None) -> torch.Tensor:
     return source.slot("op", index).get(f"in the other trace, {place}")
 
 
-def _without_position_in_run(place: Place) -> Place:
+def _without_position_in_run(place: ValuePlace) -> ValuePlace:
     """The last number of a label moves when an intervention adds an op before it."""
     is_numbered = place.kind == "op" and not place.name.startswith(("input_", "output_"))
     return place._replace(name=place.name.rpartition("_")[0]) if is_numbered else place
 
 
-def _ops_by_place(recording: Recording) -> dict[Place, int]:
+def _ops_by_place(recording: Recording) -> dict[ValuePlace, int]:
     document = recording.document
-    found = {_without_position_in_run(Place.of_op(op)): op.index for op in document.ops}
+    found = {_without_position_in_run(ValuePlace.of_op(op)): op.index for op in document.ops}
     for call in document.calls:
         address = document.modules[call.module].address
         for position, index in enumerate(call.outputs):
-            found[Place("output", address, call.number, position)] = index
+            found[ValuePlace("output", address, call.number, position)] = index
         for first in call.inputs[:1]:
             ops = (document.ops[at] for at in range(call.start, call.stop))
             read = next((arg for op in ops for arg in op.args if arg.op == first), None)
             # After a write through another view, no op holds the value that the module got.
             if read is None or not read.writes:
-                found[Place("input", address, call.number)] = first
+                found[ValuePlace("input", address, call.number)] = first
     return found

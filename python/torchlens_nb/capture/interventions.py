@@ -14,7 +14,7 @@ from torchlens_nb.records.selectors import Selectable, Selector, as_selector
 Action = Callable[[torch.Tensor], torch.Tensor]
 
 
-class Place(NamedTuple):
+class ValuePlace(NamedTuple):
     """Where a value arises, in terms that also hold for another run of the same model."""
 
     kind: Literal["op", "input", "output"]
@@ -39,13 +39,16 @@ class Place(NamedTuple):
         return key if self.kind == "op" else f"the {self.kind} of {key or 'the model'}"
 
 
+Place = ValuePlace
+
+
 class PlacedAction:
     """An action that is also told where it is applied."""
 
     def __init__(self, name: str, change: Callable[[torch.Tensor, Any], torch.Tensor]) -> None:
         self.__name__, self._change = name, change
 
-    def __call__(self, tensor: torch.Tensor, place: Place | None = None) -> torch.Tensor:
+    def __call__(self, tensor: torch.Tensor, place: ValuePlace | None = None) -> torch.Tensor:
         return self._change(tensor, place)
 
 
@@ -60,7 +63,7 @@ class Intervention:
     def name(self) -> str:
         return getattr(self.action, "__name__", type(self.action).__name__)
 
-    def apply(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def apply(self, tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
         # The action gets a copy, so it may write in place without reaching other values.
         action, copy = self.action, tensor.clone()
         changed = action(copy, place) if isinstance(action, PlacedAction) else action(copy)
@@ -79,7 +82,7 @@ class Intervention:
 class Visit(Intervention):
     """Hands each value to a `PlacedAction` as it is, since most go on unchanged."""
 
-    def apply(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def apply(self, tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
         assert isinstance(self.action, PlacedAction)
         return self.action(tensor, place)
 

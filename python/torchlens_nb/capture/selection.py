@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchlens_nb.capture.interventions import Intervention, Place
+from torchlens_nb.capture.interventions import Intervention, ValuePlace
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.internals.torch_private import spare_saved_result
 from torchlens_nb.records.module_calls import ModuleCall, ModuleTable
@@ -21,7 +21,7 @@ class Selection:
         self.applied: dict[Intervention, set[int]] = {rule: set() for rule in rules}
         self.sites = Sites(ModuleTable(inventory.modules, inventory.class_of), calls)
         # The ops that are being changed as the input or the output of a module.
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, ValuePlace] = {}
 
     def rules_for(self, op: OpRecord, input_of: tuple[ModuleCall, ...] = ()) -> list[Intervention]:
         site = self.sites.of(op, input_of)
@@ -35,7 +35,7 @@ class Selection:
         self, op: OpRecord, tensor: torch.Tensor, rules: Sequence[Intervention], in_place: bool
     ) -> torch.Tensor:
         """The op's result after the rules. An op that works in place keeps its tensor."""
-        place = self.places.pop(op.index, None) or Place.of_op(op)
+        place = self.places.pop(op.index, None) or ValuePlace.of_op(op)
         for rule in rules:
             changed = rule.apply(tensor, place)
             if in_place:

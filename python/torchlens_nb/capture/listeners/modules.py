@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchlens_nb.capture.interventions import Place
+from torchlens_nb.capture.interventions import ValuePlace
 from torchlens_nb.capture.listeners.kernels import KernelListener
 from torchlens_nb.capture.module_values import (
     replace_in_arguments,
@@ -146,7 +146,7 @@ class ModuleListener(Listener):
         arguments = recorder.flow.encode((tensor,), {})
         op = recorder.new_op("intervene", arguments, recorder.locate(frame))
         selection.sites.mark_input(op.index, call)
-        selection.places[op.index] = Place.of_call(call, "input")
+        selection.places[op.index] = ValuePlace.of_call(call, "input")
         return recorder.add_result(op, tensor, arguments, rules=rules)
 
     def _notice_fused_path(self, module: nn.Module) -> None:
@@ -214,7 +214,7 @@ class ModuleListener(Listener):
         assert binding.op is not None
         op = recorder.ops[binding.op]
         returned = selection.sites.inside(call.index)[-1]
-        place = Place.of_call(returned, "output", position)
+        place = ValuePlace.of_call(returned, "output", position)
         selection.sites.mark_output(op.index, returned)
         rules = [rule for rule in selection.rules_for(op) if rule.selector.wants_outputs]
         if not rules:
