@@ -155,7 +155,7 @@ def _time_bars(keys: Keys, profile: Profile) -> Bars:
         label: Text = [name, " ", Span(kind, "muted")] if name else f"{kind}, its own ops"
         parts.append((label, time.seconds, time.backward_seconds))
     for line in profile.between:
-        remark = [" ", Span("between ops", "muted"), " ", _code(line.source)]
+        remark: list[Text] = [" ", Span("between ops", "muted"), " ", _code(line.source)]
         parts.append(([_place(line.source), *remark], line.seconds, 0))
     if profile.between:
         between = sum(call.seconds or 0 for call in document.calls)
@@ -204,7 +204,7 @@ def _memory_bars(keys: Keys, memory: Memory, most: int) -> Bars:
 def _detail_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
     rows: list[tuple[str, Text]] = []
     if profile.forward_runs:
-        lines = [
+        lines: list[tuple[float, Text]] = [
             (line.seconds + line.backward_seconds, _line(keys, line.ops))
             for line in slowest_lines(keys.recording)[:LEADERS]
         ]

@@ -5,6 +5,7 @@ This is the profiler from before Kineto, which writes to standard error whenever
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -12,10 +13,11 @@ from torchlens_nb.internals.reliances import Reliance
 
 # The name of a range that begins, or a change in the bytes that are held.
 Event = str | int
+_autograd: Any = torch.autograd
 
 
 def is_profiling() -> bool:
-    return bool(torch.autograd._profiler_enabled())
+    return bool(_autograd._profiler_enabled())
 
 
 def mark(name: str) -> None:
@@ -29,13 +31,13 @@ def allocations(on_cpu: bool) -> Iterator[list[Event]]:
     from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
     events: list[Event] = []
-    torch.autograd._enable_profiler_legacy(
+    _autograd._enable_profiler_legacy(
         ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
     )
     try:
         yield events
     finally:
-        for thread in torch.autograd._disable_profiler_legacy():
+        for thread in _autograd._disable_profiler_legacy():
             for event in thread:
                 if (kind := event.kind()) == "memory_alloc":
                     events.append(event.cpu_memory_usage() if on_cpu else event.cuda_memory_usage())

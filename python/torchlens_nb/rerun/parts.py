@@ -51,9 +51,9 @@ def _rebind(now: dict[Any, Any], before: dict[Any, Any], put: Any, drop: Any, ow
 
 def of_names(names: Names) -> Undo:
     is_dict = isinstance(names.owner, dict)
-    writers = (dict.__setitem__, dict.__delitem__) if is_dict else (setattr, delattr)
+    put, drop = (dict.__setitem__, dict.__delitem__) if is_dict else (setattr, delattr)
     before = names.values()
-    return lambda: _rebind(names.values(), before, *writers, names.owner)
+    return lambda: _rebind(names.values(), before, put, drop, names.owner)
 
 
 def _of_slots(value: object) -> Undo:
@@ -131,7 +131,7 @@ def of_setting(read: Callable[[], Any], write: Callable[[Any], object]) -> Undo:
 
 def undoers(value: Any) -> Iterator[Undo]:
     """For the object itself. Its dictionary of attributes is another object."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict):
         yield of_dict(value)
     elif issubclass(kind, (list, set, deque, bytearray)):

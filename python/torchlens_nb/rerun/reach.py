@@ -47,7 +47,7 @@ class Names:
 
 
 def is_enterable(value: object) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, (nn.Module, torch.Tensor, *_HOLDERS)):
         return True
     if _is_closed(kind):
@@ -83,8 +83,9 @@ def slots_of(kind: type) -> tuple[MemberDescriptorType, ...]:
 
 
 def slot_values(value: object) -> dict[MemberDescriptorType, Any]:
+    kind: Any = type(value)
     found = {}
-    for slot in slots_of(type(value)):
+    for slot in slots_of(kind):
         with suppress(AttributeError):
             found[slot] = slot.__get__(value)
     return found

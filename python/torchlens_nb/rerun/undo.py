@@ -79,7 +79,7 @@ class State(Listener):
         kind = type(value)
         if kind is reach.Names:
             self._parts.append(parts.of_names(value))
-            return value.values().values()
+            return list(value.values().values())
         if kind is CellType:
             self._parts.append(parts.of_cell(value))
             return parts.contents_of(value)

@@ -25,7 +25,7 @@ class SavedValues:
         self._storage, self._stop = tensor.untyped_storage(), stop
         with torch.inference_mode(False):
             empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            self._live = empty.set_(self._storage, start, (stop - start,))
+            self._live = empty.set_(self._storage, start, (stop - start,), (1,))
             self._copy = self._live.to("cpu" if on_cpu else tensor.device, copy=True)
 
     def __call__(self) -> None:

@@ -25,7 +25,7 @@ from torchlens_nb.questions.profile.timing import (
     times_between,
     write_times,
 )
-from torchlens_nb.records.findings import RuleResult
+from torchlens_nb.records.findings import FindingRecord, RuleResult
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Document, Memory, Notice, Profile
 from torchlens_nb.rules.compiled.recompiling import RULE as RECOMPILING
@@ -154,7 +154,8 @@ class _Measurement:
 
     def _measure_compiled(self) -> None:
         """The calls follow each other with no undoing, since a counter may be what recompiles."""
-        seen, seconds, findings = Recompilations(same_input=True), [], []
+        seen, seconds = Recompilations(same_input=True), []
+        findings: list[FindingRecord] = []
         with self._repeater.state.undone(guarded=False):
             for _ in range(COMPILED_CALLS):
                 seconds.append(self._seconds_of(self._repeater.next_run()))

@@ -79,7 +79,8 @@ class Reducer(Listener):
 
         # An error that the other size did not cause is raised again by the batch itself.
         with suppress(Exception), state.undone():
-            self._runner.run(*rebuild(arguments, torch.Tensor, resized), note, self)
+            args, kwargs = rebuild(arguments, torch.Tensor, resized)
+            self._runner.run(args, kwargs, note, self)
             return {} if self._is_sequence else found
         return {}
 
