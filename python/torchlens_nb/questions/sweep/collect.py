@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from torchlens_nb.capture.interventions import Place
+from torchlens_nb.capture.interventions import ValuePlace
 from torchlens_nb.errors import UsageError
 from torchlens_nb.export.files import PathLike, progress
 from torchlens_nb.observe.interrupts import interrupts
@@ -67,8 +67,8 @@ def _results(
     model: Callable[..., Any], runner: Runner, batches: Iterable[Any], reduce: Reduce
 ) -> Iterator[Batch]:
     __tracebackhide__ = True
-    keys: dict[Place, str] = {}
-    forms: dict[Place, str] = {}
+    keys: dict[ValuePlace, str] = {}
+    forms: dict[ValuePlace, str] = {}
     reducer = Reducer(reduce, model, runner) if isinstance(reduce, str) else reduce
     for number, batch in enumerate(progress(batches, "Collecting", "batch")):
         values = _values_of(runner, batch, reducer)
@@ -90,7 +90,7 @@ def _results(
 
 def _values_of(
     runner: Runner, batch: Any, reduce: Reducer | Callable[[torch.Tensor], torch.Tensor] | None
-) -> dict[Place, torch.Tensor]:
+) -> dict[ValuePlace, torch.Tensor]:
     __tracebackhide__ = True
     args, kwargs = (), {}
     if isinstance(batch, Mapping):
@@ -99,9 +99,9 @@ def _values_of(
         args = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
     if isinstance(reduce, Reducer):
         reduce.begin(args, kwargs)
-    values: dict[Place, torch.Tensor] = {}
+    values: dict[ValuePlace, torch.Tensor] = {}
 
-    def keep(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def keep(tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
         value = tensor
         if isinstance(reduce, Reducer):
             value = reduce.apply(tensor, place)

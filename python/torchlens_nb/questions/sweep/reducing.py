@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchlens_nb.capture.interventions import Place
+from torchlens_nb.capture.interventions import ValuePlace
 from torchlens_nb.errors import UsageError
 from torchlens_nb.observe.observer import Args, Kwargs, Listener
 from torchlens_nb.questions.sweep.visiting import Runner
@@ -42,7 +42,7 @@ class Reducer(Listener):
     def __init__(self, name: str, model: Callable[..., Any], runner: Runner) -> None:
         self._name, self._model, self._runner = name, model, runner
         # The axis of the rows in each site's value, where that has been found.
-        self._axes: dict[Place, int] | None = None
+        self._axes: dict[ValuePlace, int] | None = None
 
     def begin(self, args: Args, kwargs: Kwargs) -> None:
         self._inputs = find_inputs(_naming_function(self._model), args, kwargs)
@@ -51,7 +51,7 @@ class Reducer(Listener):
             found = (self._find_axes(state, (args, kwargs), axis) for axis in (0, 1))
             self._axes = next(filter(None, found), {})
 
-    def _find_axes(self, state: State, arguments: Any, axis: int) -> dict[Place, int]:
+    def _find_axes(self, state: State, arguments: Any, axis: int) -> dict[ValuePlace, int]:
         """Empty if the model cannot have the rows of its inputs along that axis."""
         by_row = {id(mask) for it in (False, True) for _, mask in padding_masks(self._inputs, it)}
         masks = {id(tensor) for name, tensor in self._inputs if "mask" in name}
@@ -62,7 +62,7 @@ class Reducer(Listener):
         sizes = {size for _, tensor in self._inputs for size in tensor.shape}
         self._trial_rows = next(count for count in range(3, 99, 2) if count not in sizes)
         self._is_sequence = False
-        found: dict[Place, int] = {}
+        found: dict[ValuePlace, int] = {}
 
         def resized(tensor: torch.Tensor) -> torch.Tensor:
             along = 0 if id(tensor) in by_row else axis
@@ -72,7 +72,7 @@ class Reducer(Listener):
             chosen = torch.arange(self._trial_rows, device=tensor.device) % rows
             return tensor.index_select(along, chosen)
 
-        def note(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        def note(tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
             if tensor.shape[:2].count(self._trial_rows) == 1:
                 found[place] = tensor.shape.index(self._trial_rows)
             return tensor
@@ -91,7 +91,7 @@ class Reducer(Listener):
             rows, tokens = args[0].shape[:2][:: 1 if is_batch_first else -1]
             self._is_sequence |= tokens == self._trial_rows != rows
 
-    def apply(self, value: torch.Tensor, place: Place) -> torch.Tensor:
+    def apply(self, value: torch.Tensor, place: ValuePlace) -> torch.Tensor:
         problem = f"reduce={self._name!r} cannot reduce {place}, of shape {list(value.shape)}"
         if value.ndim != 3:
             raise UsageError(

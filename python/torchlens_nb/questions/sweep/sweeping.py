@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchlens_nb.capture.interventions import Action, Intervention, Place, PlacedAction
+from torchlens_nb.capture.interventions import Action, Intervention, PlacedAction, ValuePlace
 from torchlens_nb.capture.module_values import tensors_given
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.errors import TorchLensError, UsageError
@@ -31,7 +31,7 @@ ROUNDING, MAX_ROUNDING = 1000, 0.02
 
 
 class Try(NamedTuple):
-    place: Place
+    place: ValuePlace
     # Along the axis `over`. None changes the whole value.
     part: int | None
 
@@ -61,7 +61,7 @@ class Sweeper:
         self._checked_with: set[bool] = set()
         self._failures = 0
 
-        self._shapes: dict[Place, torch.Size] = {}
+        self._shapes: dict[ValuePlace, torch.Size] = {}
         self.tries: list[Try] = []
         # Those that leave the value as it is, such as a patch before the prompts first differ.
         self._idle: set[Try] = set()
@@ -98,7 +98,7 @@ class Sweeper:
     def _rounding(self) -> float:
         return min(ROUNDING * self._precision, MAX_ROUNDING)
 
-    def _note_site(self, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+    def _note_site(self, tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
         self._shapes[place] = tensor.shape
         if tensor.is_floating_point():
             self._precision = max(self._precision, torch.finfo(tensor.dtype).eps)
@@ -119,7 +119,7 @@ class Sweeper:
         self._output_shapes.append(tensor.shape)
         return tensor
 
-    def _parts(self, place: Place) -> Sequence[int | None]:
+    def _parts(self, place: ValuePlace) -> Sequence[int | None]:
         shape = self._shapes[place]
         if self._over is None:
             return [None]
@@ -160,7 +160,7 @@ class Sweeper:
     def _alone(self, one: Try) -> torch.Tensor:
         reached = []
 
-        def visit(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        def visit(tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
             if place == one.place:
                 reached.append(place)
                 self._change(tensor := tensor.clone(), one)
@@ -225,7 +225,7 @@ class Sweeper:
 
         waiting = {one.place for one in tries}
 
-        def visit(tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        def visit(tensor: torch.Tensor, place: ValuePlace) -> torch.Tensor:
             if place in waiting:
                 waiting.remove(place)
                 self._reuse.value_changed()

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from torchlens_nb.capture.interventions import Place, PlacedAction, Visit, check_known_in_time
+from torchlens_nb.capture.interventions import PlacedAction, ValuePlace, Visit, check_known_in_time
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.module_values import (
     replace_in_arguments,
@@ -33,7 +33,7 @@ from torchlens_nb.records.selectors import Selectable, Selector, Site, as_select
 from torchlens_nb.tensors.containers import find_tensors
 
 # Gives the value that the model is to go on with, which is its argument to change nothing.
-Visitor = Callable[[torch.Tensor, Place], torch.Tensor]
+Visitor = Callable[[torch.Tensor, ValuePlace], torch.Tensor]
 SiteNames = Selectable | ModuleName
 
 
@@ -88,7 +88,7 @@ class Runner:
         self._passes = Counter(op.layer for op in ops)
         return session.output
 
-    def keys_of(self, places: Sequence[Place]) -> dict[Place, str]:
+    def keys_of(self, places: Sequence[ValuePlace]) -> dict[ValuePlace, str]:
         """The keys of the sites that the latest run visited.
 
         They are in that order, or in the order of the list that named them.
@@ -147,7 +147,7 @@ class _ModuleSites(Listener):
         self._selector = selector
         # For each running module, its position in the inventory and the number of the call.
         self._stack: list[tuple[int, int]] = []
-        self._places: dict[tuple[object, ...], Place | None] = {}
+        self._places: dict[tuple[object, ...], ValuePlace | None] = {}
 
     def begin(self, visit: Visitor) -> None:
         self._visit = visit
@@ -188,13 +188,13 @@ class _ModuleSites(Listener):
     def _is_innermost(self, module: nn.Module) -> bool:
         return bool(self._stack) and self._inventory.objects[self._stack[-1][0]] is module
 
-    def _place(self, kind: Literal["input", "output"]) -> Place | None:
+    def _place(self, kind: Literal["input", "output"]) -> ValuePlace | None:
         """That end of the innermost call, if it is selected. Later runs remember the answer."""
         key = (kind, *self._stack)
         if key not in self._places:
             *around, call = (self._table.call(*running) for running in self._stack)
             selected = self._selector.matches(_site(around, call, kind))
-            self._places[key] = Place.of_call(call, kind) if selected else None
+            self._places[key] = ValuePlace.of_call(call, kind) if selected else None
         return self._places[key]
 
 
