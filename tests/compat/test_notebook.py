@@ -57,5 +57,5 @@ def test_the_readme_the_magics_and_the_explorer_work(open_notebook):
     assert value == pytest.approx(stack()["linear_2_3"].out[tuple(json.loads(index))].item(), 1e-5)
 
     # Each of these letters is also a shortcut of the notebook's.
-    view.root.get_by_label("Search").press_sequentially("embed\n")
+    view.root.get_by_label("Search").press_sequentially("embed")
     expect(view.inspector.locator("h2")).to_have_text("embed")

@@ -1,4 +1,5 @@
 import importlib
+import os
 import pkgutil
 import subprocess
 import sys
@@ -99,6 +100,7 @@ def test_every_probe_can_fail():
     assert passing == []
 
 
+@pytest.mark.skipif("COMPAT_ENVIRONMENT" in os.environ, reason="`make test` runs it")
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="forks after a backward pass")
 def test_every_call_takes_each_broken_reliance_well(tmp_path):
     printed = run_script(Path(__file__).with_name("broken_torch.py"), tmp_path)

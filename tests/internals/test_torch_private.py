@@ -198,7 +198,7 @@ def test_the_fused_attention_and_foreach_kernels():
 def test_a_call_wrapper_stands_outside_the_hooks_and_leaves_no_trace():
     class Negating(private.CallWrapper):
         def __call__(self, x):
-            return -self.call(x)
+            return -private.unwrapped_call(self.module())(x)
 
     module, x = nn.ReLU(), torch.tensor(1.0)
     module.register_forward_hook(lambda module, args, output: output + 1)
