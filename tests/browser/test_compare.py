@@ -93,8 +93,8 @@ def test_copied_expressions_evaluate_to_what_is_shown(lab):
     named = "%load_ext torchlens_nb\nruns = comparison; del comparison\ntl.explore(runs)"
     notebook = lab.open(SETUP, named).run_all()
     view = notebook.output(1)
-    expect(view.locator(".array-slice")).to_contain_text("runs.difference(3)")
     view.locator('[data-label="relu_1_3"]').click()
+    expect(view.locator(".array-slice")).to_contain_text("runs.difference(3)")
     expect(view.locator(".inspector")).to_contain_text("runs.after['relu_1_3']")
     view.get_by_role("button", name="Before", exact=True).click()
     expect(view.locator(".inspector")).to_contain_text("runs.before['relu_1_2']")
