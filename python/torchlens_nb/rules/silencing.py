@@ -9,7 +9,6 @@ from torchlens_nb.analysis.keys import no_such
 from torchlens_nb.errors import UsageError
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.rules.registry import codes_of
-from torchlens_nb.rules.rules import RUN_CODES
 
 
 class Found(Protocol):
@@ -78,8 +77,7 @@ def _target(what: str | Found, where: str) -> tuple[str, str]:
         return record.code, where or record.place
     if not isinstance(what, str):
         raise UsageError(f"tl.silence takes a finding or a code, not a {type(what).__name__}")
-    known = list(dict.fromkeys([*codes_of(), *RUN_CODES]))
-    if what not in known:
+    if what not in (known := codes_of()):
         raise UsageError(f"{no_such('finding code', what, known)} A place is given as place=.")
     return what, where
 
