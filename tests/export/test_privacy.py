@@ -234,7 +234,7 @@ def test_a_snapshot_keeps_only_the_floats_that_the_code_explains(tmp_path):
             self.norm, self.gain = torch.nn.LayerNorm(2, eps=0.00123), 1.75
 
         def forward(self, x):
-            x = (x - mean) * rounded
+            x = (x - mean) * rounded  # They are 731.25 and 0.3.
             x = torch.nn.functional.normalize(self.norm(x) * self.gain + 2.5)
             return x.clamp(min=torch.finfo(x.dtype).min)
 

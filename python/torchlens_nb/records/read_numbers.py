@@ -18,6 +18,7 @@ from torchlens_nb.records.schema import OpRecord
 
 # Without its sign. The digits of a name, as in float32, are not a number.
 NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?:\.\d*)?(?:e[-+]?\d+)?")
+_NOT_CODE = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
 _MAX_REMEMBERED = 4096
 # Masks and guards against division by zero are made of these.
 _LIMITS = frozenset(
@@ -58,7 +59,7 @@ class PythonReads:
         def is_trusted(number: float, op: OpRecord) -> bool:
             if number in self._numbers:
                 return False
-            in_source = op.source is not None and number in _numbers_in(op.source.text)
+            in_source = op.source is not None and number in _written_in(op.source.text)
             return in_source or (not self._too_many and _is_setting(number, op))
 
         return tuple(sorted({*found, *_quoting(ops, self.first, is_trusted)}))
@@ -89,7 +90,7 @@ def quoting_ops(recording: Recording) -> frozenset[int]:
 def _with_unexplained_floats(ops: Sequence[OpRecord], modules: Iterable[object]) -> list[int]:
     """A float is explained by the op's line, a module's attribute or the function's defaults."""
     # Large models repeat the same few arguments and lines.
-    floats_in, numbers_in = cache(_floats_in), cache(_numbers_in)
+    floats_in, written_in = cache(_floats_in), cache(_written_in)
     attributes = cache(
         lambda: _floats_among(v for it in modules if it is not None for v in vars(it).values())
     )
@@ -98,7 +99,7 @@ def _with_unexplained_floats(ops: Sequence[OpRecord], modules: Iterable[object])
         for arg in op.args:
             if arg.text and (floats := floats_in(arg.text)):
                 line = op.source.text if op.source else ""
-                floats = floats - numbers_in(line) - _defaults_of(op.func)
+                floats = floats - written_in(line) - _defaults_of(op.func)
                 if floats and not floats <= attributes():
                     found.append(op.index)
                     break
@@ -119,6 +120,11 @@ def _floats_among(values: Iterable[object]) -> set[float]:
 def _defaults_of(func: str) -> set[float]:
     """The functions of `torch.nn.functional` pass on their defaults as if they had been given."""
     return _floats_among(getattr(vars(torch.nn.functional).get(func), "__defaults__", None) or ())
+
+
+def _written_in(line: str) -> set[float]:
+    """A number in a string or a comment is not what the op was given."""
+    return _numbers_in(_NOT_CODE.sub("", line))
 
 
 def _numbers_in(text: str) -> set[float]:
