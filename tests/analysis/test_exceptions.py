@@ -336,3 +336,12 @@ def test_masks_stay_healthy():
         lambda x: x.masked_fill(x < 0, torch.inf).min(),
     ):
         assert tl.trace(function, torch.tensor([-1.0, 2.0])).health.ok
+
+
+def test_a_view_whose_node_autograd_refuses_to_give_costs_no_explanation():
+    layer = nn.Linear(2, 2)
+    with torch.no_grad():
+        layer.row = layer.weight[0]
+        layer.weight += 1
+    log = recorded(lambda: layer(torch.ones(2)).detach().sum().backward(), layer)
+    assert "detach_1_3 cuts it" in str(log.health)

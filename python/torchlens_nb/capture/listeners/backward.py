@@ -79,6 +79,14 @@ def nodes_behind(roots: Iterable[Node | None]) -> set[Node]:
     return seen
 
 
+def node_of(tensor: torch.Tensor) -> Node | None:
+    """Autograd refuses to tell for a view from `no_grad` whose base has been written since."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 class BackwardPasses(OpListener):
     def __init__(self, recorder: Recorder) -> None:
         self.passes: list[BackwardPass] = []
@@ -93,17 +101,17 @@ class BackwardPasses(OpListener):
         self._recomputation = _Recomputation(recorder)
 
     def input_added(self, op: OpRecord, tensor: torch.Tensor) -> None:
-        if tensor.grad_fn is not None:
-            self._outside[Arg("", op=op.index)] = tensor.grad_fn
+        if (node := node_of(tensor)) is not None:
+            self._outside[Arg("", op=op.index)] = node
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
-        if tensor.grad_fn is not None:
-            self._outside[Arg("", param=index)] = tensor.grad_fn
+        if (node := node_of(tensor)) is not None:
+            self._outside[Arg("", param=index)] = node
 
     def start(self, losses: list[torch.Tensor], seeds: list[int], source: Source | None) -> None:
         self.passes.append(BackwardPass(len(self._recorder.ops), source, seeds))
         self._running = self.error = None
-        for node in nodes_behind(loss.grad_fn for loss in losses):
+        for node in nodes_behind(map(node_of, losses)):
             self._hooks.append(node.register_prehook(partial(self._node_starting, node)))
 
     def _node_starting(self, node: Node, gradients: object) -> None:

@@ -15,6 +15,7 @@ from torchlens_nb.capture.listeners.backward import (
     BackwardPass,
     BackwardPasses,
     RunningNode,
+    node_of,
 )
 from torchlens_nb.capture.nonfinite.causes import reason_for_failure
 from torchlens_nb.capture.recorder import OpenCall, Recorder
@@ -162,9 +163,12 @@ class FailureListener(Listener):
                 {} if module is None else vars(module) | dict(module.named_buffers(recurse=False))
             )
             for name, value in held.items():
+                # Hooks and wrappers lead to whatever watches the model, which is not its state.
+                if callable(value) or name.endswith("_hooks"):
+                    continue
                 for path, tensor in find_tensors(value, f"{record.address}.{name}"):
-                    if tensor.grad_fn is not None and (binding := known(tensor)):
-                        found[binding.op, binding.param] = path.removeprefix(".")
+                    if node_of(tensor) is not None and (binding := known(tensor)):
+                        found.setdefault((binding.op, binding.param), path.removeprefix("."))
         return found
 
 
