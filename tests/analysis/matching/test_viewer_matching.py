@@ -1,12 +1,14 @@
 """The same model pairs go through Python's matcher and the viewer's, which may know less."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
 import torchlens_nb as tl
 from tests.analysis.matching.viewer import Answer, in_the_viewer, needs_node
-from tests.export.snapshot_models import Block, Net, thread_on
+from tests.export.snapshot_models import NOTES, Block, Net, thread_on, trace_net
 from torchlens_nb.questions.compare.view.graphs import view_of
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.validate import targets_of
@@ -145,3 +147,13 @@ def test_a_shorter_row_is_one_block_less_though_not_which(results):
     assert entry.subject == "one Block among layers.0 to layers.1"
     assert entry.detail.startswith("2 became 1.")
     assert "guess" in entry.detail
+
+
+def test_notes_that_the_first_release_carried_open_whole_and_are_carried_on(tmp_path):
+    kept = Path(__file__).with_name("carried-1.lens.json")
+    stored = tl.load(kept).notes
+    assert stored.writings() == NOTES.writings()
+    same = trace_net(norm=True, squash=False)
+    (viewer,) = in_the_viewer([(kept, tl.export.snapshot(same, tmp_path / "same.json"))])
+    assert same.carry_notes(kept) == {"unchanged": 3, "context changed": 3, "target missing": 1}
+    assert [*same.notes.anchors()] == [*viewer.notes.anchors()] == [*stored.anchors()]

@@ -111,7 +111,7 @@ class _Row:
                 rows.setdefault(stem(self.names[item]), []).append(at)
             elif line := self.line(item):
                 passes.setdefault((line, self.keys[item][_PLAIN]), []).append(at)
-        owners = {}
+        owners: dict[int, int] = {}
         for row in (row for row in rows.values() if len(row) > 1):
             for own in (own for own in passes.values() if len(own) == len(row)):
                 turns = [*zip(own, row, strict=True)]
