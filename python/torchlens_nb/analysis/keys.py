@@ -23,7 +23,7 @@ class IndexLookupError(KeyLookupError, IndexError):
     """An index lies outside the trace."""
 
 
-class Target(NamedTuple):
+class KeyTarget(NamedTuple):
     """A record: one op, the passes of a layer, or a position in `document.params`."""
 
     kind: Literal["op", "layer", "param"]
@@ -48,7 +48,7 @@ def layers_of(recording: Recording) -> dict[str, tuple[int, ...]]:
     return recording.memo(_index_layers)
 
 
-def resolve(recording: Recording, key: str | SupportsIndex) -> Target:
+def resolve(recording: Recording, key: str | SupportsIndex) -> KeyTarget:
     if not isinstance(key, str):
         return _op(recording, _position(recording, key))
     meanings = meanings_of(recording, key)
@@ -59,7 +59,7 @@ def resolve(recording: Recording, key: str | SupportsIndex) -> Target:
     return next(iter(meanings))
 
 
-def meanings_of(recording: Recording, key: str) -> dict[Target, str]:
+def meanings_of(recording: Recording, key: str) -> dict[KeyTarget, str]:
     """The different records that a key could name, with words that tell them apart."""
     if key in recording.by_label:
         return {_op(recording, recording.by_label[key]): key}
@@ -105,7 +105,7 @@ def no_such(what: str, key: object, candidates: list[str]) -> str:
     return f"no {what} is named {text!r}{hint}"
 
 
-def _read(recording: Recording, key: str) -> Iterator[tuple[Target, str]]:
+def _read(recording: Recording, key: str) -> Iterator[tuple[KeyTarget, str]]:
     """Each meaning of a key that is not a full label, with words that tell it from the others."""
     addresses = addresses_of(recording)
     name, number = _split_pass(key)
@@ -121,10 +121,10 @@ def _read(recording: Recording, key: str) -> Iterator[tuple[Target, str]]:
         index = addresses.params[key]
         record = recording.document.params[index]
         table = "params" if record.kind == "parameter" else "buffers"
-        yield Target("param", (index,), key), f"the {record.kind} log.{table}[{key!r}]"
+        yield KeyTarget("param", (index,), key), f"the {record.kind} log.{table}[{key!r}]"
 
 
-def _output_of(recording: Recording, address: str, number: int | None) -> Target | None:
+def _output_of(recording: Recording, address: str, number: int | None) -> KeyTarget | None:
     positions = recording.calls_of[addresses_of(recording).modules[address]]
     calls = [recording.document.calls[position] for position in positions]
     outputs = [call.outputs[0] for call in calls if call.outputs and number in (None, call.number)]
@@ -133,11 +133,11 @@ def _output_of(recording: Recording, address: str, number: int | None) -> Target
 
 def _pass_of(
     recording: Recording, passes: tuple[int, ...], label: str, number: int | None
-) -> Target | None:
+) -> KeyTarget | None:
     if number is not None:
         return _op(recording, passes[number - 1]) if 1 <= number <= len(passes) else None
     if len(passes) > 1:
-        return Target("layer", passes, label)
+        return KeyTarget("layer", passes, label)
     return _op(recording, passes[0]) if passes else None
 
 
@@ -175,8 +175,8 @@ def _split_pass(key: str) -> tuple[str, int | None]:
     return (name, int(number)) if colon and number.isdecimal() and len(number) < 12 else (key, None)
 
 
-def _op(recording: Recording, index: int) -> Target:
-    return Target("op", (index,), recording.document.ops[index].label)
+def _op(recording: Recording, index: int) -> KeyTarget:
+    return KeyTarget("op", (index,), recording.document.ops[index].label)
 
 
 def _index_addresses(recording: Recording) -> Addresses:

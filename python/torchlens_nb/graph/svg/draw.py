@@ -150,6 +150,3 @@ def _draw_leaves(
         _add(group, "text", title, x=middle, y=rect.y + (17 if subtitle else rect.height / 2 + 4))
         if subtitle:
             _add(group, "text", subtitle, kind="sub", x=middle, y=rect.y + 31)
-
-
-Picture = GraphPicture
