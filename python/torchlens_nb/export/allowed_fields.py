@@ -79,7 +79,7 @@ _HEALTH: dict[type[Struct], str] = {
 _RUN: dict[type[Struct], str] = {
     run.RunRecord: """
         name steps history skipped fault later_faults findings finding_traces not_checked checkups
-        skipped_batches notices is_running ending rank
+        skipped_batches notices is_running ending rank has_gaps
     """,
     run.FaultRecord: """
         step kind seen unexplained cause began_on verdict_there is_in_state skips trace

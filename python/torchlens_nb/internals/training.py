@@ -60,8 +60,8 @@ def modules_at_work(frame: FrameType | None) -> Iterator[nn.Module]:
     """The modules whose methods are running, as a `training_step` is, from the innermost out."""
     while frame is not None:
         code = frame.f_code
-        is_method = code.co_argcount and code.co_varnames[0] == "self"
-        if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        is_method = code.co_argcount and "." in code.co_qualname.rpartition("<locals>.")[2]
+        if is_method and isinstance(owner := frame.f_locals.get(code.co_varnames[0]), nn.Module):
             yield owner
         frame = frame.f_back
 

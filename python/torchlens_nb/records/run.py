@@ -73,6 +73,8 @@ class RunRecord(Struct, omit_defaults=True):
     later_faults: list[FaultRecord] = []
     ending: Ending | None = None
     prints: bytes = b""
+    # Whether a failure of the watcher's own has left some steps unchecked.
+    has_gaps: bool = False
 
 
 class RunState:
@@ -91,7 +93,7 @@ class RunState:
         self.checkups: list[int] = []
         self.skipped_batches: list[int] = []
         self.notices: list[str] = []
-        self.is_running = False
+        self.is_running = self.has_gaps = False
         self.ending: Ending | None = None
 
     def notice(self, text: str) -> None:

@@ -1,8 +1,17 @@
 import traceback
 
 import pytest
+import torch
 
+from torchlens_nb.internals.torch_private import has_compiled_anything
 from torchlens_nb.questions.watch.own_errors import OwnErrors
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """What an earlier test has compiled would make the checkups replays."""
+    if has_compiled_anything():
+        torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

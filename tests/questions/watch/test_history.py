@@ -72,6 +72,9 @@ def test_old_steps_thin_out_and_keep_their_peaks():
     assert (history.loss.max(), history.steps[history.loss.argmax()]) == (9, 1234)
     peak = np.nanargmax(history["activation"])
     assert history["activation"][peak] == 7
+    spike = history.loss.argmax()
+    width = history.last_steps[spike] - history.first_steps[spike] + 1
+    assert (history.mean("loss")[spike], history.least("loss")[spike]) == (1 + 8 / width, 1)
     assert history.first_steps[peak] <= 20_005 <= history.last_steps[peak]
     assert (history.last_steps - history.first_steps).max() < 128
 

@@ -2,14 +2,17 @@
 
 import json
 import os
+import random
 import traceback
-from contextlib import nullcontext
+import warnings
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -131,6 +134,71 @@ def fsdp_with_an_update_that_ruins_one_shard(rank):
     run = fault_of(model, loss_at, optimizer=optimizer)
     assert (run.fault.step, run.fault.ranks, run.fault.kind) == (2, (1,), "optimizer"), str(run)
     assert "its lr is inf" in str(run.fault)
+
+
+def with_random_mishaps(wrap, rank):
+    """Both ranks draw the same plan. The job ends as the plain one, or raises on every rank."""
+    for number in range(int(os.environ.get("RANK_SEEDS", "4"))):
+        draw = random.Random(number)
+        skip, fault = ((draw.randrange(1, 9), draw.randrange(2)) for _ in range(2))
+        leaves = (draw.randrange(2, 12), draw.randrange(2))
+        spoils_gradients = draw.random() < 0.5
+
+        def job(watching, plan=(skip, fault, leaves, spoils_gradients)):
+            skip, fault, leaves, spoils_gradients = plan
+            model = wrap(net())
+            optimizer = sgd(model)
+            with ExitStack() as stack:
+                stack.enter_context(watching)
+                for step in range(6):
+                    if (step, rank) == leaves:
+                        stack.close()
+                    optimizer.zero_grad()
+                    loss = model(batch((step, rank) == skip) + rank / 2).square().sum()
+                    distributed.all_reduce(is_bad := (~loss.isfinite()).float())
+                    if not is_bad.item():
+                        is_due = (step, rank) == fault
+                        odd = batch(is_due).log().sum()
+                        (loss * odd if spoils_gradients else loss + odd).backward()
+                        optimizer.step()
+            weights = [getattr(it, "to_local", it.detach)() for it in model.parameters()]
+            return [weight.detach().numpy().tobytes() for weight in weights]
+
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                outcome = job(tl.watch()) == job(nullcontext())
+            except tl.TrainingFault as error:
+                outcome = error.fault.step
+        distributed.all_gather_object(outcomes := [None, None], outcome)
+        assert outcomes[0] == outcomes[1] and outcome is not False, (number, outcomes)  # noqa: PT018
+
+
+def ddp_with_random_mishaps(rank):
+    with_random_mishaps(DistributedDataParallel, rank)
+
+
+def fsdp_with_random_mishaps(rank):
+    with_random_mishaps(sharded, rank)
+
+
+def ddp_whose_replicas_drift_or_share_their_data(rank):
+    for syncs in (False, True):
+        model = DistributedDataParallel(net())
+        with tl.watch() as run, nullcontext() if syncs else model.no_sync():
+            train(
+                sgd(model),
+                lambda i, m=model, own=rank * (not syncs): m(batch() + i + own).sum(),
+                11,
+            )
+        assert [it.code for it in run.findings] == ["repeated_data" if syncs else "ranks_differ"]
+
+
+def fsdp_has_checkups(rank):
+    model = sharded(net())
+    labels = torch.zeros(3, dtype=torch.long)
+    with tl.watch() as run:
+        train(sgd(model), lambda _: F.cross_entropy(model(batch()).softmax(-1), labels), 3)
+    assert ([it.code for it in run.findings], run.notices) == (["double_softmax"], ())
 
 
 # In torch 2.6, FSDP needs an accelerator.

@@ -1,1 +1,1 @@
-from tests.questions.watch.conftest import own_errors  # noqa: F401
+from tests.questions.watch.conftest import nothing_compiled, own_errors  # noqa: F401

@@ -103,7 +103,8 @@ class _Update:
 
 
 class _Gradients(NamedTuple):
-    weights: Tensors
+    # The ids of the weights.
+    weights: list[int]
     norms: torch.Tensor
     exist: NDArray[np.bool_]
 
@@ -148,7 +149,7 @@ class Checker:
     def let_go(self) -> None:
         self._trained = self._buffers = Tensors([], (), None)
         self._before, self._updates = None, []
-        self._graded, self._before_clipping, self._watched_buffers = (None, b""), None, []
+        self._graded, self._watched_buffers = (None, b""), []
 
     @unobserved
     def meet_new_tensors(self) -> list[str]:
@@ -202,10 +203,10 @@ class Checker:
             grads = (weight.grad for weight in trained.objects if weight.grad is not None)
             if memory is not None and any(memory_of(local_part(it)) == memory for it in grads):
                 found = trained.gradient_norms(trained.among(None))
-                self._before_clipping = _Gradients(trained, *found)
+                self._before_clipping = _Gradients([*map(id, trained.objects)], *found)
 
     def _gradient_norms(self, trained: Tensors, among: Among) -> tuple[torch.Tensor, Any]:
-        if (early := self._before_clipping) is None or early.weights is not trained:
+        if (early := self._before_clipping) is None or early.weights != [*map(id, trained.objects)]:
             return trained.gradient_norms(trained.among(among))
         return early.norms, early.exist & trained.among(among)
 

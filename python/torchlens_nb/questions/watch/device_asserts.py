@@ -47,7 +47,8 @@ class DeviceAsserts:
 
     def before_layer(self, module: nn.Module, args: Any, site: Site, where: str) -> None:
         if args and isinstance(module, nn.Embedding):
-            self.before_call("embedding", (args[0], module.weight), {}, site, where)
+            operands = {"input": args[0], "weight": module.weight}
+            self.before_call("embedding", (), operands, site, where)
 
     @unobserved
     def before_model(self, kwargs: dict[str, Any], site: Site) -> None:

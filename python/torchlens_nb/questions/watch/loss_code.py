@@ -40,6 +40,7 @@ from torchlens_nb.tensors.facts import bytes_of
 SMALL_BYTES = 1 << 16
 
 _TAKES_PART = VIEWS | functions("getitem index_select data detach")
+_CUTS = functions("data detach")
 _ZEROING = functions("zero foreach_zero")
 _OP, _OPEN, _BACKWARD = Role.OP, Role.OPEN, Role.BACKWARD
 _READS = (Role.READ, Role.EXPOSE)
@@ -136,7 +137,7 @@ class LossCode:
         if self.asserts.is_needed and can_assert(function.name) and not is_our_call(frame):
             self.asserts.before_call(function.name, args, kwargs, Site.of(frame))
         if not (phase is _LOSS or (phase is _EVALUATION and self.is_taping)):
-            if self.starts_passes and _reads_weight(args):
+            if self.starts_passes and function.name not in _CUTS and _reads_weight(args):
                 self._events.weights_read()
             elif not _continues_graph(args):
                 self._bad_answer = BAD_ANSWERS.get(function.name, self._bad_answer)

@@ -120,7 +120,7 @@ class Outlets:
     def step_ended(self, step: int, is_skipped_by_scaler: bool) -> None:
         state = self._state
         self._flush_log(step)
-        if is_skipped_by_scaler and state.skipped == 1:
+        if is_skipped_by_scaler and state.skipped == 1 and state.fault is None:
             self.say(f"the loss scaler skipped step {step:,}, which is no fault")
         now = time.monotonic()
         # A job that is killed early has saved at steps 1, 2, 4, 8 and so on.

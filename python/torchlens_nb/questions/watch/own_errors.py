@@ -23,10 +23,12 @@ class OwnErrors:
         # The first error which says that a kernel has killed the device. That is none of ours.
         self.dead_device: Exception | None = None
 
-    def note(self, error: Exception, lost: str = "Part of the run was not watched") -> None:
+    def note(self, error: Exception, lost: str = "") -> None:
         if is_dead_device(error):
             self.dead_device = self.dead_device or error
             return
+        self._state.has_gaps |= not lost
+        lost = lost or "Part of the run was not watched"
         why = f"the watcher met {type(error).__name__}"
         if isinstance(error, TorchVersionError):
             why = str(error)

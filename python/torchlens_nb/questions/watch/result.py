@@ -96,11 +96,12 @@ class Run(Result):
 
     @property
     def ok(self) -> bool | None:
-        """None without a step, and for the file of a job that never said how it ended."""
+        """None without a step, with gaps, and for a file that does not say how its job ended."""
         state = self.state
         if state.fault is not None or state.ending is not None:
             return False
-        return True if state.steps > state.skipped and not self._is_unfinished else None
+        is_whole = not (self._is_unfinished or state.has_gaps)
+        return True if state.steps > state.skipped and is_whole else None
 
     @property
     def passed(self) -> bool:

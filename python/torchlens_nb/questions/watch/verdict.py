@@ -49,7 +49,9 @@ def run_verdict(
         return RunVerdict(f"Watching {state.name}" if state.is_running else "Not checked: no step")
     applied = state.steps > state.skipped or state.is_running
     headline = f"No NaN or infinity in {steps}" if applied else f"No update was applied in {steps}"
-    if (state.skipped or state.skipped_batches) and applied:
+    if state.has_gaps:
+        headline = f"Only partly checked: {steps}"
+    elif (state.skipped or state.skipped_batches) and applied:
         headline = f"No harmful NaN or infinity in {steps}"
     return RunVerdict(headline + " so far" * state.is_running + f", but {found}" * bool(findings))
 

@@ -227,6 +227,7 @@ class Watcher:
         self._surveyed_at = None
         self._layers.let_go()
         self._checker.let_go()
+        self._ledger.tell("let_go")
 
     def _survey_if_stale(self) -> None:
         if self._surveyed_at is None:

@@ -60,7 +60,6 @@ class LossSpike(RunRule):
         if step.loss is None or not math.isfinite(step.loss) or not batches:
             return
         if (course := self._courses.get(step.series)) is None:
-            # The batch of an optimizer that is out of use would keep its model alive.
             self._courses = dict(list(self._courses.items())[-3:])
             course = self._courses[step.series] = _Course()
         worst = max(batches, key=lambda batch: abs(batch.loss or 0))
@@ -77,6 +76,10 @@ class LossSpike(RunRule):
         course.earlier = worst
         if course.steps % FEWEST_STEPS == 0 and not self.run.has_moving_target:
             self._look_for_climb(course, step, worst)
+
+    def let_go(self) -> None:
+        for course in self._courses.values():
+            course.earlier = None
 
     def _is_leap(self, course: _Course, loss: float) -> bool:
         if loss <= LEAP * course.recent[-1]:

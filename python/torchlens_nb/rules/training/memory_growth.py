@@ -9,6 +9,7 @@ for its metrics.
 
 from collections import defaultdict
 
+from torchlens_nb.internals.torch_private import has_compiled_anything
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Kept, RunRule
 
@@ -59,4 +60,6 @@ class MemoryGrowth(RunRule):
     def not_checked(self) -> str:
         if self.run.has_moving_target:
             return "such a loop may be filling a buffer"
+        if has_compiled_anything():
+            return "beside compiled code, only graphs and the outputs themselves are followed"
         return "" if self._audits > AUDITS else "too few steps"

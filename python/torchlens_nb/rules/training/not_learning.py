@@ -1,7 +1,7 @@
 """The rule `not_learning`: the loss stays where guessing would put it.
 
 Guessing gives the entropy of the labels, which is at most ln(classes), or the variance of a
-regression's targets. The upper end of what the checkups' labels allow is used, so rare classes give
+regression's targets. The upper end of what the latest labels allow is used, so rare classes give
 no false alarm. After 200 steps, the mean of the last 100 must be within 3% of that, and no lower
 than that of the 100 before. A loss that leaves such a plateau later withdraws the finding.
 
@@ -31,6 +31,7 @@ RULE = define(
     order=70,
 )
 STEPS, NEAR, LEFT = 100, 0.97, 0.9
+LABELS_OF_A_STEP = 256
 # Updates below and above these shares of the weights are too small to tell and too large to keep.
 TOO_SMALL, TOO_LARGE = 1e-5, 0.05
 
@@ -42,7 +43,10 @@ class NotLearning(RunRule):
         self._losses: deque[float] = deque(maxlen=2 * STEPS)
         self._series: int | None = None
         self._steps = 0
-        self._counts: torch.Tensor | None = None
+        self._labels: deque[torch.Tensor] = deque(maxlen=STEPS)
+        self._sample: torch.Tensor | None = None
+        self._position: int | None = None
+        self._classes = 0
         # The level of guessing, and what turns a pass's loss into a mean over its targets.
         self._guess = self._factor = 0.0
         self._level_name = self._place = ""
@@ -86,19 +90,34 @@ class NotLearning(RunRule):
             labels, classes = found[0].targets[found[0].counted], found[0].classes
         else:
             return 0
-        counts = torch.bincount(labels, minlength=classes).double()
-        is_same = self._counts is not None and len(self._counts) == len(counts)
-        self._counts = counts = counts + self._counts if is_same else counts  # type: ignore[operator]
+        self._classes, self._sample = classes, targets
+        self._labels.append(labels)
+        self._guess = math.log(classes)
+        return len(labels)
+
+    def _keep_labels(self, step: Step) -> None:
+        """The checkup's step shows which of a batch's tensors they are."""
+        tensors = step.batches[0].tensors
+        if (sample := self._sample) is not None:
+            same = (
+                at
+                for at, it in enumerate(tensors)
+                if it.shape == sample.shape and it.dtype == sample.dtype and it.equal(sample)
+            )
+            self._position, self._sample = next(same, None), None
+        elif self._position is not None and self._position < len(tensors):
+            self._labels.append(tensors[self._position].reshape(-1)[:LABELS_OF_A_STEP].clone())
+
+    def _settle_guess(self) -> None:
+        labels, classes = torch.cat([it.cpu().long() for it in self._labels]), self._classes
+        counts = torch.bincount(labels[(labels >= 0) & (labels < classes)]).double()
         self._guess, self._level_name = math.log(classes), f"ln({classes:,})"
         if (total := float(counts.sum())) >= 8 * classes:
             shares = counts[counts > 0] / total
             entropy = float(-(shares * shares.log()).sum())
-            spread = math.sqrt(
-                max(float((shares * shares.log() ** 2).sum()) - entropy**2, 0) / total
-            )
-            if (upper := entropy + classes / total + 3 * spread) < self._guess:
+            variance = max(float((shares * shares.log() ** 2).sum()) - entropy**2, 0) / total
+            if (upper := entropy + classes / total + 3 * variance**0.5) < 0.99 * self._guess:
                 self._guess, self._level_name = upper, "the entropy of the labels"
-        return len(labels)
 
     def before_update(self, step: Step) -> None:
         if step.series != self._series and not self.run.has_moving_target:
@@ -108,6 +127,7 @@ class NotLearning(RunRule):
             return
         self._losses.append(sum(losses) / len(losses))
         self._steps += 1
+        self._keep_labels(step)
         if self._steps % 50 == 0:
             rate = max(step.rates, default=0.0)
             self._is_rising, self._rate = rate > self._rate, rate
@@ -120,6 +140,8 @@ class NotLearning(RunRule):
         return is_known and self._steps >= 2 * STEPS
 
     def _judge(self, step: Step) -> None:
+        if not self._is_regression:
+            self._settle_guess()
         losses = [loss * self._factor for loss in self._losses]
         before, now, spread = fmean(losses[:STEPS]), fmean(losses[STEPS:]), pstdev(losses[STEPS:])
         if self._is_said:

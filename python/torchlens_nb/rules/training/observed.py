@@ -171,6 +171,9 @@ class RunRule:
 
     def memory_audited(self, step: int, kept: list[Kept]) -> None: ...
     def ranks_reported(self, step: int, reports: dict[int, RankReport]) -> None: ...
+    def let_go(self) -> None:
+        """A model or an optimizer has come or gone, and a kept batch would keep its model alive."""
+
     def ended(self) -> None:
         """The block has come to its end without a fault or an exception."""
 

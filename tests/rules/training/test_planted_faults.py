@@ -1,0 +1,166 @@
+"""Each fault of a training loop is found, at its step, with its evidence."""
+
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchlens_nb as tl
+from tests.rules.training.healthy_loops import mlp, points, update
+from torchlens_nb.rules.training import slow_data
+
+
+def classifier(fault, epochs):
+    """Epochs of 16 batches, each followed by a validation."""
+    x, y = points(512, torch.randn(8, 4))
+    loader = DataLoader(TensorDataset(x, y), 32, shuffle=fault != "restarted")
+    if fault == "slow":
+        loader.collate_fn = lambda rows, plain=loader.collate_fn: time.sleep(0.02) or plain(rows)
+    model, kept = mlp(8, 4, nn.Dropout(0.1)), []
+    optimizer = torch.optim.Adam(model.parameters(), 1e-9 if fault == "tiny rate" else 2e-2)
+    schedule = {
+        "decay": lambda: lr_scheduler.StepLR(optimizer, 1, 0.3),
+        "idle": lambda: lr_scheduler.CosineAnnealingLR(optimizer, 100),
+        "warm-up": lambda: lr_scheduler.LambdaLR(optimizer, lambda i: (i + 1) / 5000),
+    }.get(fault, bool)()
+    for epoch in range(epochs):
+        model.train(not epoch or fault != "eval")
+        for at, (inputs, labels) in enumerate(loader):
+            if fault == "restarted":
+                inputs, labels = next(iter(loader))
+            if fault == "shuffled":
+                labels = labels[torch.randperm(32)]
+            if (fault, epoch, at) == ("rows", 5, 3):
+                labels[20:] = (labels[20:] + 2) % 4
+            if (fault, epoch) == ("rate", 4):
+                optimizer.param_groups[0]["lr"] = 20.0
+            update(optimizer, loss := F.cross_entropy(scores := model(inputs), labels))
+            if fault in ("decay", "warm-up"):
+                schedule.step()
+            kept += {"graphs": [loss], "outputs": [scores.detach().repeat(999, 1)]}.get(fault, [])
+        model.train(fault == "train")
+        with torch.no_grad():
+            F.cross_entropy(model(x[:64] / (4 if fault == "unscaled" else 1)), y[:64])
+    return x, y
+
+
+def found_in(loop, *arguments):
+    torch.manual_seed(0)
+    with tl.watch() as run:
+        returned = loop(*arguments)
+    return {finding.code: finding for finding in run.findings}, returned
+
+
+@pytest.mark.parametrize(
+    ("fault", "epochs", "code", "step", "words"),
+    [
+        ("eval", 2, "eval_mode", 16, "test_planted_faults.py"),
+        ("train", 1, "train_mode", 15, "1 was active"),
+        ("unscaled", 1, "input_shift", 15, "spread of 0.2"),
+        ("restarted", 3, "repeated_data", 47, "47 of 48"),
+        ("decay", 4, "learning_rate", 8, "decayed to nothing"),
+        ("idle", 4, "learning_rate", 49, "CosineAnnealingLR is still at its start"),
+        ("warm-up", 4, "learning_rate", 63, "1.3% of 0.02"),
+        ("rate", 5, "loss_spike", 65, "rose from 0.02 to 20 from step 64"),
+        ("shuffled", 13, "not_learning", 199, "may not explain the labels"),
+        ("tiny rate", 13, "not_learning", 199, "raise the learning rate"),
+        ("graphs", 7, "memory_growth", 104, "graph of each step"),
+        ("outputs", 7, "memory_growth", 104, "0.511 MB"),
+    ],
+)
+def test_a_classifier(fault, epochs, code, step, words):
+    finding = found_in(classifier, fault, epochs)[0][code]
+    assert finding.step == step
+    assert words in str(finding)
+
+
+def test_the_wait_for_a_loader_is_measured(monkeypatch):
+    """The rest of a step takes however long it does here, so the rule is given a fixed rest."""
+    plain = slow_data.SlowData.before_update
+
+    def with_a_fixed_rest(rule, step):
+        step.seconds = 0
+        plain(rule, step)
+
+    monkeypatch.setattr(slow_data.SlowData, "before_update", with_a_fixed_rest)
+    assert found_in(classifier, "slow", 4)[0]["slow_data"].numbers["seconds"] > 0.018
+
+
+def test_a_spike_names_its_rows_and_where_the_data_set_has_them():
+    found, (x, _) = found_in(classifier, "rows", 6)
+    spike = found["loss_spike"]
+    rows, indices = spike.numbers["rows"], spike.numbers["indices"]
+    assert (spike.step, min(rows) >= 20, len(rows) > 6) == (83, True, True)
+    assert spike.trace["input_1"].out[rows].equal(x[indices])
+
+
+def test_a_loss_that_climbs_and_stays():
+    def loop():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, maximize=True)
+        for x in torch.randn(90, 64, 4):
+            update(optimizer, model(x).square().mean())
+
+    assert "has climbed and stays" in str(found_in(loop)[0]["loss_spike"])
+
+
+class Decoder(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.words, self.head, self.fault = nn.Embedding(20, 8), nn.Linear(8, 20), fault
+
+    def forward(self, ids, mask):
+        x = self.words(ids)
+        seen = torch.ones(12, 12).tril(int(self.fault == "future")) * mask[:, None]
+        return self.head(x + seen @ x / 4)
+
+
+def language_model(fault):
+    optimizer = torch.optim.Adam((model := Decoder(fault)).parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        for longest in (5, 13) if fault in ("uneven", "weighted") else (13,):
+            lengths = torch.randint(longest - 3, longest, (16, 1))
+            mask = torch.arange(12) < lengths
+            ids = torch.randint(1, 20, (16, 12)) * mask
+            if fault == "end":
+                ids = ids * (torch.arange(12) != lengths - 1)
+            labels = ids if fault == "pads" else ids.masked_fill(ids == 0, -100)
+            shift = {"copy": 0, "twice": 2}.get(fault, 1)
+            targets = F.pad(labels[:, shift:], (0, shift), value=-100)
+            loss = F.cross_entropy(model(ids, mask).flatten(0, 1), targets.flatten())
+            (loss * (mask.sum() / 230 if fault == "weighted" else 1)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "words"),
+    [
+        (None, None, ""),
+        ("weighted", None, ""),
+        ("future", "future_leak", "matmul"),
+        ("copy", "target_leak", "100% of"),
+        ("twice", "bad_targets", "shifted twice"),
+        ("pads", "bad_targets", "Padding counts"),
+        ("end", "bad_targets", "also the pad token"),
+        ("uneven", "uneven_accumulation", "The 2 of step 1"),
+    ],
+)
+def test_a_language_model(fault, code, words):
+    found = found_in(language_model, fault)[0]
+    assert list(found) == [code] * bool(code)
+    assert not code or (found[code].step == 1 and words in str(found[code]))
+
+
+def test_a_recurrent_layer_that_runs_along_the_batch():
+    def loop():
+        model = nn.GRU(3, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        for x in DataLoader(torch.randn(24, 5, 3), 8):
+            update(optimizer, model(x)[0].square().mean())
+
+    assert found_in(loop)[0]["batch_leak"].op.func_name == "gru"
