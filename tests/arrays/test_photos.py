@@ -22,9 +22,15 @@ def photo(height, width):
         (torch.randn(3, 400, 400), None),
         (torch.rand(3, 32, 32), None),
         (torch.randn(1, 3, 64, 64).softmax(-1), None),
-        (torch.zeros(3, 32, 32), None),
+        (torch.ones(3, 32, 32), 0),
         (photo(16, 768), None),
         (photo(7, 7), None),
+        (
+            torch.nested.nested_tensor(
+                [torch.ones(4, 20)] + [torch.ones(20, 20)] * 2, layout=torch.jagged
+            ),
+            None,
+        ),
     ],
 )
 def test_only_what_looks_like_a_photograph_opens_in_colour(tensor, axis):

@@ -3,6 +3,7 @@
 import torch
 
 from torchlens_nb.arrays.cells import Cells
+from torchlens_nb.arrays.layouts import Ragged
 
 _LEAST_SIDE = 16
 _ROWS_READ, _COLUMNS_READ = 5, 256
@@ -14,7 +15,9 @@ def colour_axis(cells: Cells) -> int | None:
     last = [axis for axis, size in enumerate(shape) if size > 1][-3:]
     plane = [axis for axis in last if shape[axis] >= _LEAST_SIDE]
     channels = [axis for axis in last[::2] if shape[axis] == 3]
-    if len(plane) != 2 or not channels or cells.dtype.is_complex or 0 in shape:
+    if len(plane) != 2 or not channels or 0 in shape:
+        return None
+    if cells.dtype.is_complex or isinstance(cells, Ragged):
         return None
     height, width = (shape[axis] for axis in plane)
     # A batch of three sequences has three planes too, but they are far from square.
@@ -35,4 +38,4 @@ def _is_smooth(cells: Cells, rows: int, columns: int) -> bool:
         box[rows] = range(row, row + 1)
         lines.append(cells.read(tuple(box)).flatten().float())
     read = torch.stack(lines)
-    return bool(read.diff().abs().nanmean() < 0.7 * (read - read.nanmean()).abs().nanmean())
+    return bool(read.diff().abs().nanmean() <= 0.7 * (read - read.nanmean()).abs().nanmean())
