@@ -39,9 +39,6 @@ class ValuePlace(NamedTuple):
         return key if self.kind == "op" else f"the {self.kind} of {key or 'the model'}"
 
 
-Place = ValuePlace
-
-
 class PlacedAction:
     """An action that is also told where it is applied."""
 
