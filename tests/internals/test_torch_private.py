@@ -1,6 +1,8 @@
 """What we rely on in each piece of torch's private API. A new torch release fails here first."""
 
+import contextlib
 import copy
+import signal
 import sys
 
 import pytest
@@ -12,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from torchlens_nb.internals import torch_private as private
+from torchlens_nb.observe import process
 
 
 def test_modes_and_hooks_are_removed_wherever_they_are():
@@ -269,3 +272,25 @@ def test_the_running_ddp_wrapper_and_the_store():
         assert private.default_store().add("count", 2) == 2
     finally:
         distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("moment", ["entering", "leaving"])
+def test_an_interrupt_never_leaves_the_compiler_turned_off(moment, monkeypatch, ctrl_c):
+    @contextlib.contextmanager
+    def interrupted():
+        stance = private.force_eager()
+        stance.__enter__()
+        if moment == "entering":
+            signal.raise_signal(signal.SIGINT)
+        yield
+        if moment == "leaving":
+            signal.raise_signal(signal.SIGINT)
+        stance.__exit__(None, None, None)
+
+    graphs = []
+    compiled = torch.compile(lambda x: -x, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.compiler.reset()
+    monkeypatch.setattr(process, "force_eager", interrupted)
+    with pytest.raises(KeyboardInterrupt), process.eager_compiler:
+        pass
+    assert (compiled(torch.ones(1)), len(graphs)) == (-1, 1)

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from torchlens_nb.internals.torch_private import COMPILER, compiler_is_loaded, force_eager
+from torchlens_nb.observe.interrupts import interrupts
 
 
 class SharedSetting:
@@ -25,13 +26,21 @@ class SharedSetting:
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._undo.enter_context(self._setting())
-            self._users += 1
+        has_joined = False
+        try:
+            with interrupts.deferred(), self._lock:
+                if not self._users:
+                    self._undo.enter_context(self._setting())
+                self._users += 1
+                has_joined = True
+        except BaseException:
+            # An interrupt that has waited is raised here, and then no `with` block calls the exit.
+            if has_joined:
+                self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
+        with interrupts.deferred(), self._lock:
             self._users -= 1
             if not self._users:
                 self._undo.close()
