@@ -3,12 +3,14 @@
 import inspect
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -92,28 +94,55 @@ def CALLED_MODULE() -> bool:
 
 
 class GlobalPreHook:
-    """A hook on every module that can be lifted and put back under the same key.
+    """A hook on every module that can be lifted and put back at little cost.
 
-    Compiled code is guarded by the keys of those hooks, so each new one would compile it again.
+    All share one entry among torch's hooks, whose key never changes. Compiled code is guarded by
+    those keys, and a thread that iterates over several entries would trip on a change.
     """
 
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook = hook
-        with nn.modules.module.register_module_forward_pre_hook(hook) as handle:
-            self._hooks: Any = handle.hooks_dict_ref()
-            self._key = handle.id
+    _installed: ClassVar[dict["GlobalPreHook", None]] = {}
+    _lock = threading.RLock()
+
+    def __init__(self, hook: Callable[[nn.Module, Any, FrameType], None]) -> None:
+        self.hook = hook
+        self._hooks, self._key = _entry()
 
     def install(self) -> None:
-        self._hooks[self._key] = self._hook
+        with self._lock:
+            self._installed[self], self._hooks[self._key] = None, _call_pre_hooks
 
     def lift(self) -> None:
-        self._hooks.pop(self._key, None)
+        with self._lock:
+            self._installed.pop(self, None)
+            if not self._installed:
+                self._hooks.pop(self._key, None)
+
+
+@cache
+def _entry() -> tuple[Any, int]:
+    with nn.modules.module.register_module_forward_pre_hook(_call_pre_hooks) as handle:
+        return handle.hooks_dict_ref(), handle.id
+
+
+@never_compiled
+def _call_pre_hooks(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for each in list(GlobalPreHook._installed):
+            each.hook(module, args, caller())
+
+
+def _unlock_in_child() -> None:
+    GlobalPreHook._lock = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @reliance("where it keeps the hooks of all modules")
 def GLOBAL_HOOKS() -> bool:
     module, seen = nn.Identity(), []
-    hook = GlobalPreHook(lambda called, args: seen.append(called))
+    hook = GlobalPreHook(lambda called, args, frame: seen.append(called))
     hook.install()
     try:
         module(None)
@@ -191,7 +220,7 @@ def CUSTOM_CALL() -> bool:
 
     x = torch.ones(1, device="cpu")
     with function_mode_installed(mode := _Asking(custom_call_around)):
-        Negated.apply(x, 3)
+        Negated.apply(x, 3)  # type: ignore[no-untyped-call]
     call = mode.answers["neg"]
     return call.kind is Negated and call.args[0] is x and call.args[1:] == (3,)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
 from torchlens_nb.errors import warn
 from torchlens_nb.internals.torch_private import (
@@ -22,6 +22,7 @@ from torchlens_nb.internals.torch_private import (
 )
 from torchlens_nb.observe.interrupts import interrupts
 from torchlens_nb.observe.observer import Args, Listener, Observer
+from torchlens_nb.observe.shared_hooks import optimizer_hooks
 from torchlens_nb.rerun import parts, reach
 from torchlens_nb.rerun.iterators import Position, is_iterator
 from torchlens_nb.rerun.writes import SavedValues, WriteGuard, span_of
@@ -180,7 +181,7 @@ class State(Listener):
             with ExitStack() as stack:
                 if guarded:
                     stack.enter_context(Observer([self]))
-                    stack.enter_context(register_optimizer_step_pre_hook(self._note_optimizer))
+                    stack.enter_context(optimizer_hooks(self._note_optimizer, lambda *_: None))
                     stack.enter_context(dispatch_mode_installed(WriteGuard(self._before_change)))
                 interrupts.deliver()
                 yield

@@ -74,7 +74,8 @@ class MemoryAudit:
     @unobserved
     def backward_starting(self, loss: torch.Tensor, site: Site) -> None:
         if loss.grad_fn is not None:
-            loss.grad_fn.metadata[_Mark] = mark = _Mark()
+            node: Any = loss.grad_fn
+            node.metadata[_Mark] = mark = _Mark()
             self._graph = _Made(weakref.ref(mark), site, self.step, 0, self._epoch)
 
     @unobserved

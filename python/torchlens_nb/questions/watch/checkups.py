@@ -27,7 +27,6 @@ from torchlens_nb.observe.interrupts import interrupts
 from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.models import Models
-from torchlens_nb.questions.watch.muting import muted
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.sight import Sight, default_device_modes
 from torchlens_nb.questions.watch.tape import Entry
@@ -36,6 +35,7 @@ from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.rerun.snapshots import RandomState
 from torchlens_nb.rules.inspection import Inspection
+from torchlens_nb.rules.registry import rules_of
 from torchlens_nb.rules.survey import apply_afresh, settle
 from torchlens_nb.rules.training.observed import Checkup
 
@@ -157,12 +157,12 @@ class Checkups:
             self._ledger.note_checked({c: r for c, r in results.items() if c != _UPDATES})
             found = [finding for result in results.values() for finding in result.findings]
             value = None if loss is None else float(loss)
-            with muted():
-                found += self._ledger.checked_up(
-                    Checkup(Inspection(recording, None), value, self._count)
-                )
+            found += self._ledger.checked_up(
+                Checkup(Inspection(recording, None), value, self._count)
+            )
         finally:
-            random_state.restore()
+            if not all(rule.built_in for rule in rules_of("trace")):
+                random_state.restore()
         self._count += 1
         self._ledger.let_go_of_values(recording, found)
         steps = OptimizerSteps(session.inventory, recording.document.ops, nullcontext)

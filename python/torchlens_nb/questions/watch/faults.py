@@ -110,7 +110,7 @@ class Faults:
                 self._held = symptoms, diagnose(self._replayer, peers, symptoms, None)
             if not self._meetings_due:
                 self.give_up_on_peers()
-        return found and [each[2] for each in found.values()]  # type: ignore[return-value]
+        return [each[2] for each in found.values()] if found else None
 
     def give_up_on_peers(self) -> None:
         if held := self._held:

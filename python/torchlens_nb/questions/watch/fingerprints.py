@@ -59,7 +59,7 @@ def state_checksum(readings: Readings, optimizer: Optimizer) -> Checksum:
         if name != "lr" and name != "initial_lr" and isinstance(value, float | tuple)
     ]
     weights = (weight for group in reversed(groups) for weight in reversed(group["params"]))
-    state = next(filter(None, map(optimizer.state.get, weights)), {})
+    state: dict[str, Any] = next(filter(None, map(optimizer.state.get, weights)), {})
     tensors = [local_part(it) for it in state.values() if isinstance(it, torch.Tensor)]
     heads = [it.view(-1)[:256] for it in tensors if is_dense(it) and it.is_contiguous()]
     return Checksum(readings, heads, repr(settings))
@@ -77,4 +77,4 @@ class ScaleReading:
             self._reading = readings.add(torch.stack([mean, (rows - mean).abs().mean()]))
 
     def value(self) -> Scale | None:
-        return self._reading and Scale(*self._reading.values.tolist())  # type: ignore[return-value]
+        return Scale(*self._reading.values.tolist()) if self._reading else None

@@ -1,6 +1,7 @@
 """What the whole run has shown of its models and weights, which a single pass cannot tell."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,7 +40,7 @@ class Knowledge:
         """The weights of a loop that has neither modules nor an optimizer."""
         if self._layers.weights:
             return False
-        nodes = accumulators_behind([loss.grad_fn for loss in losses if loss.grad_fn])
+        nodes: list[Any] = accumulators_behind([loss.grad_fn for loss in losses if loss.grad_fn])
         self._leaves = [weakref.ref(node.variable) for node in nodes]
         return bool(self._leaves)
 
@@ -52,7 +53,7 @@ class Knowledge:
         has_left = False
         for entry in entries:
             model = self._models.model_of(entry.func) if entry.modules else None  # type: ignore[arg-type]
-            root = model and model.root()
+            root = model.root() if model else None
             if not (model and entry.modules and entry.context.grad_enabled) or root is None:
                 continue
             model.learns = model.learns or any(it.requires_grad for it in root.parameters())

@@ -80,7 +80,9 @@ class Loaders:
         self._begins_epoch |= loaded.is_first_of_epoch
         if loaded.indices is not None and isinstance(loaded.indices[0], int):
             tensors = [it for _, it in find_tensors(loaded.batch)[:8] if is_dense(it)]
-            held = [_constant(it) if it.nbytes <= KEPT_BYTES else weakref.ref(it) for it in tensors]
+            held: list[Callable[[], torch.Tensor | None]] = [
+                _constant(it) if it.nbytes <= KEPT_BYTES else weakref.ref(it) for it in tensors
+            ]
             self._recent.append((loaded.indices, held))
 
     def model_called(self, for_training: bool) -> bool:

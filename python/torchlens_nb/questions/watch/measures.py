@@ -111,7 +111,10 @@ class Measures:
             update.step, checked, update.weights if update.position else None
         )
         for done, checksum, scale in self._pending:
-            done.batch.checksum, done.batch.scale = checksum.value(), scale and scale.value()
+            done.batch.checksum, done.batch.scale = (
+                checksum.value(),
+                scale.value() if scale else None,
+            )
         self._pending = []
         loss, rates = self.record_loss(update, passes), self._record_rates(update)
         batches = [each.batch for each in passes]

@@ -90,7 +90,7 @@ class _Wrapper(CallWrapper):
         if is_compiling():
             return as_compiled(self)(*args, **kwargs)
         module, calls = called_module(self), self.calls
-        if module is not self.module():
+        if id(module) != id(self.module()):
             return unwrapped_call(module)(*args, **kwargs)
         run = self.replaced or unwrapped_call(module)
         if threading.get_ident() != calls.sight.thread:

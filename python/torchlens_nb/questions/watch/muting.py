@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
+# The streams belong to the process, and must be put back in the order in which they were taken.
+_one_at_a_time = threading.RLock()
+
 
 class _OtherThreadsOnly:
     """A stream that drops what the thread that made it writes."""
@@ -31,7 +34,7 @@ def muted() -> Iterator[None]:
 
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     streams: list[Any] = [_OtherThreadsOnly(sys.stdout), _OtherThreadsOnly(sys.stderr)]
-    with ExitStack() as undo:
+    with _one_at_a_time, ExitStack() as undo:
         for handler in {handler for it in loggers for handler in getattr(it, "handlers", ())}:
             handler.addFilter(is_of_another_thread)
             undo.callback(handler.removeFilter, is_of_another_thread)

@@ -92,7 +92,8 @@ class Run(Result):
         return () if self.fault is None else (self.fault, *later)
 
     def _further(self, position: int | None) -> Trace | None:
-        return self.further[position] if position in range(len(self.further)) else None
+        is_there = position is not None and 0 <= position < len(self.further)
+        return self.further[position or 0] if is_there else None
 
     @property
     def ok(self) -> bool | None:

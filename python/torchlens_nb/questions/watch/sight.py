@@ -92,9 +92,9 @@ class Sight:
             set_function_modes([*modes[:at], self._mode, *modes[at:]])
 
     @never_compiled
-    def _on_module(self, module: nn.Module, args: Args) -> None:
-        if not is_compiling() and self._module_called is not None:
-            self._module_called(module, args, caller())
+    def _on_module(self, module: nn.Module, args: Args, frame: FrameType) -> None:
+        if self._module_called is not None:
+            self._module_called(module, args, frame)
 
 
 def default_device_modes() -> list[Any]:

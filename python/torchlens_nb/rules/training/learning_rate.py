@@ -99,7 +99,7 @@ class LearningRate(RunRule):
             course.idle_scheduler, course.scheduler_name = weakref.ref(outer), type(outer).__name__
 
     def _look_at_scheduler(self, course: _Course, step: int) -> None:
-        scheduler, run = course.idle_scheduler and course.idle_scheduler(), self.run
+        scheduler, run = course.idle_scheduler() if course.idle_scheduler else None, self.run
         if scheduler is None or scheduler.last_epoch or course.has_changed:
             course.idle_scheduler = None
             return
