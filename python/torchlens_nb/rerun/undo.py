@@ -52,13 +52,16 @@ class State(Listener):
         self.objects: dict[int, Any] = {}
         self._without = without
         self._room = ALL_SMALL_BYTES if copies else 0
-        self._parts: list[parts.Undo] = unobserved(list)(parts.of_random_state())
+        self._parts: list[parts.Undo] = []
         # The memory of the tensors. What a run makes for itself is its result, and stays.
         self._reached: set[int] = set()
         self._values: dict[object, parts.Undo] = {}
         # For `iterators.moved`.
         self.positions: list[Position] = []
-        self.note(*roots)
+        # Noting switches grad mode and inference mode, which Ctrl-C must not leave half done.
+        with interrupts.deferred():
+            self._parts += unobserved(list)(parts.of_random_state())
+            self.note(*roots)
 
     @unobserved
     def note(self, *roots: object) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.questions.profile.measure import add_costs, add_single_run
 from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.questions.profile.timing import Stopwatch, clock_for
@@ -105,4 +106,9 @@ class _Allocator:
 def _measure(log: Trace, repeater: Repeater) -> None:
     # The output's graph holds all that was saved for backward, and the repeats need that room.
     log.output = rebuild(log.output, torch.Tensor, torch.Tensor.detach)
+    intact = [slot for slot in log.recording.values.get("param", {}).values() if not slot.changed]
     add_costs(log.recording, repeater)
+    # torch counts the writes of the repeats, although they have been undone.
+    for slot in intact:
+        if slot.tensor is not None:
+            slot.version = version_of(slot.tensor)
