@@ -64,7 +64,7 @@ def seconds_per_step(way: str, model: nn.Module, step: Callable[[], None], steps
 
 
 def peak_bytes(way: str, model: nn.Module, step: Callable[[], None]) -> int:
-    """Of tensors: the weights, the optimizer's state and what the steps after a checkup allocate."""
+    """Of tensors: the weights, the optimizer's state and what two ordinary steps allocate."""
     with WAYS[way](model):
         for _ in range(3):
             step()

@@ -54,8 +54,8 @@ def is_our_call(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename.startswith(_PACKAGE)
 
 
-def position_of(frame: FrameType) -> tuple[CodeType, int]:
-    return frame.f_code, frame.f_lineno
+def position_of(frame: FrameType) -> tuple[CodeType, int, int]:
+    return frame.f_code, frame.f_lasti, frame.f_lineno
 
 
 def modules_at_work(frame: FrameType | None) -> Iterator[nn.Module]:

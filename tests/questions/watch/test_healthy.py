@@ -177,6 +177,7 @@ def test_code_compiled_in_the_block_gets_the_graphs_that_it_gets_outside(part):
     assert outcome(watched=True) == outcome(watched=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it guards on the hook that finds models")
 def test_a_function_compiled_before_the_block_is_not_compiled_again():
     torch.compiler.reset()
     graphs, model = [], Net()

@@ -38,6 +38,8 @@ class Site(Struct, frozen=True, gc=False):
     """A place in the user's code."""
 
     code: CodeType
+    # It tells the calls of one line apart.
+    offset: int
     line: int
 
     @classmethod
