@@ -77,7 +77,7 @@ def _can_start(frame: FrameType) -> bool:
 def script_frames(error: BaseException) -> TracebackType | None:
     """The traceback as `python` would show it, without the frames that launched the script."""
     launchers = (runpy.__name__, f"{__package__}.")
-    frames = []
+    frames: list[TracebackType] = []
     entry = error.__traceback__
     while entry is not None:
         name = entry.tb_frame.f_globals.get("__name__", "")
