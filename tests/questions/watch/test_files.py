@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,3 +106,15 @@ def test_names_stay_text_in_the_card_and_the_page_of_a_healthy_run(tmp_path):
     assert "No NaN or infinity in 3 steps" in page
     assert "data:image/svg+xml" in run.card()
     assert name not in page + run.card()
+
+
+def test_a_run_of_the_first_release_opens_whole(tmp_path):
+    """Its loss is the number of the step, until the fault."""
+    run = tl.load(Path(__file__).parents[2] / "export/samples/run-1.tl")
+    for each in (run, tl.load(run.save(tmp_path / "again.tl"))):
+        assert (each.steps, each.fault.step) == (1091, 1090)
+        assert each.fault.trace.health.first_bad.func_name == "sqrt"
+        history = each.history
+        assert history.loss[:-1].tolist() == history.last_steps[:-1].tolist()
+        assert np.isnan(history.mean("loss")[0])
+        assert history.mean("loss")[-2] == 1089
