@@ -128,7 +128,11 @@ def _classes(call: Arguments) -> Iterator[ValidRange]:
 
 
 @_rule("gather index_select index_add index_copy index_reduce scatter scatter_add scatter_reduce")
-def _along_dimension(call: Arguments, from_end: bool = False) -> Iterator[ValidRange]:
+def _along_dimension_from_start(call: Arguments) -> Iterator[ValidRange]:
+    return _along_dimension(call, from_end=False)
+
+
+def _along_dimension(call: Arguments, from_end: bool) -> Iterator[ValidRange]:
     tensor, dim = call["input"], call["dim"]
     if tensor.numel():
         what = f"dimension {dim} has size {{}}"

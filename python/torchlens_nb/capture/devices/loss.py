@@ -40,8 +40,8 @@ class DeviceLoss:
         has_failed = any(notice.code in _CHECK_FAILED for notice in recorder.notices)
         if not (self._is_suspected or has_failed or error):
             return
-        records = (*recorder.ops, *recorder.inventory.params)
-        names = {record.device for record in records} - {"cpu", "meta"}
+        names = {op.device for op in recorder.ops} | {it.device for it in recorder.inventory.params}
+        names -= {"cpu", "meta"}
         lost = {device for device in map(torch.device, names) if _is_lost(device)}
         if not lost:
             return
