@@ -1,4 +1,4 @@
-"""The README and the tour, which are all of the manual that every environment runs."""
+"""Every environment runs the tour. `test_notebook.py` has the README's example."""
 
 import os
 
@@ -9,10 +9,6 @@ from tests.project import test_manual as manual
 pytestmark = pytest.mark.skipif(
     "COMPAT_ENVIRONMENT" not in os.environ, reason="`make test` runs the whole manual"
 )
-
-
-def test_the_readme(tmp_path):
-    manual.test_code_blocks_run_and_print_what_is_shown(manual.ROOT / "README.md", tmp_path)
 
 
 def test_the_tour(tmp_path):

@@ -12,12 +12,17 @@ from tests.browser.harness import ROOT
 from tests.compat.classic import classic_notebook
 from tests.graph.models import stack
 
-# The README leaves these two to the reader.
+# The README leaves the trainer to the reader.
 READERS_OWN = """
 import torch
 model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
-def tokenizer(text, return_tensors):
-    return {"input": torch.tensor([[len(word) for word in text.split()]])}
+class trainer:
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for ids in torch.randint(9, (3, 5)):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(ids), ids).backward()
+            optimizer.step()
 """
 
 
@@ -41,14 +46,15 @@ def open_notebook(browser, request):
 def test_the_readme_the_magics_and_the_explorer_work(open_notebook):
     notebook = open_notebook(
         READERS_OWN,
-        first_block("ipython"),
-        first_block("python"),
+        "%load_ext torchlens_nb\nimport torchlens_nb as tl\ntl.trace(model, torch.arange(3))",
+        first_block("ipython") + "print(run)",
         "%%torchlens recorded\ntorch.ones(2).neg().sqrt()",
         SETUP,
         "%torchlens explore log",
     ).run_all()
     expect(notebook.output(1)).to_contain_text("Healthy")
     expect(View(notebook.output(1)).node("output_1")).to_be_attached()
+    expect(notebook.output(2)).to_contain_text("No NaN or infinity in 3 steps")
     expect(notebook.output(3)).to_contain_text("NaN began at sqrt_1")
 
     view = View(notebook.output(5))
