@@ -99,6 +99,19 @@ def test_an_infinite_statistic_is_no_fault():
     assert (run.history.loss < 150).all()
 
 
+@pytest.mark.parametrize("bad", [3, 5])
+def test_a_loop_that_skips_by_a_limit_on_the_norm_goes_on(bad):
+    model = nn.Linear(4, 2)
+    optimizer = sgd(model)
+    with tl.watch() as run:
+        for step in range(6):
+            optimizer.zero_grad()
+            model(torch.ones(4) * (torch.nan if step == bad else 1)).sum().backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1) < 100:
+                optimizer.step()
+    assert [(it.code, it.step) for it in run.findings] == [("skipped_batches", bad)]
+
+
 @pytest.mark.parametrize("guard", ["isfinite", "isnan", "item"])
 def test_gradients_whose_update_is_skipped_are_a_finding(guard):
     model = nn.Linear(4, 2, bias=False)

@@ -236,3 +236,28 @@ def updates_by_hand():
             for weight in model.parameters():
                 weight -= 0.2 * weight.grad
         model.zero_grad()
+
+
+@healthy
+def converged_with_lbfgs():
+    model, x = nn.Linear(4, 1), torch.randn(32, 4)
+    optimizer = torch.optim.LBFGS(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), x[:, :1])).backward()
+        return loss
+
+    for _ in range(26):
+        optimizer.step(closure)
+
+
+@healthy
+def accuracy_on_the_batch_just_trained_on():
+    model, rule = mlp(8, 4, nn.Dropout(0.1)), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(12):
+        x, y = points(32, rule)
+        update(optimizer, F.cross_entropy(model(x), y))
+        with torch.no_grad():
+            (model(x).argmax(1) == y).float().mean()

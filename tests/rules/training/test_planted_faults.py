@@ -164,3 +164,50 @@ def test_a_recurrent_layer_that_runs_along_the_batch():
             update(optimizer, model(x)[0].square().mean())
 
     assert found_in(loop)[0]["batch_leak"].op.func_name == "gru"
+
+
+@pytest.mark.parametrize(("shift", "seen", "code"), [(1, 1, "future_leak"), (0, 0, "target_leak")])
+def test_a_language_model_with_its_positions_first(shift, seen, code):
+    class TimeFirst(Decoder):
+        def forward(self, ids):
+            x = self.words(ids)
+            return self.head(x + torch.einsum("ts,sbw->tbw", torch.ones(12, 12).tril(seen), x) / 4)
+
+    def loop():
+        optimizer = torch.optim.Adam((model := TimeFirst(None)).parameters())
+        for ids in torch.randint(20, (3, 13, 8)):
+            targets = ids[shift : 12 + shift].flatten()
+            update(optimizer, F.cross_entropy(model(ids[:12]).flatten(0, 1), targets))
+
+    assert list(found_in(loop)[0]) == [code]
+
+
+def test_a_spike_behind_a_frozen_backbone_with_a_loss_inside_the_model():
+    class Head(nn.Linear):
+        def forward(self, x, y):
+            return (scores := super().forward(x)), F.cross_entropy(scores, y)
+
+    def loop():
+        backbone, head, rule = nn.Linear(8, 8), Head(8, 4), torch.randn(8, 4)
+        optimizer = torch.optim.Adam(head.parameters(), 0.05)
+        for step in range(64):
+            x, y = points(32, rule)
+            with torch.no_grad():
+                features = backbone(x)
+                for _ in range(40 * (step == 30)):
+                    head(features.clone(), y)
+            optimizer.param_groups[0]["lr"] = 50 if step == 60 else 0.05
+            update(optimizer, head(features, y)[1])
+
+    assert found_in(loop)[0]["loss_spike"].step == 61
+
+
+def test_an_optimizer_that_never_steps():
+    def loop():
+        maker, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizers = [torch.optim.Adam(each.parameters()) for each in (maker, critic)]
+        for x in torch.randn(194, 8, 2):
+            optimizers[0].zero_grad()
+            update(optimizers[1], critic(maker(x)).square().mean())
+
+    assert found_in(loop)[0]["not_updated"].params == ("Linear.weight", "Linear.bias")

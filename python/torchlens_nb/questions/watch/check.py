@@ -47,6 +47,8 @@ class Pass:
     is_dropped: bool = False
     # The loop has read a number that is not finite after it, and so may discard its gradients.
     is_noticed: bool = False
+    # The loop has read any number after it, and may have tested that in a way that we cannot tell.
+    was_read: bool = False
     # Where the tape has the loss, before a scaler multiplied it.
     made_by: Result | None = None
     batch: Batch = field(default_factory=Batch)

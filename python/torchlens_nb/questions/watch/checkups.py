@@ -4,6 +4,7 @@ The capture is of the step itself, so none of the user's code runs twice. Compil
 to run eagerly for that and so give other numbers, and its pass is replayed instead.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -43,7 +44,10 @@ from torchlens_nb.rules.training.observed import Checkup
 FIRST_STEP, SECOND_STEP, GROWTH = 1, 24, 8
 # A capture that no backward pass has ended by then is given up.
 MAX_OPS, MAX_MODEL_CALLS = 100_000, 256
+# An optimizer that has not stepped by then is not waiting for its turn.
+PATIENT_STEPS = 150
 _UPDATES = "not_updated"
+_WIDE_ROUNDING = re.compile("rounded away in float(32|64)$")
 
 
 @dataclass
@@ -52,6 +56,8 @@ class _Examined:
 
     recording: Recording
     steps: OptimizerSteps
+    # The id of each of the recording's parameters.
+    weights: list[int]
     found: list[FindingRecord] = field(default_factory=list)
 
 
@@ -62,9 +68,11 @@ class Checkups:
         sight: Sight,
         ledger: Ledger,
         devices: Callable[[], set[torch.device]],
+        updated_weights: Callable[[], set[int]],
     ) -> None:
         self.replayer: Replayer
         self._models, self._sight, self._ledger, self._devices = models, sight, ledger, devices
+        self._updated_weights = updated_weights
         self._due_step, self._rounds, self._count = FIRST_STEP, 0, 0
         # The updates that the round still lacks. Each optimizer of a GAN has a loss of its own.
         self._updates_left = 0
@@ -166,7 +174,7 @@ class Checkups:
         self._count += 1
         self._ledger.let_go_of_values(recording, found)
         steps = OptimizerSteps(session.inventory, recording.document.ops, nullcontext)
-        self._examined = _Examined(recording, steps, found)
+        self._examined = _Examined(recording, steps, [*map(id, session.inventory.tensors)], found)
 
     def _accelerators(self) -> list[torch.device]:
         return [device for device in self._devices() if device.type not in ("cpu", "meta")]
@@ -189,7 +197,17 @@ class Checkups:
         if optimizer is not None and (usage := recording.document.usage) is not None:
             unobserved(examined.steps.after)(optimizer)
             steps, updates = unobserved(examined.steps.finish)()
+            updated = self._updated_weights() if step >= PATIENT_STEPS else set(examined.weights)
+            for index, update in updates.items():
+                update.awaits_step &= examined.weights[index] in updated
             recording.document.usage = replace(usage, steps=steps, updates=updates)
         result = apply_afresh(recording, _UPDATES)
         self._ledger.note_checked({_UPDATES: result})
-        self._ledger.checkup_done(step, recording, [*found, *result.findings])
+        # In 32 bits, the updates of a model that has converged round away too.
+        may_have_converged = step >= SECOND_STEP or isinstance(optimizer, torch.optim.LBFGS)
+        stuck = [
+            it
+            for it in result.findings
+            if not (may_have_converged and _WIDE_ROUNDING.search(it.what))
+        ]
+        self._ledger.checkup_done(step, recording, [*found, *stuck])

@@ -12,7 +12,7 @@ from torchlens_nb.questions.watch.check import Checker
 from torchlens_nb.questions.watch.layers import Layers, named_modules
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.optimizers import Optimizers, weights_of
-from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.questions.watch.tape import Entry, entries_behind
 from torchlens_nb.questions.watch.validation import depends_on_mode
 from torchlens_nb.records.findings import FindingRecord
 
@@ -64,9 +64,23 @@ class Knowledge:
                 has_left |= self._is_updated(root)
         return has_left
 
+    @staticmethod
+    def has_targets_from_a_model(entries: list[Entry]) -> bool:
+        """As from a target network. A frozen backbone feeds the trained model and not its loss."""
+        calls = [entry for entry in entries if entry.modules]
+        fixed = {call for call in calls if not call.context.grad_enabled}
+        for call in calls if fixed else ():
+            if call.context.grad_enabled:
+                fixed.difference_update(entries_behind(call))
+        return bool(fixed)
+
+    def updated_weights(self) -> set[int]:
+        """The ids of the weights of the optimizers that have stepped."""
+        return {id(it) for optimizer in self._optimizers.all for it in weights_of(optimizer)}
+
     def _is_updated(self, root: nn.Module) -> bool:
         """A critic may be put in eval mode for the generator's pass, and frozen later."""
-        held = {id(it) for optimizer in self._optimizers.all for it in weights_of(optimizer)}
+        held = self.updated_weights()
         trained = [id(it) for it in root.parameters() if it.requires_grad]
         return len(self._optimizers) < 2 and bool(trained) and (not held or trained[0] in held)
 
@@ -76,7 +90,7 @@ class Knowledge:
             return True
         weights = {held.address: held.get() for held in self._layers.weights}
         modules = dict(named_modules(self._models.roots))
-        held = {id(it) for optimizer in self._optimizers.all for it in weights_of(optimizer)}
+        held = self.updated_weights()
         is_any_training = any(module.training for module in modules.values())
         for address in filter(weights.__contains__, finding.params):
             weight, owner = weights[address], modules.get(address.rpartition(".")[0])

@@ -53,7 +53,7 @@ Follower = Callable[[Function, Args, Kwargs, Any, FrameType], None]
 class LossEvents(Protocol):
     def weights_read(self) -> None: ...
     def read_before_backward(self, tensor: torch.Tensor) -> None: ...
-    def bad_number_read(self) -> None: ...
+    def read_after_backward(self, is_bad: bool) -> None: ...
     def backward_starting(self, roots: list[torch.Tensor]) -> None: ...
     def backward_done(
         self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
@@ -184,8 +184,8 @@ class LossCode:
         if self._cycle.phase is _LOSS:
             if not self.is_in_custom_function(frame):
                 self._events.read_before_backward(tensor)
-        elif self._cycle.phase is _GRADIENTS and is_alarming(read, bad_answer):
-            self._events.bad_number_read()
+        elif self._cycle.phase is _GRADIENTS:
+            self._events.read_after_backward(is_alarming(read, bad_answer))
 
     @unobserved
     def _add_call(

@@ -82,10 +82,13 @@ class Steps:
         else:
             self.has_seen_bad_scalar = True
 
-    def bad_number_read(self) -> None:
+    def read_after_backward(self, is_bad: bool) -> None:
         """The loop may be about to zero its gradients and skip the update, so check them now."""
         __tracebackhide__ = True
-        if not self.passes or self.passes[-1].is_noticed or self._checker.is_in_fault:
+        if not self.passes:
+            return
+        self.passes[-1].was_read = True
+        if not is_bad or self.passes[-1].is_noticed or self._checker.is_in_fault:
             return
         symptoms = self._check(self._state.steps, () if self.is_scaled else None).symptoms
         if symptoms and (symptoms.gradients or any(each.is_bad for each in self.passes)):
@@ -214,7 +217,7 @@ class Steps:
             scale=getattr(optimizer, "grad_scale", None),
         )
         update.is_skipped_by_scaler |= checked.is_skipped_by_scaler
-        self._leave_out_skipped(checked, update.step)
+        self._leave_out_skipped(checked, update)
         # An accelerator was still at the backward pass while the check waited for it.
         self._cycle.charge(None if self._waiting_is_free() else "backward")
         try:
@@ -228,13 +231,15 @@ class Steps:
             self.passes = []
         self._cycle.charge(None)
 
-    def _leave_out_skipped(self, checked: Checked, step: int) -> None:
+    def _leave_out_skipped(self, checked: Checked, update: Update) -> None:
         """A loop that has seen a bad number and has finite gradients now has thrown those away."""
         symptoms = checked.symptoms
+        if symptoms and not (symptoms.gradients or update.is_skipped_by_scaler):
+            self._notice_those_read(self.passes[:-1])
         if symptoms and symptoms.gradients:
             self._measures.forget_skips()
         elif any(each.is_noticed for each in self.passes):
-            self._measures.confirm_skips(step)
+            self._measures.confirm_skips(update.step)
             self.passes = [each for each in self.passes if not each.is_noticed]
             if symptoms is not None and not symptoms.ruined:
                 symptoms.passes = self.passes
@@ -243,6 +248,12 @@ class Steps:
             # The forward pass of a batch that was skipped has written running statistics too.
             checked.symptoms.passes = [self._first_skipped, *self.passes]
         self._first_skipped, self._skips_in_a_row = None, 0
+
+    def _notice_those_read(self, passes: list[Pass]) -> None:
+        for each in passes:
+            if each.is_bad and each.was_read and not each.is_noticed:
+                each.is_noticed, self._first_skipped = True, self._first_skipped or each
+                self._measures.may_skip(each)
 
     def _raise_before_update(self, update: Update, symptoms: Symptoms | None) -> None:
         __tracebackhide__ = True
@@ -306,6 +317,8 @@ class Steps:
             self.passes.append(Pass(*dropped[:2], is_dropped=True))
         if self.passes:
             checked = self._check(state.steps, () if self.is_scaled else None)
+            if error is None and len(self.passes) < HOPELESS_SKIPS:
+                self._notice_those_read(self.passes)
             if error is None and all(each.is_noticed for each in self.passes):
                 self._measures.confirm_skips(state.steps)
             elif checked.symptoms:

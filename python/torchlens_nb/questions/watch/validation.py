@@ -85,6 +85,10 @@ class Validation:
         peaks = [value.amax() for value in values] or [torch.zeros((), device="cpu")]
         self._peaks.append(peak := peaks[0] if len(peaks) == 1 else stacked(peaks).amax())
         loss = output.get("loss") if isinstance(output, dict) else None
+        if isinstance(output, tuple) and not self.loss_functions:
+            # The training calls no loss function itself, so the model returns its loss.
+            scalars = [it for it in outputs if not it.ndim and it.is_floating_point()]
+            loss = scalars[0] if len(scalars) == 1 else None
         has_loss = isinstance(loss, torch.Tensor) and loss.numel() == 1
         self._losses.append(loss.detach().sum() if has_loss else None)  # type: ignore[union-attr]
         found.is_scored |= has_loss

@@ -86,7 +86,13 @@ class Watcher:
         self._validation = Validation(self._checker.readings, self._calls.put_on_tape)
         self._knowledge = Knowledge(self._models, self._optimizers, self._layers, self._checker)
         self._ledger = Ledger(run, outlets.finding_found, self._knowledge.bears_out)
-        self._checkups = Checkups(self._models, sight, self._ledger, lambda: self._layers.devices)
+        self._checkups = Checkups(
+            self._models,
+            sight,
+            self._ledger,
+            lambda: self._layers.devices,
+            self._knowledge.updated_weights,
+        )
         self._loaders = Loaders(cycle, sight, self.out_of_checkup)
         replayer = self._replayer = self._checkups.replayer = Replayer(
             self._models, self._calls, self._peers, self._checkups.stop, lambda: self._steps.passes
@@ -108,6 +114,7 @@ class Watcher:
         self._installed = ExitStack()
         self._surveyed_at: int | None = None
         self._has_seen_model = False
+        self._trained_on: weakref.ref[torch.Tensor] | None = None
         # The latest backward pass, for whoever wants to draw the model's graph from it.
         self._latest: Entry | None = None
         # A run that is shown in a notebook keeps the models that the user has named.
@@ -271,7 +278,7 @@ class Watcher:
             self._sight.restore()
 
     def _learnt_from(self, entries: list[Entry]) -> bool:
-        if any(isinstance(it.func, nn.Module) and not it.context.grad_enabled for it in entries):
+        if self._knowledge.has_targets_from_a_model(entries):
             self._experiments.note_moving_target()
         self._validation.note_training(entries)
         return self._knowledge.learn_from(entries)
@@ -346,7 +353,17 @@ class Watcher:
     def model_returned(self, call: ModelCall, output: Any) -> None:
         if self._audit.is_running and call.phase is Phase.LOSS:
             self._audit.note([tensor for _, tensor in find_tensors(output)], call.site)
+        first = next((it for it in call.args if isinstance(it, torch.Tensor)), None)
         if call.phase is not Phase.EVALUATION:
+            self._trained_on = None if first is None else weakref.ref(first)
+            return
+        # The accuracy on the batch that was just trained on is no validation.
+        if (
+            call.module.training
+            and first is not None
+            and self._trained_on
+            and self._trained_on() is first
+        ):
             return
         root = call.model.root()
         # A part of a model that is in train mode, as an encoder under `no_grad`, is no validation.
@@ -368,9 +385,9 @@ class Watcher:
         __tracebackhide__ = True
         self._steps.read_before_backward(tensor)
 
-    def bad_number_read(self) -> None:
+    def read_after_backward(self, is_bad: bool) -> None:
         __tracebackhide__ = True
-        self._steps.bad_number_read()
+        self._steps.read_after_backward(is_bad)
 
     @guarded
     def writing_after_backward(self, function: Function, written: list[torch.Tensor]) -> None:

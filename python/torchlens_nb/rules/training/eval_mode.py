@@ -37,8 +37,7 @@ class EvalMode(RunRule):
             since, batch = step.number - STEPS + 1, step.batches[0]
             found = RULE.finding(
                 place=str(batch.place),
-                evidence=f"From step {since:,} on, its dropout is off and its batch norms are "
-                "frozen",
+                evidence=f"From step {since:,} on, its dropout or batch norm acts as in validation",
                 numbers={"since_step": since},
                 step=since,
             )

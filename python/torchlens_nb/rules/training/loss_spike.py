@@ -186,4 +186,6 @@ class LossSpike(RunRule):
             self.run.report(found, trace or self.run.trace(batch))
 
     def not_checked(self) -> str:
+        if self.run.has_moving_target:
+            return "in such a loop only a thousandfold leap counts"
         return "" if self._longest > FEWEST_STEPS else "too few steps"

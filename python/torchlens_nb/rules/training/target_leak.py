@@ -52,8 +52,10 @@ def _is_causal(checkup: Checkup, tokens: Tokens) -> bool:
         return False
     ids, middle = recording.slot("op", tokens.source.index).get().clone(), length // 2
     least, greatest = tokens.ids.min().item(), tokens.ids.max().item()
-    ids[:, middle] = (ids[:, middle] == greatest) * (least - greatest) + greatest
+    cells = ids.select(tokens.axis, middle)
+    cells.copy_((cells == greatest) * (least - greatest) + greatest)
     changed = propagate(recording, {tokens.source.index: ids}, only=[scores.index])
     moved = changed.slot("op", scores.index).get() != recording.slot("op", scores.index).get()
-    by_position = moved.any(1).reshape(rows, length).any(0)
+    shape = (rows, length) if tokens.axis else (length, rows)
+    by_position = moved.any(1).reshape(shape).any(1 - tokens.axis)
     return bool(by_position[middle + 1 :].any() and not by_position[:middle].any())

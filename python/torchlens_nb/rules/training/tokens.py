@@ -26,6 +26,8 @@ class Tokens:
     targets: torch.Tensor
     # True where the model's mask marks padding.
     padding: torch.Tensor | None
+    # The axis of positions in the model's own input, which is the first in torch's own layers.
+    axis: int = 1
 
     @cached_property
     def shift(self) -> int | None:
@@ -56,13 +58,25 @@ def tokens_of(checkup: Checkup) -> list[Tokens] | None:
         for source, ids in inputs:
             if ids.dtype is torch.bool or ids.max() < 2:
                 continue
-            rows, length = ids.shape
             for loss in losses:
-                is_after = loss.op.index > source.index and ids.max() < loss.classes
-                if is_after and loss.targets.numel() in (rows * length, rows * (length - 1)):
-                    targets = loss.targets.reshape(rows, -1)
-                    found.append(Tokens(call, source, ids, loss, targets, _padding(ids, inputs)))
+                if loss.op.index > source.index and ids.max() < loss.classes:
+                    found += _layouts(call, source, ids, loss, inputs)
     return found
+
+
+def _layouts(
+    call: int,
+    source: OpRecord,
+    given: torch.Tensor,
+    loss: ClassLoss,
+    inputs: list[tuple[OpRecord, torch.Tensor]],
+) -> Iterator[Tokens]:
+    """With the positions on the second axis, and on the first."""
+    for axis, ids in ((1, given), (0, given.T)):
+        rows, length = ids.shape
+        if loss.targets.numel() in (rows * length, rows * (length - 1)):
+            targets = loss.targets.reshape(rows, -1) if axis else loss.targets.reshape(-1, rows).T
+            yield Tokens(call, source, ids, loss, targets, _padding(ids, inputs), axis)
 
 
 def _model_inputs(look: Inspection) -> Iterator[tuple[int, list[tuple[OpRecord, torch.Tensor]]]]:
