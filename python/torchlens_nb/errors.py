@@ -10,12 +10,9 @@ _INSIDE = ("torchlens_nb.", "contextlib")
 class TorchLensError(Exception):
     """The base of every error that this package raises."""
 
-    def _message_in_notebook(self) -> str:
-        return str(self)
-
     def _render_traceback_(self) -> list[str]:
         """What IPython shows. The frames of this package say nothing that the message does not."""
-        shown = type(type(self).__name__, (Exception,), {})(self._message_in_notebook())
+        shown = type(type(self).__name__, (Exception,), {})(str(self))
         shown.__notes__ = getattr(self, "__notes__", [])
         if self.__cause__ and _users_frames(self.__cause__.__traceback__):
             shown.__cause__ = self.__cause__

@@ -128,7 +128,7 @@ def test_what_torchlens_did_not_keep_is_said():
     log = tl.from_torchlens(theirs)
     assert log.health.ok is None
     assert not log["softmax_1"].has_saved_activation
-    assert "are unchecked" in log.notices[1]
+    assert "may have begun there unchecked" in log.notices[1]
     assert log.notices[2].startswith("4 parameters have no value")
 
 

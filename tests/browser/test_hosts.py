@@ -52,8 +52,8 @@ def test_the_life_of_a_widget(lab):
     _, first, second = (View(notebook.run(cell)) for cell in range(3))
 
     # Two views share the selection, and each has its own boxes open.
-    first.root.locator(".fold > .toggle").click()
     first.node("embed").click()
+    first.root.locator(".fold > .toggle").click()
     expect(second.inspector.locator("h2")).to_have_text("linear_1_1")
     expect(first.node("h.0")).to_be_attached()
     expect(second.node("h.0")).to_have_count(0)

@@ -123,7 +123,7 @@ def test_a_fault_is_told_once_and_its_run_loads_as_the_same_widget(notebook):
     expect(output.locator(".node.selected")).to_contain_text("log")
     error = output.locator("[data-mime-type='application/vnd.jupyter.stderr']")
     expect(error).to_contain_text("TrainingFault")
-    expect(error).not_to_contain_text("NaN began")
+    expect(error).not_to_contain_text(re.compile("NaN began|Traceback"))
     saved = notebook.save().cells[2].outputs
     assert any("image/svg+xml;base64" in out.get("data", {}).get("text/html", "") for out in saved)
 

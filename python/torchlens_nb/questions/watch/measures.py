@@ -1,6 +1,8 @@
 """What is measured of each step beside its check, for the history and for the rules."""
 
 import struct
+import time
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -37,6 +39,8 @@ SAMPLE_EVERY = 5
 # The tensors of one pass that its checksum covers, and the series that the history has room for.
 CHECKED_TENSORS, OPTIMIZERS, GROUPS = 64, 4, 16
 LISTED_SKIPS = 1000
+# A rank waits so long for the reports of the others, once at the start and once at the end.
+SKEW_SECONDS = 3.0
 
 
 class Measures:
@@ -62,8 +66,8 @@ class Measures:
         self._pending: list[tuple[Pass, Checksum, ScaleReading | None]] = []
         self._optimizer_state: Checksum | None = None
         self._random_state = 0
-        # The step whose report this rank has sent to the others.
-        self._posted: int | None = None
+        # The steps whose reports this rank has posted, and has not read from all others yet.
+        self._posted: deque[int] = deque(maxlen=8)
         # The bad batches that the loop may turn out to skip, and a trace of the run's first.
         self._unconfirmed = self._skips = 0
         self._skip_trace: Recording | None = None
@@ -177,23 +181,32 @@ class Measures:
         self._state.prints.add(found)
 
     def _exchange_reports(self, step: int, checked: Checked, data: int) -> None:
-        """Each rank posts its report, and reads the others' in the next step. None waits."""
+        """Each rank posts its report, and reads those of the others once they are all there."""
         peers = self._peers
-        is_due = step > 1 and (step.bit_count() == 1 or step % 256 == 0)
-        if not (peers.is_replicated and (is_due or self._posted) and peers.are_all_watching()):
+        if not peers.is_replicated:
             return
-        addresses = [held.address for held in checked.measured[1].held]
-        # A few weights spread over the model show a drift as well as all of them do.
-        chosen = slice(None, None, len(addresses) // 16 + 1)
-        if self._posted is not None and step > self._posted:
-            found = peers.read(f"report/{self._posted}")
-            reports = {rank: RankReport(*report) for rank, report in found.items()}
-            self._ledger.tell("ranks_reported", self._posted, reports)
-            self._posted = None
-        if is_due:
+        self.read_reports(0)
+        is_due = step > 1 and (step.bit_count() == 1 or step % 256 == 0)
+        # Replicas that never exchange gradients need not have begun to watch at the same time.
+        if is_due and _comes_true(peers.are_all_watching, SKEW_SECONDS * (step == 2)):
+            addresses = [held.address for held in checked.measured[1].held]
+            # A few weights spread over the model show a drift as well as all of them do.
+            chosen = slice(None, None, len(addresses) // 16 + 1)
             norms = dict(zip(addresses[chosen], checked.norms[1][chosen].tolist(), strict=True))
             peers.post(f"report/{step}", RankReport(data, norms))
-            self._posted = step
+            self._posted.append(step)
+
+    def read_reports(self, seconds: float) -> None:
+        def has_read_all() -> bool:
+            while self._posted and self._peers.are_all_watching():
+                found = self._peers.read(f"report/{self._posted[0]}")
+                if len(found) < len(self._peers.ranks):
+                    return False
+                reports = {rank: RankReport(*report) for rank, report in found.items()}
+                self._ledger.tell("ranks_reported", self._posted.popleft(), reports)
+            return True
+
+        _comes_true(has_read_all, seconds)
 
     def step_ended(self, update: Update) -> None:
         state, step, seconds = self._state, update.step, self._cycle.take_seconds()
@@ -243,3 +256,10 @@ class Measures:
                 "skipped_batches", lambda trace: skipped_batches(steps, self._skips, trace)
             )
         self.forget_skips()
+
+
+def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return is_true

@@ -271,10 +271,10 @@ class TrainingFault(TorchLensError):
         self.run: Run | Any = run
         self.fault: Fault | Any = fault
 
-    def _message_in_notebook(self) -> str:
+    def _render_traceback_(self) -> list[str]:
         if self.run is None or self.run.view is None or self.fault is None:
-            return str(self)
-        return f"Stopped at step {self.fault.step:,}. The run's card has the cause."
+            return super()._render_traceback_()
+        return [f"TrainingFault: stopped at step {self.fault.step:,}. The card has the cause."]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The error of a worker process is pickled, and its message must still arrive.

@@ -32,7 +32,7 @@ from torchlens_nb.questions.watch.layers import Layers
 from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.loaders import Loaders
 from torchlens_nb.questions.watch.loss_code import LossCode
-from torchlens_nb.questions.watch.measures import SAMPLE_EVERY, Measures
+from torchlens_nb.questions.watch.measures import SAMPLE_EVERY, SKEW_SECONDS, Measures
 from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.model_calls import ModelCall, ModelCalls
 from torchlens_nb.questions.watch.models import Models
@@ -199,6 +199,7 @@ class Watcher:
         self._checkups.step_ended(state.steps, None)
         self._ledger.release_waiting(None)
         if error is None and state.fault is None:
+            self._measures.read_reports(SKEW_SECONDS)
             self._ledger.tell("ended")
 
     def _add_notices(self) -> None:
