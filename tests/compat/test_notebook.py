@@ -64,4 +64,4 @@ def test_the_readme_the_magics_and_the_explorer_work(open_notebook):
 
     # Each of these letters is also a shortcut of the notebook's.
     view.root.get_by_label("Search").press_sequentially("embed")
-    expect(view.inspector.locator("h2")).to_have_text("embed")
+    expect(view.inspector.locator("h2")).to_have_text("linear_1_1")

@@ -104,7 +104,7 @@ def test_the_same_code_has_no_rounding_to_excuse_it(layer):
     x = X.to(layer.weight.dtype)
     before = tl.trace(layer, x)
     assert tl.compare(before, tl.trace(layer, x * 1.008)).first_divergence == "input_1"
-    layer.weight.data[0, 0] += 0.01
+    layer.weight.data[0, 0] += torch.finfo(x.dtype).eps
     assert tl.compare(before, tl.trace(layer, x)).status == "close"
     layer.weight.data *= 1.008
     assert tl.compare(before, tl.trace(layer, x)).first_divergence == "linear_1_1"

@@ -53,7 +53,7 @@ def tokens_of(checkup: Checkup) -> list[Tokens] | None:
     look, losses = checkup.look, checkup.memo(class_losses)
     if losses is None:
         return None
-    found = []
+    found: list[Tokens] = []
     for call, inputs in _model_inputs(look):
         for source, ids in inputs:
             if ids.dtype is torch.bool or ids.max() < 2:
