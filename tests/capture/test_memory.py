@@ -77,6 +77,8 @@ for run, budget in [(chain, None), (chain, 1 << 40), (overwrite, 1 << 40)]:
 def test_saved_values_and_copies_give_way_to_the_run():
     # With this setting, freed tensors go back to the system at once.
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
+    # The arena of another thread would be address space that is reserved and still free.
+    env["MALLOC_ARENA_MAX"] = "1"
     lines = subprocess.check_output(
         [sys.executable, "-c", UNDER_ULIMIT], text=True, env=env
     ).splitlines()
