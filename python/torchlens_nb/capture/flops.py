@@ -5,18 +5,20 @@ As in torch's own counter, products of matrices are counted and elementwise work
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from string import digits
 
 import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
 
-from torchlens_nb.capture.dataflow import Arguments
-from torchlens_nb.ops.table import canonical
-from torchlens_nb.records.schema import Arg, OpRecord, Shape
+from torchlens_nb.capture.dataflow import Arguments, OpResult
+from torchlens_nb.capture.op_listener import OpListener
+from torchlens_nb.ops.table import MOVES_DATA, canonical, functions
+from torchlens_nb.records.schema import OpRecord, Shape
 from torchlens_nb.tensors.facts import ORDINARY, value_of
 
-# From the shapes of the tensor operands, the shape of the result and the arguments.
-Formula = Callable[[list[Shape], Shape, Sequence[Arg]], int | None]
+# From the shapes of the tensor operands, the shape of the result and the text of the first argument.
+Formula = Callable[[Sequence[Shape], Shape, str], int | None]
 
 
 def _contracting(operand: int) -> Formula:
@@ -24,7 +26,7 @@ def _contracting(operand: int) -> Formula:
     return lambda shapes, result, _: 2 * math.prod(result) * shapes[operand][-1]
 
 
-def _grouped(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+def _grouped(shapes: Sequence[Shape], result: Shape, _: str) -> int:
     """Each row meets the matrix of its own group alone. Rows past the last offset count too."""
     left, right = shapes[:2]
     # With two plain matrices the groups split the summed axis, and each has a result of its own.
@@ -32,17 +34,17 @@ def _grouped(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
     return 2 * math.prod(cells) * left[-1]
 
 
-def _summed_batches(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+def _summed_batches(shapes: Sequence[Shape], result: Shape, _: str) -> int:
     return 2 * math.prod(shapes[1]) * result[-1]
 
 
-def _tensordot(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+def _tensordot(shapes: Sequence[Shape], result: Shape, _: str) -> int:
     # The summed axes are in both operands, and every other axis is in one and in the result.
     return 2 * math.isqrt(math.prod((*shapes[0], *shapes[1], *result)))
 
 
 def _convolution(transposed: bool) -> Formula:
-    def formula(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    def formula(shapes: Sequence[Shape], result: Shape, _: str) -> int:
         data, weight = shapes[:2]
         batch = [1] * (len(weight) - len(data))
         return conv_flop_count([*batch, *data], list(weight), [*batch, *result], transposed)
@@ -50,15 +52,14 @@ def _convolution(transposed: bool) -> Formula:
     return formula
 
 
-def _attention(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+def _attention(shapes: Sequence[Shape], result: Shape, _: str) -> int:
     # Grouped and broadcast heads do the work of as many heads as the result has.
     heads = math.prod(result[:-2])
     return int(sdpa_flop_count(*((1, heads, *shape[-2:]) for shape in shapes[:3])))
 
 
-def _einsum(shapes: list[Shape], result: Shape, args: Sequence[Arg]) -> int | None:
-    equation = (args[0].text or "").strip("'").replace(" ", "")
-    terms, arrow, kept = equation.partition("->")
+def _einsum(shapes: Sequence[Shape], result: Shape, equation: str) -> int | None:
+    terms, arrow, kept = equation.strip("'").replace(" ", "").partition("->")
     if len(shapes) != 2:
         return None
     left, right = (_axes(term, shape) for term, shape in zip(terms.split(","), shapes, strict=True))
@@ -83,7 +84,7 @@ def _axes(term: str, shape: Shape) -> dict[str, int]:
 def _recurrent(last: int) -> Formula:
     """Each row of the input meets every weight matrix once. A cell's state is a matrix too."""
 
-    def formula(shapes: list[Shape], result: Shape, _: Sequence[Arg]) -> int:
+    def formula(shapes: Sequence[Shape], result: Shape, _: str) -> int:
         weights = [math.prod(shape) for shape in shapes[1:] if len(shape) == 2]
         return 2 * math.prod(shapes[0][:-1]) * sum(weights[-last:])
 
@@ -125,10 +126,19 @@ _KEYWORD_ORDER = {"input": 1, "query": 1, "mat": 2, "mat1": 2, "batch1": 2, "key
 _KEYWORD_ORDER |= {"value": 3}
 
 
-def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
-    if op.result:
-        # The call's work is counted at its first result.
-        return 0
+_COUNTED = MOVES_DATA | functions(" ".join(FORMULAS))
+
+
+class FlopCounter(OpListener):
+    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+        op = result.op
+        if op.func in _COUNTED:
+            # A call's work is counted at its first result.
+            is_free = op.result or op.func in MOVES_DATA
+            op.flops = 0 if is_free else _flops_of(op, result.arguments)
+
+
+def _flops_of(op: OpRecord, arguments: Arguments) -> int | None:
     operands = arguments.operands
     if arguments.kwargs:
         names = [arg.name for arg in op.args]
@@ -146,8 +156,15 @@ def count_flops(op: OpRecord, arguments: Arguments) -> int | None:
         # A quantized kernel gets its weight packed into an object, and a 1d one as 2d.
         if isinstance(arg, torch.ScriptObject) and hasattr(arg, "weight"):
             shapes.append((arg.weight().squeeze(2) if "1d" in op.func else arg.weight()).shape)
+    if op.shape is None or not op.args:
+        return None
+    return _by_formula(op.func, tuple(shapes), op.shape, op.args[0].text or "")
+
+
+@lru_cache(maxsize=1024)
+def _by_formula(func: str, shapes: Sequence[Shape], result: Shape, first: str) -> int | None:
     try:
-        return None if op.shape is None else FORMULAS[canonical(op.func)](shapes, op.shape, op.args)
+        return FORMULAS[canonical(func)](shapes, result, first)
     except (AssertionError, IndexError, ValueError):
         # An operator of another library may have a familiar name and other operands.
         return None

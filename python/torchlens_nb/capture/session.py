@@ -17,7 +17,7 @@ from torchlens_nb.capture.devices.graphs import notice_of_graph_capture
 from torchlens_nb.capture.devices.guard import AssertGuard
 from torchlens_nb.capture.devices.loss import DeviceLoss
 from torchlens_nb.capture.devices.packed import PackedWeights
-from torchlens_nb.capture.flop_counter import FlopCounter
+from torchlens_nb.capture.flops import FlopCounter
 from torchlens_nb.capture.gradients import GradientListener
 from torchlens_nb.capture.interventions import Intervention, as_rules
 from torchlens_nb.capture.inventory import Inventory, type_name
@@ -104,7 +104,8 @@ class Session:
         self._check = FiniteCheck(
             recorder.ops, recorder.flow, values.keep_around_fault, values.slots
         )
-        self._weights = WeightCheck(recorder)
+        packed = PackedWeights(recorder)
+        self._weights = WeightCheck(recorder, packed.params)
         self._kernels = KernelListener(recorder, self._wrappers)
         self._backward = BackwardPasses(recorder)
         self._calls = CallListener(recorder, self._kernels, self._wrappers, self._backward)
@@ -117,8 +118,7 @@ class Session:
         self._foreign = ForeignKernels(recorder)
         self._listeners: list[Listener] = [self._foreign, self._failures, self._modules]
         self._listeners += [self._kernels, *([AssertGuard()] if built_accelerator() else [])]
-        self.add_listener(PackedWeights(recorder))
-        for listener in (FlopCounter(), values, self._check, self._weights, self._backward):
+        for listener in (packed, FlopCounter(), values, self._check, self._weights, self._backward):
             self.add_listener(listener)
         if self._gradients:
             self.add_listener(self._gradients)

@@ -25,7 +25,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 NOTICE_CODE = "torch_changed"
 RELIANCES: list["Reliance"] = []
-_PROBE_THREAD = "torchlens-nb probe"
 
 
 class Reliance:
@@ -39,7 +38,7 @@ class Reliance:
 
     def holds(self) -> bool:
         if self._holds is None:
-            thread = threading.Thread(target=self._run_probe, name=_PROBE_THREAD, daemon=True)
+            thread = threading.Thread(target=self._run_probe, name="torchlens-nb probe", daemon=True)
             try:
                 thread.start()
             except RuntimeError:
@@ -71,7 +70,7 @@ def reliance(what: str) -> Callable[[Callable[[], object]], Reliance]:
 
 
 def probed(what: str, probe: Callable[[Any], object]) -> Callable[[F], F]:
-    """The function's first call tries it with `probe(function)`. Its `reliance` has the answer."""
+    """The function's first call tries it with `probe(function)`."""
 
     def decorate(func: F) -> F:
         needed = Reliance(what, probe, func)
@@ -81,7 +80,6 @@ def probed(what: str, probe: Callable[[Any], object]) -> Callable[[F], F]:
             needed.require()
             return func(*args, **kwargs)
 
-        vars(checked)["reliance"] = needed
         return cast(F, checked)
 
     return decorate
@@ -97,12 +95,6 @@ def probed_now(what: str, probe: Callable[[Any], object]) -> Callable[[F], F]:
     return decorate
 
 
-def reliance_of(func: Callable[..., Any]) -> Reliance:
-    """Of a function that has `probed` on it, for a caller that can do without."""
-    found: Reliance = vars(func)["reliance"]
-    return found
-
-
 def private(name: str) -> Any:
     """What "module:dotted.name" names. If torch lacks it, something that raises when called."""
     try:
@@ -113,11 +105,6 @@ def private(name: str) -> Any:
             raise _changed(f"or removed `{name.replace(':', '.')}`")
 
         return _refusing(refuse)
-
-
-def is_probing() -> bool:
-    """A hook of the whole process also hears of the modules and optimizers of a probe."""
-    return threading.current_thread().name == _PROBE_THREAD
 
 
 def _changed(what: str) -> TorchVersionError:

@@ -9,26 +9,23 @@ from torchlens_nb.ops.table import REARRANGES
 from torchlens_nb.tensors.facts import holds_packed_bytes
 
 
-def is_packed_weight(recorder: Recorder, tensor: torch.Tensor) -> bool:
-    return holds_packed_bytes(tensor, recorder.inventory.objects[recorder.stack[-1].module])
-
-
 class PackedWeights(OpListener):
-    """It must hear of each op before the check does."""
+    """It must hear of each op and weight before the checks do."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._params: set[int] = set()
+        self.params: set[int] = set()
         self._ops: set[int] = set()
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
-        if is_packed_weight(self._recorder, tensor):
-            self._params.add(index)
+        recorder = self._recorder
+        if holds_packed_bytes(tensor, recorder.inventory.objects[recorder.stack[-1].module]):
+            self.params.add(index)
 
     def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
         op = result.op
-        if self._params and op.args and op.func in REARRANGES:
+        if self.params and op.args and op.func in REARRANGES:
             source = op.args[0]
-            if source.op in self._ops or (source.op is None and source.param in self._params):
+            if source.op in self._ops or (source.op is None and source.param in self.params):
                 self._ops.add(op.index)
                 op.check = "not_float"

@@ -32,15 +32,14 @@ _TAKING_MASKS = functions("*softmax *logsumexp *attention cross_entropy")
 
 def shown_finite(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[ParamRecord]) -> list[int]:
     """The weights that this op's result shows to be finite, provided that all of them are dense."""
-    if op.func not in _SHOWING or op.check != "finite" or not _uses_every_cell(op, ops):
+    read = [it.param for it in op.args if it.param is not None and it.op is None if not it.writes]
+    if not (read and op.check == "finite" and op.func in _SHOWING and _uses_every_cell(op, ops)):
         return []
-    args = op.args
-    if op.func in _CONVOLUTIONS:
-        if not _has_whole_window(op, ops, params):
-            return []
-        # The stride can pass over cells of the input.
-        args = args[1:]
-    return [arg.param for arg in args if arg.param is not None and arg.op is None if not arg.writes]
+    if op.func not in _CONVOLUTIONS:
+        return read
+    # The stride can pass over cells of the input.
+    read = [index for index in read if index != op.args[0].param]
+    return read if _has_whole_window(op, ops, params) else []
 
 
 def _uses_every_cell(op: OpRecord, ops: Sequence[OpRecord]) -> bool:

@@ -6,14 +6,13 @@ has shown it to be finite.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from torchlens_nb.capture.aliasing import memory_roots
 from torchlens_nb.capture.dataflow import Binding
-from torchlens_nb.capture.devices.packed import is_packed_weight
 from torchlens_nb.capture.nonfinite.cells import BadCell, first_bad_cell
 from torchlens_nb.capture.nonfinite.origins import ATTENTION
 from torchlens_nb.capture.nonfinite.weight_uses import (
@@ -43,8 +42,9 @@ class _Look(NamedTuple):
 
 
 class WeightCheck(OpListener):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, packed: Container[int]) -> None:
         self._recorder = recorder
+        self._packed = packed
         self._ops = recorder.ops
         self._inventory = recorder.inventory
         # The addresses of the weights whose values could not be read.
@@ -62,9 +62,7 @@ class WeightCheck(OpListener):
 
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         record = self._inventory.params[index]
-        if record.kind == "constant" or record.dtype not in FLOATING:
-            return
-        if is_packed_weight(self._recorder, tensor):
+        if record.kind == "constant" or record.dtype not in FLOATING or index in self._packed:
             return
         if not self._inventory.is_temporary(index, tensor):
             if index not in self._met:
