@@ -1,5 +1,6 @@
 """Shared fixtures. No browser or server starts until a test asks for one."""
 
+import gc
 import pkgutil
 import signal
 
@@ -19,6 +20,11 @@ def pytest_collection_modifyitems(items):
     # need for themselves. Workers take a file at a time, so whole files go last.
     with_browser = {item.path for item in items if "browser" in item.fixturenames}
     items.sort(key=lambda item: (item.path in with_browser, "browser" in item.fixturenames))
+
+
+def pytest_collection_finish():
+    # Otherwise each collection of garbage walks all that torch and transformers have imported.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ break is made in a forked process, since a broken mode may never leave its stack
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import pkgutil
@@ -128,6 +129,7 @@ def main():
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
         expected = {call: call()[1] for call in CALLS}
         assert expected[watch] == (2, True)
+        gc.freeze()
         for name, make in (made := list(breaks())):
             sys.stdout.flush()
             if child := os.fork():

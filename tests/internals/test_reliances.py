@@ -12,7 +12,7 @@ from tests.scripts import run_script
 from torchlens_nb import internals
 from torchlens_nb.errors import TorchVersionError
 from torchlens_nb.internals import reliances
-from torchlens_nb.internals.reliances import Reliance, private, probed, probed_now, reliance_of
+from torchlens_nb.internals.reliances import Reliance, private, probed, probed_now
 
 for _module in pkgutil.iter_modules(internals.__path__):
     importlib.import_module(f"{internals.__name__}.{_module.name}")
@@ -30,7 +30,6 @@ def test_a_probe_runs_once_and_only_when_needed():
     double = probed("doubling", lambda func: runs.append(1) or func(2) == 4)(lambda x: 2 * x)
     assert runs == []
     assert (double(3), double(4), runs) == (6, 8, [1])
-    assert reliance_of(double).left_out("Nothing is doubled") is None
 
 
 @pytest.mark.parametrize("decorator", [probed, probed_now])
@@ -63,11 +62,10 @@ def test_a_missing_name_raises_only_when_used(name, use):
 def test_a_probe_is_out_of_reach_of_the_callers_modes():
     def probe():
         plain = torch.ones(1).is_cpu and torch.is_grad_enabled()
-        return plain and not torch.is_autocast_enabled("cpu") and reliances.is_probing()
+        return plain and not torch.is_autocast_enabled("cpu")
 
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
         assert Reliance("modes", probe).holds()
-    assert not reliances.is_probing()
 
 
 def test_probes_leave_the_process_as_it_was_and_too_old_a_torch_is_named():
