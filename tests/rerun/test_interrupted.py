@@ -46,12 +46,12 @@ def everything(model):
     return [it.tolist() for it in tensors], switches, grads, own, random.random(), np.random.rand()
 
 
-def interrupted(call, moment):
+def interrupted(call, moment, code=None):
     """Sends SIGINT at that call or return of a function, and says how many there were."""
     events = itertools.count()
 
     def profiler(frame, event, argument):
-        if next(events) == moment:
+        if code in (None, frame.f_code) and next(events) == moment:
             signal.raise_signal(signal.SIGINT)
 
     with contextlib.suppress(KeyboardInterrupt):
@@ -95,3 +95,16 @@ def test_nothing_is_left_half_changed(question, monkeypatch):
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, moment
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.filterwarnings("ignore::torchlens_nb.TorchLensWarning")
+def test_grad_mode_survives_an_interrupt_inside_torchs_own_switches(ctrl_c):
+    model = nn.Sequential(nn.Embedding(5, 2, max_norm=0.5))
+
+    def ask():
+        tl.sweep(model, IDS, sites="0", action=tl.scale(2), metric=torch.sum)
+
+    code = torch.inference_mode.__enter__.__code__
+    for moment in range(interrupted(ask, None, code)):
+        interrupted(ask, moment, code)
+        assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == (True, False), moment

@@ -23,7 +23,10 @@ from torchlens_nb.internals.frames import is_tracer
 PATIENCE_SECONDS = 1.0
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
-_MODE_SWITCHING = torch.overrides.__file__
+# A guard that is entered and never left puts back a stale grad mode whenever it is collected.
+_MODE_SWITCHING = tuple(
+    str(it.__file__) for it in (torch.overrides, torch.autograd.grad_mode, torch.amp.autocast_mode)
+)
 
 
 class Work(Protocol):
@@ -101,7 +104,7 @@ def _is_delicate(frame: FrameType | None) -> bool:
     """Whether the frame works for us, or for the code in which torch switches modes."""
     while frame is not None and (_is_standard_library(frame) or is_tracer(frame)):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_filename.startswith((_OURS, _MODE_SWITCHING))
+    return frame is not None and frame.f_code.co_filename.startswith((_OURS, *_MODE_SWITCHING))
 
 
 def _is_standard_library(frame: FrameType) -> bool:
