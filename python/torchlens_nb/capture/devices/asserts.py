@@ -7,6 +7,8 @@ measured before its kernel is launched:
     for valid in valid_ranges(name, args, kwargs):
         extremes = valid.extremes()                 # on the device, with no wait
         error = valid.error_for(*extremes.tolist())
+
+The same ranges explain a call that has raised, on any device.
 """
 
 import math
@@ -24,6 +26,7 @@ from torchlens_nb.tensors.facts import is_dense
 # These raise on the host, or go on with a wrong value, which a trace must not turn into an error.
 _WITHOUT_ASSERTS = frozenset({"cpu", "meta", "mps", "xla", "lazy"})
 _INDEX_DTYPES = (torch.int64, torch.int32)
+_LITERAL_INDEX = (int, list, np.ndarray, np.integer)
 
 
 class ValidRange(NamedTuple):
@@ -34,6 +37,13 @@ class ValidRange(NamedTuple):
     greatest: float
     what: str
     ignored: int | None = None
+    # The host checks it and raises at once, so it trips no assert.
+    is_checked_by_host: bool = False
+
+    def outside(self, cells: torch.Tensor) -> torch.Tensor:
+        cells = cells if cells.is_floating_point() else cells.long()
+        outside = ~((cells >= self.least) & (cells <= self.greatest))
+        return outside if self.ignored is None else outside & (cells != self.ignored)
 
     def extremes(self) -> torch.Tensor:
         """The operand's least and greatest cell. Both are NaN if any cell is."""
@@ -55,41 +65,47 @@ class ValidRange(NamedTuple):
 
 Arguments = Mapping[str, Any]
 Rule = Callable[[Arguments], Iterator[ValidRange]]
-_RULES: dict[str, Rule] = {}
+RANGE_RULES: dict[str, Rule] = {}
 
 
 def can_assert(func: str) -> bool:
-    return canonical(func) in _RULES
+    return canonical(func) in RANGE_RULES
 
 
 def valid_ranges(func: str, args: Sequence[Any], kwargs: Arguments) -> list[ValidRange]:
     """Empty for a call that cannot assert, or is not on such a device. It launches no kernel."""
-    rule = _RULES.get(canonical(func))
-    if rule is None:
+    if not can_assert(func):
         return []
     tensors = [it for it in (*args, *kwargs.values()) if isinstance(it, torch.Tensor)]
     if not tensors or tensors[0].device.type in _WITHOUT_ASSERTS:
         return []
-    # A subclass, such as a table that is sharded over ranks, has ranges of its own.
-    if not all(map(is_dense, tensors)):
+    if not all(map(_has_plain_cells, tensors)):
         return []
-    named = (
-        {"input": args[0], "indices": args[1]}
-        if func in ("getitem", "setitem")
-        else given(func, args, kwargs)
-    )
+    ranges = [it for it in ranges_of(func, args, kwargs) if not it.is_checked_by_host]
+    return ranges if all(_has_plain_cells(it.operand) for it in ranges) else []
+
+
+def _has_plain_cells(tensor: torch.Tensor) -> bool:
+    """A subclass, as a sharded table, has ranges of its own. With no cell, no kernel runs."""
+    return is_dense(tensor) and tensor.numel() > 0
+
+
+def ranges_of(func: str, args: Sequence[Any], kwargs: Arguments) -> list[ValidRange]:
+    """The ranges of a call that `can_assert`, whoever checks them."""
     # torch refuses a malformed call by itself, and says it better.
-    with suppress(AttributeError, LookupError, TypeError, ValueError):
-        ranges = list(rule(named))
-        # With no cell to look up, no kernel runs.
-        if all(is_dense(it.operand) and it.operand.numel() for it in ranges):
-            return ranges
+    with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        named = (
+            {"input": args[0], "indices": args[1]}
+            if func in ("getitem", "setitem")
+            else given(func, args, kwargs)
+        )
+        return list(RANGE_RULES[canonical(func)](named))
     return []
 
 
 def _rule(funcs: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(funcs.split(), rule))
+        RANGE_RULES.update(dict.fromkeys(funcs.split(), rule))
         return rule
 
     return register
@@ -105,8 +121,7 @@ def _indices(
 @_rule("embedding embedding_bag")
 def _rows(call: Arguments) -> Iterator[ValidRange]:
     indices = call["indices" if "indices" in call else "input"]
-    if call["weight"].numel():
-        yield from _indices(indices, len(call["weight"]), "the table has {} rows")
+    return _indices(indices, len(call["weight"]), "the table has {} rows")
 
 
 @_rule("cross_entropy nll_loss multi_margin_loss")
@@ -132,16 +147,14 @@ def _along_dimension_from_start(call: Arguments) -> Iterator[ValidRange]:
     return _along_dimension(call, from_end=False)
 
 
-def _along_dimension(call: Arguments, from_end: bool) -> Iterator[ValidRange]:
-    tensor, dim = call["input"], call["dim"]
-    if tensor.numel():
-        what = f"dimension {dim} has size {{}}"
-        yield from _indices(call["index"], tensor.shape[dim], what, from_end)
-
-
 @_rule("index_fill")
 def _along_dimension_from_either_end(call: Arguments) -> Iterator[ValidRange]:
     return _along_dimension(call, from_end=True)
+
+
+def _along_dimension(call: Arguments, from_end: bool) -> Iterator[ValidRange]:
+    size, what = call["input"].shape[call["dim"]], f"dimension {call['dim']} has size {{}}"
+    return _indices(call["index"], size, what, from_end)
 
 
 @_rule("take put")
@@ -154,15 +167,16 @@ def _subscript(call: Arguments) -> Iterator[ValidRange]:
     tensor, key = call["input"], call["indices"]
     is_several = isinstance(key, list) and not all(isinstance(item, int) for item in key)
     items = [
-        torch.as_tensor(item, device="cpu") if isinstance(item, list | np.ndarray) else item
+        torch.as_tensor(item, device="cpu") if isinstance(item, _LITERAL_INDEX) else item
         for item in (key if is_several or isinstance(key, tuple) else (key,))
     ]
     dim = 0
-    for item in items if tensor.numel() else ():
-        # A tensor of no dimensions is read by the host and checked there, as a number is.
-        if isinstance(item, torch.Tensor) and item.dim():
+    for item in items:
+        if isinstance(item, torch.Tensor) and item.dtype in _INDEX_DTYPES:
             what = f"dimension {dim} has size {{}}"
-            yield from _indices(item, tensor.shape[dim], what, from_end=True)
+            for valid in _indices(item, tensor.shape[dim], what, from_end=True):
+                # A tensor of no dimensions is read by the host, as a number is.
+                yield valid._replace(is_checked_by_host=not item.dim())
         dim += tensor.dim() - sum(map(_dimensions, items)) if item is ... else _dimensions(item)
 
 
@@ -170,7 +184,7 @@ def _dimensions(item: object) -> int:
     """How many dimensions of the tensor this part of a subscript stands for."""
     if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
         return item.dim()
-    return 0 if item is None or item is ... or isinstance(item, bool) else 1
+    return 0 if item is None or item is ... else 1
 
 
 @_rule("binary_cross_entropy")

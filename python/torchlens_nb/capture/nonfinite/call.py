@@ -14,7 +14,6 @@ from torchlens_nb.capture.dataflow import Arguments, OpResult
 from torchlens_nb.capture.nonfinite.reach import is_over_lists, own_operands
 from torchlens_nb.ops.arguments import argument_names
 from torchlens_nb.ops.table import canonical
-from torchlens_nb.records import recording
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rerun.invoke import invoke
@@ -110,10 +109,6 @@ class Call:
         if arg.is_tensor:
             return self.value_at_cell(self._operand(position))
         return number_in(arg.text or "")
-
-    def resolve(self, item: object) -> object:
-        """An item of the template of the arguments, with an `Operand` for a tensor."""
-        return self._operand(item.position) if isinstance(item, recording.Operand) else item
 
     def floating_operands(self) -> list[Operand]:
         assert self.result is not None

@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-import numpy as np
 import torch
 
 from torchlens_nb.capture.dataflow import Arguments, OpResult
+from torchlens_nb.capture.devices.asserts import RANGE_RULES, ranges_of
 from torchlens_nb.capture.nonfinite.call import Call, Operand, number_text
 from torchlens_nb.capture.nonfinite.cells import find_cell, first_cell
 from torchlens_nb.ops.table import (
@@ -28,8 +28,11 @@ from torchlens_nb.ops.table import (
     Functions,
     functions,
 )
+from torchlens_nb.records.recording import Operand as Marker
 from torchlens_nb.records.schema import OpRecord, Reason, Shape
 from torchlens_nb.records.values import Slot
+from torchlens_nb.rerun.invoke import substitute
+from torchlens_nb.tensors.facts import value_of
 
 Rule = Callable[[Call], Reason | None]
 Registry = list[tuple[Functions, Rule]]
@@ -38,8 +41,6 @@ Registry = list[tuple[Functions, Rule]]
 BAD_CELL_RULES: Registry = []
 FAILURE_RULES: Registry = []
 
-# The position of an index that is no tensor.
-_LITERAL = -1
 # How many ops back from a zero to look for the small number that was meant to prevent it.
 _EPS_DISTANCE = 4
 # torch checks shapes and dtypes before values, so a call with a bad value may fail for those.
@@ -310,93 +311,24 @@ def _may_divide_by_zero(call: Call) -> bool:
     return False
 
 
-def _out_of_range(
-    indices: Operand, size: int, what: str, *, from_end: bool = False, ignored: float | None = None
-) -> Reason | None:
-    """`what` is the thing that has `size` places, such as "the table has {} rows"."""
-    least = -size if from_end else 0
-
-    def is_outside(block: torch.Tensor) -> torch.Tensor:
-        block = block.long()
-        outside = (block < least) | (block >= size)
-        return outside if ignored is None else outside & (block != ignored)
-
-    if indices.value.dtype is torch.bool:
-        return None
-    if (cell := find_cell(indices.value, is_outside)) is None:
-        return None
-    valid = f", so the range is {least} to {size - 1}" if size else ""
-    text = f"an index is out of range: {what.format(size)}{valid}"
-    if indices.position == _LITERAL:
-        return Reason(text, evidence=f"the index is {indices.value[cell].item()}")
-    return _because(text, indices, cell)
-
-
-@_rule(FAILURE_RULES, "embedding embedding_bag")
-def _row_out_of_range(call: Call) -> Reason | None:
-    rows = len(call.tensor("weight").value)
-    return _out_of_range(call.tensor("input", "indices"), rows, "the table has {} rows")
-
-
-@_rule(FAILURE_RULES, "cross_entropy nll_loss multi_margin_loss")
-def _label_out_of_range(call: Call) -> Reason | None:
-    scores, ignored = call.tensor("input").value, call.number("ignore_index", default=-100)
-    classes = scores.shape[1 if scores.dim() > 1 else 0]
-    return _out_of_range(call.tensor("target"), classes, "there are {} classes", ignored=ignored)
-
-
-@_rule(FAILURE_RULES, "one_hot")
-def _class_out_of_range(call: Call) -> Reason | None:
-    classes = int(call.number("num_classes"))
-    indices = call.tensor("input", "tensor")
-    return _out_of_range(indices, classes, "there are {} classes") if classes > 0 else None
-
-
-@_rule(FAILURE_RULES, "gather index_select index_add index_copy index_fill index_reduce")
-@_rule(FAILURE_RULES, "scatter scatter_add scatter_reduce")
-def _index_along_dimension(call: Call) -> Reason | None:
-    dim = int(call.number("dim"))
-    size, what = call.tensor("input").value.shape[dim], f"dimension {dim} has size {{}}"
-    return _out_of_range(call.tensor("index"), size, what, from_end=call.func == "index_fill")
-
-
-@_rule(FAILURE_RULES, "take put")
-def _flat_index(call: Call) -> Reason | None:
-    size = call.tensor("input").value.numel()
-    return _out_of_range(call.tensor("index"), size, "the tensor has {} cells", from_end=True)
-
-
-@_rule(FAILURE_RULES, "getitem setitem index_put")
-def _subscript(call: Call) -> Reason | None:
-    shape, key = call.tensor("input").value.shape, call.arguments.args[1]
-    items = [
-        Operand(_LITERAL, torch.as_tensor(item, device="cpu"))
-        if isinstance(item, int | list | np.ndarray | np.integer)
-        else call.resolve(item)
-        for item in (key if isinstance(key, tuple) else (key,))
-    ]
-
-    def dimensions(item: object) -> int:
-        if isinstance(item, Operand) and item.value.dtype in (torch.bool, torch.uint8):
-            return item.value.dim()
-        return 0 if item is None or item is Ellipsis else 1
-
-    dim = 0
-    for item in items:
-        if isinstance(item, Operand) and item.value.dtype is not torch.uint8:
-            what = f"dimension {dim} has size {{}}"
-            if reason := _out_of_range(item, shape[dim], what, from_end=True):
-                return reason
-        dim += len(shape) - sum(map(dimensions, items)) if item is Ellipsis else dimensions(item)
-    return None
-
-
-@_rule(FAILURE_RULES, "binary_cross_entropy")
-def _not_a_probability(call: Call) -> Reason | None:
-    for operand in (call.tensor("input"), call.tensor("target")):
-        cell = find_cell(operand.value, lambda block: ~((block >= 0) & (block <= 1)))
-        if cell is not None:
-            return _because("a probability is outside 0 to 1", operand, cell)
+@_rule(FAILURE_RULES, " ".join(RANGE_RULES))
+def _out_of_range(call: Call) -> Reason | None:
+    given = [Operand(at, value_of(tensor)) for at, tensor, _ in call.arguments.operands]
+    values, template = iter(given), (call.arguments.args, call.arguments.kwargs)
+    args, kwargs = substitute(template, lambda _: next(values).value, Marker | torch.Tensor)
+    for valid in ranges_of(call.op.func, args, kwargs):
+        if (cell := find_cell(valid.operand, valid.outside)) is None:
+            continue
+        ends = f"{valid.least} to {valid.greatest}"
+        text = f"an index is out of range: {valid.what}"
+        if valid.operand.is_floating_point():
+            text = f"a probability is outside {ends}"
+        elif valid.least <= valid.greatest < math.inf:
+            text += f", so the range is {ends}"
+        for operand in given:
+            if operand.value is valid.operand:
+                return _because(text, operand, cell)
+        return Reason(text, evidence=f"the index is {valid.operand[cell].item()}")
     return None
 
 
