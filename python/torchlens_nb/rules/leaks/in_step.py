@@ -140,7 +140,7 @@ def _search(look: Inspection, plan: Plan, data: int, others: list[Named]) -> dic
 
 
 def _keeps_its_own_dropout(op: OpRecord) -> bool:
-    drops = number(literal(op, "dropout")) != 0 and literal(op, "train") != "False"
+    drops = number(literal(op, "dropout")) != 0 and literal(op, "training") != "False"
     return drops and op.device.startswith("cuda")
 
 
