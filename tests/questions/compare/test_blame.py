@@ -25,7 +25,8 @@ def blamed(result):
     return result.first_divergence and result.after[result.first_divergence]
 
 
-@pytest.mark.parametrize("seed", range(PLANTED))
+# In case 291, the heads of a wrong attention are joined by `unbind` and `cat`.
+@pytest.mark.parametrize("seed", sorted({*range(PLANTED), 291}))
 def test_a_random_mistake_in_a_random_rewrite_is_blamed_on_its_step(seed):
     model, _, wrong, (address, mistake), x = random_case(seed)
     result = compare(model, wrong, x, match=("auto", "values")[seed % 2])
@@ -104,12 +105,28 @@ def test_an_adapter_against_its_merged_copy():
     adapted = peft.get_peft_model(model, config).eval()
     merged = copy.deepcopy(adapted).merge_and_unload()
     assert compare(merged, adapted, X)
-    assert compare(adapted, merged, X).first_divergence is None
+    assert compare(adapted, merged, X)
     nn.init.normal_(model[2].lora_B.default.weight)
     result = compare(merged, adapted, X)
     assert blamed(result).module == "base_model.model.2"
     assert "lora_B" in result.diff.findings["cause"]
     assert blamed(compare(adapted, merged, X)).module == "2"
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_wrong_adapter_behind_one_that_was_rounded_when_merged(step):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).bfloat16()
+    config = peft.LoraConfig(r=8, target_modules=["0", "2"], init_lora_weights=False)
+    adapted, x = peft.get_peft_model(model, config).eval(), torch.randn(8, 64).bfloat16()
+    models = (copy.deepcopy(adapted).merge_and_unload(), adapted)[::step]
+    right = compare(*models, x)
+    assert (right.status, "rounded when stored" in str(right)) == ("close", True)
+    model[2].lora_B.default.weight.data *= 1.04
+    wrong = compare(*models, x)
+    assert blamed(wrong).module.endswith("2")
+    assert "do not add up" in wrong.diff.findings["cause"]
 
 
 def test_a_difference_that_does_not_last_is_not_the_answer():

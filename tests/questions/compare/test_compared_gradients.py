@@ -15,7 +15,7 @@ def loss(output):
     return getattr(output, "logits", output).square().mean()
 
 
-def doubled(slope, **options):
+def doubled(slope, x=X, **options):
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -25,7 +25,7 @@ def doubled(slope, **options):
         def backward(ctx, grad):
             return grad * slope
 
-    return tl.trace(lambda x: Double.apply(x.exp().sin()).sum(), X, backward=True, **options)
+    return tl.trace(lambda x: Double.apply(x.exp().sin()).sum(), x, backward=True, **options)
 
 
 @pytest.mark.parametrize("match", ["structure", "values"])
@@ -37,6 +37,32 @@ def test_a_wrong_backward_is_found_where_it_is_first_felt(match):
     assert result.diff.headline.startswith("Gradients first diverge at sin_1_2")
     assert "100 times that in before. It comes from the backward of Double" in str(result)
     assert "the gradients agree" in tl.compare(doubled(2), doubled(2), match=match).diff.headline
+
+
+def test_the_same_forward_pass_leaves_no_rounding_to_excuse_a_gradient():
+    x = X.bfloat16()
+    assert tl.compare(doubled(2, x), doubled(2, x))
+    assert tl.compare(doubled(2, x), doubled(2.06, x)).first_divergence == "sin_1_2"
+    layer = nn.Linear(4, 4).bfloat16()
+    before = tl.trace(layer, x, backward=loss)
+    layer.weight.register_hook(lambda grad: grad * 1.03)
+    assert tl.compare(before, tl.trace(layer, x, backward=loss)).first_divergence == "linear_1_1"
+
+
+def test_a_cut_gradient_in_half_precision_is_not_vouched_for():
+    x, weights = torch.randn(2, 2, 4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def run(norm):
+        return tl.trace(lambda x: (norm(x) * weights).sum(), x, backward=True)
+
+    def by_hand(cut):
+        return run(lambda x: (x - cut(x.mean(-1, True))) / (x.var(-1, False, True) + 1e-5).sqrt())
+
+    fused = run(lambda x: nn.functional.layer_norm(x, (4096,)))
+    assert tl.compare(fused, by_hand(lambda mean: mean), match="values")
+    result = tl.compare(fused, by_hand(torch.detach), match="values")
+    assert result.status == "close"
+    assert "detach_1_2 in after sets its own derivative" in str(result)
 
 
 def test_norms_tell_where_gradients_were_not_kept():

@@ -33,7 +33,7 @@ from torchlens_nb.questions.compare.outcome import (
 from torchlens_nb.questions.compare.pairing import Pairing
 from torchlens_nb.questions.compare.params import ParamPair
 from torchlens_nb.questions.compare.part import InputPart, PartOption
-from torchlens_nb.questions.compare.precision import remove_rounding
+from torchlens_nb.questions.compare.precision import doubt_own_derivatives, remove_rounding
 from torchlens_nb.questions.compare.returned import compare_returned
 from torchlens_nb.questions.compare.value_graph import ValueGraph
 from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Tolerance
@@ -82,6 +82,11 @@ def diff(
     how = _Options(
         "values" if asked or accumulates else match, {} if modules is None else modules, part
     )
+
+    def again(sides: tuple[Recording, Recording], finer: Tolerance, by_values: bool) -> Diff:
+        options = how._replace(match="values") if by_values else how
+        return _compare_forward(*sides, finer, options)[0]
+
     with torch.no_grad():
         found, params = _compare_forward(before, after, tolerance, how)
         if found.match == "structure":
@@ -90,8 +95,7 @@ def diff(
             found.caveats = _begin(before, after).caveats
             judge_accumulation(found, passes, tolerance)
         elif tolerance.is_default and not found.quantized:
-            again = how._replace(match="values") if found.match == "values" else how
-            remove_rounding(found, lambda a, b, finer: _compare_forward(a, b, finer, again)[0])
+            remove_rounding(found, again)
         measure_added(found)
         if found.quantized:
             judge_quantized(found)
@@ -125,6 +129,8 @@ def _compare_forward(
         return _by_values(pairing(), matching)
     found = _begin(before, after)
     params = compare_by_structure(found, matching, tolerance)
+    if how.match == "auto" and _is_merged(found, matching):
+        return _by_values(pairing(), matching)
     if not _is_blame_in_doubt(found, matching):
         return found, params
     other, other_params = _by_values(pairing(), matching)
@@ -208,6 +214,13 @@ def _pairs_more(pairing: Pairing, matching: Matching) -> bool:
     return missed or _share_paired(matching) < _ENOUGH_STRUCTURE / 2
 
 
+def _is_merged(found: Diff, matching: Matching) -> bool:
+    """Whether one run has adapters, and the other gets the same outputs from other weights."""
+    has_other_weights = any(change.kind == "parameter" for change in found.section("observation"))
+    is_agreed = found.outputs_agree and found.first_divergence is None
+    return bool(matching.adapters) and has_other_weights and is_agreed
+
+
 def _is_rewritten(found: Diff, matching: Matching) -> bool:
     """Whether one run has an adapter, or each has a good deal of code that the other lacks."""
     unpaired = (len(side.document.ops) - len(found.pairs) for _, side in found.sides())
@@ -218,9 +231,8 @@ def _by_values(pairing: Pairing, too_few: Matching | None) -> tuple[Diff, list[P
     found = _begin(pairing.before.side.recording, pairing.after.side.recording)
     found.notices.append(BY_VALUES)
     if too_few:
-        found.findings["pairing"] = (
-            f"Structure paired only {len(too_few.ops):,} of {counted(len(too_few.after.ops), 'op')}"
-        )
+        most = counted(max(len(too_few.before.ops), len(too_few.after.ops)), "op")
+        found.findings["pairing"] = f"Structure paired only {len(too_few.ops):,} of {most}"
     return found, compare_by_values(found, pairing)
 
 
@@ -278,6 +290,8 @@ def _add_gradients(
         found.status, found.headline = "inconclusive", NOTHING_FOUND
     elif found.status == "equal" and found.gradient_errors:
         found.headline += "; the gradients agree"
+    if tolerance.is_default:
+        doubt_own_derivatives(found)
 
 
 def _add_to_headline(found: Diff) -> None:

@@ -10,7 +10,13 @@ from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Alignment
 from torchlens_nb.questions.compare.outcome import Diff, aligned
 from torchlens_nb.questions.compare.params import ParamPair, pair_unpaired, unpaired
-from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Error, Tolerance, default_rtols
+from torchlens_nb.questions.compare.values import (
+    DEFAULT_RTOL,
+    NOISE_SHARE,
+    Error,
+    Tolerance,
+    default_rtols,
+)
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord, ParamRecord
 from torchlens_nb.records.values import ValueKind
@@ -32,8 +38,13 @@ class Gradients:
         # A gradient has passed through the whole model, so the coarsest float anywhere counts.
         coarsest = max(max(default_rtols(Side(side)), default=0.0) for _, side in found.sides())
         self.rtol, self.atol = tolerance.given(coarsest)
+        self.is_default = tolerance.is_default
         self.skipped: Counter[str] = Counter()
         self.negligible = 0
+        # Whether the runs make the same calls, and have identical numbers up to this gradient.
+        self.is_identical = found.match == "structure" and not (
+            found.records or found.skipped or any(error.max_abs for error in found.errors.values())
+        )
 
     def check(
         self, kind: ValueKind, a: int, b: int, alignment: Alignment | None, readers: list[int]
@@ -60,6 +71,11 @@ class Gradients:
         coarse = self.atol is None and self.rtol > DEFAULT_RTOL["float32"]
         if error.differing and coarse and error.relative <= self.rtol:
             error = cells.measure(self.rtol, _HEAVY_TAIL * error.atol)
+        if self.is_identical and error.max_abs:
+            # It inherits no rounding, so only another order of summation can excuse its error.
+            self.is_identical, noise = kind == "param_grad", NOISE_SHARE * self.rtol
+            if self.is_default and error.relative > noise and not error.differing:
+                error = cells.measure(noise / 2, None)
         if error.differing and self._is_rounding(old, new, readers):
             self.negligible += 1
             return None
@@ -119,7 +135,7 @@ def compare_gradients(found: Diff, params: list[ParamPair], tolerance: Tolerance
     ops, old_ops = found.after.document.ops, found.before.document.ops
     compared: set[int] = set()
     differing: dict[int, str] = {}
-    for b, a in found.pairs.items():
+    for b, a in reversed(found.pairs.items()):
         same_size = math.prod(ops[b].shape or ()) == math.prod(old_ops[a].shape or ())
         if same_size and (b in found.errors or not ops[b].placements):
             alignment, readers = found.alignments.get(b), found.after.children[b]
@@ -129,6 +145,10 @@ def compare_gradients(found: Diff, params: list[ParamPair], tolerance: Tolerance
                     found.gradient_errors[b] = result
                 if isinstance(result, str) or result.differing:
                     differing[b] = str(result)
+    differing, found.gradient_errors = (
+        dict(reversed(differing.items())),
+        dict(reversed(found.gradient_errors.items())),
+    )
     spoiled: dict[int, str] = {}
     records = []
     params = [*params, *pair_unpaired(found, params, gradients.rtol)]

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import islice, product
 from typing import NamedTuple
 
+from torchlens_nb.ops.table import JOINS, REARRANGES
 from torchlens_nb.questions.compare.arrangement import Fit, Value, fit, fit_turned
 from torchlens_nb.questions.compare.pairing import NEAR, Pairing
 from torchlens_nb.questions.compare.value_graph import ValueGraph, data_parents
@@ -34,6 +35,9 @@ def guesses(pairing: Pairing, end: Fit) -> list[list[Option]]:
     olds = _ancestors(before, end.old.op, pairing.agreeing.__contains__)
     news = _ancestors(after, end.new.op, pairing.agrees)
     old_read, new_read = _read(before, end.old.op, olds), _read(after, end.new.op, news)
+    # From the last op that computes anything, cells are only moved. So it may be the true partner.
+    moves = REARRANGES | JOINS
+    last = max((at for at in (*news, end.new.op) if after.ops[at].func not in moves), default=None)
 
     @cache
     def options_at(index: int) -> list[Option]:
@@ -41,7 +45,8 @@ def guesses(pairing: Pairing, end: Fit) -> list[list[Option]]:
         for new in after.values(index):
             likes = [old for at in (*olds, end.old.op) for old in before.like(at, new)]
             if not pairing.agrees(after.root[index]):
-                found += _other_values(pairing, [v for v in likes if v.op != end.old.op], new)
+                likes = [old for old in likes if old.op != end.old.op or index == last]
+                found += _other_values(pairing, likes, new)
                 continue
             slack = pairing.slack(new)
             likes = [old for old in likes if old.fingerprint.gap(new.fingerprint) <= slack]

@@ -10,25 +10,31 @@ from collections.abc import Callable
 import torch
 from msgspec.structs import replace
 
+from torchlens_nb.analysis.contributions import CHECKPOINT
 from torchlens_nb.analysis.propagate import propagate
 from torchlens_nb.analysis.replay import replay, weight_as_read, widest_float
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.capture.aliasing import memory_roots, root_of
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.errors import ValueUnavailableError
+from torchlens_nb.questions.compare.added import measure_added
 from torchlens_nb.questions.compare.outcome import Diff, percent
+from torchlens_nb.questions.compare.value_graph import data_parents
 from torchlens_nb.questions.compare.values import DEFAULT_RTOL, Difference, Tolerance, kernel_noise
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.tensors.facts import is_dense, is_out_of_memory
+from torchlens_nb.tensors.facts import FLOATING, is_dense, is_out_of_memory
 
 _HALVES = ("bfloat16", "float16")
 # What is left in float64 of the rounding of numbers that were stored or written in float32.
 _RTOL_OF_FLOAT64 = 5e-6
+# The share of the tolerance by which one rounding of its weights may move the result of a layer.
+_STORED_SHARE = 0.2
+
+# Its last argument says whether ops must be paired by their values.
+Compare = Callable[[tuple[Recording, Recording], Tolerance, bool], Diff]
 
 
-def remove_rounding(
-    found: Diff, compare: Callable[[Recording, Recording, Tolerance], Diff]
-) -> None:
+def remove_rounding(found: Diff, compare: Compare) -> None:
     """Revises the verdict, if a mistake could be hiding within its tolerance."""
     rtol = max((error.rtol for error in found.errors.values() if error.max_abs), default=0.0)
     is_coarse = rtol > DEFAULT_RTOL["float32"]
@@ -41,7 +47,15 @@ def remove_rounding(
         dtype = min(dtypes, key=lambda widest: widest.itemsize, default=torch.float64)
     tolerance = Tolerance(DEFAULT_RTOL["float32"] if is_coarse else _RTOL_OF_FLOAT64, None)
     try:
-        wide = compare(*_widened(found, dtype), tolerance)
+        sides = _widened(found, dtype)
+        wide = compare(sides, tolerance, found.match == "values")
+        size = wide.blamed_error.relative if wide.blamed_error else 1.0
+        if stored := wide.stored_rounding * (size <= _STORED_SHARE * rtol):
+            # No replay removes that rounding, and a larger mistake may come after it.
+            wide = compare(sides, Tolerance(_STORED_SHARE * rtol, None), True)
+            if _added_by_blamed(wide) <= _STORED_SHARE * rtol:
+                _leave_in_doubt(found, rtol, stored)
+                return
     except Exception as error:
         if not (isinstance(error, ValueUnavailableError) or is_out_of_memory(error)):
             raise
@@ -50,18 +64,38 @@ def remove_rounding(
         return
     name = str(dtype).removeprefix("torch.")
     if wide.first_divergence is not None:
-        size = wide.blamed_error.relative if wide.blamed_error else 1.0
-        if wide.stored_rounding and size <= rtol / 5:
-            _leave_in_doubt(found, rtol, wide.stored_rounding)
-        else:
-            found.take_blame(wide)
-            found.notices.append(f"The blame and its error are from a replay of both in {name}.")
+        found.take_blame(wide)
+        found.notices.append(f"The blame and its error are from a replay of both in {name}.")
     elif found.first_divergence is not None and not found.outputs_agree:
         found.findings["cause"] = f"Rounding alone: replayed in {name}, the runs agree."
         found.findings["try"] = "compute this part in a wider float"
     elif found.match == "values":
         found.take_blame(wide)
         found.caveats, found.headline = wide.caveats, f"{wide.headline}, replayed in {name}"
+
+
+def doubt_own_derivatives(found: Diff) -> None:
+    """A backward pass is not replayed. Of equal forward passes, autograd's own are equal too."""
+    errors = found.gradient_errors.values()
+    rtol = max((error.rtol for error in errors if error.max_abs), default=0.0)
+    if rtol <= DEFAULT_RTOL["float32"] or found.first_divergence is not None:
+        return
+    is_other_code = found.match == "values" or found.section("computation", "wiring", "unmatched")
+    for name, side in found.sides():
+        ops = side.document.ops
+        for op in (op for op in ops if op.dtype in FLOATING and op.kind == "op"):
+            is_cut = not op.requires_grad and any(ops[at].requires_grad for at in data_parents(op))
+            if (is_cut and is_other_code) or op.autograd_function not in ("", CHECKPOINT):
+                what = f"{op.autograd_function or op.label} in {name} sets its own derivative"
+                _leave_in_doubt(found, rtol, f"{what}, and gradients are not replayed wider")
+                return
+
+
+def _added_by_blamed(found: Diff) -> float:
+    if found.first_divergence is None or found.first_divergence not in found.errors:
+        return 0.0
+    measure_added(found)
+    return found.errors[found.first_divergence].added
 
 
 def _is_in_doubt(found: Diff, is_coarse: bool) -> bool:

@@ -39,6 +39,8 @@ DEFAULT_RTOL = {
     "bfloat16": 5e-2,
 }
 _FLOAT8_RTOL = 0.25
+# The share of the tolerance that another order of summation within one op may use up.
+NOISE_SHARE = 0.1
 # The functions that each TF32 switch governs. They then round their operands as float16 does.
 _USES_TF32 = {"matmul": PRODUCTS | AFFINE | ATTENTION, "conv": CONVOLUTIONS | RECURRENT}
 # Past this a tensor is sparse or expanded, and reading it cell by cell would never end.
@@ -105,7 +107,7 @@ def default_rtols(side: Side) -> list[float]:
 
 def kernel_noise(dtype: str) -> float:
     """The most that another order of summation moves the norm of one op's result."""
-    return DEFAULT_RTOL.get(dtype, _FLOAT8_RTOL) / 10
+    return DEFAULT_RTOL.get(dtype, _FLOAT8_RTOL) * NOISE_SHARE
 
 
 def uninitialised(side: Side) -> set[int]:

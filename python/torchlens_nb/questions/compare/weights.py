@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
+from posixpath import commonpath
 
 import torch
 from torch import Tensor
@@ -48,9 +49,12 @@ def wrong_weight(stretch: Stretch) -> tuple[str, int | None] | None:
     matrices = [[w for w in lone if w.tensor.ndim > 1] for lone in (lone_old, lone_new)]
     one, factors = sorted(matrices, key=len)
     if len(one) == 1 and len({w.tensor.shape for w in factors}) > 1:
-        # The layers of an adapter share a long address, which the blamed op's place shows.
-        inside = f"{after.side.module(stretch.op.call).address}."
-        was, now = (listed(w.address.removeprefix(inside) for w in ws) for ws in matrices)
+        # The layers of an adapter share a long address, which the places of the two ops show.
+        shared = commonpath([w.address.replace(".", "/") for w in factors]).replace("/", ".")
+        was, now = (
+            listed(w.address.removeprefix(f"{shared}." * (ws is factors)) for w in ws)
+            for ws in matrices
+        )
         return f"After computes it from {now}, and before from {was}; they do not add up.", None
     for weight in new:
         for other in old if weight in lone_new else lone_old:
