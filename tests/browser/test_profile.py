@@ -9,6 +9,10 @@ from torch import nn
 import torchlens_nb as tl
 from tests.browser.explorer import View
 
+WIDER_THAN_THEIR_BOX = """(all) => all
+    .filter((it) => it.scrollWidth > it.clientWidth + 1)
+    .map((it) => it.textContent.slice(0, 60))"""
+
 
 def test_the_overlays_and_the_memory_plot_of_a_report(open_file, tmp_path, monkeypatch):
     monkeypatch.setattr("torchlens_nb.questions.profile.measure.PATIENCE_SECONDS", 0)
@@ -35,3 +39,19 @@ def test_the_overlays_and_the_memory_plot_of_a_report(open_file, tmp_path, monke
     view.root.get_by_role("tab", name="Inspector").click()
     expect(view.fact("Saved for backward")).to_have_text("100 kB")
     assert (tab.requests, tab.errors) == ([], [])
+
+
+def test_no_table_of_a_profile_is_cut_off(open_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("torchlens_nb.questions.profile.measure.PATIENCE_SECONDS", 0)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    log = tl.profile(nn.TransformerEncoder(layer, 2), torch.ones(2, 3, 8), backward=torch.sum)
+    page = open_file(tl.export.html(log, tmp_path / "report.html")).page
+    # JupyterLab leaves a card so much of a window that is 760 pixels wide.
+    card = f'<div style="width:620px">{log.card("log")}</div>'
+    page.locator("main").evaluate(
+        "(main, card) => main.insertAdjacentHTML('beforeend', card)", card
+    )
+    page.locator("details").evaluate_all("(all) => all.forEach((it) => { it.open = true })")
+    for width in (1400, 1000, 760):
+        page.set_viewport_size({"width": width, "height": 720})
+        assert page.locator("div:has(> table), td").evaluate_all(WIDER_THAN_THEIR_BOX) == []

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 import torchlens_nb as tl
+from tests.browser.explorer import View
 from tests.export.runs import RETURN, pixels_of, run
 
 SECTIONS = ["Graph", "Summary", "Modules", "Ops", "Arrays", "Manifest"]
@@ -93,6 +94,19 @@ def test_the_explorer_starts_at_the_fault_with_its_thumbnail(open_report):
     expect(page.locator(".inspector")).to_contain_text("1 NaN of 64")
     page.locator("#op-input_1 td").first.click()
     expect(page.locator(".inspector")).to_contain_text("This value is not embedded")
+
+
+def test_the_selection_stays_in_view_when_the_window_narrows(open_report):
+    page = open_report(run("nan"))
+    view, selection = View(page), node(page, "linear_5_9")
+    selection.hover()
+    page.mouse.down()
+    page.mouse.move(120, selection.bounding_box()["y"])
+    page.mouse.up()
+    assert view.is_on_screen(selection)
+    page.set_viewport_size({"width": 760, "height": 1000})
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert view.is_on_screen(selection)
 
 
 def test_the_explorer_searches_pans_and_zooms(open_report):

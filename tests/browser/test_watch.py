@@ -1,6 +1,7 @@
 """A watched run in a real notebook and in a report."""
 
 import re
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
@@ -225,6 +226,77 @@ def test_the_flag_of_a_finding_opens_its_trace_in_the_report(report):
     expect(page.locator(".run [role=status]")).to_have_text(
         f"The graph shows step {finding.step}, as traced for double_softmax."
     )
+
+
+def test_the_trace_of_a_leap_in_the_loss_is_not_called_healthy(report, tmp_path):
+    model, x = nn.Linear(4, 1), torch.ones(8, 4)
+    with tl.watch(model) as run:
+        train(
+            sgd(model, 1e-6),
+            lambda step: (model(x) - (1e3 if step == 25 else 9)).square().mean(),
+            27,
+        )
+    for shown in (run, tl.load(run.save(tmp_path / "run.tl"))):
+        (trace,) = [it.trace for it in shown.findings if it.code == "loss_spike"]
+        assert str(trace).startswith("1 finding: loss_spike")
+    page = report(run)
+    page.get_by_role("button", name="loss_spike at 25").click()
+    expect(page.locator(".verdict")).to_have_text("1 finding: loss_spike; no NaN or infinity")
+    page.locator(".findings-banner .link").click()
+    expect(page.locator(".panel > div.finding")).to_contain_text("It went from about")
+
+
+def test_the_tick_of_a_skipped_batch_and_the_flag_of_a_later_fault_open_their_traces(report):
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model)
+    with tl.watch(model) as run:
+        for batch in range(12):
+            loss = model(torch.ones(2, 4) / (batch not in (3, 8))).square().mean()
+            if loss.isfinite():
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    page, status = report(run), ".run [role=status]"
+    shows = "The graph shows step 3, as traced for skipped_batches."
+    for step, text in ((3, shows), (7, f"This is not step 7. {shows}")):
+        svg = panel(page, "loss")
+        svg.click(position=point(svg, (step + 0.5) / 10) | {"y": 165})
+        expect(page.locator(status)).to_have_text(text)
+        expect(page.locator(".verdict").first).to_contain_text("Infinity began at input_1")
+
+    with tl.watch(model) as run:
+        for bad in (torch.neg, torch.log, torch.neg, torch.sqrt):
+            optimizer.zero_grad()
+            with suppress(tl.TrainingFault):
+                bad(-1 - model(torch.ones(2, 4)).sigmoid()).sum().backward()
+                optimizer.step()
+    page = report(run)
+    for step, op in ((3, "sqrt"), (1, "log")):
+        page.get_by_role("button", name=f"fault at {step}").click()
+        expect(page.locator(status)).to_have_text(
+            f"The graph shows step {step}, which had a fault."
+        )
+        expect(page.locator(".node.selected").first).to_contain_text(op)
+
+
+def test_the_layer_that_feeds_an_overflow_is_named_although_others_grew_before_it(report):
+    onsets = {"feeding": 20, "a": 8, "b": 11, "c": 14}
+    model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in onsets})
+    model.forward = lambda x: sum(model[it](model.feeding(x).exp() * 1e-30) for it in "abc")
+
+    def loss(step):
+        for name, onset in onsets.items():
+            model[name].weight.data.fill_(1.5 ** max(step - onset, 0))
+        return model(torch.ones(1)).sum() * 0
+
+    page = report(fault_of(model, loss, 40, sgd(model, 0)))
+    named = page.locator("#run td", has_text="began to grow").all_text_contents()
+    assert [line.partition(":")[0] for line in named] == [
+        "a began to grow at step 8",
+        "b began to grow at step 11",
+        "feeding began to grow at step 20, and feeds exp_1_2",
+    ]
+    expect(page.locator(".marked")).to_have_text(["feeding", "a", "b"])
 
 
 def test_the_report_reads_out_a_cell_and_opens_its_layer(report):

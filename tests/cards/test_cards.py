@@ -30,7 +30,7 @@ def test_the_verdict_comes_first_and_proof_is_never_folded():
     assert "<details open" not in log.card()
     log.verify()
     assert f"{proof}verified: 6 ops replayed" in unfolded(log.card())
-    assert 'save="none": 0 values kept' in row(loop(save="none"), "PROOF")
+    assert 'save="none": no values kept' in row(loop(save="none"), "PROOF")
     tight = loop(options=tl.options.CaptureOptions(max_saved_bytes=100))
     assert "dropped past the budget of 100 B" in row(tight, "PROOF")
 

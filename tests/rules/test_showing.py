@@ -9,6 +9,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.rules.silent_bugs import codes, dead_layer, mlp, step
+from tests.scripts import run_script
 from torchlens_nb.cli.main import main
 from torchlens_nb.results import base
 from torchlens_nb.rules import survey
@@ -197,7 +198,7 @@ def test_a_finding_is_silenced_by_itself_or_by_the_place_on_its_card():
         for keyword in ("place", "module"):
             with tl.silence("dead_units", **{keyword: where}):
                 assert codes(log) == ["double_softmax"]
-    with tl.silence("dead_units", place="relu_9_9"):
+    with tl.silence("dead_units", place="linear_1_1"):
         assert len(log.findings) == 2
 
 
@@ -225,6 +226,27 @@ def test_the_line_that_a_card_offers_silences_its_finding_until_cleared():
 def test_a_silence_that_could_match_nothing_is_refused(what, options):
     with pytest.raises(tl.UsageError):
         tl.silence(*what, **options)
+
+
+@pytest.mark.parametrize(
+    "where", ["blocks.77.mlp", "no.*.such", "relu_77_77", "nowhere.py:3", "test_showing.py:99999"]
+)
+def test_a_module_or_a_place_that_is_nowhere_is_refused(where):
+    log = dead_layer()
+    for keyword in ("module", "place"):
+        with pytest.raises(tl.UsageError, match=f"no {keyword} is named"):
+            tl.silence("dead_units", **{keyword: where})
+    assert len(log.findings) == 2
+
+
+def test_what_may_yet_be_traced_can_be_silenced(tmp_path):
+    log, untraced = dead_layer(), nn.ModuleDict({"not_yet_run": nn.ReLU()})
+    for where in (*untraced, "test_showing.py:1"):
+        with tl.silence("dead_units", module=where):
+            assert len(log.findings) == 2
+    script = tmp_path / "early.py"
+    script.write_text("import torchlens_nb as tl\nprint(tl.silence('dead_units', module='later'))")
+    assert "<silenced: dead_units at later>" in run_script(script, tmp_path)
 
 
 def test_rules_about_sizes_do_not_vouch_for_values_that_were_never_measured():

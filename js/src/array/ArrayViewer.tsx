@@ -193,13 +193,13 @@ function Notes({ model }: { model: Model }) {
   const shows = roles.includes("rgb") ? "the middle of its span" : "its most extreme cell";
   const idle = group.some((size) => size > 1)
     ? `Pooled ${group.join(" × ")}: each group shows ${shows}`
-    : "Click, then scroll, to zoom.";
+    : "Click, then scroll to zoom";
   const status = model.message.value || idle;
   return (
     <div>
       {notes.length > 0 && <p class="array-note">{notes.join(" · ")}</p>}
       {model.error.value && <p class="error">{model.error.value.message}</p>}
-      <div class="array-row">
+      <div class="array-row array-scale">
         <Ramp model={model} />
         <p class={`array-status ${model.message.value ? "" : "muted"}`} title={status}>
           {status}

@@ -27,6 +27,8 @@ export const feature: Feature = (app) => {
   function go(finding?: FindingRecord) {
     chosen.value = finding;
     if (finding?.op != null) app.select(finding.op).catch(app.report);
+    // One about a whole step has no op to go to, so the list tells of it.
+    else app.panel.value = "Findings";
   }
 
   function Banner() {

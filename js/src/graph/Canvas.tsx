@@ -13,7 +13,8 @@ export function Canvas({ app }: { app: App }) {
   const layer = useRef<HTMLDivElement>(null);
   const { camera } = app;
   useLayoutEffect(() => {
-    if (surface.current && layer.current) return camera.attach(surface.current, layer.current);
+    if (surface.current && layer.current)
+      return camera.attach(surface.current, layer.current, () => app.selectedShape.peek());
   }, [camera]);
   const drawing = app.drawing.value;
   const overlay = overlaysOf(app).find(({ name }) => name === app.overlay.value);

@@ -33,8 +33,11 @@ export class Camera {
   // Outputs are rendered before they are in the page, so a move may have to wait for a size.
   private waiting: (() => void)[] = [];
 
-  /** Connects the gestures on `surface` to the transform of `layer`. Returns the undoing. */
-  attach(surface: HTMLElement, layer: HTMLElement): () => void {
+  /**
+   * Connects the gestures on `surface` to the transform of `layer`. Returns the undoing. What is
+   * `selected` stays on screen when the surface shrinks.
+   */
+  attach(surface: HTMLElement, layer: HTMLElement, selected: () => Rect | undefined): () => void {
     const gestures = zoom<HTMLElement, unknown>()
       .scaleExtent([MIN_ZOOM, MAX_ZOOM])
       .clickDistance(4)
@@ -50,7 +53,10 @@ export class Camera {
     select(surface).call(gestures).on("dblclick.zoom", null);
     const observer = new ResizeObserver(() => {
       if (!surface.clientWidth) return;
+      const rect = selected();
+      const wasSeen = rect && contains(this.window.peek(), rect);
       this.size.value = { width: surface.clientWidth, height: surface.clientHeight };
+      if (wasSeen && !contains(this.window.peek(), rect)) this.follow(rect);
       for (const move of this.waiting.splice(0)) move();
     });
     observer.observe(surface);

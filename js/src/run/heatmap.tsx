@@ -56,10 +56,10 @@ export function drawHeatmap(map: Heatmap, axis: Axis, peaksOnly: boolean): Drawi
     </g>,
     layers.map(
       (layer, row) =>
-        (row - (map.marked ?? 0)) % every === 0 && (
+        (row - (map.marked[0] ?? 0)) % every === 0 && (
           <text
             key={layer.address}
-            class={row === map.marked ? "label marked" : "label"}
+            class={map.marked.includes(row) ? "label marked" : "label"}
             x={axis.left - 6}
             y={(row + 0.5) * rowHeight}
           >

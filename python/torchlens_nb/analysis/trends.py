@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.records.history import QUANTITY_NAMES, History, Quantity
+from torchlens_nb.records.recording import Recording
+from torchlens_nb.records.run import FaultRecord
 
 # The factor from which growth before a fault is worth a line. Weights come first among equals,
 # since activations and gradients grow because of them.
@@ -31,6 +34,8 @@ class Growth:
     after: float
     # Its latest rate of growth over its greatest, or 0 unless it grew all through that time.
     evenness: float
+    # The label of the op that went bad, if this is the first to grow of the layers that feed it.
+    feeds: str = ""
 
     @property
     def factor(self) -> float:
@@ -44,6 +49,7 @@ class Growth:
         when = f"between steps {self.since:,} and {self.risen_by:,}"
         if self.risen_by == self.since + 1:
             when = f"at step {self.since:,}"
+        when += f", and feeds {self.feeds}" * bool(self.feeds)
         return (
             f"{layer_name(self.layer, self.layer_type) or model} began to grow {when}: its "
             f"{QUANTITY_NAMES[self.quantity]} went from {self.before:.3g} to {self.after:.3g} "
@@ -68,6 +74,34 @@ def growth_before(history: History, step: int, near: str = "") -> list[Growth]:
     """
     growing = (each for each in growths(history, step, NOTABLE) if each.until >= step - 10)
     return by_onset(growing, near)
+
+
+def named_growth(
+    history: History, fault: FaultRecord | None, trace: Recording | None, most: int
+) -> list[Growth]:
+    """The few layers that a verdict names, the earliest first.
+
+    What grew first may lie after the op that went bad, and so cannot have made its operands large.
+    The first layer that can is always among them.
+    """
+    found = growth_before(history, fault.step, fault.module) if fault and most else []
+    if trace is not None and (bad := verdict_of(trace).first_bad) is not None:
+        feeding = _layers_that_feed(trace, bad)
+        for at, growth in enumerate(found):
+            if growth.layer in feeding and growth.quantity != "grad_norm":
+                found[at] = replace(growth, feeds=trace.document.ops[bad].label)
+                del found[most - 1 : at]
+                break
+    return found[:most]
+
+
+def _layers_that_feed(trace: Recording, index: int) -> set[str]:
+    upstream, layers = {index}, set()
+    for op in reversed(trace.document.ops[: index + 1]):
+        if op.index in upstream:
+            upstream.update(op.parents)
+            layers.add(trace.module_of(op).address)
+    return layers
 
 
 def by_onset(found: Iterable[Growth], near: str = "") -> list[Growth]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchlens_nb.cards.blocks import Figure, Span, Text, clip, inline, plain
 from torchlens_nb.cards.plots import BLUE, ORANGE
 
-_CELL = "padding:1px 0;text-align:left;white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+_CELL = "padding:1px 0;text-align:left"
 _TABLE = "width:100%;margin:2px 0;border-collapse:collapse;table-layout:fixed;color:inherit"
 _TEXT_WIDTH = 64
 
@@ -26,14 +26,11 @@ class Bars(Figure):
     title: Text
     bars: Sequence[Bar]
 
-    def rows(self) -> list[tuple[str, str]]:
-        return [
-            (plain(bar.name), f"{bar.amount} ({bar.forward + bar.backward:.0%})")
-            for bar in self.bars
-        ]
-
     def lines(self) -> list[str]:
-        rows = [(clip(name, _TEXT_WIDTH), amount) for name, amount in self.rows()]
+        rows = [
+            (clip(plain(name), _TEXT_WIDTH), f"{amount} ({forward + backward:.0%})")
+            for name, amount, forward, backward in self.bars
+        ]
         width = max((len(name) for name, _ in rows), default=0)
         return [plain(self.title), *(f"  {name:{width}}  {amount}" for name, amount in rows)]
 
@@ -53,8 +50,8 @@ class Bars(Figure):
         share = inline(Span(f"{bar.forward + bar.backward:.0%}", "muted"))
         return (
             '<tr style="background:transparent">'
-            f'<td title="{escape(plain(bar.name))}" style="{_CELL}">{inline(bar.name)}</td>\n'
-            f'<td style="{_CELL};width:28%;padding-left:12px;text-overflow:clip">{parts}</td>'
+            f'<td style="{_CELL}">{inline(bar.name)}</td>\n'
+            f'<td style="{_CELL};width:22%;padding-left:12px;white-space:nowrap">{parts}</td>'
             f'<td style="{_CELL};width:68px;text-align:right">{escape(bar.amount)}</td>\n'
             f'<td style="{_CELL};width:42px;text-align:right">{share}</td></tr>\n'
         )

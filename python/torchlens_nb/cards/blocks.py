@@ -105,7 +105,7 @@ class Card(str):
         return self.text
 
 
-def render(describe: Callable[[], Sheet]) -> Card:
+def render(describe: Callable[[], Sheet], *, runs_scripts: bool = True) -> Card:
     """The card of `describe()`. It never raises: an error becomes a card of one line."""
     try:
         sheet = describe()
@@ -114,7 +114,7 @@ def render(describe: Callable[[], Sheet]) -> Card:
         body += "".join(map(_html, sheet.blocks))
         # The classes keep MathJax away from dollar signs in names and messages.
         attributes = ' class="torchlens-card tex2jax_ignore mathjax_ignore"'
-        if "<code" in body:
+        if runs_scripts and "<code" in body:
             attributes += f' onclick="{_onclick()}"'
         lines = [f"  {line}".rstrip() for block in sheet.blocks for line in _lines(block)]
         html = _tag("div", f"card edge-{sheet.tone}", body, attributes)
@@ -191,11 +191,11 @@ def _html(block: Block) -> str:
         case Table(header, body, numbers_from):
             sides = ["left" if i < numbers_from else "right" for i in range(len(header))]
 
-            def cells(tag: str, row: Sequence[Text]) -> str:
-                return "".join(_tag(tag, s, inline(c)) for s, c in zip(sides, row, strict=True))
+            def cells(tag: str, styles: list[str], row: Sequence[Text]) -> str:
+                return "".join(_tag(tag, s, inline(c)) for s, c in zip(styles, row, strict=True))
 
-            lines = [_tag("tr", "row muted", cells("th", header))]
-            lines += [_tag("tr", "row ruled", cells("td", row)) for row in body]
+            lines = [_tag("tr", "row muted", cells("th", [f"{s} over-{s}" for s in sides], header))]
+            lines += [_tag("tr", "row ruled", cells("td", sides, row)) for row in body]
             return _table("table wide", "".join(lines))
 
 

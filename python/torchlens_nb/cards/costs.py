@@ -3,9 +3,6 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
-
-from markupsafe import Markup
 
 from torchlens_nb.analysis.costs import (
     is_at_callers_line,
@@ -19,16 +16,18 @@ from torchlens_nb.analysis.summary import total_inside
 from torchlens_nb.cards.bars import Bar, Bars
 from torchlens_nb.cards.blocks import (
     Block,
+    Card,
     Fold,
     Line,
     Picture,
     Rows,
     Sheet,
     Span,
+    Table,
     Text,
     clip,
     joined,
-    plain,
+    render,
 )
 from torchlens_nb.cards.expressions import Keys
 from torchlens_nb.cards.memory_plot import memory_plot
@@ -77,29 +76,19 @@ def cost_blocks(keys: Keys) -> list[Block]:
     document = keys.recording.document
     if (profile := document.profile) is None:
         return []
-    details: list[Block] = [Rows(_detail_rows(keys, profile)), *_plots(document)]
-    details.append(Line(Span(_unseen(profile), "note")))
+    details: list[Block] = [_slowest_lines(keys, profile)] if profile.forward_runs else []
+    rows: list[tuple[str, Text]] = [("SPREAD", _spread(profile))] if profile.forward_runs else []
+    rows += _memory_rows(keys, profile.memory) if profile.memory else []
+    details += [Rows(rows), *_plots(document), Line(Span(_unseen(profile), "note"))]
     title = "Slowest lines, memory over the pass, and how it was measured"
     return [*map(Line, _cautions(document, profile)), *_bars(keys, profile), Fold(title, details)]
 
 
-class ReportedCosts(NamedTuple):
-    """What the card says, for a report's own markup."""
-
-    headline: str
-    rows: list[tuple[str, str]]
-    plots: list[Picture]
-    note: str
-
-
-def reported_costs(recording: Recording) -> ReportedCosts | None:
-    document, keys = recording.document, Keys(recording)
-    if (profile := document.profile) is None:
+def reported_costs(recording: Recording) -> Card | None:
+    if (document := recording.document).profile is None:
         return None
-    rows = [("Caution", plain(text)) for text in _cautions(document, profile)]
-    rows += [("", Markup(bars.html())) for bars in _bars(keys, profile)]
-    rows += [(name, plain(text)) for name, text in _detail_rows(keys, profile)]
-    return ReportedCosts(costs_headline(document), rows, _plots(document), _unseen(profile))
+    sheet = Sheet(costs_headline(document) or "Not measured", cost_blocks(Keys(recording)))
+    return render(lambda: sheet, runs_scripts=False)
 
 
 def peak_sheet(keys: Keys, memory: Memory) -> Sheet:
@@ -201,22 +190,18 @@ def _memory_bars(keys: Keys, memory: Memory, most: int) -> Bars:
     )
 
 
-def _detail_rows(keys: Keys, profile: Profile) -> list[tuple[str, Text]]:
-    rows: list[tuple[str, Text]] = []
-    if profile.forward_runs:
-        lines: list[tuple[float, Text]] = [
-            (line.seconds + line.backward_seconds, _line(keys, line.ops))
-            for line in slowest_lines(keys.recording)[:LEADERS]
-        ]
-        lines += [
-            (line.seconds, [f"between ops · {_place(line.source)} ", _code(line.source)])
-            for line in profile.between[:LEADERS]
-        ]
-        lines.sort(key=lambda line: -line[0])
-        texts: list[Text] = [joined([duration(seconds), text]) for seconds, text in lines[:LEADERS]]
-        rows += [("" if at else "SLOWEST LINES", text) for at, text in enumerate(texts)]
-        rows.append(("SPREAD", _spread(profile)))
-    return rows + (_memory_rows(keys, profile.memory) if profile.memory else [])
+def _slowest_lines(keys: Keys, profile: Profile) -> Table:
+    lines = [
+        (line.seconds + line.backward_seconds, _line(keys, line.ops))
+        for line in slowest_lines(keys.recording)[:LEADERS]
+    ]
+    lines += [
+        (line.seconds, ["between ops", [_place(line.source), " ", _code(line.source)]])
+        for line in profile.between[:LEADERS]
+    ]
+    lines.sort(key=lambda line: -line[0])
+    rows = [[*cells, duration(seconds)] for seconds, cells in lines[:LEADERS]]
+    return Table(("op", "line", "time"), rows, 2)
 
 
 def _spread(profile: Profile) -> Text:
@@ -260,13 +245,13 @@ def _code(source: Source) -> Span:
     return Span(clip(source.text, 70), "mono")
 
 
-def _line(keys: Keys, indices: Sequence[int]) -> Text:
+def _line(keys: Keys, indices: Sequence[int]) -> list[Text]:
     """The line of these ops, with the key of the costliest, which is the first."""
     document = keys.recording.document
     op = document.ops[indices[0]]
     more = f"and {counted(len(indices) - 1, 'more op')}" if len(indices) > 1 else ""
     code = _code(op.source) if op.source and not is_at_callers_line(document, op) else ""
-    return joined([joined([keys.op(op.index), more], " "), joined([_place(op.source), code], " ")])
+    return [joined([keys.op(op.index), more], " "), joined([_place(op.source), code], " ")]
 
 
 def _plots(document: Document) -> list[Picture]:

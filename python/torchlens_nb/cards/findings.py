@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, clip, joined
 from torchlens_nb.cards.expressions import Keys
-from torchlens_nb.cards.numbers import shown
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.wording import shown
 from torchlens_nb.rules.inspection import NO_BACKWARD, ONLY_TIMED
 from torchlens_nb.rules.survey import Survey, findings_headline
-
-__all__ = ["caveat_rows", "finding_blocks", "findings_headline", "findings_sheet", "survey_rows"]
 
 _RULED_OUT = {
     "batch_leak": "no row depends on another",
@@ -28,20 +26,22 @@ def finding_blocks(
     findings: Sequence[FindingRecord],
     keys: Keys | Sequence[Keys | None] | None = None,
     limit: int = FINDINGS_SHOWN,
+    *,
+    is_after_fault: bool = False,
 ) -> list[Block]:
     """A section for each finding. `keys` are those of their one trace, or of each one's."""
     each = keys if isinstance(keys, Sequence) else [keys] * limit
     blocks: list[Block] = [
         Fold(
             [Span(clip(finding.code, 40), "warn"), ": ", clip(finding.what, 300)],
-            [finding_rows(finding, own)],
-            open=number < FINDINGS_OPEN,
+            [finding_rows(finding, own), *[how_to_silence(finding)] * is_after_fault],
+            open=number < FINDINGS_OPEN and not is_after_fault,
         )
         for number, (finding, own) in enumerate(zip(findings[:limit], each, strict=False))
     ]
     if len(findings) > limit:
         blocks.append(Line(Span(f"{shown(limit, len(findings))}; .findings has them all", "muted")))
-    return [*blocks, how_to_silence(findings[0])] if findings else []
+    return [*blocks, how_to_silence(findings[0])] if findings and not is_after_fault else blocks
 
 
 def finding_rows(finding: FindingRecord, keys: Keys | None) -> Rows:
@@ -108,6 +108,6 @@ def findings_sheet(
     keys: Sequence[Keys | None],
 ) -> Sheet:
     blocks = finding_blocks(findings, keys, FINDINGS_LISTED)
-    if caveats := caveat_rows(silenced, not_checked):
+    if caveats := caveat_rows(silenced, _in_plain_words([*not_checked])):
         blocks.append(Rows(caveats))
     return Sheet(findings_headline(findings), blocks, "warn" if findings else "plain")

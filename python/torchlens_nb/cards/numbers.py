@@ -4,7 +4,6 @@ import math
 
 from torchlens_nb.records.metrics import Metric
 from torchlens_nb.records.schema import Shape
-from torchlens_nb.records.wording import shown as shown
 
 
 def byte_size(count: float) -> str:

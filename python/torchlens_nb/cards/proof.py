@@ -113,6 +113,7 @@ def _kept(recording: Recording, in_report: bool) -> Fact:
         f"dropped past the budget{budget}": saving.over_budget,
     }
     kept = f"{counted(saving.saved, 'value')} kept ({byte_size(saving.saved_bytes)})"
+    kept = kept if saving.saved else "no values kept"
     parts = [kept + " in the trace" * in_report]
     parts += [f"{count:,} {where}" for where, count in counts.items() if count]
     tone: Tone = "warn" if saving.over_budget else "plain"

@@ -111,7 +111,7 @@ def rows_table(rows: Sequence[SummaryRow]) -> Table:
     for row in rows:
         cells = row_cells(row)
         # Spaces that do not collapse keep the tree's shape where styles are removed.
-        cells[0] = "\xa0" * 3 * min(row.depth, MAX_INDENT) + cells[0]
+        cells[0] = "\xa0" * 3 * min(row.depth, MAX_INDENT) + cells[0].replace(" ×", "\xa0×")
         body.append([cells[at] for at in kept])
     return Table([header[at] for at in kept], body, NUMBERS_FROM - bool(left_out))
 

@@ -68,6 +68,8 @@ def _verdict(keys: Keys) -> Sheet:
         for detail in verdict.details
     ]
     rows: list[tuple[str, Text]] = []
+    if verdict.ok:
+        blocks, rows = [], bounded_rows("CHECKED", verdict.details, "plain", ".health")
     if advice := advice_on_fault(recording):
         rows.append(("TRY", advice))
     if document.failure:
@@ -100,7 +102,7 @@ def _verdict(keys: Keys) -> Sheet:
     if verdict.quiet:
         quiet = Span(f"{quiet_summary(recording)}, from ", "muted")
         rows.append(("NO ALARM", [quiet, keys.op(min(verdict.quiet))]))
-    found = finding_blocks(survey.findings, keys)
+    found = finding_blocks(survey.findings, keys, is_after_fault=verdict.ok is False)
     # A fault comes before any finding, and a finding before the facts of the run.
     blocks = [*blocks, Rows(rows), *found] if verdict.ok is False else [*found, *blocks, Rows(rows)]
     return Sheet(headline_of(recording), blocks, verdict_tone(recording))

@@ -39,6 +39,9 @@ def expression_for(namespace: dict[str, object], target: object) -> str | None:
             fault = getattr(value, "fault", value)
             if fault is not None and getattr(fault, "trace", None) is target:
                 return f"{name}.trace" if fault is value else f"{name}.fault.trace"
+            for at, trace in enumerate(getattr(value, "further", ())):
+                if trace is target:
+                    return f"{name}.further[{at}]"
     return None
 
 

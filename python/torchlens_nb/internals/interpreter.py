@@ -23,6 +23,11 @@ def living(kind: type[T]) -> list[T]:
     return [it for it in gc.get_objects() if type(it) in wanted]
 
 
+def forget_unreachable() -> None:
+    """Until the collector runs, `living` also finds what only a cycle keeps."""
+    gc.collect()
+
+
 def held_by(holder: object) -> list[Any]:
     """What an object refers to, also where it is written in C and has no attributes."""
     return gc.get_referents(holder)

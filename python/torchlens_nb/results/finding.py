@@ -8,7 +8,6 @@ from torchlens_nb.cards.blocks import Block, Sheet
 from torchlens_nb.cards.findings import (
     FINDINGS_LISTED,
     finding_rows,
-    findings_headline,
     findings_sheet,
     how_to_silence,
 )
@@ -16,6 +15,7 @@ from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.results.base import Shown, keys_of
 from torchlens_nb.results.op import Op
 from torchlens_nb.rules.silencing import is_silenced
+from torchlens_nb.rules.survey import findings_headline
 
 if TYPE_CHECKING:
     from torchlens_nb.results.trace import Trace

@@ -96,6 +96,19 @@ def remember(recording: Recording, results: dict[str, RuleResult]) -> None:
     recording.memo(_Known).stored.update(results)
 
 
+def take_from_run(recording: Recording, findings: Sequence[FindingRecord]) -> None:
+    """The trace of a step may look sound by itself, so it gets what its run found at that step."""
+    document, own = recording.document, codes_of("trace")
+    results = {
+        code: result
+        for code, result in document.surveyed.items()
+        if code in own or all(it.step is None for it in result.findings)
+    }
+    for code in dict.fromkeys(it.code for it in findings if it.code not in own):
+        results[code] = RuleResult(tuple(it for it in findings if it.code == code))
+    document.surveyed = results
+
+
 def settle(recording: Recording, budget: int | None = None) -> dict[str, RuleResult]:
     """Apply every rule now and keep the results for good, so that the values may be let go.
 

@@ -142,10 +142,12 @@ def _legend(steps: Steps, font: str) -> str:
         for role, (name, _, _, meaning) in ROLES.items()
         if examples.get(role)
     )
+    # With matrices it would fill the first screen.
+    is_short = "grid-template-columns" not in rows
     return (
-        f'<details open style="margin:10px 0"><summary><b>Legend</b>{_note("from this example")}'
-        f'</summary><table style="margin:0;table-layout:auto;color:inherit">{rows}</table>'
-        "</details>"
+        f'<details{" open" * is_short} style="margin:10px 0"><summary><b>Legend</b>'
+        f"{_note('from this example')}</summary>"
+        f'<table style="margin:0;table-layout:auto;color:inherit">{rows}</table></details>'
     )
 
 

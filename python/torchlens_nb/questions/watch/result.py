@@ -25,6 +25,7 @@ from torchlens_nb.records.run import FaultRecord, RunState
 from torchlens_nb.results.base import Result, Shown
 from torchlens_nb.results.finding import Finding, Findings
 from torchlens_nb.results.trace import Trace
+from torchlens_nb.rules.survey import take_from_run
 from torchlens_nb.rules.training.from_history import history_findings
 
 
@@ -137,6 +138,8 @@ class Run(Result):
         positions = itertools.chain(state.finding_traces, itertools.repeat(None))
         pairs = zip(self.findings_over_time(), positions, strict=False)
         found = [Finding(record, self._further(position)) for record, position in pairs]
+        for further in self.further:
+            take_from_run(further.recording, [it.record for it in found if it.trace is further])
         gaps: dict[str, list[str]] = defaultdict(list)
         for code, why in state.not_checked.items():
             gaps[why].append(code)

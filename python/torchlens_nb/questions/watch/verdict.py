@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.analysis.trends import growth_before
+from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
@@ -93,7 +93,7 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
     elif fault.micro_batch is not None and fault.micro_batches > 1:
         of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
     is_relevant = _may_come_from_growth(fault, trace)
-    growing = growth_before(state.history, fault.step, fault.module) if is_relevant else []
+    growing = named_growth(state.history, fault, trace, GROWING_SHOWN) if is_relevant else []
     grown = [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
     return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run), tuple(grown))
 

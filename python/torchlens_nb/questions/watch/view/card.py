@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchlens_nb.analysis.health import verdict_of
+from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.cards.advice import advice_on_fault
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.findings import caveat_rows, finding_blocks
@@ -53,7 +54,7 @@ def run_sheet(
         of_fault.append(("TRY", advice))
     of_fault += bounded_rows("BEFORE THAT", verdict.growing, "plain", ".fault")
     blocks: list[Block] = [*lines, *([Rows(of_fault)] if of_fault else [])]
-    blocks += finding_blocks(findings)
+    blocks += finding_blocks(findings, is_after_fault=state.fault is not None)
 
     rows = [*_loss_rows(state.history), ("RUN", _facts(state)), *notice_rows(state.notices)]
     is_brief = sum(map(len, not_checked)) <= ONE_LINE
@@ -64,7 +65,8 @@ def run_sheet(
     if trace is not None:
         where: Text = [Span(".fault.trace", "mono"), f" has {counted(len(ops), 'op')}"]
         blocks.append(Fold(where, folded) if folded else Line(where))
-    if picture and (chart := chart_of(state, findings, all_heatmaps=False)):
+    growing = named_growth(state.history, state.fault, trace, len(verdict.growing))
+    if picture and (chart := chart_of(state, findings, (), growing, all_heatmaps=False)):
         blocks.append(picture_of(chart))
     return Sheet(verdict.headline, blocks, _tone(state, findings))
 

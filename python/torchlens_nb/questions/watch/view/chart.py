@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from torchlens_nb.analysis.trends import growth_before, is_numbered
+from torchlens_nb.analysis.trends import Growth, growth_before, is_numbered
 from torchlens_nb.cards.blocks import clip
 from torchlens_nb.cards.plots import BLUE, ORANGE
 from torchlens_nb.records.findings import FindingRecord
@@ -69,8 +69,8 @@ class Heatmap(Struct):
     values: bytes
     # The factor against a layer's start that gets the full colour, or 0 for a share.
     span: int
-    # The row of the layer that began to grow first.
-    marked: int | None
+    # The rows of the layers whose growth the card names, the earliest first.
+    marked: list[int]
     remark: str
 
 
@@ -109,10 +109,11 @@ def chart_of(
     state: RunState,
     findings: Sequence[FindingRecord] = (),
     traces: Container[str] = (),
+    growing: Sequence[Growth] = (),
     *,
     all_heatmaps: bool = True,
 ) -> Chart | None:
-    history, fault = state.history, state.fault
+    history = state.history
     measured = [each for each in QUANTITIES if not np.isnan(history[each]).all()]
     if not measured and np.isnan(history.loss).all():
         return None
@@ -122,14 +123,12 @@ def chart_of(
         for name in ("loss", *measured[:1])
     )
     codes = {finding.code for finding in findings}
-    last = fault.step if fault else int(edges[-1]) - 1
-    growing = []
-    if fault or "growing" in codes:
-        growing = growth_before(history, last, fault.module if fault else "")
+    if not growing and (layers := [it.module for it in findings if it.code == "growing"]):
+        growing = [it for it in growth_before(history, int(edges[-1]) - 1) if it.layer in layers]
     shown: Quantity = "dead_share" if "dead_units" in codes else "grad_norm"
     shown = growing[0].quantity if growing else shown
     shown = shown if shown in measured else next(iter(measured), shown)
-    marked = growing[0].layer if growing else None
+    marked = [growth.layer for growth in growing]
     loss, *others = _plots(history, peaks_only)
     wanted = "memory" if "memory_growth" in codes else "time" if "slow_data" in codes else ""
     return Chart(
@@ -231,7 +230,7 @@ def _packed(values: Floats) -> bytes:
 
 
 def _heatmap(
-    state: RunState, quantity: Quantity, edges: Steps, peaks_only: bool, marked: str | None
+    state: RunState, quantity: Quantity, edges: Steps, peaks_only: bool, marked: list[str]
 ) -> Heatmap:
     history = state.history
     table = (history[quantity] if peaks_only else history.mean(quantity)).T.astype(float)
@@ -251,7 +250,7 @@ def _heatmap(
     span = 0 if quantity == "dead_share" else _span(table / starts[:, None])
     # Of layers that share a row, the one that changed most speaks for it.
     change = np.nan_to_num(np.abs(heat(table, starts, span)), posinf=0).max(1)
-    change[[history.layers[position] == marked for position in positions]] = np.inf
+    change[[history.layers[position] in marked for position in positions]] = np.inf
     groups = np.array_split(np.arange(len(table)), min(len(table), MAX_LAYERS))
     rows = [int(group[change[group].argmax()]) for group in groups]
     layers = [_layer(state, positions[row], float(starts[row])) for row in rows]
@@ -268,7 +267,7 @@ def _heatmap(
         edges.tolist(),
         _packed(table[rows]),
         span,
-        next((row for row, layer in enumerate(layers) if layer.address == marked), None),
+        [row for name in marked for row, layer in enumerate(layers) if layer.address == name],
         " ".join(filter(None, remarks)),
     )
 

@@ -19,9 +19,8 @@ from torchlens_nb.cards.blocks import render
 from torchlens_nb.errors import TorchLensError
 from torchlens_nb.explorer.widget import Explorer
 from torchlens_nb.questions.watch.result import Run
-from torchlens_nb.questions.watch.view.chart import chart_of
 from torchlens_nb.questions.watch.view.picture import picture_html
-from torchlens_nb.questions.watch.view.traces import MarkedTrace, traces_of
+from torchlens_nb.questions.watch.view.traces import MarkedTrace, chart_with_traces, traces_of
 from torchlens_nb.questions.watch.view.widget import Answer, Click, RunWidget
 from torchlens_nb.results import base
 from torchlens_nb.results.trace import Trace
@@ -101,7 +100,7 @@ class RunView:
     def _draw(self, run: Run) -> dict[str, str]:
         card, findings = render(lambda: run.sheet(picture=False)), run.findings
         traces = traces_of(run, findings)
-        chart = chart_of(run.state, findings.records, traces)
+        chart = chart_with_traces(run, findings, traces)
         with self._widget.hold_sync():
             self._widget.card, self._widget.is_running = str(card), _is_live(run)
             self._widget.chart = msgspec.to_builtins(chart)

@@ -10,9 +10,9 @@ from torchlens_nb.export.page import json_script
 from torchlens_nb.export.privacy import without_process
 from torchlens_nb.graph.embed import embed
 from torchlens_nb.graph.schema import Embedded
-from torchlens_nb.questions.watch.view.chart import Chart, chart_of
+from torchlens_nb.questions.watch.view.chart import Chart
 from torchlens_nb.questions.watch.view.picture import picture_html
-from torchlens_nb.questions.watch.view.traces import traces_of
+from torchlens_nb.questions.watch.view.traces import chart_with_traces, traces_of
 
 if TYPE_CHECKING:
     from torchlens_nb.questions.watch.result import Run
@@ -55,7 +55,7 @@ def chart_html(run: "Run", request: ReportRequest) -> str:
             room = room and room - len(recording.document.ops)
         graph = positions[id(marked.trace)]
         traces[name] = ReportedTrace(graph, marked.step, marked.caption, marked.key)
-    if (chart := chart_of(run.state, findings.records, traces)) is None:
+    if (chart := chart_with_traces(run, findings, traces)) is None:
         return ""
     data = json_script("tl-chart", ReportedChart(chart, traces, graphs))
     return f'<div id="tl-history">{picture_html(chart)}</div>{data}'

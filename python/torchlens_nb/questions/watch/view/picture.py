@@ -274,12 +274,12 @@ def _label(name: str, kind: str) -> str:
 
 
 def _row_labels(
-    labels: list[str], marked: int | None, left: int, top: int, row_height: float
+    labels: list[str], marked: list[int], left: int, top: int, row_height: float
 ) -> Iterator[str]:
     every = math.ceil(12 / row_height)
-    for row in range((marked or 0) % every, len(labels), every):
+    for row in range(next(iter(marked), 0) % every, len(labels), every):
         y = top + (row + 0.5) * row_height + 3.5
-        yield _text(left - 6, y, labels[row], "end", ORANGE if row == marked else INK)
+        yield _text(left - 6, y, labels[row], "end", ORANGE if row in marked else INK)
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = INK) -> str:

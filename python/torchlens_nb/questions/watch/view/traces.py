@@ -1,10 +1,12 @@
 """The traces that the marks of a run's chart open, and the words that say what each one shows."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.graph.edges import fault_of
-from torchlens_nb.questions.watch.view.chart import trace_name
+from torchlens_nb.questions.watch.view.chart import Chart, chart_of, trace_name
 from torchlens_nb.results.finding import Findings
 from torchlens_nb.results.trace import Trace
 
@@ -21,13 +23,21 @@ class MarkedTrace:
     key: str = ""
 
 
+def chart_with_traces(run: "Run", findings: Findings, traces: Container[str]) -> Chart | None:
+    trace = run.fault.trace.recording if run.fault and run.fault.trace else None
+    named = len(run.verdict.growing) if run.fault else 0
+    growing = named_growth(run.history, run.state.fault, trace, named)
+    return chart_of(run.state, findings.records, traces, growing)
+
+
 def traces_of(run: "Run", findings: Findings) -> dict[str, MarkedTrace]:
     """By the names that marks know them by. The first is that of the first fault, if it has one."""
     found: dict[str, MarkedTrace] = {}
     for fault in run.faults:
         if fault.trace is not None:
-            caption = f"The graph shows step {fault.step:,}, which had a fault."
             op = fault_of(fault.trace.recording)
+            caption = f"The graph shows step {fault.step:,}, which had a fault"
+            caption += "." if fault.trace.health.ok is False else " that is not in this pass."
             key = "" if op is None else fault.trace.recording.document.ops[op].label
             found[trace_name(fault.record)] = MarkedTrace(fault.trace, fault.step, caption, key)
     for finding in findings:

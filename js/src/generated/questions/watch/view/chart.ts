@@ -19,7 +19,7 @@ export interface Heatmap {
   edges: number[];
   values: string;
   span: number;
-  marked: number | null;
+  marked: number[];
   remark: string;
 }
 
