@@ -233,6 +233,39 @@ def test_a_custom_backward_and_a_hook_are_not_laid_at_an_op():
     assert "derivative" not in text
 
 
+@pytest.mark.parametrize("start", [torch.autograd.grad, torch.autograd.backward])
+def test_a_derivative_is_not_taken_for_a_hook_however_the_pass_began(start):
+    x = torch.rand(3, requires_grad=True)
+
+    def step():
+        y = torch.igamma(x, x + 1)  # cause
+        start(y.sum(), inputs=[x])
+
+    assert "the derivative of igamma" in names_causes(recorded(step))
+
+
+def test_a_tensor_that_was_not_used_in_the_graph_is_named():
+    model = nn.Linear(2, 2)
+
+    def step():
+        shift = model.bias.detach()  # cause
+        torch.autograd.grad((model.weight + shift).sum(), [model.weight, model.bias])
+
+    assert "parameter bias does not lead to the outputs" in names_causes(recorded(step, model))
+
+
+def test_sizes_that_a_module_refuses_are_followed_in_its_keywords_too():
+    model = nn.LSTM(4, 5, batch_first=True)
+
+    def step():
+        state = torch.zeros(1, 8, 5)  # cause
+        last_batch = torch.randn(6, 3, 4)  # cause
+        model(last_batch, hx=(state, state))
+
+    text = names_causes(recorded(step, model))
+    assert "the size 6 comes from randn_1_2, and the size 8 comes from zeros_1_1" in text
+
+
 def test_a_backward_failure_that_the_model_caught_explains_no_later_one():
     def step(x):
         with pytest.raises(RuntimeError):

@@ -38,7 +38,9 @@ class Reliance:
 
     def holds(self) -> bool:
         if self._holds is None:
-            thread = threading.Thread(target=self._run_probe, name="torchlens-nb probe", daemon=True)
+            thread = threading.Thread(
+                target=self._run_probe, name="torchlens-nb probe", daemon=True
+            )
             try:
                 thread.start()
             except RuntimeError:

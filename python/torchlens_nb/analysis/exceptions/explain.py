@@ -8,6 +8,7 @@ from torchlens_nb.analysis.exceptions.mismatch import explain_mismatch
 from torchlens_nb.analysis.exceptions.no_graph import explain_missing_graph
 from torchlens_nb.analysis.exceptions.overwritten import find_overwrite
 from torchlens_nb.analysis.exceptions.recomputed import explain_recomputation
+from torchlens_nb.analysis.exceptions.unused import explain_unused_input
 from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Notice
@@ -16,6 +17,7 @@ from torchlens_nb.records.schema import Notice
 _OF_BACKWARD = (
     explain_missing_graph,
     explain_second_backward,
+    explain_unused_input,
     explain_recomputation,
     explain_derivative,
 )

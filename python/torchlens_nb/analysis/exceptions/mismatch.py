@@ -1,6 +1,7 @@
 """Explains sizes, dtypes and devices that do not match, by following each to where it began."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -63,21 +64,24 @@ def _clue(recording: Recording, trail: _Trail) -> Clue:
 def _follow_sizes(recording: Recording, op: OpRecord, message: str) -> list[_Trail]:
     if not _ABOUT_SIZES.search(message):
         return []
-    named = set(map(int, re.findall(r"\d+", message)))
+    named = Counter(map(int, re.findall(r"\d+", message)))
     free = re.search(r"except in dimension (\d+)", message)
     for one, other in meeting_axes(recording, op):
         is_free = free is not None and one.dim == int(free[1])
-        if one.size != other.size and {one.size, other.size} <= named and not is_free:
+        if one.size != other.size and {one.size, other.size} <= named.keys() and not is_free:
             return [_follow_size(recording, one), _follow_size(recording, other)]
     operands = axes_of(recording, op)
     if len(operands) != 1 and op.func != "forward":
         return []
     # The other size is a number in the call, as in `view`, or a setting of the module.
     asked = set(map(int, re.findall(r"\d+", " ".join(arg.text or "" for arg in op.args))))
-    is_reshape = "is invalid for input of size" in message
-    odd = [axis for axes in operands[:1] for axis in axes if axis.size not in {1, *asked}]
-    odd = [axis for axis in odd if is_reshape or axis.size in named]
-    return [_follow_size(recording, axis) for axis in odd if is_reshape or len(odd) == 1]
+    odd = [[axis for axis in axes if axis.size not in {1, *asked}] for axes in operands]
+    if "is invalid for input of size" in message:
+        return [_follow_size(recording, axis) for axes in odd[:1] for axis in axes]
+    # A size that is both in the expected shape and in the given one is not at fault.
+    odd = [[axis for axis in axes if named[axis.size] == 1] for axes in odd]
+    by_size = {axes[0].size: axes[0] for axes in reversed(odd) if len(axes) == 1}
+    return [_follow_size(recording, axis) for axis in reversed(by_size.values())]
 
 
 def _follow_size(recording: Recording, start: Axis) -> _Trail:

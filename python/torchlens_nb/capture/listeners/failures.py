@@ -27,12 +27,14 @@ from torchlens_nb.capture.sites import (
     source_of_exception,
 )
 from torchlens_nb.internals.frames import TORCH_FOLDER
+from torchlens_nb.internals.torch_private import keywords_of_module_call
 from torchlens_nb.observe.observer import Args, Call, Listener
 from torchlens_nb.records.schema import Arg, Failure, Source
 from torchlens_nb.tensors.containers import find_tensors
 
 _AUTOGRAD, _OPTIMIZERS = (str(TORCH_FOLDER / name) for name in ("autograd", "optim"))
 _CUSTOM_FUNCTIONS = torch.autograd.function.__file__
+_MODES = torch.overrides.__file__
 
 
 class FailureFacts(Struct):
@@ -100,7 +102,8 @@ class FailureListener(Listener):
         if recorder.inventory.objects[call.module] is not module:
             return
         if error is not None and not (self._failed and self._failed.led_to(error)):
-            arguments = recorder.flow.encode(args, {})
+            keywords = keywords_of_module_call(call.frame) if call.frame else {}
+            arguments = recorder.flow.encode(args, keywords)
             self._failed = FailedCall(error, "forward", arguments, NOWHERE, call.index)
 
     def add_failed_op(self, error: BaseException) -> Failure:
@@ -131,7 +134,8 @@ class FailureListener(Listener):
         if backward.error is None or backward.error not in _with_causes(error):
             return FailureFacts()
         entries = traceback.walk_tb(backward.error.__traceback__)
-        files = [frame.f_code.co_filename for frame, _ in entries]
+        # `autograd.grad` and `autograd.backward` come by way of torch's search for a mode.
+        files = [file for frame, _ in entries if (file := frame.f_code.co_filename) != _MODES]
         raised_at = source_of_exception(backward.error.__traceback__)
         is_inner = raised_at not in (backward.passes[-1].source, self._recorder.ops[-1].source)
         after_start = files[
