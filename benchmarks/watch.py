@@ -1,9 +1,15 @@
-"""What watching costs in time and in peak memory, against a plain training step."""
+"""What watching costs in time and in peak memory, against a plain training run.
 
+`python -m benchmarks.watch 0.1` runs a tenth of the steps.
+"""
+
+import multiprocessing
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
 from io import StringIO
+from multiprocessing.connection import Connection
 
 import psutil
 import torch
@@ -16,6 +22,7 @@ from benchmarks.common import print_table
 
 # Layers, width, tokens in each of 8 rows, steps in a run, and the target.
 SIZES = {"mid": (4, 256, 128, 300, 1.05), "tiny": (2, 32, 16, 3000, 1.3)}
+TURNS = 30
 LONG_RUN = 20_000
 MEMORY_TARGET = 1.05
 
@@ -54,13 +61,43 @@ def training(layers: int, width: int, length: int) -> tuple[nn.Module, Callable[
     return model, step
 
 
-def seconds_per_step(way: str, model: nn.Module, step: Callable[[], None], steps: int) -> float:
-    """The whole block is timed, with its start, its checkups and its end."""
-    start = time.perf_counter()
-    with WAYS[way](model):
-        for _ in range(steps):
-            step()
-    return (time.perf_counter() - start) / steps
+def run_in_turns(way: str, sizes: tuple[int, int, int], steps: int, turns: Connection) -> None:
+    """One run, which stands still between its turns. Its start and its end are timed too."""
+    model, step = training(*sizes)
+    turns.send(0.0)
+    with redirect_stderr(StringIO()), ExitStack() as block:
+        for turn in range(TURNS):
+            turns.recv()
+            start = time.perf_counter()
+            if turn == 0:
+                block.enter_context(WAYS[way](model))
+            for _ in range(turn, steps, TURNS):
+                step()
+            if turn == TURNS - 1:
+                block.close()
+            turns.send(time.perf_counter() - start)
+    turns.recv()
+
+
+def seconds_per_step(sizes: tuple[int, int, int], steps: dict[str, int]) -> dict[str, float]:
+    """The runs take turns, so that the machine's drift is the same for all.
+
+    Each has a process of its own, since the hooks of one would slow the others.
+    """
+    spawn, seconds = multiprocessing.get_context("spawn"), dict.fromkeys(steps, 0.0)
+    pipes: dict[str, Connection] = {}
+    for way, count in steps.items():
+        pipes[way], theirs = spawn.Pipe()
+        spawn.Process(target=run_in_turns, args=(way, sizes, count, theirs), daemon=True).start()
+        theirs.close()
+        pipes[way].recv()
+    for turn in range(TURNS):
+        for way in reversed(pipes) if turn % 2 else pipes:
+            pipes[way].send(turn)
+            seconds[way] += pipes[way].recv() / steps[way]
+    for pipe in pipes.values():
+        pipe.send(None)
+    return seconds
 
 
 def peak_bytes(way: str, model: nn.Module, step: Callable[[], None]) -> int:
@@ -78,42 +115,43 @@ def peak_bytes(way: str, model: nn.Module, step: Callable[[], None]) -> int:
     return peak + 3 * sum(weight.nbytes for weight in model.parameters())
 
 
-def growth_of_a_long_run() -> float:
+def growth_of_a_long_run(steps: int) -> float:
     """The megabytes that the process gains over the last three quarters of the steps."""
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
     optimizer, sizes = torch.optim.SGD(model.parameters(), 0.01), []
     with tl.watch():
-        for step in range(LONG_RUN + 1):
+        for step in range(steps + 1):
             optimizer.zero_grad()
             model(torch.randn(8, 8)).square().mean().backward()
             optimizer.step()
-            if step in (LONG_RUN // 4, LONG_RUN):
+            if step in (steps // 4, steps):
                 sizes.append(psutil.Process().memory_info().rss)
     return (sizes[1] - sizes[0]) / 1e6
 
 
-def main() -> None:
+def main(share: float) -> None:
+    """share: of the steps to run. The targets are for all of them."""
     for name, (layers, width, length, steps, target) in SIZES.items():
+        steps = round(share * steps)
+        # The other tools cost the same in each step, so a few steps tell.
+        counts = {way: steps if way in ("plain", "tl.watch") else TURNS for way in WAYS}
+        seconds = seconds_per_step((layers, width, length), counts)
         model, step = training(layers, width, length)
         with redirect_stderr(StringIO()):
             memory = peak_bytes("tl.watch", model, step) / peak_bytes("plain", model, step)
-            # Half of the plain run comes before the watched one, and half after it.
-            before = seconds_per_step("plain", model, step, steps // 2)
-            seconds = {"tl.watch": seconds_per_step("tl.watch", model, step, steps)}
-            plain = (before + seconds_per_step("plain", model, step, steps // 2)) / 2
-            for way in list(WAYS)[2:]:
-                seconds[way] = seconds_per_step(way, model, step, steps // 30)
+        plain = seconds["plain"]
         rows = [
             [way, f"{1000 * each:.1f}", f"{each / plain:.2f}", target if way == "tl.watch" else ""]
-            for way, each in ({"plain": plain} | seconds).items()
+            for way, each in seconds.items()
         ]
         rows.append(["tl.watch, peak memory", "", f"{memory:.3f}", MEMORY_TARGET])
         title = f"{name} GPT-2: {steps:,} steps, {layers} layers of width {width}, 8 × {length}"
         print_table([title, "ms a step", "times plain", "target"], rows)
+    steps = round(share * LONG_RUN)
     with redirect_stderr(StringIO()):
-        grown = growth_of_a_long_run()
-    print(f"From step {LONG_RUN // 4:,} to {LONG_RUN:,}, the process grew by {grown:.1f} MB.")
+        grown = growth_of_a_long_run(steps)
+    print(f"From step {steps // 4:,} to {steps:,}, the process grew by {grown:.1f} MB.")
 
 
 if __name__ == "__main__":
-    main()
+    main(float(sys.argv[1]) if sys.argv[1:] else 1.0)
