@@ -12,10 +12,10 @@ from torchlens_nb.analysis.health import verdict_of
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.errors import TorchVersionError
 from torchlens_nb.export.report.ranks import NEVER, Moment, moment_of
-from torchlens_nb.questions.watch.check import Symptoms
 from torchlens_nb.questions.watch.norms import cells
 from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.replay import Replay, Replayer, WouldWaitError
+from torchlens_nb.questions.watch.symptoms import Symptoms
 from torchlens_nb.records.run import FaultKind, FaultRecord
 from torchlens_nb.records.schema import Notice
 from torchlens_nb.results.trace import Trace

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from torchlens_nb.errors import warn
-from torchlens_nb.questions.watch.check import Checked, Checker, Symptoms, squares, whole_norms
+from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.diagnosis import Diagnosis, diagnose, find_rank
-from torchlens_nb.questions.watch.peers import Peers
+from torchlens_nb.questions.watch.norms import Numbers
+from torchlens_nb.questions.watch.peers import Peers, copies_of
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.result import Fault, Run, TrainingFault
+from torchlens_nb.questions.watch.symptoms import Symptoms
 from torchlens_nb.records.run import FaultRecord
 
 # How long a rank waits for the others: when they must all have seen the fault, since gradients are
@@ -60,10 +64,10 @@ class Faults:
             self._run.state.notice("The norms in the history are those of this rank's shards.")
         if shares or self._meetings_due:
             is_shared = shares or (symptoms and symptoms.gradients) or not symptoms
-            own = squares(checked) if shares else b""
+            own = _squares(checked) if shares else b""
             found = self._meet(meeting, symptoms, own, LONG_SECONDS if is_shared else SHORT_SECONDS)
             if shares and found and len(set(map(len, found))) == 1 and all(found):
-                checked.norms = whole_norms(checked, found)
+                checked.norms = _whole_norms(checked, found)
             elif shares:
                 self._shares_norms = False
 
@@ -160,7 +164,21 @@ class Faults:
         if self._raises:
             run.state.notice("The fault was not raised, since other ranks would wait for this one.")
         self._checker.is_in_fault = True
-        self._checker.ignore_buffers(symptoms.buffers)
+        self._checker.tolerance.ignore_buffers(symptoms.buffers)
         if not self._has_warned:
             self._has_warned = True
             warn("training_fault", fault.verdict.headline if run.view else str(fault))
+
+
+def _whole_norms(checked: Checked, of_ranks: list[bytes]) -> list[Numbers]:
+    """The norms over all ranks, from the `_squares` of each rank's shards."""
+    weights = [weight for each in checked.measured for weight in each.objects]
+    copies = [copies_of(weight, len(of_ranks)) for weight in weights]
+    total = np.sum([np.frombuffer(each, "<f8") for each in of_ranks], 0)
+    ends = np.cumsum([len(each.objects) for each in checked.measured])
+    return np.split(np.sqrt(total / copies), ends[:-1])
+
+
+def _squares(checked: Checked) -> bytes:
+    with np.errstate(over="ignore"):
+        return np.square(np.hstack(checked.norms)).astype("<f8").tobytes()

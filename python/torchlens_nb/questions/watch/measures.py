@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from torchlens_nb.internals.torch_private import unobserved
-from torchlens_nb.questions.watch.check import Checked, Checker, Pass
+from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.experiments import Experiments
 from torchlens_nb.questions.watch.fingerprints import (
     Checksum,
@@ -25,6 +25,7 @@ from torchlens_nb.questions.watch.optimizers import Update
 from torchlens_nb.questions.watch.outlets import Outlets
 from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.phases import Cycle
+from torchlens_nb.questions.watch.symptoms import Pass
 from torchlens_nb.questions.watch.tape import Entry, entries_behind
 from torchlens_nb.questions.watch.zeroing import Zeroing
 from torchlens_nb.records.history import series_name
@@ -170,7 +171,7 @@ class Measures:
         random_state, self._random_state = self._random_state, 0
         found = StepPrint(
             step,
-            checksum_of(checked.norms[1].tobytes(), self._checker.sample_bits()),
+            checksum_of(checked.norms[1].tobytes(), self._checker.updates.sample_bits()),
             state.value() if state else 0,
             checksum_of(repr(rates).encode()) if rates else 0,
             data,

@@ -20,6 +20,8 @@ from torchlens_nb.tensors.facts import ORDINARY, name_of, stored_numbers, value_
 SAMPLED_CELLS = 2048
 
 Numbers = NDArray[np.float64]
+# The ids of some weights, or None for all.
+Among = Container[int] | None
 
 _PLAIN = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -214,7 +216,7 @@ class Tensors:
     def norms(self) -> torch.Tensor:
         return norms(self._cells, self._groups)
 
-    def among(self, ids: Container[int] | None) -> NDArray[np.bool_]:
+    def among(self, ids: Among) -> NDArray[np.bool_]:
         if ids is None:
             return np.ones(len(self.objects), bool)
         return np.array([id(each) in ids for each in self.objects], bool)

@@ -27,12 +27,12 @@ from torchlens_nb.internals.torch_private import (
     without_step_hooks,
 )
 from torchlens_nb.ops.functions import describe
-from torchlens_nb.questions.watch.check import Pass
 from torchlens_nb.questions.watch.model_calls import ModelCalls
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.muting import muted
 from torchlens_nb.questions.watch.peers import Peers, own_rank
 from torchlens_nb.questions.watch.sight import default_device_modes
+from torchlens_nb.questions.watch.symptoms import Pass
 from torchlens_nb.questions.watch.tape import Copy, Entry, Result, Site, entries_behind
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.rerun.invoke import results_of

@@ -12,14 +12,16 @@ import torch
 from torchlens_nb.internals.torch_private import local_part, scaler_round, unobserved
 from torchlens_nb.ops.functions import Function
 from torchlens_nb.ops.table import functions
-from torchlens_nb.questions.watch.check import Among, Checked, Checker, Pass, Symptoms
+from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.checkups import Checkups
 from torchlens_nb.questions.watch.faults import Faults
 from torchlens_nb.questions.watch.loss_code import LossCode
 from torchlens_nb.questions.watch.measures import SAMPLE_EVERY, Measures
+from torchlens_nb.questions.watch.norms import Among
 from torchlens_nb.questions.watch.optimizers import Optimizers, Update
 from torchlens_nb.questions.watch.phases import Cycle
 from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS, SuspectLoss
+from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
 from torchlens_nb.questions.watch.tape import Entry, Tape
 from torchlens_nb.records.run import RunState
 from torchlens_nb.tensors.facts import memory_of
@@ -186,7 +188,7 @@ class Steps:
                 update = Update(None, step, weights=set(), is_skipped_by_scaler=True)
                 self.gradients_ready(update)
                 self.update_done(update)
-        elif not len(self._optimizers) and self._checker.has_update():
+        elif not len(self._optimizers) and self._checker.updates.has_come():
             self._writes, update = "unseen", Update(None, step)
             checked = self._check(step, None)
             self._raise_before_update(update, checked.symptoms)
@@ -279,9 +281,9 @@ class Steps:
         __tracebackhide__ = True
         if not update.is_skipped_by_scaler or update.optimizer is not None:
             recorded = update.weights if update.position else None
-            self._checker.after_update(update.step, update.optimizer, recorded)
+            self._checker.updates.after_update(update.step, update.optimizer, recorded)
         self._cycle.charge("update")
-        symptoms = self._checker.check_updates() if self._waiting_is_free() else None
+        symptoms = self._checker.updates.check() if self._waiting_is_free() else None
         applied = None if update.is_skipped_by_scaler else update.optimizer
         self._checkups.step_ended(update.step, applied)
         self._end_step(update)
@@ -307,7 +309,7 @@ class Steps:
         """What the last step has left."""
         __tracebackhide__ = True
         state = self._state
-        if symptoms := self._checker.check_updates():
+        if symptoms := self._checker.updates.check():
             return symptoms
         self.end_unannounced_step()
         if error is None:
@@ -326,6 +328,6 @@ class Steps:
         if error is not None or not state.steps or self._checker.is_in_fault or state.fault:
             return None
         for optimizer in self._optimizers.all:
-            if symptoms := self._checker.check_state(state.steps - 1, optimizer):
+            if symptoms := self._checker.updates.check_state(state.steps - 1, optimizer):
                 return symptoms
         return self._checker.check_at_end(state.steps - 1)
