@@ -57,7 +57,8 @@ def training(layers: int, width: int, length: int) -> tuple[nn.Module, Callable[
     optimizer = torch.optim.AdamW(model.train().parameters())
 
     def step() -> None:
-        tokens = torch.randint(1000, (8, length))
+        # They can be learnt, so the run is a healthy one.
+        tokens = (torch.randint(1000, (8, 1)) + torch.randint(4, (8, length)).cumsum(1)) % 1000
         optimizer.zero_grad()
         logits = model(tokens[:, :-1], use_cache=False).logits
         nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()

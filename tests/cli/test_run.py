@@ -36,17 +36,27 @@ TRAINING = """
     if __name__ == "__main__":
         os.chdir("..")
         model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         spawned = dict(num_workers=1, multiprocessing_context="spawn")
         workers = spawned if "spawn" in sys.argv else {}
         for x, y in torch.utils.data.DataLoader(Rows(), 16, **workers):
             loss = nn.functional.cross_entropy(model(x), y)
-            optimizer.zero_grad(); loss.backward(); optimizer.step()
+            model.zero_grad(); loss.backward()
+            # An optimizer would take seconds to import the compiler.
+            for weight in model.parameters():
+                weight.data.sub_(weight.grad, alpha=0.1)
         print("done", flush=True)
-        subprocess.run([sys.executable, "-c", "print('from a child')"])
+        subprocess.run([sys.executable, "-S", "-c", "print('from a child')"])
         if "crash" in sys.argv:
             raise OSError("the disk is full")
         sys.exit(0)
+"""
+OWN_RULE = """
+    import torchlens_nb as tl
+
+    @tl.rule("mine")
+    def mine(log):
+        "Every trace has this"
+        yield log.ops[-1], "it is there"
 """
 
 
@@ -100,16 +110,44 @@ def test_a_finding_fails_check_and_json_is_alone_on_stdout(python, tmp_path):
     assert "double_softmax" in (tmp_path / "work/out/run.html").read_text("utf-8")
 
 
-def test_a_silenced_finding_passes_and_exit_0_is_no_crash(python):
-    flags = ("--check", "--silence", "double_softmax")
-    done = python(*COMMAND, *flags, "tools/train.py", script=TRAINING)
-    assert (done.returncode, done.stdout) == (0, "done\nfrom a child\n"), done.stderr
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """The command in this process, which has imported torch already."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+    def run(*words, script=TRAINING):
+        (tmp_path / "work/train.py").write_text(textwrap.dedent(script))
+        try:
+            return main(["run", *words])
+        finally:
+            if rule := getattr(sys.modules["__main__"], "mine", None):
+                rule.undo()
+
+    return run
 
 
-def test_a_crash_keeps_its_traceback_and_is_in_the_file(python, tmp_path):
-    done = python(*COMMAND, "--save", "run.tl", "tools/train.py", "crash", script=TRAINING)
-    traceback = done.stderr.partition("Traceback (most recent call last):\n")[2]
-    assert done.returncode == 1
+@pytest.mark.parametrize(("code", "status"), [("mine", 0), ("dead_units", 1), ("mien", 2)])
+def test_silenced_findings_pass_also_of_the_scripts_own_rule(here, capfd, code, status):
+    flags = ("--check", "--silence", "double_softmax", "--silence", code)
+    assert here(*flags, "train.py", script=OWN_RULE + TRAINING) == status
+    printed = capfd.readouterr()
+    assert (printed.out, "double_softmax" in printed.err) == ("done\nfrom a child\n", False)
+    assert ("nearest: 'mine'" in printed.err) == (status == 2)
+
+
+def test_a_report_silences_a_saved_finding_whose_rule_is_not_defined(here, tmp_path):
+    here("--save", "run.tl", "train.py", script=OWN_RULE + TRAINING)
+    words = ["report", str(tmp_path / "work/run.tl"), "--check", "--silence", "double_softmax"]
+    assert [main([*words, "--silence", code]) for code in ("mine", "mien")] == [0, 2]
+
+
+def test_a_crash_keeps_its_traceback_and_is_in_the_file(here, tmp_path, capfd):
+    assert here("--save", "run.tl", "train.py", "crash") == 1
+    traceback = capfd.readouterr().err.partition("Traceback (most recent call last):\n")[2]
     assert (traceback.count("  File "), "train.py" in traceback) == (1, True)
     with pytest.raises(AssertionError, match="OSError"):
         tl.testing.assert_healthy(tmp_path / "work/run.tl")

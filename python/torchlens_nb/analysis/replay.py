@@ -15,13 +15,13 @@ from torchlens_nb.records.recording import Invocation, Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rerun.invoke import invoke, overlay, substitute
+from torchlens_nb.tensors.bits import bits_of, sum_of_bits
 from torchlens_nb.tensors.facts import is_dense, stored_numbers
 
 # Kernels choose their order of summation by memory layout, so a replay may round otherwise.
 _ROUNDINGS = 8
 _LEAST_TOLERANCE = {4: 1e-5, 8: 1e-12}
 _PACKED = re.compile(r"torch\.(bits.*|u?int[1-7]|float4.*)")
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A float of 8 bits or fewer is a way to quantize, which is part of what the model computes.
 _ROUNDING = (torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64)
 _NAMED_CASTS = FLOAT_CASTS - functions("to type type_as double cdouble")
@@ -100,7 +100,7 @@ def remember_weights(recording: Recording) -> None:
         for index, slot in recording.values.get("param", {}).items()
         if index not in recording.initial_params and not slot.missing
         if is_dense(value := slot.get()) and value.is_floating_point() and not value.is_meta
-        if value.element_size() in _INTEGERS
+        if value.itemsize > 1
     }
 
 
@@ -111,14 +111,10 @@ def share_weight_checks(recording: Recording, derived: Recording) -> None:
 
 
 def _checksum(value: torch.Tensor) -> torch.Tensor:
-    """The wrapping sum of the bits of each row, which unlike a floating sum loses no small change.
-
-    The first row goes in whole, because sums miss columns that change places or signs in pairs.
-    """
-    bits = value.view(_INTEGERS[value.element_size()])
-    if bits.dim() < 2 or not bits.numel():
-        return bits.clone()
-    return torch.cat([bits.sum(-1, dtype=bits.dtype).flatten(), bits[(0,) * (bits.dim() - 1)]])
+    """The first row goes in whole, since sums miss columns that change places or signs in pairs."""
+    if value.dim() < 2 or not value.numel():
+        return bits_of(value).clone()
+    return torch.cat([sum_of_bits(value).flatten(), bits_of(value)[(0,) * (value.dim() - 1)]])
 
 
 def check_replayed(recording: Recording, op: OpRecord, result: torch.Tensor) -> None:
@@ -248,8 +244,7 @@ def difference(saved: torch.Tensor, replayed: torch.Tensor) -> str:
         saved, replayed = saved.dequantize(), replayed.dequantize()
     elif _PACKED.fullmatch(str(saved.dtype)):
         # torch has no arithmetic for packed and placeholder dtypes, but their bytes can be read.
-        as_integers = {1: torch.uint8, 2: torch.int16}[saved.element_size()]
-        saved, replayed = saved.view(as_integers), replayed.view(as_integers)
+        saved, replayed = bits_of(saved), bits_of(replayed)
     saved, replayed = stored_numbers(saved), stored_numbers(replayed.to(saved.device))
     if saved.equal(replayed):
         return ""

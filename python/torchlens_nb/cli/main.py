@@ -195,9 +195,9 @@ def _stretch(text: str) -> tuple[int, slice | int]:
 def _report(arguments: argparse.Namespace) -> int:
     if not arguments.silence:
         return _write_report(arguments)
-    from torchlens_nb.rules.silencing import silence
+    from torchlens_nb.cli.silenced import silenced
 
-    with silence(*arguments.silence):
+    with silenced(arguments.silence):
         return _write_report(arguments)
 
 
@@ -206,6 +206,7 @@ def _write_report(arguments: argparse.Namespace) -> int:
     options = HtmlReportOptions(**{name: getattr(arguments, name) for name in names})
     check_outputs([arguments.output, arguments.save_trace], arguments.targets)
 
+    from torchlens_nb.cli.silenced import check_codes
     from torchlens_nb.cli.targets import expand_ranks, open_target, opening_text, order_results
 
     targets = [found for target in arguments.targets for found in expand_ranks(target)]
@@ -215,6 +216,7 @@ def _write_report(arguments: argparse.Namespace) -> int:
         open_target(target, steps, backward=arguments.backward, profiled=arguments.profile)
         for target in targets
     ]
+    check_codes(arguments.silence, results)
     if arguments.save_trace and not hasattr(results[0], "recording"):
         raise UsageError(f"--save-trace needs a trace or a run, and {targets[0]} is neither")
     several, ranks = len(targets) > 1 or targets != arguments.targets, None

@@ -32,21 +32,25 @@ def run_script(arguments: argparse.Namespace) -> int:
     facts = _take_stdout() if arguments.json else None
     process = os.getpid()
 
-    with ExitStack() as silenced:
-        run, error = _watched(words, arguments, save, silenced)
+    with ExitStack() as silences:
+        run, error = _watched(words, arguments, save, silences)
         status = _status(error)
         # A child that the script forked ends here too, and the files are not its to write.
         if run is not None and os.getpid() == process:
             if facts is not None:
                 with open(facts, "w", encoding="ascii") as stdout:
                     stdout.write(json.dumps(run.to_dict(), indent=2) + "\n")
-            status = status or int(arguments.check and not run.passed)
             try:
                 if report:
                     say(f"Wrote {tl.export.html(run, report)}")
+                if error is None:
+                    from torchlens_nb.cli.silenced import check_codes
+
+                    check_codes(arguments.silence, [run])
             except TorchLensError as failure:
                 say(f"torchlens-nb: error: {failure}")
                 status = status or 2
+            status = status or int(arguments.check and not run.passed)
     if isinstance(error, KeyboardInterrupt):
         # Python then ends by the signal, which is what makes a shell stop its loop. The traceback
         # has been shown.
@@ -56,7 +60,7 @@ def run_script(arguments: argparse.Namespace) -> int:
 
 
 def _watched(
-    words: list[str], arguments: argparse.Namespace, save: str | None, silenced: ExitStack
+    words: list[str], arguments: argparse.Namespace, save: str | None, silences: ExitStack
 ) -> "tuple[Run | None, BaseException | None]":
     """The run, and what ended the script if it did not reach its last line."""
     run, watching = None, ExitStack()
@@ -64,8 +68,9 @@ def _watched(
     def start() -> None:
         nonlocal run
         try:
-            if arguments.silence:
-                silenced.enter_context(tl.silence(*arguments.silence))
+            from torchlens_nb.cli.silenced import silenced
+
+            silences.enter_context(silenced(arguments.silence))
             run = watching.enter_context(tl.watch(path=save))
         except TorchLensError as error:
             raise _Refused(error) from None

@@ -117,7 +117,7 @@ class History:
         return self._size
 
     def __repr__(self) -> str:
-        return f"<History: {self._size:,} rows of {len(self.layers):,} layers>"
+        return f"<History: {len(self):,} rows of {len(self.layers):,} layers>"
 
     def add_layers(self, layers: Sequence[str], types: Sequence[str] = ()) -> None:
         self._cells = _widened(self._cells, len(layers))

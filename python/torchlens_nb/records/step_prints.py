@@ -44,6 +44,9 @@ class StepPrints:
         return np.array(self._numbers[StepPrint._fields.index(field) :: _WIDTH], np.uint32)
 
     def add(self, found: StepPrint) -> None:
+        """A write to the weights may have been taken for the step's update, before the real one."""
+        if self._numbers and self._numbers[-_WIDTH] == found.step:
+            del self._numbers[-_WIDTH:]
         if len(self) == MAX_STEPS:
             del self._numbers[MAX_STEPS // 2 * _WIDTH : MAX_STEPS * 3 // 4 * _WIDTH]
         self._numbers.extend(found)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -119,10 +120,11 @@ def settle(recording: Recording, budget: int | None = None) -> dict[str, RuleRes
     return results
 
 
-def apply_afresh(recording: Recording, code: str) -> RuleResult:
-    """Apply one rule again, after the recording has gained what it reads, and keep the result."""
+def apply_afresh(recording: Recording, code: str, **known: object) -> RuleResult:
+    """Apply one rule again, with what has become known since, and keep the result."""
     (rule,) = (each for each in rules_of("trace") if each.code == code)
-    result = recording.memo(_Known).final[rule] = _apply(rule, Inspection(recording, None))
+    told = dataclasses.replace(rule, check=partial(rule.check, **known))
+    result = recording.memo(_Known).final[rule] = _apply(told, Inspection(recording, None))
     return result
 
 

@@ -269,7 +269,7 @@ def test_no_activation_or_data_set_is_held():
         loss = F.l1_loss(output.detach() + model[0].bias[0], labels[torch.arange(3)])
         del output
         assert alive() is None
-        assert watching._watcher._tape.copied_bytes < 1000
+        assert watching._watcher.parts.tape.copied_bytes < 1000
         loss.backward()
 
 

@@ -59,7 +59,7 @@ def found_in(loop, *arguments):
     ("fault", "epochs", "code", "step", "words"),
     [
         ("eval", 2, "eval_mode", 16, "test_planted_faults.py"),
-        ("train", 1, "train_mode", 15, "1 was active"),
+        ("train", 1, "train_mode", 15, "Dropout 1 was active"),
         ("unscaled", 1, "input_shift", 15, "spread of 0.2"),
         ("restarted", 3, "repeated_data", 47, "47 of 48"),
         ("decay", 4, "learning_rate", 8, "decayed to nothing"),
@@ -147,7 +147,7 @@ def language_model(fault):
         ("twice", "bad_targets", "shifted twice"),
         ("pads", "bad_targets", "Padding counts"),
         ("end", "bad_targets", "also the pad token"),
-        ("uneven", "uneven_accumulation", "The 2 of step 1"),
+        ("uneven", "uneven_accumulation", "Step 1 has 2 of them"),
     ],
 )
 def test_a_language_model(fault, code, words):
@@ -211,3 +211,54 @@ def test_an_optimizer_that_never_steps():
             update(optimizers[1], critic(maker(x)).square().mean())
 
     assert found_in(loop)[0]["not_updated"].params == ("Linear.weight", "Linear.bias")
+
+
+def test_a_kept_loss_of_which_a_trainer_takes_a_share():
+    def loop():
+        model, kept = nn.Linear(4, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for x in torch.randn(105, 8, 4):
+            kept.append(loss := model(x).square().mean())
+            update(optimizer, loss / 2)
+
+    place = found_in(loop)[0]["memory_growth"].record.place
+    assert place == f"test_planted_faults.py:{loop.__code__.co_firstlineno + 4}"
+
+
+def test_a_validation_just_before_the_update_leaves_eval_mode_on():
+    def loop():
+        model, rule = mlp(8, 4, nn.Dropout(0.1)), torch.randn(8, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(14):
+            x, y = points(32, rule)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            if step == 3:
+                with torch.no_grad():
+                    F.cross_entropy(model.eval()(x[:8]), y[:8])
+            optimizer.step()
+
+    assert found_in(loop)[0]["eval_mode"].step == 4
+
+
+def test_a_rate_that_has_killed_the_model_is_not_called_too_low():
+    def loop():
+        model, rule = nn.Sequential(mlp(8, 4), nn.ReLU()), torch.randn(8, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 3.0, betas=(0.7, 0.999))
+        for _ in range(200):
+            x, y = points(32, rule)
+            update(optimizer, F.cross_entropy(model(x), y))
+
+    assert found_in(loop)[0]["not_learning"].record.advice == "lower the learning rate"
+
+
+def test_the_variance_of_the_targets_is_that_of_many_batches():
+    def loop():
+        model = nn.Linear(4, 16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.2)
+        for step, x in enumerate(torch.randn(200, 16, 4)):
+            # The latest checkup meets a batch that is wider than the others.
+            noise = torch.randn(16, 16) * (1.1 if step == 192 else 1)
+            update(optimizer, F.mse_loss(model(x), noise))
+
+    assert found_in(loop)[0]["not_learning"].numbers["guess"] == pytest.approx(1, abs=0.06)

@@ -1,6 +1,7 @@
 """Finds what a loop keeps of its models' outputs, by following it through a step now and then."""
 
 import weakref
+from collections import deque
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torchlens_nb.tensors.facts import is_dense, memory_of
 
 AUDIT_EVERY = 24
 # So many survivors of earlier audits are followed further, the oldest among them.
-FOLLOWED = 512
+FOLLOWED, MARKED_NODES = 512, 32
 
 
 class _Made(NamedTuple):
@@ -40,8 +41,8 @@ class MemoryAudit:
         # By their memory: what the running audit has seen, and what is left of earlier ones.
         self._fresh: dict[int, _Made] = {}
         self._older: dict[int, _Made] = {}
-        self._graph: _Made | None = None
-        self._graphs: list[_Made] = []
+        # For each audit, the latest nodes of its graph in the order in which they were made.
+        self._graphs: list[deque[_Made]] = []
         # The lines whose results the loop reads in later steps, as it does a queue of negatives.
         self._in_use: set[Site] = set()
 
@@ -54,15 +55,20 @@ class MemoryAudit:
         self._next_step = step + AUDIT_EVERY
         living = [(key, it) for key, it in self._older.items() if it.alive() is not None]
         self._older = dict(living[: FOLLOWED // 2] + living[FOLLOWED // 2 :][-FOLLOWED // 2 :])
-        self._graphs = [it for it in self._graphs if it.alive() is not None][:FOLLOWED]
-        made = [it for it in self._older.values() if it.site not in self._in_use] + self._graphs
+        # A node keeps those before it, so the last that is alive is of what the loop has kept.
+        kept = [
+            last
+            for nodes in self._graphs
+            for last in [it for it in nodes if it.alive() is not None][-1:]
+        ][:FOLLOWED]
+        self._graphs = [*(deque([it]) for it in kept), deque(maxlen=MARKED_NODES)]
+        made = [it for it in self._older.values() if it.site not in self._in_use] + kept
         return [Kept(str(it.site), it.step, it.nbytes, it.epoch) for it in made]
 
     def end_if_over(self, step: int) -> None:
         if self.is_running and step > self.step:
             self._older |= self._fresh
-            self._graphs += [self._graph] if self._graph else []
-            self._fresh, self._graph, self.is_running = {}, None, False
+            self._fresh, self.is_running = {}, False
 
     @unobserved
     def note(self, tensors: list[torch.Tensor], site: Site) -> None:
@@ -70,13 +76,14 @@ class MemoryAudit:
             storage = tensor.untyped_storage()
             made = _Made(weakref.ref(storage), site, self.step, storage.nbytes(), self._epoch)
             self._fresh[memory_of(tensor) or 0] = made
+            self.mark_graph(tensor, site)
 
     @unobserved
-    def backward_starting(self, loss: torch.Tensor, site: Site) -> None:
-        if loss.grad_fn is not None:
-            node: Any = loss.grad_fn
+    def mark_graph(self, tensor: torch.Tensor, site: Site) -> None:
+        node: Any = tensor.grad_fn
+        if node is not None and _Mark not in node.metadata:
             node.metadata[_Mark] = mark = _Mark()
-            self._graph = _Made(weakref.ref(mark), site, self.step, 0, self._epoch)
+            self._graphs[-1].append(_Made(weakref.ref(mark), site, self.step, 0, self._epoch))
 
     @unobserved
     def follow(
@@ -89,7 +96,4 @@ class MemoryAudit:
             elif (made := self._older.get(key or 0)) and made.alive() is not None:
                 self._in_use.add(made.site)
         if is_derived:
-            results, site = results_of(returned, ()), Site.of(frame)
-            self.note(results, site)
-            if self._graph and any(result.grad_fn for result in results):
-                self._graph = self._graph._replace(site=site)
+            self.note(results_of(returned, ()), Site.of(frame))

@@ -1,7 +1,8 @@
 """The check of one step: it measures, fills the history, and says what is not finite."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchlens_nb.questions.watch.norms import (
     Reading,
     Readings,
     Tensors,
+    are_finite,
     stacked,
 )
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
@@ -45,24 +47,19 @@ class Checked:
 
 
 class Checker:
-    def __init__(self, layers: Layers, record: Callable[[int, Quantity, Numbers], None]) -> None:
+    def __init__(self, layers: Layers) -> None:
         self.readings = Readings()
         # True from a fault after which the loop goes on, until a check finds nothing.
         self.is_in_fault = False
         # The ids of the weights that have had a gradient in any step.
         self.ever_graded: set[int] = set()
-        self._layers, self._record = layers, record
+        self._layers = layers
         self._trained = self._buffers = Tensors([], (), None)
         self._graded: tuple[Tensors | None, bytes] = None, b""
         self._before_clipping: _Gradients | None = None
         self.tolerance = Tolerance(layers)
         self.updates = Updates(
-            layers,
-            self.readings,
-            self.tolerance,
-            self.trained_now,
-            lambda: self.is_in_fault,
-            record,
+            layers, self.readings, self.tolerance, self.trained_now, lambda: self.is_in_fault
         )
 
     def let_go(self) -> None:
@@ -89,12 +86,14 @@ class Checker:
             trained, memory = self.trained_now(), memory_of(local_part(written[0]))
             grads = (weight.grad for weight in trained.objects if weight.grad is not None)
             if memory is not None and any(memory_of(local_part(it)) == memory for it in grads):
-                found = trained.gradient_norms(trained.among(None))
+                found = trained.gradient_norms(trained.among(None), {})
                 self._before_clipping = _Gradients([*map(id, trained.objects)], *found)
 
-    def _gradient_norms(self, trained: Tensors, among: Among) -> tuple[torch.Tensor, Any]:
+    def _gradient_norms(
+        self, trained: Tensors, among: Among, returned: Mapping[int, torch.Tensor]
+    ) -> tuple[torch.Tensor, Any]:
         if (early := self._before_clipping) is None or early.weights != [*map(id, trained.objects)]:
-            return trained.gradient_norms(trained.among(among))
+            return trained.gradient_norms(trained.among(among), returned)
         return early.norms, early.exist & trained.among(among)
 
     @unobserved
@@ -104,12 +103,14 @@ class Checker:
         passes: list[Pass],
         *,
         gradients: Among,
+        returned: Mapping[int, torch.Tensor],
         is_sampled: bool = False,
         takes_sample: bool = False,
         overflow: torch.Tensor | None = None,
         scale: torch.Tensor | None = None,
     ) -> Checked:
         """gradients: the weights whose gradients count.
+        returned: by the id of a weight, its gradient from `autograd.grad`.
         takes_sample: an update may follow, whose size is to be measured.
         overflow, scale: what a scaler hands to an optimizer that does the unscaling itself.
         """
@@ -122,7 +123,7 @@ class Checker:
         frozen = (
             Tensors(layers.weights, self.tolerance.tolerated, trained=False) if is_sampled else None
         )
-        grad_norms, has_gradient = self._gradient_norms(trained, gradients)
+        grad_norms, has_gradient = self._gradient_norms(trained, gradients, returned)
         if scale is not None:
             grad_norms = grad_norms / scale.to(grad_norms.device)
         if is_sampled and has_gradient.any():
@@ -131,18 +132,19 @@ class Checker:
         losses = readings.add(stacked([each.loss for each in unread if each.loss is not None]))
         measured = [trained, trained, frozen] if frozen else [trained, trained]
         sizes = [readings.add(grad_norms), *(readings.add(each.norms()) for each in measured[1:])]
-        skips = readings.add(stacked([] if overflow is None else [overflow.sum()]))
+        skips = None if overflow is None else readings.add(stacked([overflow.sum()]))
         outputs = layers.take_outputs(readings)
         buffers = readings.add(self._buffers.norms())
         if takes_sample:
             self.updates.take_sample(trained)
         readings.fetch()
 
-        for each, value in zip(unread, losses.values.tolist(), strict=True):
+        for each, value in zip(unread, losses.data.tolist(), strict=True):
             each.value, each.loss = value, None
-        is_skipped = bool(skips.values.any())
+        is_skipped = skips is not None and bool(skips.values.any())
         norms = [size.values for size in sizes]
-        norms[0] = np.where(has_gradient & (not is_skipped), norms[0], 0)
+        if is_skipped or has_gradient is not trained.everything:
+            norms[0] = np.where(has_gradient & (not is_skipped), norms[0], 0)
         if takes_sample:
             self.updates.note_norms(norms[0], norms[1])
         if self._graded != (trained, has_gradient.tobytes()):
@@ -151,30 +153,35 @@ class Checker:
         self._record_outputs(step, outputs)
         symptoms = self.updates.take_symptoms()
         alarm = any(each.is_bad for each in passes)
-        alarm |= not np.isfinite(np.concatenate([*norms, buffers.values])).all()
+        alarm |= not are_finite(*norms, buffers.data)
         self.is_in_fault &= alarm
         if alarm and not (symptoms or self.is_in_fault):
-            symptoms = self._confirm(step, passes, () if is_skipped else gradients) or None
+            symptoms = (
+                self._confirm(step, passes, () if is_skipped else gradients, returned) or None
+            )
         return Checked(symptoms, is_skipped, norms, measured, has_gradient)
 
     def record_norms(self, step: int, checked: Checked, recorded: Among) -> None:
         """recorded: the weights that go in the history."""
         layers, (trained, _, *frozen) = self._layers, checked.measured
-        kept, norms = trained.among(recorded), checked.norms
-        if not checked.is_skipped_by_scaler and (graded := kept & checked.has_gradient).any():
-            found = layers.by_layer(trained.layers[graded], norms[0][graded])
-            self._record(step, "grad_norm", found)
+        kept, norms, columns = trained.among(recorded), checked.norms, trained.layers
+        has_gradient = checked.has_gradient
+        if not checked.is_skipped_by_scaler:
+            layers.record(
+                step, "grad_norm", lambda: layers.by_layer(columns, norms[0], kept & has_gradient)
+            )
         if frozen and recorded is None:
-            columns, found = np.append(trained.layers, frozen[0].layers), np.hstack(norms[1:])
+            every = np.append(columns, frozen[0].layers), np.hstack(norms[1:])
+            layers.record(step, "weight_norm", partial(layers.by_layer, *every))
         else:
-            columns, found = trained.layers[kept], norms[1][kept]
-        self._record(step, "weight_norm", layers.by_layer(columns, found))
+            layers.record(step, "weight_norm", partial(layers.by_layer, columns, norms[1], kept))
 
     def _record_outputs(self, step: int, outputs: list[tuple[list[int], Reading]]) -> None:
         quantities: tuple[Quantity, ...] = ("activation", "dead_share")
         for quantity, (columns, reading) in zip(quantities, outputs, strict=False):
             if columns:
-                self._record(step, quantity, self._layers.greatest(columns, reading.values))
+                greatest = partial(self._layers.greatest, columns, reading.values)
+                self._layers.record(step, quantity, greatest)
 
     @unobserved
     def check_at_end(self, step: int) -> Symptoms | None:
@@ -182,11 +189,13 @@ class Checker:
         self._buffers = Tensors(
             self.tolerance.watched_buffers, self.tolerance.tolerated, trained=None
         )
-        symptoms = self._confirm(step, [], ())
+        symptoms = self._confirm(step, [], (), {})
         symptoms.is_final = True
         return symptoms or None
 
-    def _confirm(self, step: int, passes: list[Pass], gradients: Among) -> Symptoms:
+    def _confirm(
+        self, step: int, passes: list[Pass], gradients: Among, returned: Mapping[int, torch.Tensor]
+    ) -> Symptoms:
         """The norm of huge finite numbers overflows too, so now look at the cells themselves."""
         trained, is_spoiled = self._trained, self.tolerance.is_spoiled
         if self.tolerance.tolerate_masks(self._buffers.held):
@@ -196,7 +205,11 @@ class Checker:
             step,
             passes,
             [held.address for held in self._layers.weights if is_spoiled(held, held.get())],
-            [held.address for held in graded if is_spoiled(None, held.get().grad)],
+            [
+                held.address
+                for held in graded
+                if is_spoiled(None, returned.get(id(held.get()), held.get().grad))
+            ],
             [
                 held.address
                 for held in self.tolerance.watched_buffers

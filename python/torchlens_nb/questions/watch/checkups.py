@@ -4,7 +4,6 @@ The capture is of the step itself, so none of the user's code runs twice. Compil
 to run eagerly for that and so give other numbers, and its pass is replayed instead.
 """
 
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.sight import Sight, default_device_modes
-from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.questions.watch.tape import Entry, Result
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
@@ -47,7 +46,6 @@ MAX_OPS, MAX_MODEL_CALLS = 100_000, 256
 # An optimizer that has not stepped by then is not waiting for its turn.
 PATIENT_STEPS = 150
 _UPDATES = "not_updated"
-_WIDE_ROUNDING = re.compile("rounded away in float(32|64)$")
 
 
 @dataclass
@@ -134,7 +132,9 @@ class Checkups:
         with interrupts.deferred():
             return session.finish(error)[0]
 
-    def backward_done(self, entry: Entry | None, loss: torch.Tensor | None) -> None:
+    def backward_done(
+        self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
+    ) -> None:
         session, will_replay, self._will_replay = self._session, self._will_replay, False
         if session is None and not will_replay:
             return
@@ -152,7 +152,9 @@ class Checkups:
                     replay.run()
                 finally:
                     recording = self._finish(session, None)
-                self._examine(session, recording, loss)
+                # Compiled code draws other random numbers, so the step's loss is not the trace's.
+                own = None if made_by is None else unobserved(torch.sum)(replay.tensor(made_by))
+                self._examine(session, recording, None if loss is None else own)
 
     @unobserved
     def _examine(self, session: Session, recording: Recording, loss: torch.Tensor | None) -> None:
@@ -201,13 +203,6 @@ class Checkups:
             for index, update in updates.items():
                 update.awaits_step &= examined.weights[index] in updated
             recording.document.usage = replace(usage, steps=steps, updates=updates)
-        result = apply_afresh(recording, _UPDATES)
+        result = apply_afresh(recording, _UPDATES, may_have_converged=step >= SECOND_STEP)
         self._ledger.note_checked({_UPDATES: result})
-        # In 32 bits, the updates of a model that has converged round away too.
-        may_have_converged = step >= SECOND_STEP or isinstance(optimizer, torch.optim.LBFGS)
-        stuck = [
-            it
-            for it in result.findings
-            if not (may_have_converged and _WIDE_ROUNDING.search(it.what))
-        ]
-        self._ledger.checkup_done(step, recording, [*found, *stuck])
+        self._ledger.checkup_done(step, recording, [*found, *result.findings])

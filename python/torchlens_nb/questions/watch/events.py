@@ -167,12 +167,13 @@ class Events:
     def backward_starting(self, roots: list[torch.Tensor]) -> None:
         parts = self.parts
         parts.cycle.charge("forward")
-        parts.measures.backward_starting()
+        if parts.loss_code.calls_backward:
+            parts.measures.backward_starting()
         is_bare = not (self.has_seen_model or len(parts.optimizers))
         if is_bare and parts.knowledge.note_leaves(roots):
             parts.survey()
         if parts.audit.is_running and roots and (made := parts.tape.result_of(roots[0])):
-            parts.audit.backward_starting(roots[0], made.entry.context.site)
+            parts.audit.mark_graph(roots[0], made.entry.context.site)
 
     @guarded
     def backward_done(
@@ -191,16 +192,15 @@ class Events:
         parts.tape.latest_backward = entry
         if parts.outlets.has_view:
             self.latest = entry or self.latest
-        self._end_checkup(entry, loss)
-        parts.survey_if_stale()
-        parts.steps.backward_done(Pass(entry, loss, made_by=made_by))
-        cycle.charge(None)
-
-    def _end_checkup(self, entry: Entry | None, loss: torch.Tensor | None) -> None:
         try:
-            self.parts.checkups.backward_done(entry, loss)
+            parts.checkups.backward_done(entry, loss, made_by)
         except Exception as error:
             self.errors.note(error, "A checkup was cut short")
+        parts.survey_if_stale()
+        parts.steps.backward_done(
+            Pass(entry, loss, made_by=made_by, accumulates=parts.loss_code.calls_backward)
+        )
+        cycle.charge(None)
 
     def update_starting(self) -> int:
         parts = self.parts

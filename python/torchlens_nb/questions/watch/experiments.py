@@ -60,11 +60,13 @@ class Experiments:
     def has_moving_target(self) -> bool:
         return self._has_moving_target or 2 * self.acting_calls > max(self.steps, 16)
 
-    def update_ratio(self) -> float:
-        ratios = self._state.history["update_ratio"][-64:]
-        return (
-            float(np.median(ratios[np.isfinite(ratios)])) if np.isfinite(ratios).any() else np.nan
-        )
+    def update_ratios(self) -> tuple[float, float]:
+        ratios = self._state.history["update_ratio"]
+        if not len(rows := ratios[np.isfinite(ratios).any(1)]):
+            return np.nan, np.nan
+        typical = np.nanmedian(rows, 1)
+        # The first updates of a layer that starts near zero are large in any run.
+        return float(np.median(typical[-64:])), float(np.sort(typical)[-5:][0])
 
     def most_changed_layer(self) -> tuple[int, str, float] | None:
         history = self._state.history

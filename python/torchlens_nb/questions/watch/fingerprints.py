@@ -1,5 +1,6 @@
 """Checksums of tensors. Their bytes come to the host with the step's one read of its device."""
 
+import ctypes
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -9,30 +10,37 @@ from torch.optim import Optimizer
 
 from torchlens_nb.internals.torch_private import local_part
 from torchlens_nb.questions.watch.norms import (
-    INTEGERS,
     Reading,
     Readings,
     as_bytes,
     cells,
-    sum_of_bits,
 )
 from torchlens_nb.rules.training.observed import Scale
-from torchlens_nb.tensors.facts import is_dense
+from torchlens_nb.tensors.bits import INTEGERS, sum_of_bits
+from torchlens_nb.tensors.facts import ORDINARY, is_dense
 
 # Of a larger tensor, so many cells are read, and the sum of the bits of all.
 READ_CELLS = 2048
 
 
 class Checksum:
-    def __init__(self, readings: Readings, tensors: Iterable[torch.Tensor], text: str = "") -> None:
+    """first: so many cells at the start stand for each tensor."""
+
+    def __init__(
+        self, readings: Readings, tensors: Iterable[torch.Tensor], text: str = "", first: int = 0
+    ) -> None:
         self._start = zlib.crc32(text.encode())
-        self._parts: list[Reading] = []
+        self._parts: list[Reading | bytes] = []
         for tensor in tensors:
-            tensor = local_part(tensor)
+            tensor = tensor if type(tensor) in ORDINARY else local_part(tensor)
             if not is_dense(tensor) or tensor.is_meta or tensor.itemsize not in INTEGERS:
                 continue
-            flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
-            if (count := flat.numel()) > READ_CELLS:
+            count = min(first, tensor.numel()) if first else tensor.numel()
+            if count <= READ_CELLS and (data := _host_bytes(tensor, count)) is not None:
+                self._parts.append(data)
+                continue
+            flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)[:count]
+            if count > READ_CELLS:
                 self._parts.append(readings.add(sum_of_bits(flat)))
                 flat = flat[:: count // READ_CELLS | 1]
             self._parts.append(readings.add(as_bytes(flat)))
@@ -41,8 +49,17 @@ class Checksum:
         """After the fetch, and before the tensors are written again. It is never 0."""
         found = self._start
         for part in self._parts:
-            found = zlib.crc32(part.data, found)  # type: ignore[arg-type]
+            found = zlib.crc32(part if isinstance(part, bytes) else part.data, found)  # type: ignore[arg-type]
         return found or 1
+
+
+def _host_bytes(tensor: torch.Tensor, count: int) -> bytes | None:
+    """`numpy()` would take several calls, and leave the storage unable to be resized."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    # Offloading leaves a tensor its shape and takes its memory.
+    has_memory = tensor.untyped_storage().nbytes() >= tensor.nbytes
+    return ctypes.string_at(tensor.data_ptr(), count * tensor.itemsize if has_memory else 0)
 
 
 def checksum_of(*parts: Any) -> int:
@@ -61,8 +78,8 @@ def state_checksum(readings: Readings, optimizer: Optimizer) -> Checksum:
     weights = (weight for group in reversed(groups) for weight in reversed(group["params"]))
     state: dict[str, Any] = next(filter(None, map(optimizer.state.get, weights)), {})
     tensors = [local_part(it) for it in state.values() if isinstance(it, torch.Tensor)]
-    heads = [it.view(-1)[:256] for it in tensors if is_dense(it) and it.is_contiguous()]
-    return Checksum(readings, heads, repr(settings))
+    whole = [it for it in tensors if is_dense(it) and it.is_contiguous()]
+    return Checksum(readings, whole, repr(settings), first=256)
 
 
 class ScaleReading:

@@ -1,7 +1,7 @@
 """The layers of the watched models, and what their outputs show on sampled steps."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,8 +12,10 @@ from torch import nn
 
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.internals.torch_private import children_of, own_buffers, own_parameters
+from torchlens_nb.questions.watch.batched_history import BatchedHistory
 from torchlens_nb.questions.watch.norms import Held, Numbers, Reading, Readings, cells, stacked
-from torchlens_nb.records.history import History
+from torchlens_nb.questions.watch.outlets import Outlets
+from torchlens_nb.records.history import Quantity
 from torchlens_nb.tensors.containers import find_tensors
 from torchlens_nb.tensors.facts import holds_packed_bytes
 
@@ -30,11 +32,11 @@ _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNor
 class Layers:
     """The layers of the watched models: the modules that own weights or have no children."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: BatchedHistory, outlets: Outlets) -> None:
         self.weights: list[Held] = []
         self.buffers: list[Held] = []
         self.devices: set[torch.device] = set()
-        self._history = history
+        self._history, self._outlets = history, outlets
         self._column_of: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         # The layers whose dead units are told from the rows of their weight's gradient.
         self._by_gradient: list[tuple[int, Mapping[str, Any]]] = []
@@ -87,8 +89,15 @@ class Layers:
                 self.weights.append(Held(address, column, {address: tensor}, address))
         self.devices = {held.get().device for held in (*self.weights, *self.buffers)}
 
-    def by_layer(self, columns: NDArray[np.int64], sizes: Numbers) -> Numbers:
+    def record(self, step: int, quantity: Quantity, values: Callable[[], Numbers]) -> None:
+        """`values` may be called many steps later, so it must hold no tensor."""
+        history = self._history
+        history.later(lambda: history.set_layers(step, quantity, values()))
+        self._outlets.measured(step, quantity, values)
+
+    def by_layer(self, columns: NDArray[np.int64], sizes: Numbers, among: Any = ...) -> Numbers:
         """The norm over each layer's tensors; NaN for a layer that has none among these."""
+        columns, sizes = columns[among], sizes[among]
         found = np.full(len(self._history.layers), np.nan)
         # `fmin` turns a NaN into infinity.
         with np.errstate(over="ignore"):

@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchlens_nb.capture.devices.asserts import can_assert
@@ -42,6 +43,7 @@ SMALL_BYTES = 1 << 16
 _TAKES_PART = VIEWS | functions("getitem index_select data detach")
 _CUTS = functions("data detach")
 _ZEROING = functions("zero foreach_zero")
+_MAY_REMOVE_NAN = functions("nan_to_num where masked_fill setitem clamp* foreach_clamp* *sign")
 _OP, _OPEN, _BACKWARD = Role.OP, Role.OPEN, Role.BACKWARD
 _READS = (Role.READ, Role.EXPOSE)
 _LOSS, _EVALUATION, _GRADIENTS = Phase.LOSS, Phase.EVALUATION, Phase.GRADIENTS
@@ -79,6 +81,10 @@ class LossCode:
         self.followers: list[Follower] = []
         # The exception that the latest call raised.
         self.raised: BaseException | None = None
+        # Whether the loop has called `backward`. Until then, `autograd.grad` stands for that.
+        self.calls_backward = False
+        # The gradients that `autograd.grad` has returned in this step, by the ids of the weights.
+        self.returned: dict[int, torch.Tensor] = {}
         self._cycle, self._tape, self._events = cycle, tape, events
         self._custom_frame: FrameType | None = None
         # The latest result of the scaler, and the loss that it was made from.
@@ -108,7 +114,7 @@ class LossCode:
             return func(*args, **kwargs)
         if current_transform() or cycle.is_capturing_graph():
             return func(*args, **kwargs)
-        if role is _BACKWARD and function.name == "backward":
+        if role is _BACKWARD and (function.name == "backward" or self._trains_by(args, kwargs)):
             return self._backward(func, args, kwargs, frame)
         entry = self._before_call(func, function, args, kwargs, frame)
         returned = self._call(func, args, kwargs)
@@ -141,6 +147,8 @@ class LossCode:
                 self._events.weights_read()
             elif not _continues_graph(args):
                 self._bad_answer = BAD_ANSWERS.get(function.name, self._bad_answer)
+                if self.returned and function.name in _MAY_REMOVE_NAN:
+                    self.returned = {}
                 if phase is _GRADIENTS and (written := function.written(args, kwargs)):
                     self._events.writing_after_backward(function, written)
                 return None
@@ -218,13 +226,27 @@ class LossCode:
             and not any(tensor.requires_grad for tensor in results_of(args, ()))
         )
 
+    @unobserved
+    def _trains_by(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call of `autograd.grad` gives the gradients for an update."""
+        # One that keeps the graph is loss code, as for a penalty or the weight of a term.
+        if self.calls_backward or kwargs.get("retain_graph") or kwargs.get("is_grads_batched"):
+            return False
+        inputs = results_of(args[1:2], ())
+        are_weights = self.starts_passes or any(isinstance(it, nn.Parameter) for it in inputs)
+        return are_weights and all(it.is_leaf for it in inputs) and not is_capturing()
+
     def _backward(self, func: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         __tracebackhide__ = True
         if is_our_call(frame) and not is_capturing():
             # `tl.trace` has a backward pass of its own, which is no part of the training.
             return func(*args, **kwargs)
+        if not self.calls_backward and describe(func).name == "backward":
+            self.calls_backward, self.returned = True, {}
         found = self._before_backward(func, args, kwargs, frame)
         returned = self._call(func, args, kwargs)
+        if not self.calls_backward:
+            self.returned |= zip(map(id, args[1]), returned, strict=True)
         self._events.backward_done(*found or (None, None, None))
         return returned
 

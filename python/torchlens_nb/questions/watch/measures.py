@@ -5,10 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
 from torch import nn
 
 from torchlens_nb.internals.torch_private import unobserved
+from torchlens_nb.questions.watch.batched_history import BatchedHistory
 from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.experiments import Experiments
 from torchlens_nb.questions.watch.fingerprints import (
@@ -48,6 +48,7 @@ class Measures:
     def __init__(
         self,
         state: RunState,
+        history: BatchedHistory,
         cycle: Cycle,
         layers: Layers,
         checker: Checker,
@@ -61,6 +62,7 @@ class Measures:
         self._state, self._cycle, self._layers, self._checker = state, cycle, layers, checker
         self._loaders, self._peers, self._ledger, self._outlets = loaders, peers, ledger, outlets
         self._experiments, self._calls_learnt_from = experiments, calls_learnt_from
+        self._history = history
         self._zeroing, self._recompilations = Zeroing(), Recompilations()
         self._seconds = 0.0
         # What waits for the step's read of its device.
@@ -123,7 +125,7 @@ class Measures:
         self._pending = []
         loss, rates = self.record_loss(update, passes), self._record_rates(update)
         batches = [each.batch for each in passes]
-        data = checksum_of(np.array([batch.checksum for batch in batches], "<u4").tobytes())
+        data = checksum_of(*(batch.checksum.to_bytes(4, "little") for batch in batches))
         if not update.position:
             self._add_print(
                 update.step, checked, rates, data if any(it.checksum for it in batches) else 0, loss
@@ -152,7 +154,7 @@ class Measures:
         return sum(values)
 
     def record(self, step: int, name: str, value: float) -> None:
-        self._state.history.set(step, name, value)
+        self._history.later(self._history.set, step, name, value)
         self._outlets.write(step, name, value)
 
     def _record_rates(self, update: Update) -> tuple[float, ...]:
@@ -215,7 +217,7 @@ class Measures:
         if step < state.steps:
             self._seconds += sum(seconds.values())
             for part, taken in seconds.items():
-                state.history.add_to(step, f"seconds/{part}", taken)
+                self._history.later(self._history.add_to, step, f"seconds/{part}", taken)
         else:
             state.steps += 1
             state.skipped += update.is_skipped_by_scaler

@@ -24,8 +24,8 @@ Numbers = NDArray[np.float64]
 Among = Container[int] | None
 
 _PLAIN = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
+_NO_DATA = np.empty(0)
 
 
 class Held(NamedTuple):
@@ -50,9 +50,9 @@ class Reading:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self.data: NDArray[Any] = np.empty(0)
+        self.data: NDArray[Any] = _NO_DATA
 
-    @cached_property
+    @property
     def values(self) -> Numbers:
         return self.data.astype(float)
 
@@ -65,7 +65,9 @@ class Readings:
     def add(self, tensor: torch.Tensor) -> Reading:
         """It must be a vector of a dtype that NumPy has, and not be written afterwards."""
         reading = Reading(tensor)
-        if tensor.is_cpu:
+        if tensor is _NOTHING:
+            pass
+        elif tensor.is_cpu:
             reading.data = tensor.numpy()
         elif tensor.numel():
             self._waiting.setdefault(tensor.device, []).append(reading)
@@ -86,17 +88,16 @@ class Readings:
             self.on_fetch()
 
 
+def are_finite(*vectors: NDArray[Any]) -> bool:
+    """Huge numbers whose sum overflows count as not finite, as they do in a norm."""
+    return math.isfinite(sum([sum(vector.tolist()) for vector in vectors]))
+
+
 def as_bytes(vector: torch.Tensor) -> torch.Tensor:
     """A stride other than 1 is refused by `view` even where there is one cell."""
     if vector.stride() != (1,):
         vector = vector.new_empty(vector.shape).copy_(vector)
     return vector.view(torch.uint8)
-
-
-def sum_of_bits(flat: torch.Tensor) -> torch.Tensor:
-    """Adding in the same width needs no wider copy, and wraps around."""
-    bits = flat.view(INTEGERS[flat.itemsize])
-    return bits.sum(0, True, dtype=bits.dtype)
 
 
 def cells(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -148,6 +149,8 @@ def _groups_of(tensors: Sequence[torch.Tensor]) -> Groups:
 
 def norms(tensors: Sequence[torch.Tensor], groups: Groups | None = None) -> torch.Tensor:
     groups = _groups_of(tensors) if groups is None else groups
+    if not groups:
+        return _NOTHING
     if len(groups) == 1:
         return _wide(torch.stack(_norms_of_group(tensors)))
     found = list(tensors)
@@ -193,7 +196,10 @@ class Tensors:
                 self.has_hidden |= tensor.requires_grad and not torch.nn.parameter.is_lazy(tensor)
             self._is_reusable &= value is tensor or (value is None and type(tensor) in ORDINARY)
         self.layers = np.array([each.layer for each in self.held], int)
+        self.everything = np.ones(len(self.held), bool)
         self._groups = _groups_of(self._cells)
+        self._large = [each for each in self._cells if each.numel() > SAMPLED_CELLS]
+        self._large_groups = _groups_of(self._large)
         self._kinds = [(torch.strided, each.dtype) for each in self._cells]
 
     def _stamp(self) -> list[object]:
@@ -216,17 +222,25 @@ class Tensors:
     def norms(self) -> torch.Tensor:
         return norms(self._cells, self._groups)
 
+    def norms_of_large(self) -> torch.Tensor:
+        """Of those whose sample leaves cells out."""
+        return norms(self._large, self._large_groups)
+
     def among(self, ids: Among) -> NDArray[np.bool_]:
         if ids is None:
-            return np.ones(len(self.objects), bool)
+            return self.everything
         return np.array([id(each) in ids for each in self.objects], bool)
 
-    def gradient_norms(self, wanted: NDArray[np.bool_]) -> tuple[torch.Tensor, NDArray[np.bool_]]:
+    def gradient_norms(
+        self, wanted: NDArray[np.bool_], returned: Mapping[int, torch.Tensor]
+    ) -> tuple[torch.Tensor, NDArray[np.bool_]]:
         """A norm for each weight, since every rank must send as many, and which have a gradient."""
         grads: list[Any] = [each.grad for each in self.objects]
+        if returned:
+            grads = [*map(returned.get, map(id, self.objects), grads)]
         # In nearly every step each has a dense gradient of its own device and dtype.
         kinds = [type(each) is torch.Tensor and (each.layout, each.dtype) for each in grads]
-        if kinds == self._kinds and wanted.all():
+        if kinds == self._kinds and (wanted is self.everything or wanted.all()):
             return norms(grads, self._groups), wanted
         found = [None if grad is None else cells(grad) for grad in grads]
         exists = wanted & np.array([grad is not None for grad in found], bool)
@@ -257,24 +271,38 @@ class Tensors:
         return np.sqrt([whole.numel() / max(len(part), 1) for whole, part in pairs])
 
     @cached_property
+    def _sampled(self) -> list[list[torch.Tensor]]:
+        return [[self._spread[at] for at in group] for group in self._groups]
+
+    @cached_property
     def _workspace(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Room for a sample, and the part of it that belongs to each weight."""
         whole, parts = self.sample(), list(self._cells)
-        for group, room in zip(self._groups, whole, strict=True):
-            lengths = [self._spread[position].numel() for position in group]
-            for position, part in zip(group, room.split(lengths), strict=True):
+        for group, views, room in zip(self._groups, self._sampled, whole, strict=True):
+            for position, part in zip(group, room.split([*map(len, views)]), strict=True):
                 parts[position] = part
         return whole, parts
 
+    @cached_property
+    def _starts(self) -> NDArray[np.int64] | None:
+        """Where each weight begins in a sample that NumPy can take, which is faster there."""
+        lengths = [*map(len, self._spread)]
+        is_one = len(self._groups) == 1 and all(lengths) and self._cells[0].is_cpu
+        return np.cumsum([0, *lengths[:-1]]) if is_one and self._cells[0].itemsize > 2 else None
+
     def sample(self) -> list[torch.Tensor]:
         """A copy of those cells, as one tensor for each device and dtype."""
-        return [torch.cat([self._spread[at] for at in group]) for group in self._groups]
+        return [*map(torch.cat, self._sampled)]
 
     def change_since(self, before: list[torch.Tensor]) -> torch.Tensor | None:
         """The norm of the change of each weight's sample. None if the weights are others now."""
         whole, parts = self._workspace
         if [(t.shape, t.device) for t in whole] != [(t.shape, t.device) for t in before]:
             return None
-        for group, room, old in zip(self._groups, whole, before, strict=True):
-            torch.cat([self._spread[position] for position in group], out=room).sub_(old)
-        return norms(parts, self._groups)
+        for views, room, old in zip(self._sampled, whole, before, strict=True):
+            torch.cat(views, out=room).sub_(old)
+        if self._starts is None:
+            return norms(parts, self._groups)
+        with np.errstate(over="ignore"):
+            squares = np.add.reduceat(whole[0].square_().numpy(), self._starts)
+        return torch.from_numpy(np.sqrt(squares))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
+from torchlens_nb.internals.interpreter import living
 from torchlens_nb.internals.torch_private import outside_compiler
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
@@ -82,9 +83,12 @@ class Optimizers:
     def have_all_stepped(self) -> bool:
         return len(self._stepped) >= len(self._series)
 
-    @property
-    def is_stepping(self) -> bool:
-        return self._is_in_closure
+    @staticmethod
+    def any_holds(weights: list[torch.Tensor]) -> bool:
+        """Of all in the process, also those that have not stepped yet."""
+        ids = set(map(id, weights))
+        made = (it for it in living(Optimizer) if hasattr(it, "param_groups"))
+        return any(not ids.isdisjoint(map(id, weights_of(it))) for it in made)
 
     def loop_goes_on(self) -> None:
         """torch calls no hook when a step raises, so that shows only now."""

@@ -92,9 +92,9 @@ class Outlets:
             self.say(str(finding))
             self._next_save = self._next_draw = 0.0
 
-    def measured(self, step: int, quantity: Quantity, values: Numbers) -> None:
+    def measured(self, step: int, quantity: Quantity, compute: Callable[[], Numbers]) -> None:
         if self._writer is not None and step % WRITE_LAYERS_EVERY == 0:
-            layers = self._state.history.layers
+            layers, values = self._state.history.layers, compute()
             for column in np.flatnonzero(~np.isnan(values)):
                 self.write(step, f"{quantity}/{layers[column] or self._state.name}", values[column])
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.internals.torch_private import running_ddp, unobserved
 from torchlens_nb.questions.watch.audit import MemoryAudit
+from torchlens_nb.questions.watch.batched_history import BatchedHistory
 from torchlens_nb.questions.watch.check import Checker
 from torchlens_nb.questions.watch.checkups import Checkups
 from torchlens_nb.questions.watch.device_asserts import DeviceAsserts
@@ -23,7 +24,6 @@ from torchlens_nb.questions.watch.measures import Measures
 from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.model_calls import CallEvents, ModelCalls
 from torchlens_nb.questions.watch.models import Models
-from torchlens_nb.questions.watch.norms import Numbers
 from torchlens_nb.questions.watch.optimizers import Optimizers, UpdateEvents
 from torchlens_nb.questions.watch.outlets import Outlets
 from torchlens_nb.questions.watch.own_errors import OwnErrors
@@ -35,7 +35,6 @@ from torchlens_nb.questions.watch.sight import Sight
 from torchlens_nb.questions.watch.steps import Steps
 from torchlens_nb.questions.watch.tape import Entry, Tape
 from torchlens_nb.questions.watch.validation import Validation
-from torchlens_nb.records.history import Quantity
 
 
 class LoopEvents(CallEvents, LossEvents, UpdateEvents, Protocol):
@@ -58,8 +57,9 @@ class Parts:
         cycle, tape = self.cycle, self.tape = Cycle(), Tape()
         sight = self.sight = Sight(cycle)
         self.peers, self.audit = Peers(), MemoryAudit()
-        self.layers = Layers(state.history)
-        self.checker = Checker(self.layers, self._record)
+        history = self.history = state.history = BatchedHistory()
+        self.layers = Layers(history, outlets)
+        self.checker = Checker(self.layers)
         self.asserts = DeviceAsserts(lambda: state.steps)
         self.checker.readings.on_fetch = self.asserts.device_was_read
         self.loss_code = LossCode(cycle, tape, self.asserts, events, errors)
@@ -86,7 +86,7 @@ class Parts:
             state, self.ledger, self.loaders, replayer, self._has_room, errors
         )
         self.measures = Measures(
-            *(state, cycle, self.layers, self.checker, self.loaders, self.peers),
+            *(state, history, cycle, self.layers, self.checker, self.loaders, self.peers),
             *(self.ledger, outlets, self.experiments, self._learnt_from),
         )
         self.faults = Faults(run, self.checker, self.peers, replayer, raises, outlets.fault_found)
@@ -122,10 +122,6 @@ class Parts:
         if models.has_compiled_parts:
             state.notice("Activations and dead units are not measured inside compiled code.")
         state.name = ", ".join(map(type_name, roots)) or state.name
-
-    def _record(self, step: int, quantity: Quantity, values: Numbers) -> None:
-        self.state.history.set_layers(step, quantity, values)
-        self.outlets.measured(step, quantity, values)
 
     def _waiting_is_free(self) -> bool:
         on_cpu = all(device.type in ("cpu", "meta") for device in self.layers.devices)

@@ -229,7 +229,7 @@ class Replay:
         __tracebackhide__ = True
         function = describe(entry.func)
         written = function.written(args, kwargs) + function.side_written(args, kwargs)
-        if function.name == "backward":
+        if function.name == "backward" or (function.name == "grad" and entry is self.entries[-1]):
             self.losses = results_of(args[0], ())
             with self._without_accumulating(self.losses):
                 self._caller(entry.context.site)(entry.func, args, kwargs)

@@ -62,7 +62,7 @@ class Steps:
         # How a loop without an optimizer writes its weights: by torch calls that we see, or not.
         self._writes: Literal["unknown", "seen", "unseen"] = "unknown"
         self._by_hand: Update | None = None
-        self._passes_since_update = 0
+        self._passes_since_update = self._passes_before_write = 0
 
     @property
     def is_scaled(self) -> bool:
@@ -129,6 +129,9 @@ class Steps:
         __tracebackhide__ = True
         self.has_seen_loss |= done.loss is not None
         self.backward_passes += 1
+        if done.accumulates and self.passes and not self.passes[0].accumulates:
+            # The calls of `autograd.grad` were loss code after all, as in an inner loop.
+            self.passes, self._passes_since_update = [], 0
         self._passes_since_update += 1
         self._checker.gradients_changed()
         self._note_dropped_loss(done.entry)
@@ -167,20 +170,19 @@ class Steps:
         if not len(self._optimizers) and self._is_weight(written[0]):
             update = Update(None, self._state.steps)
             self.gradients_ready(update, is_certain=self._writes == "seen")
-            self._by_hand = update
+            self._by_hand, self._passes_before_write = update, len(self.passes)
 
     @unobserved
     def _is_weight(self, tensor: torch.Tensor) -> bool:
         memory, weights = memory_of(local_part(tensor)), self._checker.trained_now().objects
         return memory is not None and any(memory_of(local_part(it)) == memory for it in weights)
 
-    def end_unannounced_step(self) -> None:
+    def end_unannounced_step(self, is_last: bool = False) -> None:
         """End a step that a scaler has skipped, or whose update the loop has applied itself."""
         __tracebackhide__ = True
         step, scaler = self._state.steps, self._loss_code.scaler
         if (update := self._by_hand) is not None:
-            self._by_hand, self._writes = None, "seen"
-            self.update_done(update)
+            self._end_update_by_hand(update, is_last)
         elif not self.passes:
             pass
         elif scaler is not None and self.is_scaled:
@@ -193,6 +195,21 @@ class Steps:
             checked = self._check(step, None)
             self._raise_before_update(update, checked.symptoms)
             self._measures.before_update(update, self.passes, checked, can_replay=False)
+            self.update_done(update)
+
+    def _end_update_by_hand(self, update: Update, is_last: bool) -> None:
+        """SAM moves the weights for a second pass, and only after that does its optimizer step."""
+        __tracebackhide__ = True
+        later = self.passes[self._passes_before_write :]
+        may_be_undone = self._writes == "unknown" and not (later or is_last)
+        if may_be_undone and self._optimizers.any_holds(self._checker.trained_now().objects):
+            return
+        self._by_hand, self._writes = None, "seen"
+        self.update_done(update)
+        if later:
+            # No optimizer has stepped after all, so those passes were a step of their own.
+            self.passes, update = later, Update(None, update.step + 1)
+            self.gradients_ready(update)
             self.update_done(update)
 
     def update_starting(self) -> int:
@@ -291,7 +308,7 @@ class Steps:
         self._cycle.charge(None)
 
     def _end_step(self, update: Update) -> None:
-        self.passes, self._passes_since_update = [], 0
+        self.passes, self._passes_since_update, self._loss_code.returned = [], 0, {}
         self._checker.gradients_changed()
         self._tape.copied_bytes = 0
         # A generator's output may yet lead to the loss of an optimizer that steps after this one.
@@ -301,6 +318,8 @@ class Steps:
 
     def _check(self, step: int, gradients: Among, **options: Any) -> Checked:
         is_sampled = step % SAMPLE_EVERY == 0
+        # An optimizer reads `.grad` alone.
+        options["returned"] = {} if len(self._optimizers) else self._loss_code.returned
         return self._checker.check(
             step, self.passes, gradients=gradients, is_sampled=is_sampled, **options
         )
@@ -311,7 +330,7 @@ class Steps:
         state = self._state
         if symptoms := self._checker.updates.check():
             return symptoms
-        self.end_unannounced_step()
+        self.end_unannounced_step(is_last=True)
         if error is None:
             self._note_dropped_loss(None)
         elif error is not self._loss_code.raised and (dropped := self._suspect.take(None)):

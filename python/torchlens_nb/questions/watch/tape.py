@@ -20,6 +20,7 @@ from torchlens_nb.capture.sites import source_at
 from torchlens_nb.internals.torch_private import any_autocast_enabled, version_of
 from torchlens_nb.internals.training import position_of, users_frame
 from torchlens_nb.rerun.invoke import RandomSource
+from torchlens_nb.rerun.reach import PLAIN
 from torchlens_nb.rerun.snapshots import ModuleState, RandomState, rebuild
 from torchlens_nb.tensors.facts import bytes_of, memory_of
 
@@ -32,6 +33,7 @@ RECENT_RESULTS = 256
 # A loop that keeps its predictions would keep our entries too. So a result without a graph is
 # followed for the first number of further calls of a model, and any result for the second.
 FOLLOWED_CALLS, CALLS_WITHOUT_BACKWARD = 8, 256
+_FLAT = PLAIN | {torch.Tensor, nn.Parameter}
 
 
 class Site(Struct, frozen=True, gc=False):
@@ -135,7 +137,13 @@ class Tape:
     ) -> Entry:
         """Make the entry of a call, before the call can have changed its operands."""
         entry = Entry(0, func, context)
-        entry.arguments = rebuild((args, kwargs), torch.Tensor, partial(self._operand, entry))
+        operand = partial(self._operand, entry)
+        if PLAIN.issuperset(map(type, kwargs.values())) and _FLAT.issuperset(map(type, args)):
+            # Nearly every call is of this kind, which needs no search for tensors.
+            args = tuple([operand(it) if type(it) is torch.Tensor else it for it in args])
+            entry.arguments = args, dict(kwargs)
+        else:
+            entry.arguments = rebuild((args, kwargs), torch.Tensor, operand)
         entry.number, self.latest = next(self._numbers), entry
         entry.held += max((needed.held for needed in entry.needs), default=0)
         for tensor in written:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -17,13 +18,13 @@ from torchlens_nb.questions.watch.norms import (
     Reading,
     Readings,
     Tensors,
+    are_finite,
     cells,
     norms,
-    sum_of_bits,
 )
 from torchlens_nb.questions.watch.symptoms import Symptoms
 from torchlens_nb.questions.watch.tolerance import Tolerance
-from torchlens_nb.records.history import Quantity
+from torchlens_nb.tensors.bits import sum_of_bits
 
 # An optimizer's state is looked at in so few steps, unless a gradient was large enough to ruin it.
 STATE_EVERY = 100
@@ -36,7 +37,8 @@ class _Update:
     groups: list[dict[str, Any]]
     weights: Tensors
     recorded: NDArray[np.bool_]
-    # The norms of the weights before and after, and those of the changes of their samples.
+    # The norms of the weights before, of those that are not sampled whole after, and of the
+    # changes of all samples.
     before: Numbers
     after: Reading
     changes: Reading
@@ -51,10 +53,9 @@ class Updates:
         tolerance: Tolerance,
         trained_now: Callable[[], Tensors],
         is_in_fault: Callable[[], bool],
-        record: Callable[[int, Quantity, Numbers], None],
     ) -> None:
         self._layers, self._readings, self._tolerance = layers, readings, tolerance
-        self._trained_now, self._is_in_fault, self._record = trained_now, is_in_fault, record
+        self._trained_now, self._is_in_fault = trained_now, is_in_fault
         # Of the trained weights before an update: a sample, its bits and their norms.
         self._before: list[torch.Tensor] | None = None
         self._bits: list[Reading] = []
@@ -71,7 +72,10 @@ class Updates:
         self._bits = [self._readings.add(sum_of_bits(part)) for part in self._before]
 
     def note_norms(self, of_gradients: Numbers, of_weights: Numbers) -> None:
-        self._weight_norms, self._largest_gradient = of_weights, of_gradients.max(initial=0)
+        self._weight_norms, self._largest_gradient = (
+            of_weights,
+            max(of_gradients.tolist(), default=0),
+        )
 
     def sample_bits(self) -> bytes:
         """They change with any sampled cell of the weights."""
@@ -92,7 +96,7 @@ class Updates:
             return
         if (changes := weights.change_since(before)) is not None:
             groups = list(map(dict, optimizer.param_groups)) if optimizer else []
-            norms = self._readings.add(weights.norms()), self._readings.add(changes)
+            norms = self._readings.add(weights.norms_of_large()), self._readings.add(changes)
             # A state that holds squares of gradients overflows at the root of its limit.
             at_risk = not self._largest_gradient < weights.largest_number**0.5 / 4
             kept, at_risk = (
@@ -114,16 +118,14 @@ class Updates:
         symptoms = None
         for update in updates:
             weights, kept = update.weights, update.recorded
-            columns, changes = weights.layers[kept], update.changes.values * weights.factors
-            moved = self._layers.by_layer(columns, changes[kept])
-            before = self._layers.by_layer(columns, update.before[kept])
-            # A layer that starts at zero has no ratio yet.
-            before[(before == 0) | (before == np.inf)] = np.nan
-            self._record(update.step, "update_ratio", moved / before)
+            sizes = weights.layers, weights.factors, update.changes.values, update.before, kept
+            self._layers.record(update.step, "update_ratio", partial(self._ratios, *sizes))
             if self._is_in_fault() or symptoms:
                 continue
-            spoiled = np.isfinite(update.before) & ~np.isfinite(update.after.values) & kept
-            suspects = [weights.held[position] for position in np.flatnonzero(spoiled)]
+            suspects = []
+            if not are_finite(update.after.data, update.changes.data):
+                was_finite = np.flatnonzero(np.isfinite(update.before) & kept)
+                suspects = [weights.held[position] for position in was_finite]
             if ruined := [
                 each for each in suspects if self._tolerance.is_spoiled(each, each.get())
             ]:
@@ -133,6 +135,15 @@ class Updates:
             if symptoms:
                 symptoms.groups = update.groups
         return symptoms
+
+    def _ratios(
+        self, columns: Any, factors: Numbers, changes: Numbers, before: Numbers, kept: Any
+    ) -> Numbers:
+        moved = self._layers.by_layer(columns, changes * factors, kept)
+        before = self._layers.by_layer(columns, before, kept)
+        # A layer that starts at zero has no ratio yet.
+        before[(before == 0) | (before == np.inf)] = np.nan
+        return moved / before
 
     @unobserved
     def check_state(self, step: int, optimizer: torch.optim.Optimizer) -> Symptoms | None:

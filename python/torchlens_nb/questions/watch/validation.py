@@ -145,7 +145,9 @@ class Validation:
     def note_modes(self, call: ModelCall, named: Callable[[nn.Module], str]) -> None:
         if self._found is not None and self._found.calls == 1 and call.module.training:
             active = (it for it in call.module.modules() if it.training and depends_on_mode(it))
-            self._found.active_module = next(map(named, active), "")
+            if (first := next(active, None)) is not None:
+                self._found.active_module = named(first)
+                self._found.active_type = type(first).__name__
 
     def discard(self) -> None:
         """A backward pass has followed after all."""

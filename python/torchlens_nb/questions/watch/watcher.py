@@ -102,10 +102,11 @@ class Watcher:
         finally:
             self.pause()
             parts.faults.leaving = None
+            parts.history.catch_up()
             self._add_notices()
             parts.ledger.refresh()
             parts.ledger.stop_rules()
-            parts.steps.passes = []
+            parts.steps.passes, parts.loss_code.returned = [], {}
             for part in (parts.measures, parts.checker, parts.layers):
                 part.let_go()
             parts.loss_code.end_pass()

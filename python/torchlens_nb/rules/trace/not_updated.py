@@ -23,7 +23,7 @@ NEGLIGIBLE = 0.03
 
 
 @RULE.implement
-def not_updated(look: Inspection) -> Iterator[FindingRecord]:
+def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[FindingRecord]:
     usage = look.usage
     if not usage.steps:
         raise CannotCheck("no optimizer step")
@@ -79,6 +79,10 @@ def not_updated(look: Inspection) -> Iterator[FindingRecord]:
     elif stuck := _rounded_away(look, held):
         moved, pushed = (sum(getattr(held[at], n) for at in stuck) for n in ("moved", "pushed"))
         dtypes = listed(sorted({look.params[at].dtype for at in stuck}))
+        # In 32 bits, the updates of a model that has converged round away too. L-BFGS can
+        # converge within one step.
+        if "16" not in dtypes and (may_have_converged or names == "LBFGS"):
+            return
         rate = held[stuck[0]].rate
         yield finding(
             stuck,

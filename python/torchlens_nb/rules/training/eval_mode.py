@@ -5,6 +5,8 @@ alone, as are parts of one that are frozen on purpose, and a model without such 
 for 8 steps in a row, since a single pass in eval mode may be meant, as for an adversarial example.
 """
 
+import math
+
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Evaluation, RunRule, Step
 
@@ -21,20 +23,21 @@ STEPS = 8
 @RULE.implement
 class EvalMode(RunRule):
     _in_a_row = 0
-    _follows_evaluation = False
+    _evaluated_after = -math.inf
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        self._follows_evaluation = True
+        self._evaluated_after = evaluation.step
 
     def before_update(self, step: Step) -> None:
         if not step.batches:
             return
         if not all(batch.left_train_mode for batch in step.batches):
-            self._in_a_row, self._follows_evaluation = 0, False
+            self._in_a_row = 0
             return
         self._in_a_row += 1
-        if self._in_a_row == STEPS and self._follows_evaluation:
-            since, batch = step.number - STEPS + 1, step.batches[0]
+        since, batch = step.number - STEPS + 1, step.batches[0]
+        # The validation may have come before the update of the last step in train mode.
+        if self._in_a_row == STEPS and self._evaluated_after >= since - 2:
             found = RULE.finding(
                 place=str(batch.place),
                 evidence=f"From step {since:,} on, its dropout or batch norm acts as in validation",

@@ -11,6 +11,7 @@ any progress. Where the target moves, as in a GAN, ln 2 is the very aim.
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean, pstdev
 
 import torch
@@ -31,9 +32,10 @@ RULE = define(
     order=70,
 )
 STEPS, NEAR, LEFT = 100, 0.97, 0.9
-LABELS_OF_A_STEP = 256
+LABELS_OF_A_STEP, VARIANCE_EVERY = 256, 4
 # Updates below and above these shares of the weights are too small to tell and too large to keep.
 TOO_SMALL, TOO_LARGE = 1e-5, 0.05
+_LOWER = "lower the learning rate"
 
 
 @RULE.implement
@@ -44,6 +46,7 @@ class NotLearning(RunRule):
         self._series: int | None = None
         self._steps = 0
         self._labels: deque[torch.Tensor] = deque(maxlen=STEPS)
+        self._variances: deque[torch.Tensor] = deque(maxlen=STEPS // VARIANCE_EVERY)
         self._sample: torch.Tensor | None = None
         self._position: int | None = None
         self._classes = 0
@@ -81,8 +84,8 @@ class NotLearning(RunRule):
         name = canonical(op.func)
         self._is_regression = name == "mse_loss"
         if self._is_regression and len(targets) > 1:
-            self._guess = float(targets.float().var(0).mean())
-            self._level_name = "the variance of the targets"
+            self._guess, self._sample = float(variance := _variance(targets)), targets
+            self._variances.append(variance)
             return targets.numel() * (targets.numel() >= 32 and not targets.requires_grad)
         if name.startswith("binary_cross_entropy") and ((targets == 0) | (targets == 1)).all():
             labels, classes = targets.flatten().long().cpu(), 2
@@ -106,10 +109,20 @@ class NotLearning(RunRule):
             )
             self._position, self._sample = next(same, None), None
         elif self._position is not None and self._position < len(tensors):
-            self._labels.append(tensors[self._position].reshape(-1)[:LABELS_OF_A_STEP].clone())
+            labels = tensors[self._position]
+            if not self._is_regression:
+                if labels.numel() > LABELS_OF_A_STEP:
+                    labels = labels.reshape(-1)[:LABELS_OF_A_STEP].clone()
+                self._labels.append(labels)
+            elif self._steps % VARIANCE_EVERY == 0 and labels.ndim and len(labels) > 1:
+                self._variances.append(_variance(labels))
 
     def _settle_guess(self) -> None:
-        labels, classes = torch.cat([it.cpu().long() for it in self._labels]), self._classes
+        if self._is_regression:
+            self._guess = float(_joined(self._variances).mean())
+            self._level_name = "the variance of the targets"
+            return
+        labels, classes = _joined(self._labels).long(), self._classes
         counts = torch.bincount(labels[(labels >= 0) & (labels < classes)]).double()
         self._guess, self._level_name = math.log(classes), f"ln({classes:,})"
         if (total := float(counts.sum())) >= 8 * classes:
@@ -140,8 +153,7 @@ class NotLearning(RunRule):
         return is_known and self._steps >= 2 * STEPS
 
     def _judge(self, step: Step) -> None:
-        if not self._is_regression:
-            self._settle_guess()
+        self._settle_guess()
         losses = [loss * self._factor for loss in self._losses]
         before, now, spread = fmean(losses[:STEPS]), fmean(losses[STEPS:]), pstdev(losses[STEPS:])
         if self._is_said:
@@ -155,28 +167,7 @@ class NotLearning(RunRule):
         if now < NEAR * self._guess or is_falling or is_hidden or self._is_rising:
             return
         self._is_said = True
-        ratio = self.run.update_ratio()
-        if ratio < TOO_SMALL:
-            why, advice = (
-                f"A step moves the weights by only {ratio:.1g} of their norm",
-                "raise the learning rate",
-            )
-        elif ratio > TOO_LARGE or now > 1.5 * self._guess:
-            why, advice = (
-                f"A step moves the weights by {ratio:.1g} of their norm",
-                "lower the learning rate",
-            )
-        elif self._ignores_input:
-            why, advice = (
-                "The outputs are the same for every input",
-                "look for dead units, and for an input that is constant or cut off",
-            )
-        else:
-            why, advice = (
-                "The weights move and the outputs follow the input, so the inputs may not "
-                "explain the labels",
-                "",
-            )
+        why, advice = self._reason(is_far_above=now > 1.5 * self._guess)
         where = "near" if now < 1.1 * self._guess else "above"
         found = RULE.finding(
             "" if where == "near" else "The loss stays above where guessing would put it",
@@ -189,9 +180,37 @@ class NotLearning(RunRule):
         )
         self.run.report(found, self.run.trace(step.batches[-1]))
 
+    def _reason(self, is_far_above: bool) -> tuple[str, str]:
+        """What can be told of it, and what to try."""
+        ratio, largest = self.run.update_ratios()
+        if ratio > TOO_LARGE or (is_far_above and ratio >= TOO_SMALL):
+            return f"A step moves the weights by {ratio:.1g} of their norm", _LOWER
+        if largest > TOO_LARGE and (ratio < TOO_SMALL or self._ignores_input):
+            # Such updates leave dead or saturated units, through which no gradient passes.
+            since = "they have all but stopped" if ratio < TOO_SMALL else "the input has no effect"
+            why = f"Early steps moved the weights by {largest:.1g} of their norm, and now {since}"
+            return why, _LOWER
+        if ratio < TOO_SMALL:
+            why = f"A step moves the weights by only {ratio:.1g} of their norm"
+            return why if ratio else "The weights do not move", "raise the learning rate"
+        if self._ignores_input:
+            advice = "look for dead units, and for an input that is constant or cut off"
+            return "The outputs are the same for every input", advice
+        why = "The weights move and the outputs follow the input"
+        return f"{why}, so the inputs may not explain the labels", ""
+
     def not_checked(self) -> str:
         if self.run.has_moving_target:
             return "the loss of such a loop need not fall"
         if self._steps < 2 * STEPS:
             return "too few steps"
         return "" if self._can_judge else "it is not known what guessing gives for this loss"
+
+
+def _variance(targets: torch.Tensor) -> torch.Tensor:
+    return targets.detach().float().var(0).mean()
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """On the host, with one wait for the device."""
+    return torch.cat([it.flatten().to(parts[-1].device) for it in parts]).cpu()

@@ -80,6 +80,7 @@ class Evaluation:
     is_loaded: bool = False
     # A dropout or batch norm that was in train mode.
     active_module: str = ""
+    active_type: str = ""
     scale: Scale | None = None
     # Of its first bad call, or else of its first.
     handle: Any = None
@@ -133,8 +134,8 @@ class WatchedRun(Protocol):
     def has_moving_target(self) -> bool:
         """As in a GAN or in reinforcement learning, where the loss need not fall."""
 
-    def update_ratio(self) -> float:
-        """The typical size of the latest updates, as a share of the weights."""
+    def update_ratios(self) -> tuple[float, float]:
+        """The size of the latest updates and of the largest, as shares of a typical layer."""
 
     def report(self, finding: FindingRecord, trace: Recording | None = None) -> None:
         """Only the first finding with one code at one place counts."""

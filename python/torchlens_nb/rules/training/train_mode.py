@@ -5,6 +5,7 @@ meet a loss function or a test for equality count. So a policy that acts, a gene
 samples and a model that makes its own targets are left alone.
 """
 
+from torchlens_nb.analysis.trends import layer_name
 from torchlens_nb.records.wording import counted
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Evaluation, RunRule
@@ -28,11 +29,11 @@ class TrainMode(RunRule):
         if self.run.has_moving_target:
             return
         self._is_said = True
+        layer = layer_name(evaluation.active_module, evaluation.active_type)
+        calls = counted(evaluation.calls, "call")
         found = RULE.finding(
             place=str(evaluation.place),
-            evidence=f"{evaluation.active_module} was active in "
-            f"{counted(evaluation.calls, 'call')} "
-            f"after step {evaluation.step:,}",
+            evidence=f"{layer} was active in {calls} after step {evaluation.step:,}",
             numbers={"calls": evaluation.calls},
             module=evaluation.active_module,
             step=evaluation.step,

@@ -53,9 +53,8 @@ class UnevenAccumulation(RunRule):
         if len(counts) > 1 and max(counts) >= RATIO * min(counts):
             found = RULE.finding(
                 place=place,
-                evidence=f"The {len(step.batches)} of step {step.number:,} have from "
-                f"{min(counts):,} "
-                f"to {max(counts):,} targets",
+                evidence=f"Step {step.number:,} has {len(step.batches)} of them, with between "
+                f"{min(counts):,} and {max(counts):,} targets",
                 numbers={"fewest": min(counts), "most": max(counts)},
                 step=step.number,
             )

@@ -1,0 +1,102 @@
+"""Loops that take their gradients, or write their weights, in ways of their own."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchlens_nb as tl
+from tests.questions.watch.loops import seed, sgd
+
+
+@torch.no_grad()
+def move(weights, directions, rate):
+    for weight, direction in zip(weights, directions, strict=True):
+        weight.add_(direction, alpha=rate)
+
+
+def test_the_two_passes_of_sam_are_one_step():
+    model = nn.Linear(4, 1)
+    optimizer, weights, sums = sgd(model), list(model.parameters()), []
+    with tl.watch() as run:
+        for x in torch.randn(5, 8, 4):
+            (first := model(x).square().mean()).backward()
+            move(weights, uphill := [weight.grad.clone() for weight in weights], 0.05)
+            optimizer.zero_grad()
+            (second := model(x).square().mean()).backward()
+            move(weights, uphill, -0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+            sums.append((first + second).item())
+    assert (run.steps, run.passed, run.state.prints["step"].tolist()) == (5, True, [*range(5)])
+    np.testing.assert_allclose(run.history.loss, sums, rtol=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5])
+def test_an_optimizer_that_only_zeroes_the_gradients(steps):
+    model = nn.Linear(4, 1)
+    optimizer, weights, losses = sgd(model), list(model.parameters()), []
+    with tl.watch() as run:
+        for x in torch.randn(steps, 8, 4):
+            optimizer.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            move(weights, [weight.grad for weight in weights], -0.05)
+            losses.append(loss.item())
+    assert (run.history.loss.tolist(), run.passed) == (losses, True)
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_autograd_grad_stands_for_a_backward_pass(by_hand):
+    seed()
+    model = nn.Linear(4, 3)
+    optimizer, weights, losses, norms = sgd(model), list(model.parameters()), [], []
+    with tl.watch() as run:
+        for x in torch.randn(6, 8, 4):
+            loss = F.cross_entropy(model(x).softmax(-1), x[:, :3].argmax(1))
+            grads = torch.autograd.grad(loss, weights)
+            if by_hand:
+                move(weights, grads, -0.1)
+            else:
+                model.weight.grad, model.bias.grad = grads
+                optimizer.step()
+            losses.append(loss.item())
+            norms.append(nn.utils.get_total_norm(grads).item())
+    assert ([it.code for it in run.findings], run.notices) == (["double_softmax"], ())
+    assert run.history.loss.tolist() == losses
+    np.testing.assert_allclose(run.history["grad_norm"][2:, 0], norms[2:], rtol=1e-5)
+
+
+def roots_with_a_zero_in_step_3(model, repair):
+    weights = list(model.parameters())
+    for step in range(6):
+        loss = model(torch.ones(8, 4) * (step != 3)).square().sqrt().mean()
+        move(weights, [*map(repair, torch.autograd.grad(loss, weights))], -0.01)
+
+
+def test_a_nan_from_autograd_grad_stops_the_loop_before_its_update():
+    model = nn.Linear(4, 1, bias=False)
+    with pytest.raises(tl.TrainingFault, match="sqrt"), tl.watch() as run:
+        roots_with_a_zero_in_step_3(model, torch.clone)
+    assert (run.fault.step, run.fault.kind, run.fault.reproduced) == (3, "gradient", True)
+    assert model.weight.isfinite().all()
+
+
+def test_a_nan_from_autograd_grad_that_the_loop_removes_is_no_fault():
+    with tl.watch() as run:
+        roots_with_a_zero_in_step_3(nn.Linear(4, 1, bias=False), torch.nan_to_num)
+    assert (run.steps, run.fault) == (6, None)
+
+
+def test_the_gradients_of_an_inner_loop_are_loss_code():
+    model = nn.Linear(4, 1)
+    optimizer, losses = sgd(model), []
+    with tl.watch() as run:
+        for x in torch.randn(4, 8, 4):
+            (slope,) = torch.autograd.grad(model(x).square().mean(), model.weight)
+            loss = F.linear(x, model.weight - 0.1 * slope, model.bias).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    assert (run.history.loss.tolist(), run.passed) == (losses, True)
