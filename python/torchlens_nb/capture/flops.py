@@ -17,7 +17,7 @@ from torchlens_nb.ops.table import MOVES_DATA, canonical, functions
 from torchlens_nb.records.schema import OpRecord, Shape
 from torchlens_nb.tensors.facts import ORDINARY, value_of
 
-# From the shapes of the tensor operands, the shape of the result and the text of the first argument.
+# From the shapes of the tensor operands and of the result, and the text of the first argument.
 Formula = Callable[[Sequence[Shape], Shape, str], int | None]
 
 
