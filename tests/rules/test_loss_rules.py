@@ -1,4 +1,4 @@
-"""`double_softmax` and `broadcast`, and the deliberate code that looks like them."""
+"""The rules about losses, and the deliberate code that looks like their faults."""
 
 import warnings
 
@@ -44,6 +44,34 @@ def with_loss(loss, width):
 )
 def test_probabilities_in_place_of_logits(loss, func):
     assert only(with_loss(loss, 3), "double_softmax").op.func_name.startswith(func)
+
+
+@pytest.mark.parametrize(
+    ("loss", "evidence"),
+    [
+        (lambda y: F.nll_loss(y, CLASSES), "raw result of linear_1_1"),
+        (lambda y: nn.NLLLoss()(y[None].flatten(0, 1), CLASSES), "raw result of linear_1_1"),
+        (lambda y: F.ctc_loss(y, CLASSES[1:3], (6,), (2,)), "raw result of linear_1_1"),
+        (lambda y: F.nll_loss(y.log_softmax(0), CLASSES), "axis 0, and the classes are on axis 1"),
+    ],
+)
+def test_no_softmax_over_the_classes(loss, evidence):
+    assert evidence in str(only(with_loss(loss, 3), "missing_softmax"))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: F.nll_loss(y.log_softmax(-1), CLASSES),
+        lambda y: F.nll_loss(y.T.log_softmax(0).T, CLASSES),
+        lambda y: F.nll_loss((1 - y.softmax(1)) ** 2 * y.log_softmax(1), CLASSES),
+        lambda y: F.nll_loss(F.linear(y.log_softmax(1), torch.eye(3)), CLASSES),
+        lambda y: F.nll_loss(y, CLASSES, reduction="none").square().mean(),
+        lambda y: F.ctc_loss(y.log_softmax(1), CLASSES[1:3], (6,), (2,)),
+    ],
+)
+def test_log_probabilities_and_lookups_are_left_alone(loss):
+    assert "missing_softmax" not in codes(with_loss(loss, 3))
 
 
 @pytest.mark.parametrize(
