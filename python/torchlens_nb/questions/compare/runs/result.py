@@ -36,7 +36,7 @@ _CAUSES: dict[RunCause, tuple[str, str]] = {
     ),
     "optimizer_state": (
         "the optimizer's state differs",
-        "when resuming, load the optimizer's state_dict",
+        "compare the optimizer's settings; when resuming, load its state_dict",
     ),
     "arithmetic": (
         "the same weights and batch give other numbers",
