@@ -3,8 +3,8 @@
     def test_anywhere(device):             # on the stand-in, and on a real one if there is one
     def test_counts(device, stand_in):     # on the stand-in only, with its counters and switches
 
-Loading the stand-in changes a process for good. So the tests of a file that need it run together in
-a second pytest, and this one reports their outcomes as its own.
+Loading the stand-in changes a process for good. So all the tests that need it run together in one
+second pytest, and this one reports their outcomes as its own.
 """
 
 import gc
@@ -23,6 +23,7 @@ from tests.scripts import run_script
 
 # In the second pytest, the file to which outcomes are added.
 OUTCOMES = "STAND_IN_OUTCOMES"
+GROUP = "stand-in::"
 
 
 def real_accelerators():
@@ -71,14 +72,15 @@ def _needs_stand_in(item):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if OUTCOMES in os.environ:
         return
-    files = {}
+    run = SecondRun(config.rootpath)
     for place, item in enumerate(items):
         if _needs_stand_in(item):
-            run = files.setdefault(item.path, SecondRun(item.config.rootpath))
-            items[place] = Relayed.from_parent(item.parent, name=item.name, run=run)
+            # Workers take a file at a time, so under one name these all go to the same worker.
+            nodeid = f"{GROUP}{item.nodeid}"
+            items[place] = Relayed.from_parent(item.parent, name=item.name, nodeid=nodeid, run=run)
             run.tests.append(item.nodeid)
 
 
@@ -126,7 +128,7 @@ class Relayed(pytest.Item):
         self.run, self.fixturenames = run, []
 
     def runtest(self):
-        outcome, text = self.run.outcome_of(self.nodeid)
+        outcome, text = self.run.outcome_of(self.nodeid.removeprefix(GROUP))
         if outcome == "skipped":
             pytest.skip(text)
         if outcome == "failed":
