@@ -1,6 +1,7 @@
 """Shared fixtures. No browser or server starts until a test asks for one."""
 
 import gc
+import logging
 import pkgutil
 import signal
 
@@ -25,6 +26,8 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Otherwise each collection of garbage walks all that torch and transformers have imported.
     gc.freeze()
+    # Otherwise pytest gives this logger a handler, and Dynamo describes all that it compiles.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_runtest_setup(item):

@@ -56,8 +56,21 @@ def has_compiled_code() -> bool:
     return any(map(entries, _codes_seen()))
 
 
+def functions_if_frozen() -> list[FunctionType]:
+    """After `gc.freeze()` the collector no longer finds a function by its code, so walk to all."""
+    if not gc.get_freeze_count():
+        return []
+    seen: dict[int, object] = {}
+    level = [sys.modules, *gc.get_objects()]
+    while level:
+        fresh = {id(it): it for it in filter(gc.is_tracked, level) if id(it) not in seen}
+        seen |= fresh
+        level = gc.get_referents(*fresh.values())
+    return [it for it in seen.values() if type(it) is FunctionType]
+
+
 @contextmanager
-def compiled_afresh(intermediary: Intermediary) -> Iterator[None]:
+def compiled_afresh(intermediary: Intermediary, frozen: list[FunctionType]) -> Iterator[None]:
     """In the block, compiled code is compiled anew, and nothing of that is left afterwards.
 
     Dynamo keeps its cache on code objects, and cannot drop one entry. So each function that it has
@@ -89,7 +102,7 @@ def compiled_afresh(intermediary: Intermediary) -> Iterator[None]:
     failures = {code: list(reasons) for code, reasons in guard_failures().items()}
     with ExitStack() as stack:
         stack.callback(forget)
-        for function in gc.get_referrers(*met.values()) if met else ():
+        for function in (*gc.get_referrers(*met.values()), *frozen) if met else ():
             if type(function) is FunctionType and id(function.__code__) in met:
                 stack.enter_context(_replaced(function, "__code__", _copy_of(function.__code__)))
         # This is where Dynamo learns which sizes vary.

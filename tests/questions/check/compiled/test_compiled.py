@@ -1,5 +1,6 @@
 """`tl.check` on compiled code, with the real Dynamo and backends that plant one fault."""
 
+import gc
 import inspect
 import math
 import operator
@@ -14,6 +15,14 @@ from torch.utils.checkpoint import checkpoint
 import torchlens_nb as tl
 from tests.rerun.tally import Tally
 from tests.rules.silent_bugs import codes, only
+
+
+@pytest.fixture(autouse=True, scope="module")
+def thawed():
+    """In a frozen heap, each check walks through every object."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +206,12 @@ def test_the_users_cache_stays_as_it_was(warm):
     model, x = torch.compile(Block(breaks=True), backend=backend), torch.randn(4, 8)
     expected = model(x) if warm else None
     before, code = entries(), Block.forward.__code__
-    only(check(model, torch.randn(6, 8)), "compiled_differs")
+    # A server does this once its model is warm, and it hides the model's code from the collector.
+    if warm:
+        gc.freeze()
+    log = check(model, torch.randn(6, 8))
+    gc.unfreeze()
+    assert only(log, "compiled_differs").op.func_name == "tanh"
     assert (entries(), Block.forward.__code__ is code) == (before, True)
     assert not torch._dynamo.guard_failures
     count = len(compilations)

@@ -8,7 +8,12 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from torchlens_nb.analysis.replay import widest_float
-from torchlens_nb.internals.compiler import Intermediary, compiled_afresh, eager_random_numbers
+from torchlens_nb.internals.compiler import (
+    Intermediary,
+    compiled_afresh,
+    eager_random_numbers,
+    functions_if_frozen,
+)
 from torchlens_nb.internals.torch_private import force_eager, without_autocast
 from torchlens_nb.ops.table import RANDOM
 from torchlens_nb.questions.check.compiled.judging import Key, Results
@@ -41,6 +46,7 @@ class Runs:
         # The step of the narrowest float. One of 8 bits is a way to quantize, and no rounding.
         self.rounding = max(torch.finfo(dtype).eps for dtype in floats if dtype.itemsize > 1)
         self.draws = False
+        self._frozen = functions_if_frozen()
 
     def eager(self) -> Results:
         """This comes first, because it finds out what the call writes to and whether it draws."""
@@ -54,7 +60,7 @@ class Runs:
 
     def compiled(self, intermediary: Intermediary) -> Results:
         held = eager_random_numbers() if self.draws else nullcontext()
-        with self._state.undone(guarded=False), compiled_afresh(intermediary), held:
+        with self._state.undone(guarded=False), compiled_afresh(intermediary, self._frozen), held:
             return self._call()
 
     def cached(self) -> Results:
