@@ -218,3 +218,36 @@ def test_each_optimizer_has_its_own_loss():
             train(optimizers[0], lambda _: first(torch.zeros(4)).sum() * 0 + 2, 1)
             train(optimizers[1], lambda _: second(torch.zeros(4)).sum() * 0 + 5, 1)
     assert (run.history.loss.tolist(), run.history["loss_2"].tolist()) == ([2] * 3, [5] * 3)
+
+
+def test_a_checkup_says_that_it_lacks_compiled_loss_code():
+    def opaque(graph, inputs):
+        def kernel(*args):
+            with torch._C.DisableTorchFunction():
+                return graph.forward(*args)
+
+        return kernel
+
+    model, loss = nn.Linear(4, 2), torch.compile(twice_softmax, backend=opaque)
+    with tl.watch() as run:
+        train(sgd(model), lambda _: loss(model(torch.randn(6, 4))), 3)
+    assert (codes(run), len(run.notices)) == ([], 1)
+    assert "the checkups lack that part" in run.notices[0]
+
+
+def test_a_replayed_checkup_has_the_loss_of_its_own_trace():
+    """Compiled dropout gives another loss than the replay does, which would skew the level."""
+
+    def off_by_a_factor(graph, inputs):
+        return lambda *args: [8 * it for it in graph(*args)]
+
+    model = nn.Sequential(nn.Linear(4, 2))
+    compiled = torch.compile(model, backend=off_by_a_factor)
+    seed()
+    with tl.watch() as run:
+        optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+        train(
+            optimizer, lambda _: F.mse_loss(compiled(torch.randn(32, 4)), torch.randn(32, 2)), 200
+        )
+    (found,) = (it for it in run.findings if it.code == "not_learning")
+    assert found.numbers["loss"] == pytest.approx(run.history.loss[100:].mean(), rel=1e-3)

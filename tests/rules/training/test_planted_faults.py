@@ -262,3 +262,22 @@ def test_the_variance_of_the_targets_is_that_of_many_batches():
             update(optimizer, F.mse_loss(model(x), noise))
 
     assert found_in(loop)[0]["not_learning"].numbers["guess"] == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("cause", ["weights", "harder data"])
+def test_a_loss_that_slowly_loses_what_it_had_gained(cause):
+    def loop():
+        model, rule = nn.Linear(8, 4), torch.randn(8, 4)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+        for step in range(160):
+            x, y = points(64, rule)
+            past = min(max(step - 60, 0) / 30, 1)
+            if cause == "weights":
+                optimizer.param_groups[0]["weight_decay"] = 8 * past
+            else:
+                x = x * 0.02**past
+            update(optimizer, F.cross_entropy(model(x), y))
+
+    found = found_in(loop)[0]
+    assert list(found) == ["loss_spike"] * (cause == "weights")
+    assert not found or "has climbed back and stays high" in str(found["loss_spike"])

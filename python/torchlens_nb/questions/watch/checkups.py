@@ -152,6 +152,8 @@ class Checkups:
                     replay.run()
                 finally:
                     recording = self._finish(session, None)
+                if replay.has_gap:
+                    self._ledger.checkup_missed_loss_code()
                 # Compiled code draws other random numbers, so the step's loss is not the trace's.
                 own = None if made_by is None else unobserved(torch.sum)(replay.tensor(made_by))
                 self._examine(session, recording, None if loss is None else own)

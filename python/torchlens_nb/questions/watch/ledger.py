@@ -103,6 +103,12 @@ class Ledger:
             self._gaps = dict.fromkeys(self._gaps, why)
         self.refresh()
 
+    def checkup_missed_loss_code(self) -> None:
+        self._state.notice(
+            "The loss uses a tensor whose making was not seen, as of compiled loss code, so the "
+            "checkups lack that part of the step."
+        )
+
     def checkup_done(self, step: int, trace: Recording, found: Iterable[FindingRecord]) -> None:
         if step not in self._state.checkups:
             self._state.checkups.append(step)

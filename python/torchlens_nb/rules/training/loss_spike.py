@@ -8,7 +8,9 @@ Heavy tails also give leaps, which one or two rows carry. Such a leap counts onl
 times as far out as any before it, on a logarithmic scale, which a power law all but never gives.
 Where the target moves, as in a GAN or in reinforcement learning, only a thousandfold leap counts.
 
-A climb is a median over 20 steps that is ten times both its best and the loss at the start.
+A climb is a median over 20 steps that is ten times both its best and the loss at the start. It is
+also one that has doubled and has lost half of all progress, twice in a row and without falling.
+Harder data does that too, so a batch from the best time must fare as badly with the weights of now.
 """
 
 import math
@@ -31,6 +33,8 @@ RULE = define(
 )
 WINDOW, FEWEST_STEPS = 64, 20
 LEAP, MOVING_LEAP, BEYOND_TAIL, CLIMB = 3, 1000, 5, 10
+# A median that is above this share of the one before is not falling.
+STAYS = 0.9
 # More rows than these, or than a tenth of the batch, are no tail.
 TAIL_ROWS, LISTED_ROWS = 3, 32
 
@@ -41,7 +45,10 @@ class _Course:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
     rates: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=16))
     earlier: Batch | None = None
+    # The least median so far with a batch of that time, and the latest median.
     best: float = math.inf
+    of_best: Batch | None = None
+    level: float = 0.0
     steps: int = 0
 
 
@@ -79,7 +86,7 @@ class LossSpike(RunRule):
 
     def let_go(self) -> None:
         for course in self._courses.values():
-            course.earlier = None
+            course.earlier = course.of_best = None
 
     def _is_leap(self, course: _Course, loss: float) -> bool:
         if loss <= LEAP * course.recent[-1]:
@@ -141,7 +148,31 @@ class LossSpike(RunRule):
             self._blame_weights(
                 course, step, batch, "has climbed and stays high", evidence, numbers
             )
-        course.best = min(course.best, level)
+        elif (again := self._loss_after_relapse(course, level)) is not None:
+            evidence = (
+                f"Its median over {FEWEST_STEPS} steps had fallen from {start:.3g} to "
+                f"{course.best:.3g} and is now {level:.3g}. A batch of that time now gives "
+                f"{again:.3g}"
+            )
+            numbers = {"loss": level, "usual": course.best}
+            self._blame_weights(
+                course, step, batch, "has climbed back and stays high", evidence, numbers
+            )
+        course.level = level
+        if level < course.best:
+            course.best, course.of_best = level, batch
+
+    def _loss_after_relapse(self, course: _Course, level: float) -> float | None:
+        """That of the batch from the best time, if the model has lost what it had learnt."""
+        high = max(2 * course.best, (course.first[0] + course.best) / 2)
+        stays = course.level > high and level > max(high, STAYS * course.level)
+        has_learnt = course.best < median(course.first) / 2
+        if not (stays and has_learnt and course.of_best) or "weights" in self._said:
+            return None
+        # One try settles it, until there is a new best.
+        batch, course.of_best = course.of_best, None
+        again = self.run.loss_now(batch)
+        return again if again is not None and again > max(high, 2 * (batch.loss or 0)) else None
 
     def _blame_weights(
         self, course: _Course, step: Step, batch: Batch, how: str, evidence: str, numbers: Any
