@@ -35,7 +35,12 @@ def held_by(holder: object) -> list[Any]:
 
 def position_in_source(frame: FrameType) -> tuple[int | None, ...]:
     """The first and last line, and the first and last column, of what the frame is running."""
-    return next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    return _position(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    return next(islice(code.co_positions(), offset // 2, None))
 
 
 @lru_cache(maxsize=4096)
