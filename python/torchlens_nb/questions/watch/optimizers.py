@@ -161,7 +161,8 @@ class Optimizers:
         if not all(map(ids.isdisjoint, self._stepped.values())):
             self._stepped.clear()
         position = len(self._stepped)
-        self._stepped[optimizer] = ids
+        # DeepSpeed's ZeRO-3 calls one optimizer for each part of the weights in turn.
+        self._stepped[optimizer] = self._stepped.get(optimizer, set()) | ids
         return Update(
             optimizer, max(steps - bool(position), 0), ids, position, self._series[optimizer]
         )

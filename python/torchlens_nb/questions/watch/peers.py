@@ -72,11 +72,15 @@ class Peers:
                 store.set(f"{_PREFIX}/watching/{self.rank}", _ABSENT)
 
     def note_model(self, modules: list[nn.Module], ddp: Any) -> None:
+        weights = [weight for module in modules for weight in module.parameters(False)]
+        # DeepSpeed's ZeRO-3 gathers and frees weights as it runs, and a replay would upset that.
+        if any(hasattr(weight, "ds_id") for weight in weights):
+            self.model_communicates = self._cannot_agree = True
+            return
         if not self.is_parallel:
             return
         from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-        weights = [weight for module in modules for weight in module.parameters(False)]
         self.is_sharded = any(hasattr(weight, "placements") for weight in weights) or any(
             isinstance(module, FSDPModule) for module in modules
         )
