@@ -121,6 +121,22 @@ def test_a_nan_from_such_a_kernel_is_its_own(device, stand_in):
     assert log.health.first_bad.label == "opaque_1_2"
 
 
+def test_a_kernel_that_is_given_twins_of_its_tensors_as_by_tritons_interpreter(device, stand_in):
+    def twin(x):
+        return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+    def run(x):
+        out = torch.empty_like(x := x.sin())
+        source, target = twin(x), twin(out)
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), x.nbytes)
+        return out.cos()
+
+    log = tl.trace(run, torch.rand(4, 4, device=device))
+    assert log.health.ok
+    assert log.verify().ok, log.verify()
+    assert log["sin_1"].label in log["opaque_1"].parents
+
+
 def test_an_extension_that_is_given_the_tensor_itself(device, stand_in):
     def run(x):
         out = torch.empty_like(x)

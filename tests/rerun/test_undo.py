@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchlens_nb as tl
+from tests.rerun.tally import Tally
 from torchlens_nb.rerun import writes
 from torchlens_nb.rerun.iterators import moved
 from torchlens_nb.rerun.snapshots import rebuild
@@ -258,3 +259,15 @@ def test_a_cache_of_transformers_does_not_grow(batch_dim):
     assert sweep.values.tolist() == pytest.approx([sweep.baseline] * 2, abs=1e-6)
     assert not tl.check(model, ids[:, 3:], **given).findings
     assert given["past_key_values"].get_seq_length() == 3
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_recurrent_dropout_runs_without_cudnn_whose_masks_cannot_be_repeated(training, monkeypatch):
+    model, enabled = nn.GRU(2, 2, 2, dropout=0.5, batch_first=True).train(training), Tally()
+    model.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
+    monkeypatch.setattr(nn.Parameter, "is_cuda", True)
+    x = torch.randn(3, 4, 2)
+    tl.check(model, x)
+    tl.sweep(model, x, sites=tl.func("gru"), action=tl.scale(2), metric=lambda y: y[0].sum())
+    assert set(enabled) == {not training}
+    assert torch.backends.cudnn.enabled

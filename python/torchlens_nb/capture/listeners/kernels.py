@@ -16,7 +16,9 @@ from torchlens_nb.capture.sites import Location
 from torchlens_nb.capture.wrappers import WrapperWork
 from torchlens_nb.internals.torch_private import shares_memory
 from torchlens_nb.observe.observer import Call, Listener
+from torchlens_nb.records.schema import Geometry
 from torchlens_nb.rerun.invoke import results_of
+from torchlens_nb.tensors.facts import geometry_of, memory_of
 
 # torch calls these by itself to wrap a tensor, as for `nn.Parameter(x)` or a custom function.
 _WRAPPERS = frozenset({"detach", "alias", "lift_fresh", "view", "view_as"})
@@ -54,7 +56,10 @@ class KernelListener(Listener):
             return
         if self.region is None and recorder.locate(call.frame).reads_a_trace:
             return
-        if name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
+        if name == "set" and (source := self._same_cells(*args)):
+            recorder.expose(args[0])
+            recorder.flow.share(args[0], source)
+        elif name == "set" and any(torch.is_storage(a) and a.is_shared() for a in args):
             # A batch from a DataLoader's worker: the tensor is new to this run.
             recorder.expose(args[0])
             recorder.flow.bindings.pop(id(args[0]), None)
@@ -78,6 +83,19 @@ class KernelListener(Listener):
             if call.function.name == "detach":
                 # Autograd detaches each result that it saves for the backward pass.
                 region.last = last
+
+    def _same_cells(self, target: torch.Tensor, *place: Any) -> Binding | None:
+        """The value that `set_` makes the target a twin of, as Triton's interpreter does."""
+        if len(place) != 4 or not torch.is_storage(place[0]):
+            return None
+        storage, offset, shape, stride = place
+        flow, wanted = self._recorder.flow, Geometry(tuple(shape), tuple(stride), offset)
+        memory = memory_of(target.new_empty(0).set_(storage))
+        for binding in filter(None, (flow.viewed.get(memory), flow.filled.get(memory))):
+            source = binding.ref()
+            if source is not None and (geometry_of(source), source.dtype) == (wanted, target.dtype):
+                return binding if memory_of(source) == memory else None
+        return None
 
     def _note_operands(self, call: Call) -> None:
         region = self.region or self._open()
