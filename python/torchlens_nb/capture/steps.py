@@ -43,7 +43,7 @@ class OptimizerSteps:
         self._samples: dict[int, _Sample] = {}
         self._steps: list[int] = []
         self._held: set[int] = set()
-        self._failed = False
+        self._failed = self._optimises_input = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -81,6 +81,7 @@ class OptimizerSteps:
             base = float(group.get("initial_lr") or 0)
             for tensor in group["params"]:
                 self._held.add(id(tensor))
+                self._optimises_input |= type(tensor) is torch.Tensor and tensor.grad is not None
                 if sample := self._samples.get(self._inventory.param_index.get(id(tensor), -1)):
                     update = sample.update
                     if not update.optimizer or (rate or 0) > (update.rate or 0):
@@ -105,6 +106,9 @@ class OptimizerSteps:
         self._pause = nullcontext
         if self._failed or not self._steps:
             return (), {}
+        if self._optimises_input and not any(it.update.optimizer for it in samples.values()):
+            # As in style transfer or an attack, the model is meant to stay as it is.
+            return tuple(self._steps), {}
         for index, sample in samples.items():
             weights = [weights for weights, _ in sample.after]
             with suppress(RuntimeError, IndexError):

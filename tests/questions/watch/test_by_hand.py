@@ -100,3 +100,64 @@ def test_the_gradients_of_an_inner_loop_are_loss_code():
             optimizer.step()
             losses.append(loss.item())
     assert (run.history.loss.tolist(), run.passed) == (losses, True)
+
+
+def with_steps_in_hooks():
+    """As in torch's tutorial on saving the memory of gradients."""
+    seed()
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizers = {weight: torch.optim.SGD([weight], 0.05) for weight in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(
+            lambda weight: optimizers[weight].step() or optimizers[weight].zero_grad()
+        )
+    return model
+
+
+def test_a_backward_pass_that_updates_the_weights_is_a_step():
+    def train(model):
+        losses = []
+        for x in torch.randn(6, 8, 4):
+            (loss := model(x).square().mean()).backward()
+            losses.append(loss.item())
+        return losses
+
+    plain = train(with_steps_in_hooks())
+    with tl.watch() as run:
+        losses = train(with_steps_in_hooks())
+    assert (run.history.loss.tolist(), losses, list(run.findings)) == (plain, plain, [])
+    assert "their gradients were not checked" in run.notices[0]
+
+
+@pytest.mark.parametrize("in_gradient", [False, True])
+def test_a_fault_of_such_a_loop_has_its_step(in_gradient):
+    model = with_steps_in_hooks()
+    with pytest.raises(tl.TrainingFault) as raised, tl.watch():
+        for step, x in enumerate(torch.randn(6, 8, 4)):
+            factor = 1 if step != 4 else 0 if in_gradient else -1
+            (model(x).square().mean() * factor).sqrt().backward()
+    cause = "gradient, which was not checked" if in_gradient else "NaN began at sqrt"
+    assert str(raised.value).startswith("Step 4") and cause in str(raised.value)
+    assert bool(model[0].weight.isfinite().all()) is not in_gradient
+
+
+def test_a_model_whose_input_is_optimised_is_meant_to_stay():
+    model, image = nn.Linear(4, 3), torch.randn(2, 4, requires_grad=True)
+    optimizer = torch.optim.Adam([image])
+    with tl.watch() as run:
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(image).square().mean().backward()
+            optimizer.step()
+    assert (run.steps, list(run.findings)) == (3, [])
+
+
+@pytest.mark.needs("torch.jit.script")
+def test_a_scripted_model_is_found():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 1)))
+    optimizer = sgd(model)
+    with pytest.raises(tl.TrainingFault, match="Step 2: NaN began at sqrt"), tl.watch():
+        for step, x in enumerate(torch.randn(4, 8, 4)):
+            optimizer.zero_grad()
+            (model(x).square().mean() - 9 * (step == 2)).sqrt().backward()
+            optimizer.step()

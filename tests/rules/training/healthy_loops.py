@@ -112,6 +112,18 @@ def heavy_tails():
 
 
 @healthy
+def a_second_task_on_another_scale():
+    model = mlp(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step, x in enumerate(torch.randn(260, 32, 8)):
+        scores = model(x)
+        if step % 25:
+            update(optimizer, F.cross_entropy(scores[:, :3], x[:, :3].argmax(1)))
+        else:
+            update(optimizer, F.mse_loss(scores[:, 3], 100 * x[:, 0]))
+
+
+@healthy
 def first_steps_at_a_high_rate():
     classify(0.3, lambda it: lr_scheduler.ExponentialLR(it, 0.98))
 

@@ -186,6 +186,8 @@ def _explain_update(replayer: Replayer, symptoms: Symptoms, fault: FaultRecord) 
     weight = held.get()
     group = next((each for each in symptoms.groups if any(p is weight for p in each["params"])), {})
     fault.parameter, fault.cause = held.address, _cause_of_update(weight, optimizer, group)
+    if not symptoms.saw_gradients:
+        fault.cause = "its gradient, which was not checked, may be the cause"
     if symptoms.state:
         fault.is_in_state, fault.cause = True, _cause_in_state(weight)
     fault.unexplained = "The update could not be made again"

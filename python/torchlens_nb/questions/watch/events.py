@@ -17,7 +17,7 @@ from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.parts import Parts
 from torchlens_nb.questions.watch.phases import Phase
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
-from torchlens_nb.questions.watch.tape import Entry, Result
+from torchlens_nb.questions.watch.tape import Entry
 from torchlens_nb.tensors.containers import find_tensors
 from torchlens_nb.tensors.devices import is_dead_device
 from torchlens_nb.tensors.facts import is_out_of_memory
@@ -164,7 +164,8 @@ class Events:
         __tracebackhide__ = True
         self.parts.steps.writing_after_backward(function, written)
 
-    def backward_starting(self, roots: list[torch.Tensor]) -> None:
+    def backward_starting(self, roots: list[torch.Tensor], coming: Pass) -> None:
+        __tracebackhide__ = True
         parts = self.parts
         parts.cycle.charge("forward")
         if parts.loss_code.calls_backward:
@@ -174,13 +175,12 @@ class Events:
             parts.survey()
         if parts.audit.is_running and roots and (made := parts.tape.result_of(roots[0])):
             parts.audit.mark_graph(roots[0], made.entry.context.site)
+        parts.steps.backward_starting(coming)
 
     @guarded
-    def backward_done(
-        self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
-    ) -> None:
+    def backward_done(self, done: Pass) -> None:
         __tracebackhide__ = True
-        parts = self.parts
+        parts, entry, made_by = self.parts, done.entry, done.made_by
         cycle = parts.cycle
         cycle.charge("backward")
         cycle.phase, parts.calls.wants_samples = Phase.GRADIENTS, False
@@ -193,13 +193,11 @@ class Events:
         if parts.outlets.has_view:
             self.latest = entry or self.latest
         try:
-            parts.checkups.backward_done(entry, loss, made_by)
+            parts.checkups.backward_done(entry, done.loss, made_by)
         except Exception as error:
             self.errors.note(error, "A checkup was cut short")
         parts.survey_if_stale()
-        parts.steps.backward_done(
-            Pass(entry, loss, made_by=made_by, accumulates=parts.loss_code.calls_backward)
-        )
+        parts.steps.backward_done(done)
         cycle.charge(None)
 
     def update_starting(self) -> int:

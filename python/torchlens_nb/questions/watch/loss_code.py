@@ -32,7 +32,8 @@ from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.phases import Cycle, Phase
 from torchlens_nb.questions.watch.sight import Args, Kwargs
 from torchlens_nb.questions.watch.skipping import BAD_ANSWERS, is_alarming
-from torchlens_nb.questions.watch.tape import Context, Entry, Result, Site, Tape
+from torchlens_nb.questions.watch.symptoms import Pass
+from torchlens_nb.questions.watch.tape import Context, Entry, Site, Tape
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rerun.snapshots import RandomState
 from torchlens_nb.tensors.facts import bytes_of
@@ -56,10 +57,8 @@ class LossEvents(Protocol):
     def weights_read(self) -> None: ...
     def read_before_backward(self, tensor: torch.Tensor) -> None: ...
     def read_after_backward(self, is_bad: bool) -> None: ...
-    def backward_starting(self, roots: list[torch.Tensor]) -> None: ...
-    def backward_done(
-        self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
-    ) -> None: ...
+    def backward_starting(self, roots: list[torch.Tensor], coming: Pass) -> None: ...
+    def backward_done(self, done: Pass) -> None: ...
     def writing_after_backward(self, function: Function, written: list[torch.Tensor]) -> None: ...
 
 
@@ -243,17 +242,16 @@ class LossCode:
             return func(*args, **kwargs)
         if not self.calls_backward and describe(func).name == "backward":
             self.calls_backward, self.returned = True, {}
-        found = self._before_backward(func, args, kwargs, frame)
+        coming = self._before_backward(func, args, kwargs, frame)
         returned = self._call(func, args, kwargs)
         if not self.calls_backward:
             self.returned |= zip(map(id, args[1]), returned, strict=True)
-        self._events.backward_done(*found or (None, None, None))
+        self._events.backward_done(coming or Pass(None, None, accumulates=self.calls_backward))
         return returned
 
     @guarded
-    def _before_backward(
-        self, func: Any, args: Args, kwargs: Kwargs, frame: FrameType
-    ) -> tuple[Entry | None, torch.Tensor | None, Result | None]:
+    def _before_backward(self, func: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> Pass:
+        __tracebackhide__ = True
         entry, roots = None, results_of(args[0], ())
         if not is_capturing():
             context = self._tape.context(Site.of(frame))
@@ -262,9 +260,11 @@ class LossCode:
             self.errors.left_out(SCALER_CALL, "The overflows of a loss scaler count as faults")
         scaled, loss = self._scaled or (None, None)
         losses = [loss if root is scaled and loss is not None else root for root in roots]
-        self._events.backward_starting(losses)
         made_by = self._tape.result_of(losses[0]) if len(losses) == 1 else None
-        return entry, _sum_of_scalars(losses), made_by
+        coming = Pass(entry, _sum_of_scalars(losses), made_by=made_by)
+        coming.accumulates = self.calls_backward
+        self._events.backward_starting(losses, coming)
+        return coming
 
     def is_in_custom_function(self, frame: FrameType) -> bool:
         """If so, the function's call is on the tape as a whole, since it has its own derivative."""

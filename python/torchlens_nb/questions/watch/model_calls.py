@@ -176,6 +176,9 @@ class ModelCalls:
         if isinstance(module, _FUSED):
             self._first_call.enter_context(forward_hook_installed(ended))
             self._first_call.enter_context(self.fused_path(module))
+        elif isinstance(module, torch.jit.ScriptModule):
+            # It refuses hooks of its own.
+            self._first_call.enter_context(forward_hook_installed(ended))
         else:
             # The module's own hooks may change its output, so this one has to come after them.
             self._first_call.enter_context(module.register_forward_hook(ended, always_call=True))

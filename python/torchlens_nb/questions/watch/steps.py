@@ -59,8 +59,9 @@ class Steps:
         self._first_skipped: Pass | None = None
         self._skips_in_a_row = 0
         self._scaler_round: object = None
-        # How a loop without an optimizer writes its weights: by torch calls that we see, or not.
-        self._writes: Literal["unknown", "seen", "unseen"] = "unknown"
+        # How a loop without an optimizer writes its weights: by torch calls that we see, by others,
+        # or from hooks inside the backward pass, where we hear of no optimizer either.
+        self._writes: Literal["unknown", "seen", "unseen", "in_backward"] = "unknown"
         self._by_hand: Update | None = None
         self._passes_since_update = self._passes_before_write = 0
 
@@ -125,7 +126,17 @@ class Steps:
                 found.skips = HOPELESS_SKIPS
             self._faults.report(found)
 
-    def backward_done(self, done: Pass) -> None:
+    def backward_starting(self, coming: Pass) -> None:
+        __tracebackhide__ = True
+        if self._updates_in_backward:
+            self._add_pass(coming)
+            self.gradients_ready(Update(None, self._state.steps))
+
+    @property
+    def _updates_in_backward(self) -> bool:
+        return self._writes == "in_backward" and not len(self._optimizers)
+
+    def _add_pass(self, done: Pass) -> None:
         __tracebackhide__ = True
         self.has_seen_loss |= done.loss is not None
         self.backward_passes += 1
@@ -139,12 +150,22 @@ class Steps:
         self._measures.backward_done(done, self._passes_since_update)
         if (scaler := self._loss_code.scaler) is not None:
             self._scaler_round = scaler_round(scaler)
+
+    def backward_done(self, done: Pass) -> None:
+        __tracebackhide__ = True
         step, tape = self._state.steps, self._tape
+        if self._updates_in_backward:
+            self.update_done(Update(None, step))
+            return
+        self._add_pass(done)
         if not (len(self._optimizers) or self.is_scaled or self._writes == "seen"):
+            has_moved = len(self.passes) == 2 and self._checker.updates.has_come()
             # This may be the last moment before an update that we cannot see coming.
-            symptoms = self._check(step, None, takes_sample=True).symptoms
+            checked = self._check(step, None, takes_sample=True)
             if self._writes == "unseen":
-                self._raise_before_update(Update(None, step), symptoms)
+                self._raise_before_update(Update(None, step), checked.symptoms)
+            elif has_moved and not checked.norms[0].any():
+                self._end_first_updates_in_backward(checked)
         is_full = tape.copied_bytes > CHECKED_BYTES and not self.is_scaled and len(self.passes) > 1
         if is_full and self._waiting_is_free() and not self._check(step, None).symptoms:
             self._forget_passes(keep=1)
@@ -153,6 +174,19 @@ class Steps:
         if len(self.passes) > KEPT_PASSES:
             self._faults.report(self._check(step, ()).symptoms)
             del self.passes[: KEPT_PASSES // 2]
+
+    def _end_first_updates_in_backward(self, checked: Checked) -> None:
+        """The second pass has moved the weights and left no gradient, so each pass is a step."""
+        __tracebackhide__ = True
+        self._writes, self._checker.updates.sees_gradients = "in_backward", False
+        self._state.notice(
+            "The weights are updated inside the backward pass, so their gradients were not checked."
+        )
+        self._checker.updates.let_go()
+        for each in self.passes:
+            update = Update(None, self._state.steps)
+            self._measures.before_update(update, [each], checked, can_replay=False)
+            self.update_done(update)
 
     def _forget_passes(self, keep: int) -> None:
         for each in self.passes[: -keep or None]:

@@ -56,6 +56,8 @@ class Symptoms:
     state: str = ""
     # Its parameter groups at that time. A scheduler may have changed them since.
     groups: list[dict[str, Any]] = field(default_factory=list)
+    # Whether the gradients of that update had been found to be finite.
+    saw_gradients: bool = True
     error: BaseException | None = None
     # Whether it was found at the end of the block, after the check of the last step had passed.
     is_final: bool = False

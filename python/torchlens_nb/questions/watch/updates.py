@@ -56,6 +56,7 @@ class Updates:
     ) -> None:
         self._layers, self._readings, self._tolerance = layers, readings, tolerance
         self._trained_now, self._is_in_fault = trained_now, is_in_fault
+        self.sees_gradients = True
         # Of the trained weights before an update: a sample, its bits and their norms.
         self._before: list[torch.Tensor] | None = None
         self._bits: list[Reading] = []
@@ -133,7 +134,7 @@ class Updates:
             elif update.may_ruin_state and update.optimizer is not None:
                 symptoms = self.check_state(update.step, update.optimizer)
             if symptoms:
-                symptoms.groups = update.groups
+                symptoms.groups, symptoms.saw_gradients = update.groups, self.sees_gradients
         return symptoms
 
     def _ratios(

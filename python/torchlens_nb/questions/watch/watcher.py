@@ -148,7 +148,10 @@ class Watcher:
             )
         if not state.steps:
             if state.fault is None and not steps.backward_passes:
-                state.notice("No step was seen: no backward pass ran and no optimizer stepped.")
+                state.notice(
+                    "No step was seen: no backward pass ran and no optimizer stepped on the thread "
+                    "that entered the block."
+                )
         elif not self._events.has_seen_model and not steps.has_seen_loss:
             state.notice(
                 "No call of the model was seen, as when a whole step is compiled. Gradients, "

@@ -12,7 +12,7 @@ any progress. Where the target moves, as in a GAN, ln 2 is the very aim.
 import math
 from collections import deque
 from collections.abc import Sequence
-from statistics import fmean, pstdev
+from statistics import fmean, pstdev, quantiles
 
 import torch
 
@@ -164,7 +164,9 @@ class NotLearning(RunRule):
         halves = fmean(losses[STEPS : -STEPS // 2]), fmean(losses[-STEPS // 2 :])
         is_falling = halves[0] - halves[1] > max(3 * spread / STEPS**0.5 * 2, 0.005 * now)
         is_hidden = self._is_regression and (spread > now / 2 or now < 0.9 * before)
-        if now < NEAR * self._guess or is_falling or is_hidden or self._is_rising:
+        # The steps of another task, with a loss on another scale, may be what lifts the mean.
+        is_mixed = now > 1.1 * self._guess and quantiles(losses[STEPS:])[0] < 0.7 * self._guess
+        if now < NEAR * self._guess or is_falling or is_hidden or is_mixed or self._is_rising:
             return
         self._is_said = True
         why, advice = self._reason(is_far_above=now > 1.5 * self._guess)
