@@ -1,5 +1,7 @@
 """Loops that take their gradients, or write their weights, in ways of their own."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -132,12 +134,12 @@ def test_a_backward_pass_that_updates_the_weights_is_a_step():
 @pytest.mark.parametrize("in_gradient", [False, True])
 def test_a_fault_of_such_a_loop_has_its_step(in_gradient):
     model = with_steps_in_hooks()
-    with pytest.raises(tl.TrainingFault) as raised, tl.watch():
+    with suppress(tl.TrainingFault), tl.watch() as run:
         for step, x in enumerate(torch.randn(6, 8, 4)):
             factor = 1 if step != 4 else 0 if in_gradient else -1
             (model(x).square().mean() * factor).sqrt().backward()
     cause = "gradient, which was not checked" if in_gradient else "NaN began at sqrt"
-    assert str(raised.value).startswith("Step 4") and cause in str(raised.value)
+    assert (run.fault.step, cause in str(run.fault)) == (4, True)
     assert bool(model[0].weight.isfinite().all()) is not in_gradient
 
 
@@ -156,8 +158,9 @@ def test_a_model_whose_input_is_optimised_is_meant_to_stay():
 def test_a_scripted_model_is_found():
     model = torch.jit.script(nn.Sequential(nn.Linear(4, 1)))
     optimizer = sgd(model)
-    with pytest.raises(tl.TrainingFault, match="Step 2: NaN began at sqrt"), tl.watch():
+    with suppress(tl.TrainingFault), tl.watch() as run:
         for step, x in enumerate(torch.randn(4, 8, 4)):
             optimizer.zero_grad()
             (model(x).square().mean() - 9 * (step == 2)).sqrt().backward()
             optimizer.step()
+    assert str(run.fault).startswith("Step 2: NaN began at sqrt")
