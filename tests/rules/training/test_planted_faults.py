@@ -281,3 +281,14 @@ def test_a_loss_that_slowly_loses_what_it_had_gained(cause):
     found = found_in(loop)[0]
     assert list(found) == ["loss_spike"] * (cause == "weights")
     assert not found or "has climbed back and stays high" in str(found["loss_spike"])
+
+
+def test_a_leap_is_not_laid_at_updates_that_moved_nothing():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with tl.watch() as run:
+        for step, x in enumerate(torch.randn(32, 64, 4)):
+            model.weight.data *= 100 if step == 30 else 1
+            update(optimizer, model(x).square().mean())
+    [spike] = [finding for finding in run.findings if finding.code == "loss_spike"]
+    assert "moved no weight. Try: look for other code that writes" in str(spike)

@@ -68,14 +68,14 @@ class Experiments:
         # The first updates of a layer that starts near zero are large in any run.
         return float(np.median(typical[-64:])), float(np.sort(typical)[-5:][0])
 
-    def most_changed_layer(self) -> tuple[int, str, float] | None:
+    def most_changed_layer(self) -> tuple[int, str, str, float] | None:
         history = self._state.history
         ratios = history["update_ratio"][-RECENT_STEPS:]
         if not np.isfinite(ratios).any():
             return None
         row, column = np.unravel_index(np.nanargmax(ratios), ratios.shape)
         step = int(history.steps[-RECENT_STEPS:][row])
-        return step, history.layers[column], float(ratios[row, column])
+        return step, history.layers[column], history.layer_types[column], float(ratios[row, column])
 
     def report(self, finding: FindingRecord, trace: Recording | None = None) -> None:
         self._ledger.report(finding, trace)

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
+from torchlens_nb.analysis.trends import layer_name
 from torchlens_nb.records.wording import listed
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Batch, RunRule, Step, WatchedRun
@@ -179,14 +180,15 @@ class LossSpike(RunRule):
     ) -> None:
         if "weights" in self._said:
             return
-        module = ""
-        if largest := self.run.most_changed_layer():
-            update, module, ratio = largest
+        module, advice = "", "lower the learning rate or warm it up, or clip the gradients"
+        if (largest := self.run.most_changed_layer()) and largest[-1]:
+            update, module, kind, ratio = largest
             numbers |= {"update_step": update, "update_ratio": ratio}
-            evidence += (
-                f". The update of step {update:,} moved {module or 'the model'} by "
-                f"{ratio:.3g} of its norm"
-            )
+            layer = layer_name(module, kind) or "the model"
+            evidence += f". The update of step {update:,} moved {layer} by {ratio:.3g} of its norm"
+        elif largest:
+            evidence += ". The latest updates moved no weight"
+            advice = "look for other code that writes to the weights"
         (_, before), (_, now) = course.rates[0], course.rates[-1]
         if now > 1.5 * before:
             changed = next(number for number, rate in course.rates if rate > before)
@@ -195,7 +197,6 @@ class LossSpike(RunRule):
                 f". The learning rate rose from {before:.3g} to {now:.3g} from step {changed:,} on"
             )
         what = f"The loss {how}" + " because of the weights" * (how == "leapt")
-        advice = "lower the learning rate or warm it up, or clip the gradients"
         self._say("weights", what, advice, step, batch, evidence, numbers, module=module)
 
     def _say(

@@ -153,8 +153,8 @@ class WatchedRun(Protocol):
     def is_loaded(self, tensor: torch.Tensor) -> bool:
         """Whether it is a tensor of a DataLoader's batch, with a row for each index."""
 
-    def most_changed_layer(self) -> tuple[int, str, float] | None:
-        """Of the latest updates: the step, the layer and the ratio of the largest."""
+    def most_changed_layer(self) -> tuple[int, str, str, float] | None:
+        """Of the latest updates: the step, the layer, its type and the ratio of the largest."""
 
 
 class RunRule:
