@@ -8,7 +8,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.browser.harness import FileTab, chromium, jupyterlab
+from tests.browser.harness import FileTab, chromium, forked_kernels, jupyterlab
 
 pytest_plugins = ["tests.device.plugin"]
 
@@ -53,9 +53,15 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def lab_server(browser):
+def quick_kernels():
+    with forked_kernels() as variables:
+        yield variables
+
+
+@pytest.fixture(scope="session")
+def lab_server(browser, quick_kernels):
     """The one server of this worker. Whoever opens a notebook through this fixture closes it."""
-    with jupyterlab(browser) as lab:
+    with jupyterlab(browser, **quick_kernels) as lab:
         yield lab
 
 

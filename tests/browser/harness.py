@@ -44,6 +44,12 @@ LAB_SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "docmanager-extension/plugin": {"autosave": False},
 }
+# Panels and viewers that never touch an output, and which each page would have to load and update.
+UNUSED_EXTENSIONS = """
+    audio cell-toolbar celltags completer console csvviewer debugger extensionmanager fileeditor
+    help htmlviewer hub imageviewer inspector json launcher logconsole markdownviewer pdf
+    pluginmanager settingeditor terminal tooltip vega5 video
+""".split()
 
 
 @contextmanager
@@ -265,16 +271,35 @@ def isolated_environment(home):
 
 
 @contextmanager
-def jupyterlab(browser):
+def forked_kernels():
+    """Yields the environment variables under which Jupyter starts the kernels of `kernels.py`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        program = [str(Path(__file__).with_name("kernels.py")), str(home / "socket")]
+        arguments = [sys.executable, "-IS", *program, "-f", "{connection_file}"]
+        spec = {"argv": arguments, "display_name": "Python 3", "language": "python"}
+        (home / "kernels/python3").mkdir(parents=True)
+        (home / "kernels/python3/kernel.json").write_text(json.dumps(spec))
+        environment = isolated_environment(home) | {"PYTHONPATH": ""}
+        with server([sys.executable, "-P", *program], home, environment, "ready to fork"):
+            yield {"JUPYTER_PATH": scratch}
+
+
+@contextmanager
+def jupyterlab(browser, **variables):
     """Starts JupyterLab with the demo's configuration: on loopback, with a token."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         home = Path(scratch)
-        environment = isolated_environment(home)
+        environment = isolated_environment(home) | variables
         settings = Path(environment["JUPYTER_CONFIG_DIR"], "lab/user-settings/@jupyterlab")
         for plugin, values in LAB_SETTINGS.items():
             path = settings / f"{plugin}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values))
+        disabled = {f"@jupyterlab/{name}-extension": True for name in UNUSED_EXTENSIONS}
+        path = Path(environment["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
+        path.parent.mkdir()
+        path.write_text(json.dumps({"disabledExtensions": disabled}))
         folder = home / "notebooks"
         folder.mkdir()
         command = [

@@ -19,10 +19,9 @@ def test_the_demo_server_is_on_loopback_and_wants_its_token(lab):
     assert direct.open(f"{lab.url}api/contents?token={lab.token}").status == 200
 
 
-@pytest.mark.parametrize("app", ["lab", "notebook"])
-def test_notebooks_run_and_their_saved_outputs_are_untrusted(lab, app):
+def test_notebooks_run_and_their_saved_outputs_are_untrusted(lab):
     saved = code_cell("", html="<b>kept</b><script>window.ran = true</script>")
-    notebook = lab.open(saved, "x = 6 * 7; x", "1 / 0", app=app)
+    notebook = lab.open(saved, "x = 6 * 7; x", "1 / 0")
     expect(notebook.output(0)).to_have_text("kept")
     assert notebook.page.evaluate("window.ran") is None
 

@@ -71,7 +71,10 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
-def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path):
+def test_notebook_is_committed_clean_and_executes_offline(
+    path, tmp_path, quick_kernels, monkeypatch
+):
+    monkeypatch.setenv("JUPYTER_PATH", quick_kernels["JUPYTER_PATH"])
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") for cell in notebook.cells)
