@@ -193,6 +193,13 @@ def ddp_whose_replicas_drift_or_share_their_data(rank):
         assert [it.code for it in run.findings] == ["repeated_data" if syncs else "ranks_differ"]
 
 
+def ddp_that_the_loop_bypasses(rank):
+    model = DistributedDataParallel(net())
+    with tl.watch() as run:
+        train(sgd(model), lambda i: model.module(batch() + i + rank).sum(), 11)
+    assert [it.code for it in run.findings] == ["ranks_differ"]
+
+
 def fsdp_has_checkups(rank):
     model = sharded(net())
     labels = torch.zeros(3, dtype=torch.long)

@@ -159,7 +159,8 @@ class Outlets:
             rank = "" if self._state.rank is None else f" [rank {self._state.rank}]"
             # The job may have closed stderr, or whatever was reading it may be gone.
             with suppress(OSError, ValueError):
-                print(f"tl.watch{rank}: {line}", file=sys.stderr, flush=True)
+                # In one write, or else the lines of two ranks run into each other.
+                print(f"tl.watch{rank}: {line}\n", end="", file=sys.stderr, flush=True)
 
 
 def _course_of_loss(run: Run) -> str:

@@ -15,6 +15,7 @@ import msgspec
 import torch
 from torch import distributed, nn
 
+from torchlens_nb.internals.interpreter import living
 from torchlens_nb.internals.torch_private import allows_uneven_steps, default_store
 
 _PREFIX = "torchlens_nb"
@@ -22,6 +23,8 @@ _ABSENT = b"absent"
 # So many of the latest topics stay in the store.
 _KEPT_TOPICS = 16
 REPLAY_SECONDS = 600.0
+# The whole process is searched for a DDP wrapper so often, which covers the start of the training.
+SEARCHES = 3
 
 
 def own_rank() -> int | None:
@@ -46,6 +49,7 @@ class Peers:
         # Whether each rank is meant to have the same weights and other data, as under DDP.
         self.is_replicated = False
         self._cannot_agree = False
+        self._searches = 0
         self._store: Any = None
         # Each rank marks each of its watches with a new token. Together they name this job's.
         self._tokens: list[bytes] = []
@@ -89,11 +93,19 @@ class Peers:
         is_flat = any(isinstance(module, FullyShardedDataParallel) for module in modules)
         self.model_communicates = self.is_sharded or synced or is_flat
         wrappers = (each for each in modules if type(each) is nn.parallel.DistributedDataParallel)
-        if (ddp := ddp or next(wrappers, None)) is not None:
+        if (ddp := ddp or next(wrappers, None) or self._bypassed_ddp(modules)) is not None:
             group = distributed.get_process_group_ranks(ddp.process_group)
             self.is_replicated = not self.is_sharded and len(group) == len(self.ranks)
             self._cannot_agree |= allows_uneven_steps(ddp)
         self._cannot_agree |= is_flat
+
+    def _bypassed_ddp(self, modules: list[nn.Module]) -> Any:
+        """A loop that calls `ddp.module` shows us no wrapper, and its replicas drift apart."""
+        if not modules or self.model_communicates or self._searches == SEARCHES:
+            return None
+        self._searches += 1
+        made = living(nn.parallel.DistributedDataParallel)
+        return next((it for it in made if getattr(it, "module", None) in modules), None)
 
     def are_all_watching(self) -> bool:
         """Once gradients have come from every rank, each has announced itself or never will."""
