@@ -72,7 +72,8 @@ def modules_at_work(frame: FrameType | None) -> Iterator[nn.Module]:
 def called_module(wrapper: CallWrapper) -> Any:
     """From a wrapper's `__call__`. A replica for DataParallel has the wrapper of its original."""
     found = sys._getframe(2).f_locals.get("self")
-    return found if call_wrapper_of(found) is wrapper else wrapper.module()
+    own = wrapper.module()
+    return own if found is own or call_wrapper_of(found) is not wrapper else found
 
 
 def as_compiled(wrapper: CallWrapper) -> Any:

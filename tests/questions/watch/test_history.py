@@ -159,3 +159,16 @@ def test_gradients_that_are_never_zeroed_are_a_finding(zeroing):
             for weight in model.parameters() if zeroing == "in place" else ():
                 weight.grad.data.zero_()
     assert [each.code for each in run.findings] == ["never_zeroed"] * (zeroing == "never")
+
+
+@pytest.mark.parametrize(("fall", "codes"), [(0.9, []), (1, ["growing"])])
+def test_modest_growth_from_the_start_is_learning_if_the_loss_falls(fall, codes):
+    model = nn.Linear(4, 1, bias=False)
+
+    def loss_at(step):
+        model.weight.data *= 1.08
+        return model(torch.ones(4)).sum() * 0 + fall**step
+
+    with tl.watch() as run:
+        train(sgd(model), loss_at, 22)
+    assert [it.code for it in run.findings if it.code == "growing"] == codes

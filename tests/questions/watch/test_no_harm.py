@@ -230,3 +230,14 @@ class TestOnADevice:
             train(optimizer, lambda _: model(x).sum(), 1)
             stand_in.is_capturing = False
         assert (run.steps, run.fault) == (3, None)
+
+    def test_labels_that_the_loss_code_moves_to_the_device(self, device):
+        model = nn.Linear(4, 3).to(device)
+
+        def loss_at(step):
+            x, labels = torch.randn(16, 4), torch.randint(3, (16,))
+            return nn.functional.cross_entropy(model(x.to(device)), labels.to(device))
+
+        with tl.watch() as run:
+            train(sgd(model, 0.1), loss_at, 200)
+        assert ([it.code for it in run.findings], run.notices) == (["not_learning"], ())

@@ -24,6 +24,7 @@ from torchlens_nb.internals.torch_private import (
 )
 from torchlens_nb.internals.training import caller
 from torchlens_nb.observe.interrupts import interrupts
+from torchlens_nb.questions.watch.layers import Layers
 from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.models import Models
@@ -65,11 +66,11 @@ class Checkups:
         models: Models,
         sight: Sight,
         ledger: Ledger,
-        devices: Callable[[], set[torch.device]],
+        layers: Layers,
         updated_weights: Callable[[], set[int]],
     ) -> None:
         self.replayer: Replayer
-        self._models, self._sight, self._ledger, self._devices = models, sight, ledger, devices
+        self._models, self._sight, self._ledger, self._layers = models, sight, ledger, layers
         self._updated_weights = updated_weights
         self._due_step, self._rounds, self._count = FIRST_STEP, 0, 0
         # The updates that the round still lacks. Each optimizer of a GAN has a loss of its own.
@@ -108,7 +109,7 @@ class Checkups:
             self._session, self._model_calls, self._sight.modes_below = session, 0, 1
 
     def _new_session(self) -> Session | None:
-        if (room := room_for_values(self._devices())) is None:
+        if (room := room_for_values(self._layers.devices)) is None:
             self._give_up("there was no memory for a checkup")
             return None
         options = CaptureOptions(on_error="return", max_saved_bytes=room)
@@ -161,7 +162,9 @@ class Checkups:
     @unobserved
     def _examine(self, session: Session, recording: Recording, loss: torch.Tensor | None) -> None:
         # A user's rule may draw random numbers.
-        random_state = RandomState([torch.default_generator, *self._accelerators()], others=True)
+        random_state = RandomState(
+            [torch.default_generator, *self._layers.accelerators], others=True
+        )
         try:
             if recording.document.backward:
                 complete(recording, session.keep_gradient)
@@ -179,9 +182,6 @@ class Checkups:
         self._ledger.let_go_of_values(recording, found)
         steps = OptimizerSteps(session.inventory, recording.document.ops, nullcontext)
         self._examined = _Examined(recording, steps, [*map(id, session.inventory.tensors)], found)
-
-    def _accelerators(self) -> list[torch.device]:
-        return [device for device in self._devices() if device.type not in ("cpu", "meta")]
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         if self._session is not None:

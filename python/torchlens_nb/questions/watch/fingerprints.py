@@ -58,8 +58,10 @@ def _host_bytes(tensor: torch.Tensor, count: int) -> bytes | None:
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     # Offloading leaves a tensor its shape and takes its memory.
-    has_memory = tensor.untyped_storage().nbytes() >= tensor.nbytes
-    return ctypes.string_at(tensor.data_ptr(), count * tensor.itemsize if has_memory else 0)
+    address, size = tensor.data_ptr(), tensor.itemsize
+    return ctypes.string_at(
+        address, count * size if address > tensor.storage_offset() * size else 0
+    )
 
 
 def checksum_of(*parts: Any) -> int:

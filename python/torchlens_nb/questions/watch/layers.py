@@ -36,6 +36,7 @@ class Layers:
         self.weights: list[Held] = []
         self.buffers: list[Held] = []
         self.devices: set[torch.device] = set()
+        self.accelerators: list[torch.device] = []
         self._history, self._outlets = history, outlets
         self._column_of: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         # The layers whose dead units are told from the rows of their weight's gradient.
@@ -88,6 +89,7 @@ class Layers:
                 column = column_for(address, "Parameter")
                 self.weights.append(Held(address, column, {address: tensor}, address))
         self.devices = {held.get().device for held in (*self.weights, *self.buffers)}
+        self.accelerators = [it for it in self.devices if it.type not in ("cpu", "meta")]
 
     def record(self, step: int, quantity: Quantity, values: Callable[[], Numbers]) -> None:
         """`values` may be called many steps later, so it must hold no tensor."""

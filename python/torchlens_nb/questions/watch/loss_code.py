@@ -169,7 +169,8 @@ class LossCode:
         frame: FrameType,
     ) -> None:
         if entry is not None:
-            self._tape.note_results(entry, enumerate(results_of(returned, ())))
+            results = [returned] if type(returned) is torch.Tensor else results_of(returned, ())
+            self._tape.note_results(entry, enumerate(results))
         is_product = function.name == "mul" and getattr(returned, "requires_grad", False)
         if is_product and (scaler := scaler_at_work(frame)) is not None:
             self.scaler, self._scaled = scaler, (returned, args[0])
@@ -209,7 +210,8 @@ class LossCode:
         if function.random:
             given = kwargs.get("generator")
             entry.random = RandomState([given] if given else tape.random_sources, False)
-        tape.note_results(entry, ((~at, tensor) for at, tensor in enumerate(written)))
+        if written:
+            tape.note_results(entry, ((~at, tensor) for at, tensor in enumerate(written)))
         return entry
 
     def _is_on_large_outsider(
@@ -217,6 +219,8 @@ class LossCode:
     ) -> bool:
         """As `labels[rows]` is. A result is copied if a loss uses it."""
         if not (written or function.name in _TAKES_PART or self._cycle.phase is _EVALUATION):
+            return False
+        if not written and args and self._tape.knows(args[0]):
             return False
         whole = written or results_of(args[:1], ())
         return (

@@ -1,6 +1,8 @@
 """How much memory the job uses, and how much of the rest a checkup may take."""
 
+import os
 import sys
+from functools import cache
 
 import psutil
 import torch
@@ -13,11 +15,14 @@ MOST_BYTES, SHARE_OF_ROOM = 1 << 30, 0.25
 # itself needs, there is no checkup.
 LEAST_ROOM = 0.5
 
+# To make one takes longer than to ask it.
+_process = cache(psutil.Process)
+
 
 def memory_in_use(devices: set[torch.device]) -> int:
     """That of the tensors on the accelerators or, without any, that of the process."""
     used = [found for device in devices if (found := _allocated(device, "")) is not None]
-    return sum(used) if used else int(psutil.Process().memory_info().rss)
+    return sum(used) if used else int(_process(os.getpid()).memory_info().rss)
 
 
 def room_for_values(devices: set[torch.device]) -> int | None:

@@ -75,7 +75,7 @@ class Parts:
             self.models,
             sight,
             self.ledger,
-            lambda: self.layers.devices,
+            self.layers,
             self.knowledge.updated_weights,
         )
         self.loaders = Loaders(cycle, sight, self.checkups.out_of_sight)
@@ -113,8 +113,8 @@ class Parts:
         self.peers.announce()
         self.layers.survey(roots := models.roots, self.knowledge.loose_weights())
         self.surveyed_at = state.steps
-        self.tape.use_devices(self.layers.devices)
-        self.asserts.is_needed = any(it.type not in ("cpu", "meta") for it in self.layers.devices)
+        self.tape.use_devices(self.layers.accelerators)
+        self.asserts.is_needed = bool(self.layers.accelerators)
         modules = [module for outer in models.outers for module in outer.modules()]
         self.peers.note_model(modules, running_ddp())
         if placeholders := self.checker.tolerance.meet_new_tensors():
@@ -124,8 +124,7 @@ class Parts:
         state.name = ", ".join(map(type_name, roots)) or state.name
 
     def _waiting_is_free(self) -> bool:
-        on_cpu = all(device.type in ("cpu", "meta") for device in self.layers.devices)
-        return on_cpu and not self.peers.is_parallel
+        return not (self.layers.accelerators or self.peers.is_parallel)
 
     def _has_room(self) -> bool:
         return room_for_values(self.layers.devices) is not None

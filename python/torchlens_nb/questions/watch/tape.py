@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -33,7 +34,8 @@ RECENT_RESULTS = 256
 # A loop that keeps its predictions would keep our entries too. So a result without a graph is
 # followed for the first number of further calls of a model, and any result for the second.
 FOLLOWED_CALLS, CALLS_WITHOUT_BACKWARD = 8, 256
-_FLAT = PLAIN | {torch.Tensor, nn.Parameter}
+_HELD, _NUMBER = attrgetter("held"), attrgetter("number")
+_FLAT = PLAIN | {torch.Tensor, torch.Size, nn.Parameter}
 
 
 class Site(Struct, frozen=True, gc=False):
@@ -98,6 +100,8 @@ class Copy(Struct, eq=False):
 
 
 class Tape:
+    """It tests for a plain tensor first, since `isinstance` runs Python code for a parameter."""
+
     def __init__(self) -> None:
         self.copied_bytes = 0
         self.latest: Entry | None = None
@@ -115,15 +119,15 @@ class Tape:
         # The latest call of a custom autograd function, whose results exist only once it is over.
         self._custom: dict[type, Entry] = {}
 
-    def use_devices(self, devices: set[torch.device]) -> None:
-        others = [device for device in devices if device.type not in ("cpu", "meta")]
-        self.random_sources = [torch.default_generator, *others]
-        kinds = {"cpu", *(device.type for device in others)}
+    def use_devices(self, accelerators: list[torch.device]) -> None:
+        self.random_sources = [torch.default_generator, *accelerators]
+        kinds = {"cpu", *(device.type for device in accelerators)}
         self._device_types = set(filter(torch.amp.is_autocast_available, kinds))
 
     def context(self, site: Site) -> Context:
-        kinds = self._device_types if any_autocast_enabled() else ()
-        enabled = (kind for kind in kinds if torch.is_autocast_enabled(kind))
+        if not any_autocast_enabled():
+            return Context(site, torch.is_grad_enabled(), ())
+        enabled = filter(torch.is_autocast_enabled, self._device_types)
         autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
         return Context(site, torch.is_grad_enabled(), autocast)
 
@@ -138,14 +142,15 @@ class Tape:
         """Make the entry of a call, before the call can have changed its operands."""
         entry = Entry(0, func, context)
         operand = partial(self._operand, entry)
-        if PLAIN.issuperset(map(type, kwargs.values())) and _FLAT.issuperset(map(type, args)):
+        if _FLAT.issuperset(map(type, args)) and PLAIN.issuperset(map(type, kwargs.values())):
             # Nearly every call is of this kind, which needs no search for tensors.
             args = tuple([operand(it) if type(it) is torch.Tensor else it for it in args])
             entry.arguments = args, dict(kwargs)
         else:
             entry.arguments = rebuild((args, kwargs), torch.Tensor, operand)
         entry.number, self.latest = next(self._numbers), entry
-        entry.held += max((needed.held for needed in entry.needs), default=0)
+        if entry.needs:
+            entry.held += max(map(_HELD, entry.needs))
         for tensor in written:
             self._writes[memory_of(tensor)] = entry
         return entry
@@ -174,7 +179,7 @@ class Tape:
 
     def note_results(self, entry: Entry, results: Iterable[tuple[int, torch.Tensor]]) -> None:
         for position, tensor in results:
-            if not isinstance(tensor, nn.Parameter):
+            if type(tensor) is torch.Tensor or not isinstance(tensor, nn.Parameter):
                 # A callback written in Python could swallow a Ctrl-C.
                 alive = weakref.ref(tensor, partial(self._made.pop, id(tensor)))
                 self._made[id(tensor)] = alive, Result(entry, position)
@@ -204,13 +209,14 @@ class Tape:
 
     @property
     def latest_model_call(self) -> Entry | None:
-        return max(self._model_calls.values(), key=lambda entry: entry.number, default=None)
+        return max(self._model_calls.values(), key=_NUMBER, default=None)
 
     def scalars_since(self, number: int) -> list[tuple[Entry, torch.Tensor]]:
         """The living scalars with a graph that this entry or a later one made, the latest first."""
+        recent = [*itertools.islice(reversed(self._made.values()), RECENT_RESULTS)]
         return [
             (result.entry, tensor)
-            for alive, result in list(self._made.values())[:-RECENT_RESULTS:-1]
+            for alive, result in recent
             if result.entry.number >= number and (tensor := alive()) is not None
             if tensor.requires_grad and tensor.numel() == 1
         ]
@@ -233,7 +239,7 @@ class Tape:
             table.clear()
 
     def _operand(self, entry: Entry, tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
             return tensor
         made = self._made.get(id(tensor))
         result = made[1] if made else self._trace_back(tensor, entry)
@@ -303,4 +309,4 @@ def entries_behind(last: Entry) -> list[Entry]:
         fresh = set(waiting.pop().needs) - found
         found |= fresh
         waiting += fresh
-    return sorted(found, key=lambda entry: entry.number)
+    return sorted(found, key=_NUMBER)

@@ -2,10 +2,13 @@
 
 That ends in an overflow. A model that learns from small weights also grows a few times over, but
 ever more slowly. So modest growth counts only when it is even and fast, and growth that healthy
-training does not reach counts when it is roughly even.
+training does not reach counts when it is roughly even. Modest growth from the very first step is
+left alone if the loss has halved, since a short run may end before that growth has slowed.
 """
 
 from collections.abc import Iterator
+
+import numpy as np
 
 from torchlens_nb.analysis.trends import Growth, by_onset, growths, layer_name
 from torchlens_nb.records.findings import FindingRecord
@@ -27,7 +30,9 @@ BEYOND_DOUBT, FAST_DOUBLING = 5, 40
 
 def growing(history: History) -> Iterator[FindingRecord]:
     last = int(history.last_steps.max(initial=0))
-    found = by_onset(filter(_is_alarming, growths(history, last, ALARMING)))
+    losses = history.loss[np.isfinite(history.loss)]
+    has_learnt = bool(len(losses)) and abs(np.median(losses[-5:])) < losses[0] / 2
+    found = by_onset(it for it in growths(history, last, ALARMING) if _is_alarming(it, has_learnt))
     if not found:
         return
     # What follows a growing layer grows with it, so the first stands for all.
@@ -44,7 +49,9 @@ def growing(history: History) -> Iterator[FindingRecord]:
     )
 
 
-def _is_alarming(growth: Growth) -> bool:
+def _is_alarming(growth: Growth, has_learnt: bool) -> bool:
     if growth.factor >= ALARMING[growth.quantity] * BEYOND_DOUBT:
         return growth.evenness > 0.6
+    if has_learnt and growth.since == 0:
+        return False
     return growth.evenness > 0.9 and growth.doubling_steps <= FAST_DOUBLING

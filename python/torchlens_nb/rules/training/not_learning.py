@@ -105,7 +105,8 @@ class NotLearning(RunRule):
             same = (
                 at
                 for at, it in enumerate(tensors)
-                if it.shape == sample.shape and it.dtype == sample.dtype and it.equal(sample)
+                # The loss code may be what moves them to the device, or changes their dtype.
+                if it.shape == sample.shape and it.to(sample).equal(sample)
             )
             self._position, self._sample = next(same, None), None
         elif self._position is not None and self._position < len(tensors):
