@@ -101,7 +101,7 @@ def test_steady_growth_is_a_finding_and_explains_the_fault():
         return model(torch.randn(8, 4)).exp().mean()
 
     run = fault_of(model, loss_at, 200, sgd(model, 0))
-    assert "1 began to grow at step 10: its weight norm went from" in str(run.fault)
+    assert "1 began to grow at step 10, and feeds exp_1_4: its weight norm" in str(run.fault)
     (finding,) = [each for each in run.findings if each.code == "growing"]
     assert (finding.module, round(finding.numbers["since_step"] / 2)) == ("1", 5)
 
