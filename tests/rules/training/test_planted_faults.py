@@ -292,3 +292,36 @@ def test_a_leap_is_not_laid_at_updates_that_moved_nothing():
             update(optimizer, model(x).square().mean())
     [spike] = [finding for finding in run.findings if finding.code == "loss_spike"]
     assert "moved no weight. Try: look for other code that writes" in str(spike)
+
+
+def by_token(scores, targets, **options):
+    return F.cross_entropy(scores.mT, targets, **options)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize(
+    ("loss", "is_found"),
+    [
+        (by_token, True),
+        (lambda z, y: by_token(z, y, ignore_index=0), False),
+        (lambda z, y: by_token(z, y, weight=torch.arange(20.0).sign()), False),
+        (lambda z, y: (by_token(z, y, reduction="none") * (y != 0)).mean(), False),
+        (lambda z, y: -z.log_softmax(-1).gather(2, y[..., None]).mean(), None),
+    ],
+)
+def test_padding_in_the_loss_however_it_is_marked_and_left_out(has_mask, loss, is_found):
+    class Bigrams(nn.Embedding):
+        def forward(self, ids, mask=None):
+            return super().forward(ids)
+
+    torch.manual_seed(0)
+    model = Bigrams(20, 20)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    is_real = torch.arange(12) < torch.arange(5, 13)[:, None]
+    with tl.watch() as run:
+        for ids in torch.randint(1, 20, (3, 8, 12)) * is_real:
+            scores = model(ids[:, :-1], is_real[:, :-1] if has_mask else None)
+            update(optimizer, loss(scores, ids[:, 1:]))
+    assert [finding.code for finding in run.findings] == ["bad_targets"] * bool(is_found)
+    for code in ("bad_targets", "target_leak", "future_leak"):
+        assert (code in str(run.findings.not_checked)) == (is_found is None)

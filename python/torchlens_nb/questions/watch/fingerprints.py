@@ -90,7 +90,7 @@ class ScaleReading:
     def __init__(self, readings: Readings, tensors: Iterable[torch.Tensor]) -> None:
         self._reading = None
         value = next((found for it in tensors if (found := cells(it)) is not None), None)
-        if value is not None and value.numel() >= 256:
+        if value is not None and value.numel() >= 64:
             rows = value.detach().reshape(-1)[:: value.numel() // 16384 | 1].float()
             mean = rows.mean()
             self._reading = readings.add(torch.stack([mean, (rows - mean).abs().mean()]))

@@ -2,7 +2,8 @@
 
 - They are shifted twice, and no loss of the step predicts the very next token.
 - Padding counts in the loss. One target after each row's end is left alone, since it may be meant
-  as the end token.
+  as the end token, and so is a loss that the loop goes on to weigh. Without a mask, the padding is
+  a token that fills rows of several lengths to their end, and stands nowhere else.
 - The pad token also ends each row and is attended to there, but is masked in every label. The model
   then never learns to stop.
 """
@@ -11,10 +12,10 @@ from collections.abc import Iterator
 
 import torch
 
+from torchlens_nb.ops.arguments import argument, literal
 from torchlens_nb.rules.registry import define
-from torchlens_nb.rules.training.losses import NO_VALUES
 from torchlens_nb.rules.training.observed import Checkup, RunRule
-from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens
+from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens, gap_in_tokens
 
 RULE = define(
     "bad_targets",
@@ -34,7 +35,7 @@ class BadTargets(RunRule):
 
     def checked_up(self, checkup: Checkup) -> None:
         found = checkup.memo(embedded_tokens)
-        self._gap = NO_VALUES if found is None and self._gap else ""
+        self._gap = self._gap and gap_in_tokens(checkup)
         predicts_next = any(it.shift == 1 for it in found or ())
         for tokens in found or ():
             for what, evidence, advice, count in _flaws(tokens, predicts_next):
@@ -62,16 +63,19 @@ def _flaws(tokens: Tokens, predicts_next: bool) -> Iterator[Flaw]:
             "shift them once: transformers' models shift `labels` themselves",
             int(counted.sum()),
         )
-    if tokens.shift != 1 or (padding := tokens.padding) is None:
+    padding = _filling(tokens.ids) if tokens.padding is None else tokens.padding
+    if tokens.shift != 1 or padding is None:
         return
     pad, length = int(tokens.ids[padding][0]), tokens.targets.shape[1]
     # Each of these predicts a pad from a pad.
     wasted = int((counted & padding[:, :length] & (tokens.targets == pad)).sum())
-    if wasted >= FEWEST_PADS:
+    weight = argument(tokens.loss.op, "weight")
+    is_weighed = literal(tokens.loss.op, "reduction") == "'none'" or (weight and weight.is_tensor)
+    if wasted >= FEWEST_PADS and not is_weighed:
         yield (
             "Padding counts in the loss",
-            f"{wasted:,} of {int(counted.sum()):,} targets are the pad token at a masked position",
-            f"set the labels to {tokens.loss.ignored} wherever the attention mask is 0",
+            f"{wasted:,} of {int(counted.sum()):,} targets are the pad token {pad}, after a pad",
+            f"set the labels of the padding to {tokens.loss.ignored}",
             wasted,
         )
     last = (torch.arange(padding.shape[1]) * ~padding).argmax(1, keepdim=True)
@@ -85,3 +89,10 @@ def _flaws(tokens: Tokens, predicts_next: bool) -> Iterator[Flaw]:
             "pad token of its own",
             ended,
         )
+
+
+def _filling(ids: torch.Tensor) -> torch.Tensor | None:
+    is_pad = ids == ids[:, -1].mode().values
+    is_suffix = (is_pad.int().diff(dim=1) >= 0).all() and not is_pad[:, 0].any()
+    has_lengths = len(is_pad.sum(1).unique()) > 2
+    return is_pad if is_suffix and has_lengths else None

@@ -23,9 +23,11 @@ class InputShift(RunRule):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
         self._scales: list[Scale] = []
-        self._has_looked = self._is_said = False
+        self._has_floats = self._has_looked = self._is_said = False
 
     def before_update(self, step: Step) -> None:
+        if step.batches and not step.number:
+            self._has_floats = any(it.is_floating_point() for it in step.batches[0].tensors[:1])
         if step.batches and (scale := step.batches[0].scale):
             self._scales = [*self._scales[-KEPT_BATCHES:], scale]
 
@@ -50,4 +52,5 @@ class InputShift(RunRule):
             self.run.report(found, self.run.trace(evaluation))
 
     def not_checked(self) -> str:
-        return "" if self._has_looked or not self._scales else "no validation could be compared"
+        applies = self._has_floats or self._scales
+        return "no validation could be compared" if applies and not self._has_looked else ""

@@ -8,7 +8,7 @@ when layers that began at zero let their inputs through.
 
 from torchlens_nb.rules.leaks.in_step import leaks_in_step
 from torchlens_nb.rules.training.observed import Checkup, RunRule, WatchedRun
-from torchlens_nb.rules.training.tokens import embedded_tokens, whole_call
+from torchlens_nb.rules.training.tokens import embedded_tokens, gap_in_tokens, whole_call
 
 CODES = ("future_leak", "padding_leak", "batch_leak")
 FIRST_LATE_CHECKUP = 3
@@ -39,7 +39,7 @@ class Leaks(RunRule):
             has_rows = not slot.missing and self.run.is_loaded(slot.get())
             results = leaks_in_step(look.recording, call, batch_dim=0 if has_rows else None)
         self.gaps = {"batch_leak": "the batch's axis is not known"}
-        if found and causal is None:
+        if causal is None and (found or gap_in_tokens(checkup)):
             self.gaps["future_leak"] = "the targets do not show that the model is causal"
         for code, result in results.items():
             self.gaps[code] = result.not_checked

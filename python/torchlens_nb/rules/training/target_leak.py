@@ -8,9 +8,8 @@ and no earlier ones, as it does in a model that predicts the next token.
 from torchlens_nb.analysis.propagate import propagate
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.rules.registry import define
-from torchlens_nb.rules.training.losses import NO_VALUES
 from torchlens_nb.rules.training.observed import Checkup, RunRule
-from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens
+from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens, gap_in_tokens
 
 RULE = define(
     "target_leak",
@@ -27,7 +26,7 @@ class TargetLeak(RunRule):
 
     def checked_up(self, checkup: Checkup) -> None:
         found = checkup.memo(embedded_tokens)
-        self._gap = NO_VALUES if found is None and self._gap else ""
+        self._gap = self._gap and gap_in_tokens(checkup)
         for tokens in (it for it in found or () if it.shift == 0):
             try:
                 if not _is_causal(checkup, tokens):

@@ -8,7 +8,7 @@ import torch
 
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rules.inspection import Inspection
-from torchlens_nb.rules.training.losses import ClassLoss, class_losses
+from torchlens_nb.rules.training.losses import NO_VALUES, ClassLoss, class_losses
 from torchlens_nb.rules.training.observed import Checkup
 
 # By chance, so many targets do not all equal their tokens.
@@ -139,6 +139,16 @@ def _padding(ids: torch.Tensor, inputs: list[tuple[OpRecord, torch.Tensor]]) -> 
             if len(sides) == 1 and is_at_an_end:
                 return sides[0]
     return None
+
+
+def gap_in_tokens(checkup: Checkup) -> str:
+    """Why the targets could not be set beside the tokens, if the model takes any."""
+    look, losses = checkup.look, checkup.memo(class_losses)
+    if losses is None:
+        return NO_VALUES
+    inputs = (source for _, found in _model_inputs(look) for source, _ in found)
+    is_hidden = not losses and any(is_looked_up(look, source) for source in inputs)
+    return "the loss is not torch's cross entropy" * is_hidden
 
 
 def embedded_tokens(checkup: Checkup) -> list[Tokens] | None:
