@@ -124,6 +124,21 @@ def a_second_task_on_another_scale():
 
 
 @healthy
+def hard_rows_and_fresh_statistics():
+    model = mlp(8, 4, nn.BatchNorm1d(32))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for x in torch.randn(30, 32, 8):
+        labels = x[:, :4].argmax(1)
+        with torch.no_grad():
+            hard = F.cross_entropy(model(x), labels, reduction="none").topk(16).indices
+        update(optimizer, F.cross_entropy(model(x[hard]), labels[hard]))
+    with torch.no_grad():
+        for x in torch.randn(4, 32, 8):
+            model(x)
+        F.cross_entropy(model.eval()(x), x[:, :4].argmax(1))
+
+
+@healthy
 def first_steps_at_a_high_rate():
     classify(0.3, lambda it: lr_scheduler.ExponentialLR(it, 0.98))
 

@@ -325,3 +325,16 @@ def test_padding_in_the_loss_however_it_is_marked_and_left_out(has_mask, loss, i
     assert [finding.code for finding in run.findings] == ["bad_targets"] * bool(is_found)
     for code in ("bad_targets", "target_leak", "future_leak"):
         assert (code in str(run.findings.not_checked)) == (is_found is None)
+
+
+def test_a_scheduler_that_is_stepped_late_is_cleared():
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    schedule = lr_scheduler.StepLR(optimizer, 1)
+    with tl.watch() as run:
+        for step, x in enumerate(torch.randn(520, 4, 8)):
+            update(optimizer, (model(x) - x[:, :1]).square().mean())
+            if step == 510:
+                schedule.step()
+    assert list(run.findings) == []
+    assert "learning_rate was withdrawn" in run.notices[0]

@@ -80,7 +80,7 @@ class Events:
         parts.survey_if_stale()
         parts.optimizers.loop_goes_on()
         call.is_loaded = parts.loaders.model_called(call.phase is Phase.LOSS or has_gradients)
-        if call.phase is Phase.LOSS or not parts.validation.continues_with(has_gradients):
+        if call.phase is Phase.LOSS or not parts.validation.continues_with(call, has_gradients):
             self.end_validation()
         parts.validation.is_following = False
         # One rank may evaluate the model by itself.

@@ -46,7 +46,8 @@ class Validation:
         self._found: Evaluation | None = None
         # Whether `handle` is still that of the first call.
         self._has_first = False
-        self._has_gradients = False
+        # Of its first call: whether gradients were on, the module's id, and its mode.
+        self._has_gradients, self._module, self._is_training = False, 0, False
         self._scale: ScaleReading | None = None
         # For each call, the greatest cell of its outputs and its loss.
         self._peaks: list[torch.Tensor] = []
@@ -58,13 +59,15 @@ class Validation:
             if entry.modules is None and (name := describe(entry.func).name) in LOSSES:
                 self.loss_functions[name] = entry.arguments[1].get("reduction", "mean")
 
-    def continues_with(self, has_gradients: bool) -> bool:
-        return has_gradients == self._has_gradients
+    def continues_with(self, call: ModelCall, has_gradients: bool) -> bool:
+        is_switched = id(call.module) == self._module and call.module.training != self._is_training
+        return has_gradients == self._has_gradients and not is_switched
 
     def call_returned(self, call: ModelCall, output: Any, step: int) -> None:
         if self._found is None:
             self._found = Evaluation(step, call.site, is_loaded=call.is_loaded, handle=call.entry)
             self._has_first, self._has_gradients = True, torch.is_grad_enabled()
+            self._module, self._is_training = id(call.module), call.module.training
         self.is_following = True
         if self._measure(call, output, self._found):
             self._found.handle = self._put_on_tape(call)
@@ -104,7 +107,9 @@ class Validation:
         if not (self.is_following and self._found and isinstance(returned, torch.Tensor)):
             return
         name = function.name
-        self._found.is_scored |= name in LOSSES or (canonical(name) == "eq" and returned.ndim > 0)
+        # A single call with a loss for each row picks or weighs the rows of the next step.
+        is_score = name in LOSSES and (not returned.ndim or self._found.calls > 1)
+        self._found.is_scored |= is_score or (canonical(name) == "eq" and returned.ndim > 0)
         if returned.ndim or not returned.is_floating_point() or not self._losses:
             return
         if Site.of(frame) == self.loss_site and name not in LOSSES:

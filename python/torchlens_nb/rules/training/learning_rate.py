@@ -2,7 +2,8 @@
 
 - It has decayed to nothing early: below a ten-thousandth of its peak for two thirds of the run. The
   usual decays spend at most a quarter of the run below a thousandth.
-- Its scheduler is never stepped. One that steps by epochs is given two of those, or 500 steps.
+- Its scheduler is never stepped. One that steps by epochs is given two of those, or 500 steps,
+  and a later step of it withdraws the finding.
 - The run ends at the foot of its warm-up: after 50 steps or more, the rate is still rising and is
   below a tenth of what it was set to. A base of 1 is a factor, as in the Noam schedule, and no
   rate.
@@ -43,6 +44,7 @@ class _Course:
     # The optimizer's scheduler, for as long as that has not been stepped.
     idle_scheduler: weakref.ref[LRScheduler] | None = None
     scheduler_name: str = ""
+    is_called_idle: bool = False
 
 
 @RULE.implement
@@ -102,16 +104,18 @@ class LearningRate(RunRule):
         scheduler, run = course.idle_scheduler() if course.idle_scheduler else None, self.run
         if scheduler is None or scheduler.last_epoch or course.has_changed:
             course.idle_scheduler = None
+            if course.is_called_idle and scheduler is not None and scheduler.last_epoch:
+                run.withdraw(RULE.code)
             return
         is_due = run.epochs > EPOCHS if run.has_loader else course.steps >= STEPS_WITHOUT_LOADER
-        if is_due or (course.latest == 0 and course.steps >= 2 * FEWEST_STEPS):
-            course.idle_scheduler = None
+        is_due |= course.latest == 0 and course.steps >= 2 * FEWEST_STEPS
+        if is_due and not course.is_called_idle:
+            course.is_called_idle = True
             found = RULE.finding(
                 "The scheduler of the learning rate is never stepped",
                 "call scheduler.step() after each update, or after each epoch if it counts those",
                 evidence=f"After {course.steps:,} steps the {course.scheduler_name} is still at "
-                "its "
-                f"start, and the rate is {course.latest:.3g}",
+                f"its start, and the rate is {course.latest:.3g}",
                 numbers={"rate": course.latest},
                 step=step,
             )
@@ -126,8 +130,8 @@ class LearningRate(RunRule):
                     "shorten the warm-up, or step the scheduler after each update and not each "
                     "epoch",
                     evidence=f"After {course.steps:,} steps the rate had reached "
-                    f"{course.latest:.3g}, "
-                    f"which is {course.latest / course.base:.1%} of {course.base:.3g}",
+                    f"{course.latest:.3g}, which is {course.latest / course.base:.1%} of "
+                    f"{course.base:.3g}",
                     numbers={"rate": course.latest, "base": course.base},
                     step=self.run.steps - 1,
                 )
