@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchlens_nb as tl
 from tests.capture.helpers import Net, assert_nothing_installed, codes, labels
+from tests.scripts import run_script
 from torchlens_nb.capture import recorder
 from torchlens_nb.capture.nonfinite import finite
 from torchlens_nb.observe import interrupts
@@ -156,6 +157,23 @@ def test_the_compiler_may_be_imported_in_the_middle_of_a_run():
     """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert lines == ["input sum gt cond output", "1"]
+
+
+def test_another_thread_may_be_in_the_middle_of_importing_the_compiler(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("""if True:
+        import sys, threading, torch, torchlens_nb as tl
+        halfway, go_on = threading.Event(), threading.Event()
+        def hold(event, arguments):
+            if event == "import" and arguments[0].startswith("torch._dynamo."):
+                halfway.set()
+                go_on.wait()
+        sys.addaudithook(hold)
+        threading.Thread(target=__import__, args=["torch._dynamo"], daemon=True).start()
+        halfway.wait()
+        print(tl.trace(torch.nn.ReLU(), torch.ones(1)).health.ok)
+    """)
+    assert run_script(script, tmp_path).split() == ["True"]
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])

@@ -269,7 +269,9 @@ def operator_schema(func: object) -> tuple[str, str, tuple[tuple[int, str], ...]
 
 
 def compiler_is_loaded() -> bool:
-    return COMPILER in sys.modules
+    """A module is listed from the start of its import, which another thread may be busy with."""
+    spec = getattr(sys.modules.get(COMPILER), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)
 
 
 def force_eager() -> AbstractContextManager[None]:

@@ -75,12 +75,16 @@ class Ledger:
 
     def tell(self, event: str, *arguments: Any) -> None:
         for code, handle in self._listeners.get(event, ()):
-            try:
-                if code not in self._failed:
-                    handle(*arguments)
-            except Exception as error:
-                self._failed[code] = f"the rule failed with {type(error).__name__}"
-                self._state.notice(f"{code} was not checked, because {self._failed[code]}.")
+            self._ask(code, handle, *arguments)
+
+    def _ask(self, code: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        """A rule that has failed is asked nothing more, and answers with why."""
+        try:
+            return self._failed.get(code) or method(*arguments)
+        except Exception as error:
+            self._failed[code] = f"the rule failed with {type(error).__name__}"
+            self._state.notice(f"{code} was not checked, because {self._failed[code]}.")
+            return self._failed[code]
 
     def checked_up(self, checkup: Checkup) -> list[FindingRecord]:
         found = self._in_checkup = []
@@ -132,7 +136,7 @@ class Ledger:
     def refresh(self) -> None:
         gaps = {code: why for code, why in self._gaps.items() if why}
         for code, rule in self._rules.items():
-            if why := self._failed.get(code) or rule.not_checked():
+            if why := self._ask(code, rule.not_checked):
                 gaps[code] = why
             elif isinstance(rule, Leaks):
                 gaps |= {leak: why for leak, why in rule.gaps.items() if why}

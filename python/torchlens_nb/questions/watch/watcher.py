@@ -150,7 +150,7 @@ class Watcher:
             if state.fault is None and not steps.backward_passes:
                 state.notice(
                     "No step was seen: no backward pass ran and no optimizer stepped on the thread "
-                    "that entered the block."
+                    "that began the watch. Another thread or process needs a tl.watch of its own."
                 )
         elif not self._events.has_seen_model and not steps.has_seen_loss:
             state.notice(
