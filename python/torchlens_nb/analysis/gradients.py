@@ -84,7 +84,7 @@ def _assess(recording: Recording) -> GradientVerdict:
         return GradientVerdict(True, None, "Gradients may be incomplete: the run failed", ())
     elif not any(op.grad and op.device != "meta" for op in ops):
         headline = "Gradients were not checked: no recorded op has gradient values"
-    elif _has_notice(recording, "gradients_elsewhere"):
+    elif recording.has_notice("gradients_elsewhere"):
         headline = "Gradients are not all known: a backward pass ran on another thread"
     elif tracked := _names(recording, _nonfinite_leaves(recording)):
         headline = "The gradients of the parameters are finite"
@@ -103,10 +103,6 @@ def _assess(recording: Recording) -> GradientVerdict:
 def _names(recording: Recording, leaves: list[Quantity]) -> list[str]:
     records = (leaf.record(recording) for leaf in leaves)
     return [it.name or it.label if isinstance(it, OpRecord) else it.address for it in records]
-
-
-def _has_notice(recording: Recording, code: str) -> bool:
-    return any(notice.code == code for notice in recording.document.notices)
 
 
 def _follows_forward_fault(recording: Recording, origins: list[OpRecord]) -> bool:
@@ -142,7 +138,7 @@ def _describe_origin(recording: Recording, op: OpRecord, forward_origin: int | N
         lines += evidence_lines(recording.document, op)
     elif op.grad and not op.grad.nonfinite:
         spoiler = "its derivative"
-        if _has_notice(recording, "gradient_hook"):
+        if recording.has_notice("gradient_hook"):
             spoiler += " or a hook"
         lines.append(f"{op.label} received a finite gradient and {spoiler} spoiled it")
     return lines
@@ -153,7 +149,7 @@ def _describe_skip(recording: Recording, step: SkippedStep, origins: list[OpReco
     if step.scale is not None:
         scale = f"scale {step.scale:{'.0f' if 100 <= step.scale < 1e9 else '.6g'}}"
     labels = [op.label for op in origins[:1]]
-    if not origins or _has_notice(recording, "scaler_cause_unknown"):
+    if not origins or recording.has_notice("scaler_cause_unknown"):
         headline = f"GradScaler skipped the step: the gradients were not finite at {scale}"
         return [headline, *listed("That began in the backward of", labels)]
     return [

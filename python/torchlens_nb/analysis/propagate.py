@@ -269,22 +269,20 @@ class _Walk:
                 return invoke_wider(
                     invocation,
                     lambda at: operand_value(self.result, op.args[at]),
-                    lambda at: getattr(torch, self._record(op.args[at]).dtype),
+                    lambda at: getattr(torch, self.recording.record_of(op.args[at]).dtype),
                     self.dtype,
                 )
 
         # Some kernels are chosen by whether operands require grad, and others round otherwise.
         def operand(at: int) -> torch.Tensor:
             value = operand_value(self.result, op.args[at])
-            tracked = invocation.grad_enabled and self._record(op.args[at]).requires_grad
+            tracked = (
+                invocation.grad_enabled and self.recording.record_of(op.args[at]).requires_grad
+            )
             return value.detach().requires_grad_() if tracked else value
 
         with torch.set_grad_enabled(invocation.grad_enabled):
             return invoke(invocation, operand), True
-
-    def _record(self, arg: Arg) -> OpRecord | ParamRecord:
-        document = self.recording.document
-        return document.params[arg.param or 0] if arg.op is None else document.ops[arg.op]
 
     def _why_not(self, op: OpRecord) -> str:
         if op.intervention:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from torchlens_nb.records.notes import Notes
 from torchlens_nb.records.run import RunRecord
-from torchlens_nb.records.schema import Document, ModuleRecord, OpRecord
+from torchlens_nb.records.schema import Arg, Document, ModuleRecord, OpRecord, ParamRecord
 from torchlens_nb.records.values import Slot, ValueKind
 
 T = TypeVar("T")
@@ -77,6 +77,13 @@ class Recording:
         if compute not in self._memo:
             self._memo[compute] = compute(self)
         return cast(T, self._memo[compute])
+
+    def record_of(self, arg: Arg) -> OpRecord | ParamRecord:
+        """Where a tensor argument comes from."""
+        return self.document.params[arg.param or 0] if arg.op is None else self.document.ops[arg.op]
+
+    def has_notice(self, code: str) -> bool:
+        return any(notice.code == code for notice in self.document.notices)
 
     def module_of(self, op: OpRecord) -> ModuleRecord:
         return self.document.modules[self.document.calls[op.call].module]

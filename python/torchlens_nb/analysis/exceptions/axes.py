@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchlens_nb.analysis.exceptions.clues import record_of, tensors_of
+from torchlens_nb.analysis.exceptions.clues import tensors_of
 from torchlens_nb.ops.table import CONVOLUTIONS, JOINS, RESHAPES, canonical, functions
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord, Shape
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
 
 def axes_of(recording: Recording, op: OpRecord) -> list[list[Axis]]:
     """The axes of each tensor operand."""
-    shapes = [(arg, record_of(recording, arg).shape or ()) for arg in tensors_of(op)]
+    shapes = [(arg, recording.record_of(arg).shape or ()) for arg in tensors_of(op)]
     return [[Axis(arg, shape, dim) for dim in range(len(shape))] for arg, shape in shapes]
 
 
@@ -66,7 +66,7 @@ def meeting_axes(recording: Recording, op: OpRecord) -> Iterator[tuple[Axis, Axi
             yield from ((by_letter.setdefault(letter, axis), axis) for letter, axis in named)
     elif func in ("getitem", "setitem", "index_put"):
         for axes in operands[1:]:
-            if record_of(recording, axes[0].arg).dtype == "bool":
+            if recording.record_of(axes[0].arg).dtype == "bool":
                 yield from zip(first, axes, strict=False)
         yield from _broadcast(first, operands[-1]) if func != "getitem" else ()
     else:
@@ -124,7 +124,7 @@ def _passes_on(recording: Recording, op: OpRecord, axis: Axis, dim: int) -> bool
     """Whether the result grows with the operand's axis, on tensors that have no values."""
 
     def operand(position: int) -> torch.Tensor:
-        record = record_of(recording, op.args[position])
+        record = recording.record_of(op.args[position])
         shape = list(record.shape or ())
         if op.args[position] is axis.arg:
             shape[axis.dim] += 1

@@ -2,17 +2,12 @@
 
 from torchlens_nb.analysis.wording import describe_operand, describe_place
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, Clue, OpRecord, ParamRecord, Source
+from torchlens_nb.records.schema import Arg, Clue, OpRecord, Source
 
 
 def clue_at(recording: Recording, op: OpRecord, text: str) -> Clue:
     """`text` continues the op's name and place, and the op's line is shown under it."""
     return Clue(f"{describe_place(recording, op)} {text}", op.source)
-
-
-def record_of(recording: Recording, arg: Arg) -> OpRecord | ParamRecord:
-    document = recording.document
-    return document.params[arg.param or 0] if arg.op is None else document.ops[arg.op]
 
 
 def tensors_of(op: OpRecord) -> list[Arg]:

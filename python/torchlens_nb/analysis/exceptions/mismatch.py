@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torchlens_nb.analysis.exceptions.axes import Axis, axes_of, meeting_axes, sources_of
-from torchlens_nb.analysis.exceptions.clues import clue_at, name_of_tensor, record_of, tensors_of
+from torchlens_nb.analysis.exceptions.clues import clue_at, name_of_tensor, tensors_of
 from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, Clue, Failure, OpRecord, ParamRecord, RootCause
@@ -52,7 +52,7 @@ def explain_mismatch(
 
 def _clue(recording: Recording, trail: _Trail) -> Clue:
     origin, what = (
-        record_of(recording, trail.origin),
+        recording.record_of(trail.origin),
         f"{trail.what} of operand {trail.operand.name}",
     )
     if isinstance(origin, OpRecord) and origin.kind != "input":
@@ -94,7 +94,7 @@ def _follow_size(recording: Recording, start: Axis) -> _Trail:
         [axis] = sources
     remark = f"axis {axis.dim} of {list(axis.shape)}"
     if axis.arg.op is not None and (operands := tensors_of(ops[axis.arg.op])):
-        shapes = [str(list(record_of(recording, arg).shape or ())) for arg in operands[:FOLLOWED]]
+        shapes = [str(list(recording.record_of(arg).shape or ())) for arg in operands[:FOLLOWED]]
         remark += f", made from {' and '.join(shapes)}"
         remark += "; it may only hand on one of their sizes" * (len(sources) > 1)
     return _Trail(f"the size {start.size}", start.arg, axis.arg, remark)
@@ -102,7 +102,7 @@ def _follow_size(recording: Recording, start: Axis) -> _Trail:
 
 def _follow_devices(recording: Recording, op: OpRecord, message: str) -> list[_Trail]:
     # A scalar on the CPU goes with any device.
-    records = {arg: record_of(recording, arg) for arg in reversed(tensors_of(op))}
+    records = {arg: recording.record_of(arg) for arg in reversed(tensors_of(op))}
     args = {it.device: arg for arg, it in records.items() if it.shape or it.device != "cpu"}
     if len(args) < 2 or not _ABOUT_DEVICES.search(message):
         return []
@@ -111,12 +111,12 @@ def _follow_devices(recording: Recording, op: OpRecord, message: str) -> list[_T
 
 def _follow_dtypes(recording: Recording, op: OpRecord, message: str) -> list[_Trail]:
     def is_named(arg: Arg) -> bool:
-        dtype = record_of(recording, arg).dtype
+        dtype = recording.record_of(arg).dtype
         names = rf"\b({dtype}|{_DTYPE_NAMES.get(dtype, dtype)})(tensor|type)?\b"
         return bool(re.search(names, message, re.IGNORECASE))
 
     named = list(filter(is_named, tensors_of(op))) if _ABOUT_DTYPES.search(message) else []
-    by_dtype = {record_of(recording, arg).dtype: arg for arg in reversed(named)}
+    by_dtype = {recording.record_of(arg).dtype: arg for arg in reversed(named)}
     # When the message names one dtype, it does not say which operand should have had another.
     computed = [arg for arg in named if arg.param is None]
     args = _in_order(op, by_dtype) if len(by_dtype) > 1 else computed or named
@@ -130,11 +130,11 @@ def _in_order(op: OpRecord, args: dict[str, Arg]) -> list[Arg]:
 def _follow(
     recording: Recording, start: Arg, noun: str, read: Callable[[OpRecord | ParamRecord], str]
 ) -> _Trail:
-    arg, value = start, read(record_of(recording, start))
+    arg, value = start, read(recording.record_of(start))
     remark = f"it is {value}" if noun == "dtype" else f"it is on {value}"
     while arg.op is not None:
         op = recording.document.ops[arg.op]
-        operands = [(each, read(record_of(recording, each))) for each in tensors_of(op)]
+        operands = [(each, read(recording.record_of(each))) for each in tensors_of(op)]
         if same := [each for each, its in operands if its == value]:
             arg = same[0]
             continue

@@ -1,6 +1,6 @@
 """Explains a loss that "does not require grad": the op or the grad mode that cut its graph."""
 
-from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, tensors_of
+from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, tensors_of
 from torchlens_nb.analysis.wording import describe_param
 from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.ops.table import FROM_NUMBERS, SHAPED_AS, SHAPED_LIKE
@@ -24,7 +24,7 @@ def explain_missing_graph(
         if op.index in waiting:
             operands = _giving_values(op)
             behind.append(op)
-            if any(record_of(recording, arg).requires_grad for arg in operands):
+            if any(recording.record_of(arg).requires_grad for arg in operands):
                 cuts.append(op)
             waiting.update(
                 arg.op

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, record_of, tensors_of
+from torchlens_nb.analysis.exceptions.clues import at_line, clue_at, tensors_of
 from torchlens_nb.capture.listeners.backward import RecomputedCall, TensorType
 from torchlens_nb.capture.listeners.failures import FailureFacts
 from torchlens_nb.records.recording import Recording
@@ -89,7 +89,7 @@ def _operand_changes(recording: Recording, call: RecomputedCall, op: OpRecord) -
     return [
         f"Its operand {arg.name} {_change(now, before, 'is')}"
         for arg, now in zip(args, call.operands, strict=True)
-        if now != (before := _type_of(record_of(recording, arg)))
+        if now != (before := _type_of(recording.record_of(arg)))
     ]
 
 

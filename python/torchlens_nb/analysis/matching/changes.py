@@ -374,10 +374,8 @@ def _memory(op: OpRecord) -> str:
 
 
 def _casts(side: Side, op: OpRecord) -> bool:
-    if not op.args or not (source := op.args[0]).is_tensor:
-        return False
-    operand = side.params[source.param or 0] if source.op is None else side.ops[source.op]
-    return operand.dtype != op.dtype
+    source = op.args[0] if op.args and op.args[0].is_tensor else None
+    return source is not None and side.recording.record_of(source).dtype != op.dtype
 
 
 def _circumstances(side: Side) -> dict[str, object]:

@@ -15,7 +15,6 @@ from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.internals.torch_private import local_part
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord, Source
-from torchlens_nb.records.values import Slot
 
 _POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBER = re.compile(r"_\d+$")
@@ -49,16 +48,11 @@ def is_quantized(op: OpRecord) -> bool:
     return op.dtype.startswith(("qint", "quint")) or "_dynamic" in name or "quantize" in name
 
 
-def param_slot(recording: Recording, index: int) -> Slot:
-    """A parameter as the run found it, where a copy was kept."""
-    return recording.initial_params.get(index) or recording.slot("param", index)
-
-
 def first_cells(recording: Recording, param: int) -> torch.Tensor | None:
     """The few cells by which the matcher knows a weight."""
     # Some weights were not kept, and meta, sparse and quantized ones have no plain cells.
     with suppress(RuntimeError, ValueUnavailableError):
-        cells = local_part(param_slot(recording, param).get()).detach().reshape(-1)
+        cells = local_part(recording.slot_as_read(param).get()).detach().reshape(-1)
         return cells[:_CELLS_SAMPLED].real.to("cpu", copy=True).float()
     return None
 

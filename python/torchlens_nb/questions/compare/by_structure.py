@@ -8,7 +8,6 @@ import torch
 
 from torchlens_nb.analysis.matching.changes import Change, Changes, mode_of
 from torchlens_nb.analysis.matching.match import Matching
-from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.analysis.replay import operand_slots
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.errors import ValueUnavailableError
@@ -24,7 +23,7 @@ from torchlens_nb.questions.compare.values import (
     uninitialised,
 )
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.schema import Arg, OpRecord, ParamRecord
+from torchlens_nb.records.schema import OpRecord, ParamRecord
 from torchlens_nb.records.wording import counted, listed
 from torchlens_nb.tensors.facts import is_dense
 
@@ -114,7 +113,7 @@ def _compare_params(found: Diff, changes: Changes) -> dict[int, str]:
     unread = 0
     for (a, b), (i, j) in changes.params.items():
         record = found.after.document.params[b]
-        slots = param_slot(found.before, a), param_slot(found.after, b)
+        slots = found.before.slot_as_read(a), found.after.slot_as_read(b)
         try:
             old, new = read(slots[0], "before"), read(slots[1], "after")
         except ValueUnavailableError:
@@ -271,7 +270,8 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
             return f"In {name} it reads {place}, which has no partner in the other run.", undo
     for was, now in zip(old.args, op.args, strict=False):
         if was.is_tensor and now.is_tensor:
-            shapes = _shape(found.before, was), _shape(found.after, now)
+            records = found.before.record_of(was), found.after.record_of(now)
+            shapes = [list(record.shape or ()) for record in records]
             if shapes[0] != shapes[1]:
                 text = f"The shape of its operand {now.name} went from {shapes[0]} to {shapes[1]}."
                 return text, undo
@@ -292,17 +292,10 @@ def _cause(found: Diff, changes: Changes, edited: dict[int, str], op: OpRecord) 
         text = "Its operands have the same shapes, so an argument or their values set its own."
         return text, "compare the arguments of the two calls"
     params = ((side, arg.param) for _, side, record in sides for arg in record.args)
-    if any(param is not None and param_slot(side, param).missing for side, param in params):
+    if any(param is not None and side.slot_as_read(param).missing for side, param in params):
         text = "Its weights were not compared, and its other operands agree."
         return text, "save both traces with parameters=True"
     return "Its operands agree.", "look for randomness, another kernel, or a write through .data"
-
-
-def _shape(recording: Recording, arg: Arg) -> list[int]:
-    document = recording.document
-    return list(
-        (document.params[arg.param or 0] if arg.op is None else document.ops[arg.op]).shape or ()
-    )
 
 
 def _sentence(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from os import PathLike
 
 from torchlens_nb.errors import UsageError
-from torchlens_nb.questions.compare.diff import MatchOption, diff
+from torchlens_nb.questions.compare.diff import MatchOption, Options, diff
 from torchlens_nb.questions.compare.part import PartOption
 from torchlens_nb.questions.compare.result import Comparison, TraceComparison
 from torchlens_nb.questions.compare.runs.result import RunComparison
@@ -36,26 +36,18 @@ def compare(
     `modules={"h.*": "layers.*"}` says which modules of `before` are which of `after`.
     `part=(axis, slice)` names the stretch of `before`'s first input that `after` ran on.
     """
-    old, new = _opened(before), _opened(after)
+    old, new, tolerance = _opened(before), _opened(after), Tolerance(rtol, atol)
     if isinstance(old, Run) and isinstance(new, Run):
         if match != "auto" or modules or part is not None:
             raise UsageError("match=, modules= and part= pair the ops of traces, not of runs")
-        return RunComparison(old, new, Tolerance(rtol, atol))
+        return RunComparison(old, new, tolerance)
     if isinstance(old, Run) or isinstance(new, Run):
         raise UsageError(
             "tl.compare takes two traces or two runs, not one of each; "
             "the trace of a run's fault is run.fault.trace"
         )
-    found = diff(
-        old.recording,
-        new.recording,
-        rtol=rtol,
-        atol=atol,
-        match=match,
-        modules=modules,
-        part=part,
-        returned=(old.output, new.output),
-    )
+    how = Options(match, {} if modules is None else modules, part)
+    found = diff(old.recording, new.recording, tolerance, how, (old.output, new.output))
     return TraceComparison(found, old, new)
 
 

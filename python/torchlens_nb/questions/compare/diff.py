@@ -48,7 +48,7 @@ _ENOUGH_STRUCTURE = 0.8
 _MIN_OPS = 6
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     match: MatchOption
     modules: Mapping[str, str]
     part: PartOption | None
@@ -57,16 +57,12 @@ class _Options(NamedTuple):
 def diff(
     before: Recording,
     after: Recording,
-    *,
-    rtol: float | None = None,
-    atol: float | None = None,
-    match: MatchOption = "auto",
-    modules: Mapping[str, str] | None = None,
-    part: PartOption | None = None,
-    returned: tuple[object, object] = (None, None),
+    tolerance: Tolerance,
+    how: Options,
+    returned: tuple[object, object],
 ) -> Diff:
     """`returned` is what the two calls returned, of which the tensors are in the recordings."""
-    tolerance = Tolerance(rtol, atol)
+    match, modules, part = how
     if match not in get_args(MatchOption):
         raise UsageError(f'match must be "auto", "structure" or "values", not {match!r}')
     asked = match == "values" or bool(modules) or part is not None
@@ -79,9 +75,8 @@ def diff(
         len(side.document.backward.seeds) for side in (before, after) if side.document.backward
     ]
     accumulates = len({*passes} - {0}) > 1 and part is None and match != "structure"
-    how = _Options(
-        "values" if asked or accumulates else match, {} if modules is None else modules, part
-    )
+    if asked or accumulates:
+        how = how._replace(match="values")
 
     def again(sides: tuple[Recording, Recording], finer: Tolerance, by_values: bool) -> Diff:
         options = how._replace(match="values") if by_values else how
@@ -108,7 +103,7 @@ def diff(
 
 
 def _compare_forward(
-    before: Recording, after: Recording, tolerance: Tolerance, how: _Options
+    before: Recording, after: Recording, tolerance: Tolerance, how: Options
 ) -> tuple[Diff, list[ParamPair]]:
     sides = Side(before), Side(after)
     hints = Hints(how.modules, *sides)
@@ -244,10 +239,6 @@ def _warn_of_other_names(found: Diff) -> None:
         found.notices.append(f"Warning: {text}.")
 
 
-def _has_notice(recording: Recording, code: str) -> bool:
-    return any(notice.code == code for notice in recording.document.notices)
-
-
 def _begin(before: Recording, after: Recording) -> Diff:
     """A comparison that holds only what the captures could not see."""
     found = Diff(before, after)
@@ -257,13 +248,13 @@ def _begin(before: Recording, after: Recording) -> Diff:
             found.caveats.append(f"The capture of {name} is {side.document.outcome}.")
         if opaque := sum(op.kind == "opaque" for op in side.document.ops):
             found.caveats.append(f"Capture could not see into {counted(opaque, 'op')} of {name}.")
-        if _has_notice(side, "compiled"):
+        if side.has_notice("compiled"):
             found.caveats.append(
                 f"The compiled parts of {name} were traced eagerly, "
                 "so this says nothing about what the compiler makes of them. "
                 "tl.check(compiled, ...) runs the compiled code."
             )
-        if _has_notice(side, "other_thread"):
+        if side.has_notice("other_thread"):
             found.caveats.append(f"Part of {name} ran on another thread, which is not recorded.")
     return found
 
@@ -296,7 +287,7 @@ def _add_gradients(
 
 def _add_to_headline(found: Diff) -> None:
     """What must not be left to the rows below it: a crash, and compiled code that did not run."""
-    if any(_has_notice(side, "compiled") for _, side in found.sides()):
+    if any(side.has_notice("compiled") for _, side in found.sides()):
         if found.status == "close":
             found.status = "inconclusive"
         if found.status == "inconclusive":

@@ -5,7 +5,6 @@ from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
-from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.questions.compare.arrangement import Alignment, Fit, Value, fit
 from torchlens_nb.questions.compare.outcome import Diff
@@ -94,5 +93,5 @@ def _values(recording: Recording, params: Iterable[int]) -> list[Value]:
     values = []
     for param in params:
         with suppress(ValueUnavailableError):
-            values.append(Value(param, read_plain(param_slot(recording, param), "")))
+            values.append(Value(param, read_plain(recording.slot_as_read(param), "")))
     return [value for value in values if value.size]

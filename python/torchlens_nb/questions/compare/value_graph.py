@@ -155,8 +155,7 @@ class ValueGraph:
         return at if same else None
 
     def _size(self, arg: Arg) -> int:
-        record = self.side.params[arg.param or 0] if arg.op is None else self.ops[arg.op]
-        return prod(record.shape or ())
+        return prod(self.side.recording.record_of(arg).shape or ())
 
     def _read(self, op: OpRecord) -> list[Value]:
         if op.shape is None and op.dtype:

@@ -13,7 +13,6 @@ from posixpath import commonpath
 import torch
 from torch import Tensor
 
-from torchlens_nb.analysis.matching.side import param_slot
 from torchlens_nb.arrays.layouts import Strided
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.ops.arguments import argument
@@ -110,7 +109,7 @@ def _unlike(weight: Weight, rivals: list[Weight], read: list[Weight], before: Va
     for index, param in enumerate(before.side.params):
         if prod(param.shape) == own.size and param.address not in names:
             with suppress(ValueUnavailableError):
-                other = read_plain(param_slot(before.side.recording, index), "before").squeeze()
+                other = read_plain(before.side.recording.slot_as_read(index), "before").squeeze()
                 if _close(own.tensor, other) or (other.ndim == 2 and _close(own.tensor, other.t())):
                     return f"{text}; it equals {param.address}."
     if rivals and rivals[0].tensor.shape == weight.tensor.shape:
@@ -145,7 +144,7 @@ def _read_weights(graph: ValueGraph, roots: list[int]) -> Iterator[Weight]:
         for arg in op.args:
             if (param := _viewed_param(graph, arg)) is None:
                 continue
-            slot = param_slot(recording, param) if arg.op is None else recording.slot("op", arg.op)
+            slot = recording.slot_as_read(param) if arg.op is None else recording.slot("op", arg.op)
             with suppress(ValueUnavailableError):
                 tensor, record = read_plain(slot, "").squeeze(), graph.side.params[param]
                 turned = tensor.ndim == 2 and (

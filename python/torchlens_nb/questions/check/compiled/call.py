@@ -45,7 +45,7 @@ def check_compiled(
 ) -> dict[str, RuleResult]:
     """The result by its code, or nothing if the eager trace entered no compiled code."""
     document = recording.document
-    if not any(notice.code == "compiled" for notice in document.notices):
+    if not recording.has_notice("compiled"):
         return {}
     try:
         if not COMPILER_CACHE.holds():
