@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -56,28 +56,41 @@ def has_compiled_code() -> bool:
     return any(map(entries, _codes_seen()))
 
 
-def functions_if_frozen() -> list[FunctionType]:
-    """After `gc.freeze()` the collector no longer finds a function by its code, so walk to all."""
-    if not gc.get_freeze_count():
-        return []
+class Met(NamedTuple):
+    """The code that Dynamo has met, by its id, and the functions that have it."""
+
+    codes: dict[int, CodeType]
+    functions: list[FunctionType]
+
+
+def met_so_far() -> Met:
+    codes = {id(code): code for code in _codes_seen()}
+    if not codes:
+        return Met(codes, [])
+    # After `gc.freeze()` the collector no longer finds what refers to an object.
+    holders = _every_object() if gc.get_freeze_count() else gc.get_referrers(*codes.values())
+    functions = (it for it in holders if type(it) is FunctionType)
+    return Met(codes, [it for it in functions if id(it.__code__) in codes])
+
+
+def _every_object() -> list[object]:
     seen: dict[int, object] = {}
     level = [sys.modules, *gc.get_objects()]
     while level:
         fresh = {id(it): it for it in filter(gc.is_tracked, level) if id(it) not in seen}
         seen |= fresh
         level = gc.get_referents(*fresh.values())
-    return [it for it in seen.values() if type(it) is FunctionType]
+    return list(seen.values())
 
 
 @contextmanager
-def compiled_afresh(intermediary: Intermediary, frozen: list[FunctionType]) -> Iterator[None]:
+def compiled_afresh(intermediary: Intermediary, met: Met) -> Iterator[None]:
     """In the block, compiled code is compiled anew, and nothing of that is left afterwards.
 
     Dynamo keeps its cache on code objects, and cannot drop one entry. So each function that it has
     met gets a copy of its code for the block, and the cache of every other is emptied at the end.
     """
     dynamo, thread = sys.modules[COMPILER], threading.get_ident()
-    met = {id(code): code for code in _codes_seen()}
     graph_class = dynamo.output_graph.OutputGraph
     call_backend = graph_class.call_user_compiler
 
@@ -92,7 +105,7 @@ def compiled_afresh(intermediary: Intermediary, frozen: list[FunctionType]) -> I
 
     def forget() -> None:
         for code in _codes_seen():
-            if id(code) not in met:
+            if id(code) not in met.codes:
                 dynamo.eval_frame.reset_code(code)
         for code in [code for code in guard_failures() if code not in failures]:
             del guard_failures()[code]
@@ -102,9 +115,8 @@ def compiled_afresh(intermediary: Intermediary, frozen: list[FunctionType]) -> I
     failures = {code: list(reasons) for code, reasons in guard_failures().items()}
     with ExitStack() as stack:
         stack.callback(forget)
-        for function in (*gc.get_referrers(*met.values()), *frozen) if met else ():
-            if type(function) is FunctionType and id(function.__code__) in met:
-                stack.enter_context(_replaced(function, "__code__", _copy_of(function.__code__)))
+        for function in met.functions:
+            stack.enter_context(_replaced(function, "__code__", _copy_of(function.__code__)))
         # This is where Dynamo learns which sizes vary.
         pgo = dynamo.pgo
         stack.enter_context(_replaced(pgo, "_CODE_STATE", copy.deepcopy(pgo._CODE_STATE)))

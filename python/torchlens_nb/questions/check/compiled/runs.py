@@ -12,7 +12,7 @@ from torchlens_nb.internals.compiler import (
     Intermediary,
     compiled_afresh,
     eager_random_numbers,
-    functions_if_frozen,
+    met_so_far,
 )
 from torchlens_nb.internals.torch_private import force_eager, without_autocast
 from torchlens_nb.ops.table import RANDOM
@@ -46,7 +46,7 @@ class Runs:
         # The step of the narrowest float. One of 8 bits is a way to quantize, and no rounding.
         self.rounding = max(torch.finfo(dtype).eps for dtype in floats if dtype.itemsize > 1)
         self.draws = False
-        self._frozen = functions_if_frozen()
+        self._met = met_so_far()
 
     def eager(self) -> Results:
         """This comes first, because it finds out what the call writes to and whether it draws."""
@@ -60,7 +60,7 @@ class Runs:
 
     def compiled(self, intermediary: Intermediary) -> Results:
         held = eager_random_numbers() if self.draws else nullcontext()
-        with self._state.undone(guarded=False), compiled_afresh(intermediary, self._frozen), held:
+        with self._state.undone(guarded=False), compiled_afresh(intermediary, self._met), held:
             return self._call()
 
     def cached(self) -> Results:
