@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import torchlens_nb as tl
 
-rank = int(sys.argv[1])
+rank = int(os.environ["RANK"])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 distributed.init_process_group("gloo", Path("store").resolve().as_uri(), rank=rank, world_size=2)
 layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))

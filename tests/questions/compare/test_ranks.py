@@ -1,18 +1,14 @@
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torchlens_nb as tl
+from tests.scripts import run_script
 
 
 def test_a_replica_that_drifted_is_found_and_shards_are_skipped(tmp_path):
     script = Path(__file__).with_name("one_rank.py")
-    ranks = [subprocess.Popen([sys.executable, script, str(rank)], cwd=tmp_path) for rank in (0, 1)]
-    try:
-        assert [process.wait(timeout=180) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: run_script(script, tmp_path, RANK=rank), "01"))
 
     def between_ranks(name):
         return tl.compare(tmp_path / f"{name}-0.tlens", tmp_path / f"{name}-1.tlens")
