@@ -8,7 +8,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.browser.harness import FileTab, chromium, forked_kernels, jupyterlab
+from tests.browser.harness import FileTab, chromium, forks, jupyterlab
 
 pytest_plugins = ["tests.device.plugin"]
 
@@ -53,15 +53,15 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def quick_kernels():
-    with forked_kernels() as variables:
-        yield variables
+def forked():
+    with forks() as started:
+        yield started
 
 
 @pytest.fixture(scope="session")
-def lab_server(browser, quick_kernels):
+def lab_server(browser, forked):
     """The one server of this worker. Whoever opens a notebook through this fixture closes it."""
-    with jupyterlab(browser, **quick_kernels) as lab:
+    with jupyterlab(browser, **forked.variables) as lab:
         yield lab
 
 

@@ -6,7 +6,6 @@ Each is forked from one process that has imported torch, and nothing of ours.
 import multiprocessing
 import os
 import runpy
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,20 +15,15 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch"])
 
 
-def run_script(path, cwd, fork=True, **variables):
+def run_script(path, cwd, **variables):
     """What `python path` prints. It must succeed."""
     with tempfile.NamedTemporaryFile() as sink:
-        if fork:
-            process = FORKS.Process(target=_main, args=(str(path), cwd, variables, sink.name))
-            process.start()
-            process.join(TIMEOUT_S)
-            process.kill()
-            status = process.exitcode
-        else:
-            options = {"cwd": cwd, "env": os.environ | variables, "stdout": sink, "stderr": sink}
-            status = subprocess.call([sys.executable, path], timeout=TIMEOUT_S, **options)
+        process = FORKS.Process(target=_main, args=(str(path), cwd, variables, sink.name))
+        process.start()
+        process.join(TIMEOUT_S)
+        process.kill()
         printed = Path(sink.name).read_text(encoding="utf-8")
-    assert status == 0, printed
+    assert process.exitcode == 0, printed
     return printed
 
 

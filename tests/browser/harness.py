@@ -19,6 +19,7 @@ import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import nbformat
@@ -270,19 +271,26 @@ def isolated_environment(home):
     return os.environ | own | {"PYTHONPATH": os.pathsep.join([str(SOURCE), str(ROOT)])}
 
 
+class Forks(NamedTuple):
+    # What to run in place of `python`, and the variables that make Jupyter do so for its kernels.
+    python: list[str]
+    variables: dict[str, str]
+
+
 @contextmanager
-def forked_kernels():
-    """Yields the environment variables under which Jupyter starts the kernels of `kernels.py`."""
+def forks():
+    """Starts the process of `forks.py`."""
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        program = [str(Path(__file__).with_name("kernels.py")), str(home / "socket")]
-        arguments = [sys.executable, "-IS", *program, "-f", "{connection_file}"]
+        program = [str(Path(__file__).with_name("forks.py")), str(home / "socket")]
+        python = [sys.executable, "-IS", *program]
+        arguments = [*python, "ipykernel_launcher", "-f", "{connection_file}"]
         spec = {"argv": arguments, "display_name": "Python 3", "language": "python"}
         (home / "kernels/python3").mkdir(parents=True)
         (home / "kernels/python3/kernel.json").write_text(json.dumps(spec))
         environment = isolated_environment(home) | {"PYTHONPATH": ""}
         with server([sys.executable, "-P", *program], home, environment, "ready to fork"):
-            yield {"JUPYTER_PATH": scratch}
+            yield Forks(python, {"JUPYTER_PATH": scratch})
 
 
 @contextmanager

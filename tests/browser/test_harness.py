@@ -1,5 +1,6 @@
 """Other tests conclude much from an empty `errors` or a removed script, so prove those can fail."""
 
+import subprocess
 import urllib.error
 import urllib.request
 
@@ -31,6 +32,13 @@ def test_notebooks_run_and_their_saved_outputs_are_untrusted(lab):
     with pytest.raises(AssertionError, match="division by zero"):
         notebook.run_all()
     assert notebook.save().cells[1].outputs[0].data["text/plain"] == "42"
+
+
+@pytest.mark.parametrize(("last", "status"), [("pass", 0), ("1 / 0", 1), ("os._exit(0)", 1)])
+def test_a_forked_script_succeeds_only_if_it_runs_to_its_end(forked, tmp_path, last, status):
+    (tmp_path / "a.py").write_text(f"import os\nprint('began', flush=True)\n{last}")
+    done = subprocess.run([*forked.python, "a.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "began\n")
 
 
 @pytest.mark.parametrize("javascript", [True, False])

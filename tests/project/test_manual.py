@@ -1,6 +1,8 @@
 """The manual is true: its notebooks execute, its code blocks run and its links lead somewhere."""
 
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import nbformat
@@ -9,7 +11,6 @@ from nbclient import NotebookClient
 
 import torchlens_nb as tl
 from tests.browser.harness import SOURCE, TIMEOUT_S, isolated_environment
-from tests.scripts import run_script
 from torchlens_nb.rules.registry import codes_of
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -49,12 +50,20 @@ def name_of(path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
-def test_code_blocks_run_and_print_what_is_shown(page, tmp_path):
+def test_code_blocks_run_and_print_what_is_shown(page, tmp_path, forked):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(python_of(page), encoding="utf-8")
-    # TorchLens refuses to run in a process that multiprocessing has started.
-    fork = "import torchlens" not in python_of(page).splitlines()
-    printed = wording_of(run_script(script, tmp_path, fork, HF_HUB_OFFLINE="1"))
+    done = subprocess.run(
+        [*forked.python, script],
+        cwd=tmp_path,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(SOURCE)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        timeout=TIMEOUT_S,
+    )
+    assert done.returncode == 0, done.stdout
+    printed = wording_of(done.stdout)
     assert wording_of("card unavailable") not in printed
     assert [line for line in outputs_of(page) if wording_of(line) not in printed] == []
 
@@ -72,9 +81,9 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
 def test_notebook_is_committed_clean_and_executes_offline(
-    path, tmp_path, quick_kernels, monkeypatch
+    path, tmp_path, forked, monkeypatch
 ):
-    monkeypatch.setenv("JUPYTER_PATH", quick_kernels["JUPYTER_PATH"])
+    monkeypatch.setenv("JUPYTER_PATH", forked.variables["JUPYTER_PATH"])
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") for cell in notebook.cells)
