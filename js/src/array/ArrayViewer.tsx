@@ -190,20 +190,18 @@ function Notes({ model }: { model: Model }) {
   const group = [geometry?.y, geometry?.x].map((track) =>
     Math.min(track?.step ?? 1, track?.cells ?? 1),
   );
-  const shows = roles.includes("rgb") ? "the middle of its span" : "its most extreme cell";
+  const shows = roles.includes("rgb") ? "middle of each span" : "most extreme cell";
   const idle = group.some((size) => size > 1)
-    ? `Pooled ${group.join(" × ")}: each group shows ${shows}`
+    ? `Pooled ${group.join(" × ")} to the ${shows}`
     : "Click, then scroll to zoom";
   const status = model.message.value || idle;
   return (
     <div>
       {notes.length > 0 && <p class="array-note">{notes.join(" · ")}</p>}
       {model.error.value && <p class="error">{model.error.value.message}</p>}
-      <div class="array-row array-scale">
+      <div class="array-row">
         <Ramp model={model} />
-        <p class={`array-status ${model.message.value ? "" : "muted"}`} title={status}>
-          {status}
-        </p>
+        <p class={`array-status ${model.message.value ? "" : "muted"}`}>{status}</p>
       </div>
     </div>
   );

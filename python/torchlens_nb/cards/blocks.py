@@ -195,6 +195,7 @@ def _html(block: Block) -> str:
                 return "".join(_tag(tag, s, inline(c)) for s, c in zip(styles, row, strict=True))
 
             lines = [_tag("tr", "row muted", cells("th", [f"{s} over-{s}" for s in sides], header))]
+            sides[1:numbers_from] = ["left gives-way" for _ in sides[1:numbers_from]]
             lines += [_tag("tr", "row ruled", cells("td", sides, row)) for row in body]
             return _table("table wide", "".join(lines))
 

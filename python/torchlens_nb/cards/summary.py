@@ -104,8 +104,9 @@ def _without_unit(flops: str) -> str:
 
 def rows_table(rows: Sequence[SummaryRow]) -> Table:
     header = columns_of(rows[0])
-    # A profile has four more columns, so shapes and their bytes are left to `to_pandas()`.
-    left_out = ("output", OUTPUT_BYTES.heading) if SECONDS.name in rows[0].metrics else ()
+    # A profile has four more columns, so sizes are left to `to_pandas()`.
+    sizes = ("output", "parameters", OUTPUT_BYTES.heading)
+    left_out = sizes if SECONDS.name in rows[0].metrics else ()
     kept = [at for at, name in enumerate(header) if name not in left_out]
     body: list[list[Text]] = []
     for row in rows:
