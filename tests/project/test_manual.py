@@ -80,9 +80,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
-def test_notebook_is_committed_clean_and_executes_offline(
-    path, tmp_path, forked, monkeypatch
-):
+def test_notebook_is_committed_clean_and_executes_offline(path, tmp_path, forked, monkeypatch):
     monkeypatch.setenv("JUPYTER_PATH", forked.variables["JUPYTER_PATH"])
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
