@@ -6,7 +6,7 @@ from torchlens_nb.cli import progress
 
 def test_a_long_step_shows_a_bar_and_a_short_one_only_its_name(monkeypatch, capsys):
     threads = threading.active_count()
-    steps = progress.Steps()
+    steps = progress.StepProgress()
     steps.expected = 3
     monkeypatch.setattr(progress, "DELAY_SECONDS", 600)
     steps("Short")

@@ -5,6 +5,7 @@ import functools
 import re
 import sys
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -170,3 +171,12 @@ def test_private_torch_api_is_noticed(line):
 )
 def test_uses_of_the_interpreter_are_noticed(line, is_noticed):
     assert bool(uses_of_the_interpreter(ast.parse(line))) == is_noticed
+
+
+def test_no_class_name_means_two_things():
+    places = defaultdict(list)
+    for path, tree in sources().items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                places[node.name].append(path)
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}

@@ -1,7 +1,7 @@
 /** A comparison in the explorer: changes coloured, a Before / After switch, and the difference. */
 
 import type { Feature } from "../app/feature";
-import type { View } from "../generated/questions/compare/view/graphs";
+import type { ComparisonView } from "../generated/questions/compare/view/graphs";
 import { Changes } from "./Changes";
 import css from "./compare.css";
 import { COLOURS } from "./marks";
@@ -10,7 +10,7 @@ import { Pair, size, Verdict, valueIndex } from "./Pair";
 
 export const feature: Feature = (app) => {
   // A file holds the view itself; a widget only says that there is one.
-  const given = app.synced<View | true>("comparison").value;
+  const given = app.synced<ComparisonView | true>("comparison").value;
   if (!given) return undefined;
   const comparison = new Comparison(app);
   const { view, side, showDifference } = comparison;

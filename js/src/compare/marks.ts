@@ -1,6 +1,6 @@
 /** The colour of each op in a comparison, and of a box that holds many. */
 
-import type { Entry, View } from "../generated/questions/compare/view/graphs";
+import type { ComparisonView, Entry } from "../generated/questions/compare/view/graphs";
 
 export type Side = "before" | "after";
 
@@ -27,7 +27,10 @@ export function markOfEntry({ section, kind }: Entry): Mark {
 }
 
 /** For each marked op of one run, the position of its mark in the order of precedence. */
-export function marksOf(view: Pick<View, "entries" | "diverging" | "partners">, side: Side) {
+export function marksOf(
+  view: Pick<ComparisonView, "entries" | "diverging" | "partners">,
+  side: Side,
+) {
   const marks = new Map<number, number>();
   const put = (op: number, mark: Mark) =>
     marks.set(op, Math.min(ORDER.indexOf(mark), marks.get(op) ?? ORDER.length));

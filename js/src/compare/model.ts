@@ -3,14 +3,14 @@
 import { computed, signal, untracked } from "@preact/signals";
 import type { App } from "../app/state";
 import type { Node, Place } from "../generated/graph/schema";
-import type { Entry, View } from "../generated/questions/compare/view/graphs";
+import type { ComparisonView, Entry } from "../generated/questions/compare/view/graphs";
 import { type Source, withFields } from "../sources/source";
 import { type Mark, markOf, marksOf, reverse, type Side } from "./marks";
 
 export const NAMES: Record<Side, string> = { before: "Before", after: "After" };
 
 export class Comparison {
-  readonly view = signal<View | undefined>(undefined);
+  readonly view = signal<ComparisonView | undefined>(undefined);
   readonly side = computed<Side>(() =>
     this.app.source.value === this.sources.before ? "before" : "after",
   );

@@ -3,7 +3,7 @@
 import { mount } from "../app/mount";
 import type { App } from "../app/state";
 import type { Embedded } from "../generated/graph/schema";
-import type { View } from "../generated/questions/compare/view/graphs";
+import type { ComparisonView } from "../generated/questions/compare/view/graphs";
 import { EmbeddedSource } from "../sources/embedded";
 import type { Source } from "../sources/source";
 
@@ -15,7 +15,7 @@ export function mountDiff(host: HTMLElement, data: unknown): void {
 
 export function mountComparison(
   host: HTMLElement,
-  file: { before: Graph; after: Graph; view: View },
+  file: { before: Graph; after: Graph; view: ComparisonView },
   height: string,
 ): App {
   const before: Source = new EmbeddedSource(file.before);

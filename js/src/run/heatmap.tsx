@@ -1,6 +1,6 @@
 /** One quantity of a run, with a row for each layer. */
 
-import type { Heatmap, Layer } from "../generated/questions/watch/view/chart";
+import type { ChartLayer, LayerHeatmap } from "../generated/questions/watch/view/chart";
 import { binsOf, floats, gather, numberText } from "./bins";
 import { type Axis, BLUE, type Drawing, ORANGE, RED, widest } from "./drawing";
 
@@ -9,7 +9,7 @@ const PIXELS_PER_CELL = 4;
 const SHADES = 8;
 export const LETTER = 6.4;
 
-export function drawHeatmap(map: Heatmap, axis: Axis, peaksOnly: boolean): Drawing {
+export function drawHeatmap(map: LayerHeatmap, axis: Axis, peaksOnly: boolean): Drawing {
   const { layers, edges, span } = map;
   const rowHeight = Math.min(14, Math.max(4, 380 / layers.length));
   const height = rowHeight * layers.length;
@@ -92,7 +92,7 @@ export function drawHeatmap(map: Heatmap, axis: Axis, peaksOnly: boolean): Drawi
   return { height, picture, read, binWidth: widest(bins) };
 }
 
-export const nameOf = ({ label, type }: Layer) => (type ? `${label} ${type}` : label);
+export const nameOf = ({ label, type }: ChartLayer) => (type ? `${label} ${type}` : label);
 
 /** What stands before the number of a block is the same in most names, so it goes first. */
 function shortened(name: string, room: number): string {

@@ -1,7 +1,7 @@
 /** What differs between two snapshots, in the form in which Python reports a comparison. */
 
 import { counted } from "../app/format";
-import type { Entry, View } from "../generated/questions/compare/view/graphs";
+import type { ComparisonView, Entry } from "../generated/questions/compare/view/graphs";
 import type { Arg, OpRecord, ParamRecord } from "../generated/records/schema";
 import { type Graph, stem } from "./graph";
 import type { Pairs, Unpaired } from "./pairs";
@@ -16,7 +16,7 @@ const WHICH_IS_A_GUESS = "A snapshot has no weights to tell which, so the one ma
 const show = (value: unknown) =>
   Array.isArray(value) ? `[${value.join(", ")}]` : `${value || "none"}`;
 
-export function compareSnapshots(pairs: Pairs): View {
+export function compareSnapshots(pairs: Pairs): ComparisonView {
   const changes = new Changes(pairs);
   const [before, after] = pairs.graphs;
   const entries = [...changes.entries.values()];

@@ -11,7 +11,7 @@ from contextlib import closing, redirect_stdout
 from typing import get_args
 
 from torchlens_nb.cli.outputs import check_outputs, say
-from torchlens_nb.cli.progress import Steps, steps_to_open
+from torchlens_nb.cli.progress import StepProgress, steps_to_open
 from torchlens_nb.cli.run import run_script
 from torchlens_nb.errors import NotScalarError, TorchLensError, UsageError
 from torchlens_nb.export.options import ArrayPolicy, GraphPolicy, HtmlReportOptions, ReportRequest
@@ -41,7 +41,7 @@ def _write(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name or message that the terminal cannot encode must not cost the user the report.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments.steps = Steps()
+    arguments.steps = StepProgress()
     try:
         # With --json, whatever else would be printed, by the model too, goes to stderr.
         as_json = getattr(arguments, "json", False)

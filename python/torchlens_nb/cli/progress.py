@@ -12,7 +12,7 @@ DELAY_SECONDS = 2.0
 _TICK_SECONDS = {True: 0.5, False: 30.0}
 
 
-class Steps:
+class StepProgress:
     """Call it with the name of each step as that begins, and `close` it before printing."""
 
     def __init__(self) -> None:

@@ -54,7 +54,7 @@ T = TypeVar("T", bound=Struct)
 Table = ValueKind | Literal["initial_param"]
 
 
-class Entry(Struct, omit_defaults=True, gc=False):
+class SlotEntry(Struct, omit_defaults=True, gc=False):
     """One slot: its value, or why it has none. `changed` marks a parameter written since."""
 
     value: Packed | None = None
@@ -67,7 +67,7 @@ class Index(Struct, omit_defaults=True):
 
     document: Document
     notes: Notes
-    entries: list[Entry]
+    entries: list[SlotEntry]
     tables: dict[Table, dict[int, int]]
     has_values: bool
     # What each rule found, so that the card of a loaded trace reads no value.
@@ -242,14 +242,14 @@ def _leave_out_parameters(recording: Recording, tables: dict[Table, dict[int, Sl
         }
 
 
-def _entry(slot: Slot, packer: Packer) -> Entry:
+def _entry(slot: Slot, packer: Packer) -> SlotEntry:
     if missing := slot.missing:
-        return Entry(reason=missing, changed=slot.changed)
+        return SlotEntry(reason=missing, changed=slot.changed)
     tensor = slot.get()
     if packed := packer.pack(tensor, stays_alive=not slot.on_disk):
-        return Entry(packed, changed=slot.changed)
+        return SlotEntry(packed, changed=slot.changed)
     warn("value_not_saved", f"a {type(tensor).__name__} hides its memory, so it is left out")
-    return Entry(reason="not_in_file")
+    return SlotEntry(reason="not_in_file")
 
 
 def _finish(file: BinaryIO, kind: str, record: Struct) -> None:

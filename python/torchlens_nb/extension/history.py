@@ -21,7 +21,7 @@ class _Output(NamedTuple):
     had_name: bool
 
 
-class History:
+class OutputHistory:
     """The entries of `Out` that hold a trace, by number."""
 
     def __init__(self, shell: InteractiveShell) -> None:

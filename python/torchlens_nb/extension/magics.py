@@ -31,7 +31,7 @@ from torchlens_nb.errors import TorchLensError
 from torchlens_nb.explorer.names import name_of, variables
 from torchlens_nb.extension.cell import RecordedCell
 from torchlens_nb.extension.completion import COMMANDS, SWITCHES
-from torchlens_nb.extension.history import History
+from torchlens_nb.extension.history import OutputHistory
 from torchlens_nb.extension.replaced_notes import ReplacedNotes
 from torchlens_nb.extension.shown_cards import ShownCards
 from torchlens_nb.records.version import __version__
@@ -64,7 +64,7 @@ class TorchLens(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self.history = History(shell)
+        self.history = OutputHistory(shell)
         self.cards = ShownCards(shell)
         self.replaced_notes = ReplacedNotes()
         # Traces that a bare command may mean although they have no name.

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from torchlens_nb.questions.compare.view.graphs import View
+from torchlens_nb.questions.compare.view.graphs import ComparisonView
 from torchlens_nb.records.notes import Notes
 
 JS = Path(__file__).parents[3] / "js"
@@ -31,7 +31,7 @@ SCRIPT = """
 
 
 class Answer(msgspec.Struct):
-    view: View
+    view: ComparisonView
     notes: Notes
 
 

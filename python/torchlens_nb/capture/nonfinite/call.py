@@ -25,7 +25,7 @@ MAX_WIDENED_CELLS = 1 << 24
 _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)")
 
 
-class Operand(NamedTuple):
+class SuspectOperand(NamedTuple):
     position: int
     value: torch.Tensor
 
@@ -43,7 +43,7 @@ def number_text(number: float) -> str:
 
 
 @dataclass
-class Call:
+class SuspectCall:
     """A method that is asked for what the call does not have raises `LookupError`."""
 
     ops: list[OpRecord]
@@ -95,7 +95,7 @@ class Call:
                 return position, self.op.args[position]
         raise LookupError(names)
 
-    def tensor(self, *names: str) -> Operand:
+    def tensor(self, *names: str) -> SuspectOperand:
         return self._operand(self.arg(*names)[0])
 
     def number(self, *names: str, default: float | None = None) -> float:
@@ -110,7 +110,7 @@ class Call:
             return self.value_at_cell(self._operand(position))
         return number_in(arg.text or "")
 
-    def floating_operands(self) -> list[Operand]:
+    def floating_operands(self) -> list[SuspectOperand]:
         assert self.result is not None
         found = []
         for position, tensor, _ in own_operands(self.result):
@@ -119,13 +119,13 @@ class Call:
                     found.append(self._operand(position))
         return found
 
-    def at(self, operand: Operand) -> tuple[Operand, Shape]:
+    def at(self, operand: SuspectOperand) -> tuple[SuspectOperand, Shape]:
         """The operand with its cell that went into the bad cell, by the rules of broadcasting."""
         shape = operand.value.shape
         places = zip(self.cell[len(self.cell) - len(shape) :], shape, strict=True)
         return operand, tuple(0 if size == 1 else place for place, size in places)
 
-    def value_at_cell(self, operand: Operand) -> float:
+    def value_at_cell(self, operand: SuspectOperand) -> float:
         return float(operand.value[self.at(operand)[1]])
 
     def result_in_wider_dtype(self) -> float | None:
@@ -148,12 +148,12 @@ class Call:
             return float(results[self.op.result][self.cell])
         return None
 
-    def _operand(self, position: int) -> Operand:
+    def _operand(self, position: int) -> SuspectOperand:
         """An operand that the call has overwritten is there only if its value was saved."""
         arg = self.op.args[position]
         if position != self.op.mutates:
             tensors = {at: tensor for at, tensor, _ in self.arguments.operands}
-            return Operand(position, value_of(tensors[position]))
+            return SuspectOperand(position, value_of(tensors[position]))
         if arg.op is None or arg.writes or self.saved[arg.op].missing:
             raise LookupError(position)
-        return Operand(position, self.saved[arg.op].get())
+        return SuspectOperand(position, self.saved[arg.op].get())

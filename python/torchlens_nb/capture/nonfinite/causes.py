@@ -14,7 +14,7 @@ import torch
 
 from torchlens_nb.capture.dataflow import Arguments, OpResult
 from torchlens_nb.capture.devices.asserts import RANGE_RULES, ranges_of
-from torchlens_nb.capture.nonfinite.call import Call, Operand, number_text
+from torchlens_nb.capture.nonfinite.call import SuspectCall, SuspectOperand, number_text
 from torchlens_nb.capture.nonfinite.cells import find_cell, first_cell
 from torchlens_nb.ops.table import (
     AFFINE,
@@ -28,13 +28,13 @@ from torchlens_nb.ops.table import (
     Functions,
     functions,
 )
-from torchlens_nb.records.recording import Operand as Marker
+from torchlens_nb.records.recording import Operand
 from torchlens_nb.records.schema import OpRecord, Reason, Shape
 from torchlens_nb.records.values import Slot
 from torchlens_nb.rerun.invoke import substitute
 from torchlens_nb.tensors.facts import value_of
 
-Rule = Callable[[Call], Reason | None]
+Rule = Callable[[SuspectCall], Reason | None]
 Registry = list[tuple[Functions, Rule]]
 
 # The rules of each function are tried in the order in which they are defined.
@@ -55,7 +55,7 @@ def reason_for_bad_cell(
     ops: list[OpRecord], saved: Mapping[int, Slot], result: OpResult, cell: Shape, from_mask: bool
 ) -> Reason | None:
     """Why this cell of the result is not finite, although no known bad cell reaches it."""
-    call = Call(ops, result.op, result.arguments, saved, result, cell, from_mask)
+    call = SuspectCall(ops, result.op, result.arguments, saved, result, cell, from_mask)
     return _first_reason(BAD_CELL_RULES, call)
 
 
@@ -64,10 +64,10 @@ def reason_for_failure(
 ) -> Reason | None:
     if not _ABOUT_VALUES.search(str(error)):
         return None
-    return _first_reason(FAILURE_RULES, Call(ops, op, arguments, {}))
+    return _first_reason(FAILURE_RULES, SuspectCall(ops, op, arguments, {}))
 
 
-def _first_reason(rules: Registry, call: Call) -> Reason | None:
+def _first_reason(rules: Registry, call: SuspectCall) -> Reason | None:
     for funcs, rule in rules:
         # A rule meets every form of call: arguments that are missing or of another kind, tensors
         # without values, a device that an error has made unusable. It then has nothing to say.
@@ -85,12 +85,12 @@ def _rule(registry: Registry, funcs: str | Functions) -> Callable[[Rule], Rule]:
     return register
 
 
-def _because(text: str, operand: Operand, cell: Shape, remark: str = "") -> Reason:
+def _because(text: str, operand: SuspectOperand, cell: Shape, remark: str = "") -> Reason:
     evidence = f"is {number_text(operand.value[cell].item())}{remark}"
     return Reason(text, operand.position, cell, evidence)
 
 
-def _because_of_zero(text: str, call: Call, operand: Operand) -> Reason:
+def _because_of_zero(text: str, call: SuspectCall, operand: SuspectOperand) -> Reason:
     """A zero often has a cause of its own: an eps that is too small for the dtype."""
     if lost := _lost_eps(call, operand):
         eps, dtype = lost
@@ -99,10 +99,12 @@ def _because_of_zero(text: str, call: Call, operand: Operand) -> Reason:
     return _because(text, *call.at(operand))
 
 
-def _lost_eps(call: Call, operand: Operand) -> tuple[float, str] | None:
+def _lost_eps(call: SuspectCall, operand: SuspectOperand) -> tuple[float, str] | None:
     level = [call.op.args[operand.position].op]
     for _ in range(_EPS_DISTANCE):
-        makers = [Call(call.ops, call.ops[at], Arguments(), {}) for at in level if at is not None]
+        makers = [
+            SuspectCall(call.ops, call.ops[at], Arguments(), {}) for at in level if at is not None
+        ]
         for maker in makers:
             if maker.func in ("add", "clamp", "clamp_min"):
                 with suppress(LookupError, ValueError):
@@ -119,7 +121,7 @@ def _is_zero_in(number: float, dtype: str) -> bool:
 
 
 @_rule(BAD_CELL_RULES, "normalize cosine_similarity")
-def _eps_argument(call: Call) -> Reason | None:
+def _eps_argument(call: SuspectCall) -> Reason | None:
     eps, dtype = call.number("eps", default=1e-8), call.op.dtype
     if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, dtype)):
         return None
@@ -128,7 +130,7 @@ def _eps_argument(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "layer_norm group_norm rms_norm fused_adam fused_adamw fused_adagrad")
-def _no_eps(call: Call) -> Reason | None:
+def _no_eps(call: SuspectCall) -> Reason | None:
     """These kernels add their eps in float32, so it is lost only if it is zero there."""
     eps = call.number("eps")
     if not (call.is_nan and call.operands_were_finite and _is_zero_in(eps, "float32")):
@@ -137,7 +139,7 @@ def _no_eps(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "kl_div")
-def _negative_probability(call: Call) -> Reason | None:
+def _negative_probability(call: SuspectCall) -> Reason | None:
     target = call.tensor("target")
     cell = find_cell(target.value, lambda block: block < 0)
     if cell is None or call.number("log_target", default=0):
@@ -146,7 +148,7 @@ def _negative_probability(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "log log2 log10 log1p xlogy")
-def _logarithm(call: Call) -> Reason | None:
+def _logarithm(call: SuspectCall) -> Reason | None:
     operand = call.tensor("other" if call.func == "xlogy" else "input")
     number = call.value_at_cell(operand) + (call.func == "log1p")
     if number < 0:
@@ -155,7 +157,7 @@ def _logarithm(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "sqrt rsqrt")
-def _root(call: Call) -> Reason | None:
+def _root(call: SuspectCall) -> Reason | None:
     operand = call.tensor("input")
     number = call.value_at_cell(operand)
     if number < 0:
@@ -164,7 +166,7 @@ def _root(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "log log2 log10 sqrt rsqrt")
-def _overwritten_operand(call: Call) -> Reason | None:
+def _overwritten_operand(call: SuspectCall) -> Reason | None:
     """An in-place call has destroyed its operand, but only one kind of number gives its result."""
     if call.op.mutates is None or not call.operands_were_finite:
         return None
@@ -173,7 +175,7 @@ def _overwritten_operand(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "pow float_power")
-def _power(call: Call) -> Reason | None:
+def _power(call: SuspectCall) -> Reason | None:
     base, exponent = call.number("input"), call.number("exponent")
     if not (base < 0 and exponent % 1) and not (base == 0 and exponent < 0):
         return None
@@ -185,7 +187,7 @@ def _power(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "div floor_divide remainder fmod reciprocal addcdiv")
-def _division(call: Call) -> Reason | None:
+def _division(call: SuspectCall) -> Reason | None:
     name = _divisor(call)
     if call.number(name) != 0:
         return None
@@ -194,7 +196,7 @@ def _division(call: Call) -> Reason | None:
     return _because_of_zero("division by zero", call, call.tensor(name))
 
 
-def _divisor(call: Call) -> str:
+def _divisor(call: SuspectCall) -> str:
     return {"reciprocal": "input", "addcdiv": "tensor2"}.get(call.func, "other")
 
 
@@ -206,7 +208,7 @@ _DOMAINS = {
 
 
 @_rule(BAD_CELL_RULES, " ".join(_DOMAINS))
-def _domain(call: Call) -> Reason | None:
+def _domain(call: SuspectCall) -> Reason | None:
     operand, (least, greatest) = call.tensor("input"), _DOMAINS[call.func]
     if least < call.value_at_cell(operand) < greatest:
         return None
@@ -216,7 +218,7 @@ def _domain(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "batch_norm instance_norm")
-def _negative_variance(call: Call) -> Reason | None:
+def _negative_variance(call: SuspectCall) -> Reason | None:
     variance, cell = call.tensor("running_var"), (call.cell[1],)
     if call.number("training", "use_input_stats") or variance.value[cell] >= 0:
         return None
@@ -224,7 +226,7 @@ def _negative_variance(call: Call) -> Reason | None:
 
 
 @_rule(BAD_CELL_RULES, "cross_entropy nll_loss")
-def _no_label(call: Call) -> Reason | None:
+def _no_label(call: SuspectCall) -> Reason | None:
     labels, ignored = call.tensor("target"), call.number("ignore_index", default=-100)
     if not labels.value.numel():
         return Reason("the batch is empty, so the mean is 0 / 0")
@@ -241,7 +243,7 @@ def _no_label(call: Call) -> Reason | None:
 
 @_rule(BAD_CELL_RULES, "mean var std var_mean std_mean mse_loss l1_loss smooth_l1_loss huber_loss")
 @_rule(BAD_CELL_RULES, "binary_cross_entropy binary_cross_entropy_with_logits")
-def _too_few_cells(call: Call) -> Reason | None:
+def _too_few_cells(call: SuspectCall) -> Reason | None:
     operand = call.tensor("input")
     if not operand.value.numel():
         return Reason("the mean of an empty tensor is 0 / 0", operand.position, (), "has no cells")
@@ -270,7 +272,7 @@ _OF_MANY_CELLS = (
 
 
 @_rule(BAD_CELL_RULES, _OF_ONE_CELL | _CASTS | _OF_MANY_CELLS)
-def _overflow(call: Call) -> Reason | None:
+def _overflow(call: SuspectCall) -> Reason | None:
     """From finite operands, overflow is the only way that is left for these to go wrong."""
     if call.from_mask or not call.operands_were_finite:
         return None
@@ -299,7 +301,7 @@ def _overflow(call: Call) -> Reason | None:
     return _because(text, operand, cell, remark)
 
 
-def _may_divide_by_zero(call: Call) -> bool:
+def _may_divide_by_zero(call: SuspectCall) -> bool:
     """The rules above have found any zero, unless the call has overwritten it."""
     try:
         if call.func in ("div", "reciprocal", "addcdiv"):
@@ -312,10 +314,10 @@ def _may_divide_by_zero(call: Call) -> bool:
 
 
 @_rule(FAILURE_RULES, " ".join(RANGE_RULES))
-def _out_of_range(call: Call) -> Reason | None:
-    given = [Operand(at, value_of(tensor)) for at, tensor, _ in call.arguments.operands]
+def _out_of_range(call: SuspectCall) -> Reason | None:
+    given = [SuspectOperand(at, value_of(tensor)) for at, tensor, _ in call.arguments.operands]
     values, template = iter(given), (call.arguments.args, call.arguments.kwargs)
-    args, kwargs = substitute(template, lambda _: next(values).value, Marker | torch.Tensor)
+    args, kwargs = substitute(template, lambda _: next(values).value, Operand | torch.Tensor)
     for valid in ranges_of(call.op.func, args, kwargs):
         if (cell := find_cell(valid.operand, valid.outside)) is None:
             continue
@@ -333,7 +335,7 @@ def _out_of_range(call: Call) -> Reason | None:
 
 
 @_rule(FAILURE_RULES, "div floor_divide remainder fmod")
-def _integer_division(call: Call) -> Reason | None:
+def _integer_division(call: SuspectCall) -> Reason | None:
     divisor = call.tensor("other")
     cell = find_cell(divisor.value, lambda block: block == 0)
     return None if cell is None else _because("integer division by zero", divisor, cell)

@@ -26,7 +26,7 @@ MAX_END_CELLS = 1 << 24
 Site = tuple[ValueKind, int]
 
 
-class Figure(NamedTuple):
+class EmbeddedTensor(NamedTuple):
     """One embedded tensor. `role` says why it was chosen."""
 
     name: str
@@ -52,9 +52,9 @@ class ArrayFacts(Struct):
 
 def figures_of(
     recording: Recording, policy: ArrayPolicy | Selector, options: HtmlReportOptions
-) -> tuple[list[Figure], ArrayFacts]:
+) -> tuple[list[EmbeddedTensor], ArrayFacts]:
     sites = _choose(recording, policy)
-    figures: list[Figure] = []
+    figures: list[EmbeddedTensor] = []
     omitted: Counter[str] = Counter()
     spent, closed = 0, "removed by share_safe" if options.share_safe else ""
     for site, role in sites.items():
@@ -137,7 +137,7 @@ def _choose(recording: Recording, policy: ArrayPolicy | Selector) -> dict[Site, 
     return sites
 
 
-def _figure(recording: Recording, site: Site, role: str, cells: int) -> Figure:
+def _figure(recording: Recording, site: Site, role: str, cells: int) -> EmbeddedTensor:
     kind, index = site
     record = (recording.document.params if kind == "param" else recording.document.ops)[index]
     key = record.label if isinstance(record, OpRecord) else record.address
@@ -148,7 +148,7 @@ def _figure(recording: Recording, site: Site, role: str, cells: int) -> Figure:
     if slot.changed:
         role += "; changed since the capture, and shown as it is now"
     picture = thumbnail(slot.get(name), cells)
-    return Figure(
+    return EmbeddedTensor(
         name,
         key,
         None if kind == "param" else index,

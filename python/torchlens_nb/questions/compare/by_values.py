@@ -8,7 +8,7 @@ from torchlens_nb.analysis.matching.side import Side
 from torchlens_nb.analysis.wording import describe_place
 from torchlens_nb.questions.compare.arrangement import Fit, fit
 from torchlens_nb.questions.compare.blame import Blame
-from torchlens_nb.questions.compare.causes import Explanation, explain
+from torchlens_nb.questions.compare.causes import FoundCause, explain
 from torchlens_nb.questions.compare.doubts import DIFFERING_KINDS, note_doubts
 from torchlens_nb.questions.compare.outcome import NOTHING_FOUND, Diff
 from torchlens_nb.questions.compare.outputs import Outputs
@@ -160,7 +160,7 @@ def _explain(found: Diff, blame: Blame, stretch: Stretch) -> None:
     pairing, pair, before, after = stretch.pairing, stretch.pair, stretch.before, stretch.after
     cause, first = explain(stretch), stretch.op.index
     if first in blame.divergence.rounded:
-        cause = Explanation(
+        cause = FoundCause(
             "Error built up: its own is no more than the rounding before it explains.",
             "trace both in float32",
         )

@@ -34,7 +34,7 @@ _MAX_SCORE = 1e6
 _STEPS_SHOWN, _CELLS_SHOWN = 10, 8
 
 
-class Explanation(NamedTuple):
+class FoundCause(NamedTuple):
     text: str
     advice: str
     # The op of the stretch that is at fault, when that is not its last.
@@ -54,17 +54,15 @@ def cause(advice: str) -> Callable[[Finder], Finder]:
     return register
 
 
-def explain(stretch: Stretch) -> Explanation:
+def explain(stretch: Stretch) -> FoundCause:
     if stretch.has_unread_values():
         text = "Values on the way were not compared, so it may have begun earlier."
-        return Explanation(text, 'trace both with save="all"')
+        return FoundCause(text, 'trace both with save="all"')
     for find, advice in _CAUSES:
         if found := find(stretch):
             text, blamed = (found, None) if isinstance(found, str) else found
-            return Explanation(text, advice, blamed)
-    return Explanation(
-        "No weight or argument explains it.", "look for randomness or another kernel"
-    )
+            return FoundCause(text, advice, blamed)
+    return FoundCause("No weight or argument explains it.", "look for randomness or another kernel")
 
 
 @cause("give both runs the same input")

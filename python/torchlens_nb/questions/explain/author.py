@@ -39,7 +39,7 @@ from torchlens_nb.questions.explain.notation import (
     subscript,
 )
 from torchlens_nb.questions.explain.rules import GLOSSARY, letters_of
-from torchlens_nb.questions.explain.steps import Card, Equation, Steps, Term
+from torchlens_nb.questions.explain.steps import Equation, StepCard, Term, WorkedExample
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import Arg, OpRecord
 from torchlens_nb.records.values import WHY_MISSING
@@ -63,7 +63,9 @@ _NOTES: dict[Kind, str] = {
 }
 
 
-def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, both: bool) -> Steps:
+def steps_of(
+    recording: Recording, chosen: list[int] | None, writer: Writer, both: bool
+) -> WorkedExample:
     """The cards for the chosen ops, or for all of them; with `both`, the adjoints too."""
     document = recording.document
     pool = document.ops if chosen is None else [document.ops[index] for index in chosen]
@@ -87,7 +89,7 @@ def steps_of(recording: Recording, chosen: list[int] | None, writer: Writer, bot
     _refuse_changed_weights(recording, ops)
 
     author = _Author(recording, writer, given, ops, whole=chosen is None)
-    steps = Steps(
+    steps = WorkedExample(
         document.name,
         author.formulas(),
         [author.given_card(quantity) for quantity in given],
@@ -202,11 +204,11 @@ class _Author:
         written = [(heads[at], inline(arg)) for at, arg in enumerate(outputs) if arg.writes]
         return written + results + parts[::-1]
 
-    def given_card(self, quantity: Quantity) -> Card:
+    def given_card(self, quantity: Quantity) -> StepCard:
         equation = (atom(self.name(quantity), "primal"), self._number(_arg_for(quantity)))
-        return Card(_key("primal", quantity), self._caption(quantity), equation)
+        return StepCard(_key("primal", quantity), self._caption(quantity), equation)
 
-    def primal_card(self, op: OpRecord) -> Card:
+    def primal_card(self, op: OpRecord) -> StepCard:
         quantity = Quantity("op", op.index)
         equation = _chain(
             atom(self.name(quantity), "primal"),
@@ -214,7 +216,7 @@ class _Author:
             self._apply(op, self._number),
             self._number(_arg_for(quantity)),
         )
-        card = Card(_key("primal", quantity), op.label, equation)
+        card = StepCard(_key("primal", quantity), op.label, equation)
         if _is_update(self.recording, op):
             card.tags.append("update")
         elif is_custom(op) and op.autograd_function:
@@ -225,12 +227,12 @@ class _Author:
             card.tags.append(op.intervention)
         return card
 
-    def adjoint_card(self, quantity: Quantity) -> Card:
+    def adjoint_card(self, quantity: Quantity) -> StepCard:
         recording, writer = self.recording, self.writer
         record, name = quantity.record(recording), self.name(quantity)
         symbol = atom(writer.adjoint(name), "adjoint")
         equation = (symbol, writer.value(self._adjoint(quantity), "adjoint"))
-        card = Card(_key("adjoint", quantity), self._caption(quantity), equation)
+        card = StepCard(_key("adjoint", quantity), self._caption(quantity), equation)
         card.needs.add(_key("primal", quantity))
         if not record.requires_grad and not (record.grad or self._was_cut(quantity)):
             card.equation, card.note = (symbol, atom("0", "adjoint")), "it needs no gradient"
@@ -290,7 +292,7 @@ class _Author:
                 total = None if total is None or later is None else total - later
         return total
 
-    def _term(self, card: Card, quantity: Quantity, use: Use, share: Share) -> Term:
+    def _term(self, card: StepCard, quantity: Quantity, use: Use, share: Share) -> Term:
         """One use as a bare number, and then with its working where a rule gives that number."""
         writer, op, (kind, value) = self.writer, self.recording.document.ops[use.consumer], share
         consumer, arg = Quantity("op", op.index), op.args[use.operand]

@@ -7,8 +7,8 @@ an untrusted notebook. The style sheet and the script only add the switches and 
 from html import escape
 from importlib.resources import files
 
-from torchlens_nb.questions.explain.notation import Phrase, Role, Run
-from torchlens_nb.questions.explain.steps import Card, Equation, Steps, Term
+from torchlens_nb.questions.explain.notation import Phrase, Role, TextRun
+from torchlens_nb.questions.explain.steps import Equation, StepCard, Term, WorkedExample
 
 # For each role: its name, its tint, a line that tells it apart without colour, and its meaning.
 ROLES: dict[Role, tuple[str, str, str, str]] = {
@@ -48,7 +48,7 @@ def asset(name: str) -> str:
     return files("torchlens_nb").joinpath("questions", "explain", name).read_text("utf-8")
 
 
-def explain_html(steps: Steps, book: bool) -> str:
+def explain_html(steps: WorkedExample, book: bool) -> str:
     """The example without its style sheet and script."""
     font = f"{_MATHBOOK if book else _CODE};line-height:1.9"
     formulas = "".join(f"<div>{_equation(formula)}</div>" for formula in steps.formulas)
@@ -79,7 +79,7 @@ def explain_html(steps: Steps, book: bool) -> str:
     )
 
 
-def explain_text(steps: Steps) -> str:
+def explain_text(steps: WorkedExample) -> str:
     def line(equation: Equation, *remarks: str) -> str:
         remark = "; ".join(filter(None, remarks))
         return " = ".join(map(str, equation)) + (f"   # {remark}" if remark else "")
@@ -96,7 +96,7 @@ def explain_text(steps: Steps) -> str:
     return "\n".join(lines)
 
 
-def _card(card: Card, role: str, font: str) -> str:
+def _card(card: StepCard, role: str, font: str) -> str:
     tint = ROLES["adjoint" if role == "adjoint" else "primal"][1]
     tags = "".join(f' <b style="{_TAG}">{escape(tag)}</b>' for tag in card.tags)
     needs = f' data-needs="{" ".join(sorted(card.needs))}"' if role == "adjoint" else ""
@@ -121,7 +121,7 @@ def _term(term: Term, font: str) -> str:
     )
 
 
-def _legend(steps: Steps, font: str) -> str:
+def _legend(steps: WorkedExample, font: str) -> str:
     """Each role is illustrated by a line of this very computation."""
     examples: dict[Role, Equation] = {}
     for card in steps.forward:
@@ -136,7 +136,7 @@ def _legend(steps: Steps, font: str) -> str:
         examples["adjoint"] = card.equation
     cell = "text-align:left;padding:0 18px 0 0;background:none"
     rows = "".join(
-        f'<tr style="background:none"><td style="{cell};white-space:nowrap">{_run(Run(name, role))}'
+        f'<tr style="background:none"><td style="{cell};white-space:nowrap">{_run(TextRun(name, role))}'
         f'</td><td style="{cell};{_FAINT}">{meaning}</td>'
         f'<td style="{cell};{font}">{_equation(examples[role])}</td></tr>'
         for role, (name, _, _, meaning) in ROLES.items()
@@ -166,7 +166,7 @@ def _equation(equation: Equation) -> str:
     return " ".join(f'<span style="display:inline-block">{piece}</span>' for piece in pieces)
 
 
-def _run(run: Run) -> str:
+def _run(run: TextRun) -> str:
     text = escape(run.text)
     if run.rows:
         cells = "".join(f"<span>{escape(cell)}</span> " for row in run.rows for cell in row)

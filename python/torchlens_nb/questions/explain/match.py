@@ -17,7 +17,7 @@ from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.ops.table import canonical
 from torchlens_nb.questions.explain.rules import (
     MAX_CHECKED_CELLS,
-    Rule,
+    DerivativeRule,
     evaluate,
     letters_of,
     rule_for,
@@ -43,7 +43,7 @@ class Working:
 
 @dataclass(frozen=True)
 class Match:
-    rule: Rule
+    rule: DerivativeRule
     # The arguments and the values behind the rule's letters.
     args: dict[str, Arg]
     values: dict[str, torch.Tensor]

@@ -32,7 +32,7 @@ _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     text: str
     role: Role | None = None
     raised: bool = False
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 
 class Phrase(NamedTuple):
-    runs: tuple[Run, ...]
+    runs: tuple[TextRun, ...]
     binding: int = ATOM
 
     def __str__(self) -> str:
@@ -53,11 +53,11 @@ class Phrase(NamedTuple):
 
 
 def atom(text: str, role: Role | None = None) -> Phrase:
-    return Phrase((Run(text, role),), SUM if text.startswith(("-", "−")) else ATOM)
+    return Phrase((TextRun(text, role),), SUM if text.startswith(("-", "−")) else ATOM)
 
 
 def join(*parts: Phrase | str, binding: int = ATOM) -> Phrase:
-    runs = (part.runs if isinstance(part, Phrase) else (Run(part),) for part in parts)
+    runs = (part.runs if isinstance(part, Phrase) else (TextRun(part),) for part in parts)
     return Phrase(tuple(run for some in runs for run in some), binding)
 
 
@@ -128,7 +128,7 @@ class Writer:
             if value.dim() != 2 or value.numel() < 2:
                 return atom(self._cells(cells), role)
             rows = tuple(tuple(map(self._cells, row)) for row in cells)
-            return Phrase((Run(self._cells(cells), role, rows=rows),))
+            return Phrase((TextRun(self._cells(cells), role, rows=rows),))
         shape = "×".join(map(str, value.shape))
         return atom(f"⟨{shape}, norm {self._cells(_norm(value))}⟩", role)
 
@@ -163,7 +163,7 @@ class Writer:
                 return self._binary(self._node(left, names), operator, self._node(right, names))
             case ast.Call(ast.Name("T"), [operand]):
                 inner = _bracket(self._node(operand, names), ATOM)
-                mark = Run("T", raised=True) if self.book else Run(".mT")
+                mark = TextRun("T", raised=True) if self.book else TextRun(".mT")
                 return Phrase((*inner.runs, mark), POWER if self.book else ATOM)
             case ast.Call(ast.Name(name), arguments):
                 return call(self.function(name), [self._node(each, names) for each in arguments])

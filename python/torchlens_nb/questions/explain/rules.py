@@ -20,7 +20,7 @@ MAX_CHECKED_CELLS = 1 << 22
 
 
 @dataclass(frozen=True)
-class Rule:
+class DerivativeRule:
     primal: str
     # The local derivative for each operand.
     local: tuple[str, ...]
@@ -33,44 +33,50 @@ class Rule:
         return self.chain[operand] if operand < len(self.chain) else "g * d"
 
 
-def _unary(name: str, derivative: str) -> tuple[str, Rule]:
-    return name, Rule(f"{name}(a)", (derivative,))
+def _unary(name: str, derivative: str) -> tuple[str, DerivativeRule]:
+    return name, DerivativeRule(f"{name}(a)", (derivative,))
 
 
 _LINEAR = ("input", "weight", "bias")
 # A key may carry the number of dimensions of the first two operands.
-RULES: dict[str, Rule] = {
-    "add": Rule("a + b", ("1", "1")),
-    "sub": Rule("a - b", ("1", "-1")),
-    "rsub": Rule("b - a", ("-1", "1")),
-    "mul": Rule("a * b", ("b", "a")),
-    "div": Rule("a / b", ("1 / b", "-a / b ** 2")),
-    "neg": Rule("-a", ("-1",)),
-    "reciprocal": Rule("1 / a", ("-1 / a ** 2",)),
-    "pow": Rule("a ** b", ("b * a ** (b - 1)", "y * log(a)"), keywords=("input", "exponent")),
-    "square": Rule("a ** 2", ("2 * a",)),
-    "rsqrt": Rule("1 / sqrt(a)", ("-y ** 3 / 2",)),
-    "expm1": Rule("exp(a) - 1", ("exp(a)",)),
-    "log1p": Rule("log(1 + a)", ("1 / (1 + a)",)),
-    "relu": Rule("relu(a)", ("step(a)",)),
-    "leaky_relu": Rule(
+RULES: dict[str, DerivativeRule] = {
+    "add": DerivativeRule("a + b", ("1", "1")),
+    "sub": DerivativeRule("a - b", ("1", "-1")),
+    "rsub": DerivativeRule("b - a", ("-1", "1")),
+    "mul": DerivativeRule("a * b", ("b", "a")),
+    "div": DerivativeRule("a / b", ("1 / b", "-a / b ** 2")),
+    "neg": DerivativeRule("-a", ("-1",)),
+    "reciprocal": DerivativeRule("1 / a", ("-1 / a ** 2",)),
+    "pow": DerivativeRule(
+        "a ** b", ("b * a ** (b - 1)", "y * log(a)"), keywords=("input", "exponent")
+    ),
+    "square": DerivativeRule("a ** 2", ("2 * a",)),
+    "rsqrt": DerivativeRule("1 / sqrt(a)", ("-y ** 3 / 2",)),
+    "expm1": DerivativeRule("exp(a) - 1", ("exp(a)",)),
+    "log1p": DerivativeRule("log(1 + a)", ("1 / (1 + a)",)),
+    "relu": DerivativeRule("relu(a)", ("step(a)",)),
+    "leaky_relu": DerivativeRule(
         "relu(a) - b * relu(-a)", ("b + (1 - b) * step(a)",), keywords=("input", "negative_slope")
     ),
-    "gelu": Rule("a * cdf(a)", ("cdf(a) + a * pdf(a)",)),
-    "silu": Rule("a * sigmoid(a)", ("sigmoid(a) * (1 + a * (1 - sigmoid(a)))",)),
-    "softplus": Rule("log(1 + exp(a))", ("sigmoid(a)",)),
-    "where": Rule("where(a, b, c)", ("0", "a", "1 - a"), keywords=("condition", "input", "other")),
-    "softmax": Rule("softmax(a)", ("diag(y) - outer(y, y)",), ("g @ d",)),
-    "mse_loss": Rule(
+    "gelu": DerivativeRule("a * cdf(a)", ("cdf(a) + a * pdf(a)",)),
+    "silu": DerivativeRule("a * sigmoid(a)", ("sigmoid(a) * (1 + a * (1 - sigmoid(a)))",)),
+    "softplus": DerivativeRule("log(1 + exp(a))", ("sigmoid(a)",)),
+    "where": DerivativeRule(
+        "where(a, b, c)", ("0", "a", "1 - a"), keywords=("condition", "input", "other")
+    ),
+    "softmax": DerivativeRule("softmax(a)", ("diag(y) - outer(y, y)",), ("g @ d",)),
+    "mse_loss": DerivativeRule(
         "mean((a - b) ** 2)", ("2 * (a - b) / n", "2 * (b - a) / n"), keywords=("input", "target")
     ),
-    "matmul": Rule("a @ b", ("T(b)", "T(a)"), ("g @ d", "d @ g")),
-    "matmul 1 1": Rule("a @ b", ("b", "a")),
-    "matmul 2 1": Rule("a @ b", ("b", "T(a)"), ("outer(g, d)", "d @ g")),
-    "matmul 1 2": Rule("a @ b", ("b", "a"), ("d @ g", "outer(d, g)")),
-    "addmm": Rule("a + b @ c", ("1", "T(c)", "T(b)"), ("g * d", "g @ d", "d @ g")),
-    "linear": Rule("a @ T(b) + c", ("b", "a", "1"), ("g @ d", "T(g) @ d"), _LINEAR),
-    "linear 1 2": Rule("b @ a + c", ("T(b)", "a", "1"), ("d @ g", "outer(g, d)"), _LINEAR),
+    "matmul": DerivativeRule("a @ b", ("T(b)", "T(a)"), ("g @ d", "d @ g")),
+    "matmul 1 1": DerivativeRule("a @ b", ("b", "a")),
+    "matmul 2 1": DerivativeRule("a @ b", ("b", "T(a)"), ("outer(g, d)", "d @ g")),
+    "matmul 1 2": DerivativeRule("a @ b", ("b", "a"), ("d @ g", "outer(d, g)")),
+    "addmm": DerivativeRule("a + b @ c", ("1", "T(c)", "T(b)"), ("g * d", "g @ d", "d @ g")),
+    "linear": DerivativeRule("a @ T(b) + c", ("b", "a", "1"), ("g @ d", "T(g) @ d"), _LINEAR),
+    "linear 1 2": DerivativeRule(
+        "b @ a + c", ("T(b)", "a", "1"), ("d @ g", "outer(g, d)"), _LINEAR
+    ),
     **dict(
         [
             _unary("exp", "y"),
@@ -122,7 +128,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 
 
-def rule_for(func: str, dims: list[int]) -> Rule | None:
+def rule_for(func: str, dims: list[int]) -> DerivativeRule | None:
     name = canonical(func)
     return RULES.get(" ".join([name, *map(str, dims[:2])]), RULES.get(name))
 

@@ -19,7 +19,7 @@ class Term:
 
 
 @dataclass
-class Card:
+class StepCard:
     key: str
     caption: str
     equation: Equation
@@ -31,10 +31,10 @@ class Card:
 
 
 @dataclass
-class Steps:
+class WorkedExample:
     name: str
     formulas: list[Equation]
-    given: list[Card]
-    forward: list[Card]
-    backward: list[Card]
+    given: list[StepCard]
+    forward: list[StepCard]
+    backward: list[StepCard]
     notes: list[str]

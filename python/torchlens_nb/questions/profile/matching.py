@@ -21,7 +21,7 @@ def is_outside_python(op: OpRecord) -> bool:
     return op.kind == "opaque" and op.func in ("opaque", "grad")
 
 
-class Matcher:
+class StepMatcher:
     def __init__(self, document: Document) -> None:
         self._root = document.calls[0]
         # Whether some repeat did not make the very calls that were recorded.

@@ -15,12 +15,12 @@ import torch
 
 from torchlens_nb.observe import process
 from torchlens_nb.observe.observer import Observer
-from torchlens_nb.questions.profile.matching import Matcher
-from torchlens_nb.questions.profile.memory import Ledger
+from torchlens_nb.questions.profile.matching import StepMatcher
+from torchlens_nb.questions.profile.memory import MemoryLedger
 from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.questions.profile.timing import (
     Stopwatch,
-    Stretch,
+    TimedStretch,
     clock_for,
     times_between,
     write_times,
@@ -47,7 +47,7 @@ def add_costs(recording: Recording, repeater: Repeater) -> None:
 
 def add_single_run(document: Document, stopwatch: Stopwatch, obstacle: str) -> None:
     """The times of the recorded run itself, for a call that cannot be made again."""
-    stretches = stopwatch.stretches(Matcher(document))
+    stretches = stopwatch.stretches(StepMatcher(document))
     profile = document.profile = Profile(str(_main_device(document)))
     profile.forward_runs, profile.backward_runs = write_times(document, [stretches], None)
     profile.between = times_between(stretches)
@@ -63,7 +63,7 @@ class _Measurement:
         self._document, self._repeater = document, repeater
         self._device = _main_device(document)
         self._clock = clock_for(self._device)
-        self._matcher = Matcher(document)
+        self._matcher = StepMatcher(document)
         self._profile = document.profile = Profile(str(self._device))
 
     def run(self) -> None:
@@ -100,7 +100,7 @@ class _Measurement:
         self._document.notices.append(Notice(code, text))
 
     def _measure_memory(self, see_saves: bool = True) -> Memory:
-        ledger = Ledger(self._repeater, self._device)
+        ledger = MemoryLedger(self._repeater, self._device)
         observer = Observer([ledger], eager=True)
         try:
             with self._repeat(guarded=True) as run, ledger.installed(see_saves), observer:
@@ -121,7 +121,7 @@ class _Measurement:
 
     def _measure_time(self) -> None:
         document, profile = self._document, self._profile
-        timed: list[list[Stretch]] = []
+        timed: list[list[TimedStretch]] = []
         plain: list[float] = []
         # Every rank must make the same number of runs, or one would wait in a collective for good.
         is_free = document.conditions.rank is None and document.failure is None
@@ -137,7 +137,7 @@ class _Measurement:
         profile.forward_runs, profile.backward_runs = runs
         profile.between = times_between(by_line)
 
-    def _timed_run(self, by_line: bool = False) -> list[Stretch]:
+    def _timed_run(self, by_line: bool = False) -> list[TimedStretch]:
         with self._repeat() as run:
             stopwatch = Stopwatch(self._repeater.root, self._repeater.stored, self._clock)
             stopwatch.time(run, by_line)

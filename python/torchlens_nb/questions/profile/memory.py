@@ -29,11 +29,11 @@ from torchlens_nb.internals.torch_private import (
 )
 from torchlens_nb.observe.observer import Args
 from torchlens_nb.ops.functions import describe
-from torchlens_nb.questions.profile.matching import Matcher, Record, all_records
+from torchlens_nb.questions.profile.matching import Record, StepMatcher, all_records
 from torchlens_nb.questions.profile.meta import FusedAttentionOnMeta
 from torchlens_nb.questions.profile.repeats import Repeater
 from torchlens_nb.questions.profile.scratch import Scratch
-from torchlens_nb.questions.profile.steps import Steps
+from torchlens_nb.questions.profile.steps import StepListener
 from torchlens_nb.records.schema import Document, Held, HeldAs, Memory, MemoryLevel, OpRecord
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.tensors.facts import memory_of, value_of
@@ -66,7 +66,7 @@ class _Saved:
     tensor: torch.Tensor
 
 
-class Ledger(Steps):
+class MemoryLedger(StepListener):
     def __init__(self, repeater: Repeater, device: torch.device) -> None:
         super().__init__(repeater.root, repeater.stored)
         stored = repeater.stored.items()
@@ -209,7 +209,7 @@ class Ledger(Steps):
                 return step
         return at_work
 
-    def write(self, document: Document, matcher: Matcher) -> Memory:
+    def write(self, document: Document, matcher: StepMatcher) -> Memory:
         """Give each record the bytes that it saved, and describe the run's memory as a whole."""
         records = matcher.records_of(self.names, self.parents)
         op_of = _op_finder(document, records)
@@ -244,7 +244,7 @@ class Ledger(Steps):
 
 
 class _Kernels(DispatchMode):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: MemoryLedger) -> None:
         super().__init__()
         self._ledger = ledger
 

@@ -25,7 +25,7 @@ from torchlens_nb.rerun.invoke import results_of
 ROOT = 0
 
 
-class Steps(Listener):
+class StepListener(Listener):
     """A subclass learns from `switched` that another step is at work.
 
     root: the module that the recorded run takes for its root, if any.

@@ -14,8 +14,8 @@ import torch
 from torchlens_nb.capture.sites import source_at
 from torchlens_nb.observe.observer import Observer
 from torchlens_nb.questions.profile.lines import Line, LineFollower
-from torchlens_nb.questions.profile.matching import Matcher, Record, all_records
-from torchlens_nb.questions.profile.steps import Steps
+from torchlens_nb.questions.profile.matching import Record, StepMatcher, all_records
+from torchlens_nb.questions.profile.steps import StepListener
 from torchlens_nb.records.schema import CallRecord, Document, TimeBetween
 
 # The most that observing can add to one stretch of time. A larger difference from a plain call has
@@ -64,7 +64,7 @@ def clock_for(device: torch.device) -> Clock:
     return Clock() if device.type == "cpu" else DeviceClock(device)
 
 
-class Stretch(NamedTuple):
+class TimedStretch(NamedTuple):
     record: Record
     backward: bool
     seconds: float
@@ -73,7 +73,7 @@ class Stretch(NamedTuple):
     line: Line | None
 
 
-class Stopwatch(Steps):
+class Stopwatch(StepListener):
     def __init__(self, root: object, stored: Iterable[torch.Tensor], clock: Clock) -> None:
         super().__init__(root, stored)
         self._lines = LineFollower(self._line_changed)
@@ -106,7 +106,7 @@ class Stopwatch(Steps):
 
     backward_starting = backward_ended = pause
 
-    def stretches(self, matcher: Matcher) -> list[Stretch]:
+    def stretches(self, matcher: StepMatcher) -> list[TimedStretch]:
         records, found = matcher.records_of(self.names, self.parents), []
         intervals = self._clock.intervals(self._readings)
         for worker, seconds in zip(self._workers, intervals, strict=False):
@@ -116,12 +116,12 @@ class Stopwatch(Steps):
                     most_ours = min(0.95 * seconds, MOST_OVERHEAD_SECONDS)
                 else:
                     most_ours = min(0.5 * seconds, MOST_INSIDE_SECONDS)
-                found.append(Stretch(records[step], backward, seconds, most_ours, line))
+                found.append(TimedStretch(records[step], backward, seconds, most_ours, line))
         return found
 
 
 def write_times(
-    document: Document, runs: list[list[Stretch]], plain_seconds: float | None
+    document: Document, runs: list[list[TimedStretch]], plain_seconds: float | None
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Give each record its times, and return those of each whole forward and backward pass."""
     observed = statistics.median(sum(stretch.seconds for stretch in run) for run in runs)
@@ -137,9 +137,9 @@ def write_times(
     return forward, _share_out(document, "backward_seconds", spent[True])
 
 
-def times_between(run: list[Stretch]) -> tuple[TimeBetween, ...]:
+def times_between(run: list[TimedStretch]) -> tuple[TimeBetween, ...]:
     """Divide each module's time between ops, already written, as this run spent it by line."""
-    by_call: dict[int, list[Stretch]] = defaultdict(list)
+    by_call: dict[int, list[TimedStretch]] = defaultdict(list)
     for stretch in run:
         if isinstance(stretch.record, CallRecord) and not stretch.backward:
             by_call[id(stretch.record)].append(stretch)
@@ -155,7 +155,7 @@ def times_between(run: list[Stretch]) -> tuple[TimeBetween, ...]:
     return tuple(TimeBetween(source, seconds) for source, seconds in sources if source)
 
 
-def _without(overhead: float, run: list[Stretch]) -> list[float]:
+def _without(overhead: float, run: list[TimedStretch]) -> list[float]:
     """The seconds of each stretch, after the same time is taken from each that can bear it."""
     seconds = np.array([stretch.seconds for stretch in run])
     room = np.array([stretch.most_ours for stretch in run])

@@ -5,7 +5,7 @@ import math
 from torchlens_nb.cards.blocks import Block, Line, Rows, Sheet, Table, clip
 from torchlens_nb.cards.notices import notice_rows
 from torchlens_nb.questions.sweep.grid import Grid
-from torchlens_nb.questions.sweep.heatmap import Heatmap
+from torchlens_nb.questions.sweep.heatmap import EffectHeatmap
 from torchlens_nb.records.wording import counted
 
 LARGEST = 5
@@ -28,7 +28,7 @@ def sweep_sheet(grid: Grid) -> Sheet:
     if grid.notices:
         blocks.append(Rows(notice_rows(grid.notices)))
     if largest:
-        blocks.append(Heatmap(grid, largest[0]))
+        blocks.append(EffectHeatmap(grid, largest[0]))
         places = ["Site"] if grid.over is None else ["Site", "Index"]
         rows = [
             [

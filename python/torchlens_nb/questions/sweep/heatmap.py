@@ -20,7 +20,7 @@ _LABEL = "font-weight:400;white-space:nowrap"
 
 
 @dataclass(frozen=True)
-class Heatmap(Figure):
+class EffectHeatmap(Figure):
     """A large grid shows the sites and indices with the largest effects, in their own order."""
 
     grid: Grid

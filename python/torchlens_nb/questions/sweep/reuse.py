@@ -18,7 +18,7 @@ from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.tensors.containers import find_tensors
 
 
-class Survey(Listener):
+class ReuseSurvey(Listener):
     """Finds the modules that can be skipped, and how large the values of a run are."""
 
     def __init__(self) -> None:

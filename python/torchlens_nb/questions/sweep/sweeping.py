@@ -16,7 +16,7 @@ from torchlens_nb.capture.module_values import tensors_given
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.errors import TorchLensError, UsageError
 from torchlens_nb.observe.observer import Args, Kwargs
-from torchlens_nb.questions.sweep.reuse import Reuse, Survey
+from torchlens_nb.questions.sweep.reuse import Reuse, ReuseSurvey
 from torchlens_nb.questions.sweep.visiting import Runner
 from torchlens_nb.rerun.iterators import moved
 from torchlens_nb.rerun.snapshots import rebuild
@@ -66,7 +66,7 @@ class Sweeper:
         # Those that leave the value as it is, such as a patch before the prompts first differ.
         self._idle: set[Try] = set()
         self._precision = torch.finfo(torch.float64).eps
-        self._survey = Survey()
+        self._survey = ReuseSurvey()
         self._output_shapes: list[torch.Size] = []
         # That of the results: float32, unless the metric gives float64.
         self.dtype = torch.float32

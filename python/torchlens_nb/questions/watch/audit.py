@@ -10,7 +10,7 @@ import torch
 from torchlens_nb.internals.torch_private import unobserved
 from torchlens_nb.ops.functions import Function
 from torchlens_nb.questions.watch.sight import Args, Kwargs
-from torchlens_nb.questions.watch.tape import Site
+from torchlens_nb.questions.watch.tape import CodePlace
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rules.training.observed import Kept
 from torchlens_nb.tensors.facts import is_dense, memory_of
@@ -23,7 +23,7 @@ FOLLOWED, MARKED_NODES = 512, 32
 class _Made(NamedTuple):
     # Of a tensor's memory, which `.numpy()` also keeps, or of a mark in an autograd graph.
     alive: weakref.ref[Any]
-    site: Site
+    site: CodePlace
     step: int
     nbytes: int
     epoch: int
@@ -44,7 +44,7 @@ class MemoryAudit:
         # For each audit, the latest nodes of its graph in the order in which they were made.
         self._graphs: list[deque[_Made]] = []
         # The lines whose results the loop reads in later steps, as it does a queue of negatives.
-        self._in_use: set[Site] = set()
+        self._in_use: set[CodePlace] = set()
 
     def is_due(self, step: int) -> bool:
         return step >= self._next_step
@@ -71,7 +71,7 @@ class MemoryAudit:
             self._fresh, self.is_running = {}, False
 
     @unobserved
-    def note(self, tensors: list[torch.Tensor], site: Site) -> None:
+    def note(self, tensors: list[torch.Tensor], site: CodePlace) -> None:
         for tensor in filter(is_dense, tensors):
             storage = tensor.untyped_storage()
             made = _Made(weakref.ref(storage), site, self.step, storage.nbytes(), self._epoch)
@@ -79,7 +79,7 @@ class MemoryAudit:
             self.mark_graph(tensor, site)
 
     @unobserved
-    def mark_graph(self, tensor: torch.Tensor, site: Site) -> None:
+    def mark_graph(self, tensor: torch.Tensor, site: CodePlace) -> None:
         node: Any = tensor.grad_fn
         if node is not None and _Mark not in node.metadata:
             node.metadata[_Mark] = mark = _Mark()
@@ -96,4 +96,4 @@ class MemoryAudit:
             elif (made := self._older.get(key or 0)) and made.alive() is not None:
                 self._in_use.add(made.site)
         if is_derived:
-            self.note(results_of(returned, ()), Site.of(frame))
+            self.note(results_of(returned, ()), CodePlace.of(frame))

@@ -21,7 +21,7 @@ from torchlens_nb.questions.watch.norms import (
     stacked,
 )
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
-from torchlens_nb.questions.watch.tolerance import Tolerance
+from torchlens_nb.questions.watch.tolerance import ToleratedTensors
 from torchlens_nb.questions.watch.updates import Updates
 from torchlens_nb.records.history import Quantity
 from torchlens_nb.tensors.facts import memory_of
@@ -57,7 +57,7 @@ class Checker:
         self._trained = self._buffers = Tensors([], (), None)
         self._graded: tuple[Tensors | None, bytes] = None, b""
         self._before_clipping: _Gradients | None = None
-        self.tolerance = Tolerance(layers)
+        self.tolerance = ToleratedTensors(layers)
         self.updates = Updates(
             layers, self.readings, self.tolerance, self.trained_now, lambda: self.is_in_fault
         )

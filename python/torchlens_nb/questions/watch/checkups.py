@@ -30,7 +30,7 @@ from torchlens_nb.questions.watch.memory import room_for_values
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.sight import Sight, default_device_modes
-from torchlens_nb.questions.watch.tape import Entry, Result
+from torchlens_nb.questions.watch.tape import TapedCall, TapedResult
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.recording import Recording
@@ -134,7 +134,7 @@ class Checkups:
             return session.finish(error)[0]
 
     def backward_done(
-        self, entry: Entry | None, loss: torch.Tensor | None, made_by: Result | None
+        self, entry: TapedCall | None, loss: torch.Tensor | None, made_by: TapedResult | None
     ) -> None:
         session, will_replay, self._will_replay = self._session, self._will_replay, False
         if session is None and not will_replay:

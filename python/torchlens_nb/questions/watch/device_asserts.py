@@ -12,7 +12,7 @@ from torch import nn
 
 from torchlens_nb.capture.devices.asserts import ValidRange, valid_ranges
 from torchlens_nb.internals.torch_private import unobserved
-from torchlens_nb.questions.watch.tape import Site
+from torchlens_nb.questions.watch.tape import CodePlace
 from torchlens_nb.records.run import FaultRecord
 
 KEPT_OPERANDS = 4096
@@ -23,7 +23,7 @@ _outliving: list[object] = []
 class _Sent(NamedTuple):
     step: int
     op: str
-    site: Site
+    site: CodePlace
     valid: ValidRange
     extremes: torch.Tensor
 
@@ -42,16 +42,18 @@ class DeviceAsserts:
         self._sent = []
 
     @unobserved
-    def before_call(self, op: str, args: Any, kwargs: Any, site: Site, where: str = "") -> None:
+    def before_call(
+        self, op: str, args: Any, kwargs: Any, site: CodePlace, where: str = ""
+    ) -> None:
         self._send(valid_ranges(op, args, kwargs), f"{op} in {where}" if where else op, site)
 
-    def before_layer(self, module: nn.Module, args: Any, site: Site, where: str) -> None:
+    def before_layer(self, module: nn.Module, args: Any, site: CodePlace, where: str) -> None:
         if args and isinstance(module, nn.Embedding):
             operands = {"input": args[0], "weight": module.weight}
             self.before_call("embedding", (), operands, site, where)
 
     @unobserved
-    def before_model(self, kwargs: dict[str, Any], site: Site) -> None:
+    def before_model(self, kwargs: dict[str, Any], site: CodePlace) -> None:
         """A model that takes `labels` has its loss inside, where no call is seen."""
         labels = kwargs.get("labels")
         if self._classes > 1 and type(labels) is torch.Tensor and labels.dtype is torch.int64:
@@ -65,7 +67,7 @@ class DeviceAsserts:
         if isinstance(logits, torch.Tensor) and 1 < logits.ndim < 4:
             self._classes = logits.shape[-1]
 
-    def _send(self, ranges: list[ValidRange], op: str, site: Site) -> None:
+    def _send(self, ranges: list[ValidRange], op: str, site: CodePlace) -> None:
         for valid in ranges:
             if (
                 len(self._sent) < KEPT_OPERANDS

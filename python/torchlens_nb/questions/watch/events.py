@@ -12,12 +12,12 @@ from torchlens_nb.internals.torch_private import has_compiled_anything, running_
 from torchlens_nb.ops.functions import Function
 from torchlens_nb.questions.watch.measures import SAMPLE_EVERY
 from torchlens_nb.questions.watch.model_calls import ModelCall
-from torchlens_nb.questions.watch.optimizers import Update
+from torchlens_nb.questions.watch.optimizers import WeightUpdate
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.parts import Parts
 from torchlens_nb.questions.watch.phases import Phase
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
-from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.questions.watch.tape import TapedCall
 from torchlens_nb.tensors.containers import find_tensors
 from torchlens_nb.tensors.devices import is_dead_device
 from torchlens_nb.tensors.facts import is_out_of_memory
@@ -31,7 +31,7 @@ class Events:
         self.errors = errors
         self.has_seen_model = False
         # The latest backward pass, for whoever wants to draw the model's graph from it.
-        self.latest: Entry | None = None
+        self.latest: TapedCall | None = None
         self._trained_on: weakref.ref[torch.Tensor] | None = None
 
     def follow_bare_tensors(self, follows: bool) -> None:
@@ -143,7 +143,7 @@ class Events:
             if not torch.is_grad_enabled():
                 parts.cycle.charge(None)
 
-    def model_raised(self, entry: Entry, error: Exception) -> None:
+    def model_raised(self, entry: TapedCall, error: Exception) -> None:
         parts = self.parts
         # A replay needs more memory than the call that has just run out of it.
         passes = [] if is_out_of_memory(error) else [Pass(entry, None)]
@@ -215,12 +215,12 @@ class Events:
         return parts.steps.update_starting()
 
     @guarded
-    def gradients_ready(self, update: Update) -> None:
+    def gradients_ready(self, update: WeightUpdate) -> None:
         __tracebackhide__ = True
         self.parts.survey_if_stale()
         self.parts.steps.gradients_ready(update)
 
     @guarded
-    def update_done(self, update: Update) -> None:
+    def update_done(self, update: WeightUpdate) -> None:
         __tracebackhide__ = True
         self.parts.steps.update_done(update)

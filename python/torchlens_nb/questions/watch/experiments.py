@@ -9,7 +9,7 @@ from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.loaders import Loaders
 from torchlens_nb.questions.watch.own_errors import OwnErrors
 from torchlens_nb.questions.watch.replay import Replayer
-from torchlens_nb.questions.watch.tape import Entry
+from torchlens_nb.questions.watch.tape import TapedCall
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import RunState
@@ -88,7 +88,7 @@ class Experiments:
             return self.trace_of(made.handle)
         return self.trace_of(made.handle[0]) if made.handle and self._can_replay else None
 
-    def trace_of(self, entry: Entry | None) -> Recording | None:
+    def trace_of(self, entry: TapedCall | None) -> Recording | None:
         if entry is None or not (self._replayer.can_replay_alone and self._has_room()):
             return None
         try:

@@ -23,7 +23,7 @@ from torchlens_nb.tensors.facts import ORDINARY, is_dense
 READ_CELLS = 2048
 
 
-class Checksum:
+class DeferredChecksum:
     """first: so many cells at the start stand for each tensor."""
 
     def __init__(
@@ -68,7 +68,7 @@ def checksum_of(*parts: Any) -> int:
     return zlib.crc32(b"".join(parts)) or 1
 
 
-def state_checksum(readings: Readings, optimizer: Optimizer) -> Checksum:
+def state_checksum(readings: Readings, optimizer: Optimizer) -> DeferredChecksum:
     """Of the settings and of the state for one weight, as a state is lost or kept as a whole."""
     groups = optimizer.param_groups
     settings = [
@@ -81,7 +81,7 @@ def state_checksum(readings: Readings, optimizer: Optimizer) -> Checksum:
     state: dict[str, Any] = next(filter(None, map(optimizer.state.get, weights)), {})
     tensors = [local_part(it) for it in state.values() if isinstance(it, torch.Tensor)]
     whole = [it for it in tensors if is_dense(it) and it.is_contiguous()]
-    return Checksum(readings, whole, repr(settings), first=256)
+    return DeferredChecksum(readings, whole, repr(settings), first=256)
 
 
 class ScaleReading:

@@ -12,7 +12,7 @@ from torchlens_nb.questions.watch.check import Checker
 from torchlens_nb.questions.watch.layers import Layers, named_modules
 from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.optimizers import Optimizers, weights_of
-from torchlens_nb.questions.watch.tape import Entry, entries_behind
+from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
 from torchlens_nb.questions.watch.validation import depends_on_mode
 from torchlens_nb.records.findings import FindingRecord
 
@@ -48,7 +48,7 @@ class Knowledge:
         named = named_modules(self._models.roots)
         return next((address for address, it in named if it is wanted), "") or type(wanted).__name__
 
-    def learn_from(self, entries: list[Entry]) -> bool:
+    def learn_from(self, entries: list[TapedCall]) -> bool:
         """Returns whether a model that had been in train mode was in eval mode in these calls."""
         has_left = False
         for entry in entries:
@@ -65,7 +65,7 @@ class Knowledge:
         return has_left
 
     @staticmethod
-    def has_targets_from_a_model(entries: list[Entry]) -> bool:
+    def has_targets_from_a_model(entries: list[TapedCall]) -> bool:
         """As from a target network. A frozen backbone feeds the trained model and not its loss."""
         calls = [entry for entry in entries if entry.modules]
         fixed = {call for call in calls if not call.context.grad_enabled}

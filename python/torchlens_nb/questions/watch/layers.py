@@ -13,7 +13,14 @@ from torch import nn
 from torchlens_nb.capture.inventory import type_name
 from torchlens_nb.internals.torch_private import children_of, own_buffers, own_parameters
 from torchlens_nb.questions.watch.batched_history import BatchedHistory
-from torchlens_nb.questions.watch.norms import Held, Numbers, Reading, Readings, cells, stacked
+from torchlens_nb.questions.watch.norms import (
+    ModelTensor,
+    Numbers,
+    Reading,
+    Readings,
+    cells,
+    stacked,
+)
 from torchlens_nb.questions.watch.outlets import Outlets
 from torchlens_nb.records.history import Quantity
 from torchlens_nb.tensors.containers import find_tensors
@@ -33,8 +40,8 @@ class Layers:
     """The layers of the watched models: the modules that own weights or have no children."""
 
     def __init__(self, history: BatchedHistory, outlets: Outlets) -> None:
-        self.weights: list[Held] = []
-        self.buffers: list[Held] = []
+        self.weights: list[ModelTensor] = []
+        self.buffers: list[ModelTensor] = []
         self.devices: set[torch.device] = set()
         self.accelerators: list[torch.device] = []
         self._history, self._outlets = history, outlets
@@ -82,12 +89,14 @@ class Layers:
                     if tensor is not None and id(tensor) not in seen:
                         seen.add(id(tensor))
                         if not holds_packed_bytes(tensor, module):
-                            found.append(Held(f"{address}.{name}".lstrip("."), column, table, name))
+                            found.append(
+                                ModelTensor(f"{address}.{name}".lstrip("."), column, table, name)
+                            )
         for address, tensor in others.items():
             if id(tensor) not in seen:
                 seen.add(id(tensor))
                 column = column_for(address, "Parameter")
-                self.weights.append(Held(address, column, {address: tensor}, address))
+                self.weights.append(ModelTensor(address, column, {address: tensor}, address))
         self.devices = {held.get().device for held in (*self.weights, *self.buffers)}
         self.accelerators = [it for it in self.devices if it.type not in ("cpu", "meta")]
 

@@ -33,7 +33,7 @@ from torchlens_nb.questions.watch.phases import Cycle, Phase
 from torchlens_nb.questions.watch.sight import Args, Kwargs
 from torchlens_nb.questions.watch.skipping import BAD_ANSWERS, is_alarming
 from torchlens_nb.questions.watch.symptoms import Pass
-from torchlens_nb.questions.watch.tape import Context, Entry, Site, Tape
+from torchlens_nb.questions.watch.tape import CodePlace, Context, Tape, TapedCall
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rerun.snapshots import RandomState
 from torchlens_nb.tensors.facts import bytes_of
@@ -136,11 +136,11 @@ class LossCode:
     @guarded
     def _before_call(
         self, func: Any, function: Function, args: Args, kwargs: Kwargs, frame: FrameType
-    ) -> Entry | None:
+    ) -> TapedCall | None:
         __tracebackhide__ = True
         phase = self._cycle.phase
         if self.asserts.is_needed and can_assert(function.name) and not is_our_call(frame):
-            self.asserts.before_call(function.name, args, kwargs, Site.of(frame))
+            self.asserts.before_call(function.name, args, kwargs, CodePlace.of(frame))
         if not (phase is _LOSS or (phase is _EVALUATION and self.is_taping)):
             if self.starts_passes and function.name not in _CUTS and _reads_weight(args):
                 self._events.weights_read()
@@ -156,12 +156,12 @@ class LossCode:
             return None
         if is_our_call(frame) or self.is_in_custom_function(frame):
             return None
-        return self._add_call(func, function, args, kwargs, self._tape.context(Site.of(frame)))
+        return self._add_call(func, function, args, kwargs, self._tape.context(CodePlace.of(frame)))
 
     @guarded
     def _after_call(
         self,
-        entry: Entry | None,
+        entry: TapedCall | None,
         function: Function,
         args: Args,
         kwargs: Kwargs,
@@ -198,7 +198,7 @@ class LossCode:
     @unobserved
     def _add_call(
         self, func: Any, function: Function, args: Args, kwargs: Kwargs, context: Context
-    ) -> Entry | None:
+    ) -> TapedCall | None:
         tape, written = self._tape, []
         if function.needs_preparing or kwargs:
             written = function.written(args, kwargs) + function.side_written(args, kwargs)
@@ -258,7 +258,7 @@ class LossCode:
         __tracebackhide__ = True
         entry, roots = None, results_of(args[0], ())
         if not is_capturing():
-            context = self._tape.context(Site.of(frame))
+            context = self._tape.context(CodePlace.of(frame))
             entry = self._add_call(func, describe(func), args, kwargs, context)
         if self.scaler is None and not SCALER_CALL.holds():
             self.errors.left_out(SCALER_CALL, "The overflows of a loss scaler count as faults")
@@ -280,7 +280,7 @@ class LossCode:
             self.errors.left_out(CUSTOM_CALL, "Custom autograd functions are not replayed")
         elif (call := custom_call_around(frame)) is not None:
             self._custom_frame = call.frame
-            site = Site.of(call.frame.f_back or call.frame)
+            site = CodePlace.of(call.frame.f_back or call.frame)
             context = Context(site, True, self._tape.context(site).autocast)
             self._add_custom(call.kind, call.args, context)
         return True

@@ -12,7 +12,7 @@ from torchlens_nb.questions.watch.batched_history import BatchedHistory
 from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.experiments import Experiments
 from torchlens_nb.questions.watch.fingerprints import (
-    Checksum,
+    DeferredChecksum,
     ScaleReading,
     checksum_of,
     state_checksum,
@@ -21,12 +21,12 @@ from torchlens_nb.questions.watch.layers import Layers
 from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.loaders import Loaders
 from torchlens_nb.questions.watch.memory import memory_in_use
-from torchlens_nb.questions.watch.optimizers import Update
+from torchlens_nb.questions.watch.optimizers import WeightUpdate
 from torchlens_nb.questions.watch.outlets import Outlets
 from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.phases import Cycle
 from torchlens_nb.questions.watch.symptoms import Pass
-from torchlens_nb.questions.watch.tape import Entry, entries_behind
+from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
 from torchlens_nb.questions.watch.zeroing import Zeroing
 from torchlens_nb.records.history import series_name
 from torchlens_nb.records.recording import Recording
@@ -57,7 +57,7 @@ class Measures:
         ledger: Ledger,
         outlets: Outlets,
         experiments: Experiments,
-        calls_learnt_from: Callable[[list[Entry]], bool],
+        calls_learnt_from: Callable[[list[TapedCall]], bool],
     ) -> None:
         self._state, self._cycle, self._layers, self._checker = state, cycle, layers, checker
         self._loaders, self._peers, self._ledger, self._outlets = loaders, peers, ledger, outlets
@@ -66,8 +66,8 @@ class Measures:
         self._zeroing, self._recompilations = Zeroing(), Recompilations()
         self._seconds = 0.0
         # What waits for the step's read of its device.
-        self._pending: list[tuple[Pass, Checksum, ScaleReading | None]] = []
-        self._optimizer_state: Checksum | None = None
+        self._pending: list[tuple[Pass, DeferredChecksum, ScaleReading | None]] = []
+        self._optimizer_state: DeferredChecksum | None = None
         self._random_state = 0
         # The steps whose reports this rank has posted, and has not read from all others yet.
         self._posted: deque[int] = deque(maxlen=8)
@@ -100,17 +100,20 @@ class Measures:
         step = self._state.steps
         is_scaled = passes_since_update == 1 and (step < 8 or step % 16 == 0)
         scale = ScaleReading(readings, inputs) if is_scaled else None
-        self._pending = [*self._pending[-1024:], (done, Checksum(readings, batch.tensors), scale)]
+        self._pending = [
+            *self._pending[-1024:],
+            (done, DeferredChecksum(readings, batch.tensors), scale),
+        ]
         if passes_since_update == 1 and calls and calls[0].random:
             self._random_state = checksum_of(*(it.numpy() for it in calls[0].random.states))
 
     @unobserved
-    def before_check(self, update: Update) -> None:
+    def before_check(self, update: WeightUpdate) -> None:
         if update.optimizer is not None and not update.position:
             self._optimizer_state = state_checksum(self._checker.readings, update.optimizer)
 
     def before_update(
-        self, update: Update, passes: list[Pass], checked: Checked, can_replay: bool
+        self, update: WeightUpdate, passes: list[Pass], checked: Checked, can_replay: bool
     ) -> None:
         """The step's numbers are on the host now."""
         # An optimizer that joins a step must leave the history of the other weights as it is.
@@ -144,7 +147,7 @@ class Measures:
             batch.tensors = ()
         self._zeroing.choose_probe(update.series, update.weights, self._layers.weights)
 
-    def record_loss(self, update: Update, passes: list[Pass]) -> float | None:
+    def record_loss(self, update: WeightUpdate, passes: list[Pass]) -> float | None:
         for each in passes:
             each.batch.loss = each.value
         if not (values := [each.value for each in passes if each.value is not None]):
@@ -157,7 +160,7 @@ class Measures:
         self._history.later(self._history.set, step, name, value)
         self._outlets.write(step, name, value)
 
-    def _record_rates(self, update: Update) -> tuple[float, ...]:
+    def _record_rates(self, update: WeightUpdate) -> tuple[float, ...]:
         groups = update.optimizer.param_groups if update.optimizer else ()
         # A rate on a device would have to be waited for.
         given = [group.get("lr") for group in groups]
@@ -211,7 +214,7 @@ class Measures:
 
         _comes_true(has_read_all, seconds)
 
-    def step_ended(self, update: Update) -> None:
+    def step_ended(self, update: WeightUpdate) -> None:
         state, step, seconds = self._state, update.step, self._cycle.take_seconds()
         state.rank = self._peers.rank
         if step < state.steps:

@@ -38,7 +38,7 @@ from torchlens_nb.questions.watch.models import Model, Models, has_weights, inne
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.phases import Cycle, Phase
 from torchlens_nb.questions.watch.sight import Args, Kwargs, Sight
-from torchlens_nb.questions.watch.tape import Entry, Site, Tape
+from torchlens_nb.questions.watch.tape import CodePlace, Tape, TapedCall
 from torchlens_nb.rerun.snapshots import ModuleState, RandomState
 from torchlens_nb.tensors.containers import find_tensors
 
@@ -54,21 +54,21 @@ class ModelCall:
     model: Model
     args: Args
     kwargs: Kwargs
-    site: Site
+    site: CodePlace
     # The phase that the loop is in after it.
     phase: Phase
     # Whether DataParallel spreads it over several devices.
     is_spread: bool
     # Whether a DataLoader has handed out a batch since the call before.
     is_loaded: bool = False
-    entry: Entry | None = None
+    entry: TapedCall | None = None
 
 
 class CallEvents(Protocol):
     def model_starting(self, call: ModelCall, frame: FrameType) -> None: ...
     def layer_returned(self, module: nn.Module, output: Any) -> None: ...
     def model_returned(self, call: ModelCall, output: Any) -> None: ...
-    def model_raised(self, entry: Entry, error: Exception) -> None: ...
+    def model_raised(self, entry: TapedCall, error: Exception) -> None: ...
     def out_of_checkup(self) -> AbstractContextManager[object]: ...
 
 
@@ -186,7 +186,7 @@ class ModelCalls:
     @guarded
     def before_lookup(self, module: nn.Module, args: Args, frame: FrameType) -> None:
         if not (current_transform() or self.cycle.is_capturing_graph()):
-            self.asserts.before_layer(module, args, Site.of(frame), type(module).__name__)
+            self.asserts.before_layer(module, args, CodePlace.of(frame), type(module).__name__)
 
     @outside_compiler
     def fused_path(self, module: nn.Module) -> AbstractContextManager[object]:
@@ -224,7 +224,9 @@ class ModelCalls:
                 cycle.phase = Phase.LOSS
             return None
         phase, is_spread = self._phase_after(model), isinstance(module, nn.DataParallel)
-        call = ModelCall(innermost(module), model, args, kwargs, Site.of(frame), phase, is_spread)
+        call = ModelCall(
+            innermost(module), model, args, kwargs, CodePlace.of(frame), phase, is_spread
+        )
         self._events.model_starting(call, frame)
         has_gradients = torch.is_grad_enabled()
         if cycle.phase is not Phase.EVALUATION or has_gradients != self._had_gradients:
@@ -250,13 +252,13 @@ class ModelCalls:
         is_helper |= self.cycle.phase is Phase.LOSS and not model.learns
         return Phase.LOSS if is_helper else Phase.EVALUATION
 
-    def put_on_tape(self, call: ModelCall) -> Entry:
+    def put_on_tape(self, call: ModelCall) -> TapedCall:
         if call.entry is None:
             call.entry = self._add_entry(call, self._tape.context(call.site))
         return call.entry
 
     @unobserved
-    def _add_entry(self, call: ModelCall, context: Any) -> Entry:
+    def _add_entry(self, call: ModelCall, context: Any) -> TapedCall:
         if (tree := self._trees.get(call.module)) is None:
             found = list(call.module.modules())
             tree = _Tree([*map(weakref.ref, found)], [*_generators_of(found)])

@@ -28,7 +28,7 @@ _NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
 _NO_DATA = np.empty(0)
 
 
-class Held(NamedTuple):
+class ModelTensor(NamedTuple):
     """A parameter or a buffer, found anew in each step because wrappers replace the tensor."""
 
     address: str
@@ -172,11 +172,11 @@ class Tensors:
     """
 
     def __init__(
-        self, held: list[Held], tolerated: Container[object], trained: bool | None
+        self, held: list[ModelTensor], tolerated: Container[object], trained: bool | None
     ) -> None:
         self._candidates = held
         self._stamps = self._stamp()
-        self.held: list[Held] = []
+        self.held: list[ModelTensor] = []
         self.objects: list[torch.Tensor] = []
         self._cells: list[torch.Tensor] = []
         self._is_reusable = True
@@ -211,7 +211,7 @@ class Tensors:
             for each in tensors
         ]
 
-    def is_current(self, held: list[Held]) -> bool:
+    def is_current(self, held: list[ModelTensor]) -> bool:
         return self._is_reusable and held is self._candidates and self._stamp() == self._stamps
 
     @cached_property

@@ -22,7 +22,7 @@ def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 @dataclass
-class Update:
+class WeightUpdate:
     """One call of an optimizer's `step`, or an update that the loop applies by hand."""
 
     optimizer: Optimizer | None
@@ -42,8 +42,8 @@ class UpdateEvents(Protocol):
     def update_starting(self) -> int:
         """Returns the number of the steps that have ended."""
 
-    def gradients_ready(self, update: Update) -> None: ...
-    def update_done(self, update: Update) -> None: ...
+    def gradients_ready(self, update: WeightUpdate) -> None: ...
+    def update_done(self, update: WeightUpdate) -> None: ...
 
 
 class Optimizers:
@@ -65,7 +65,7 @@ class Optimizers:
         self._numbers = itertools.count(1)
         # Those that have stepped in the latest step, and the ids of their weights.
         self._stepped: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()
-        self._running: Update | None = None
+        self._running: WeightUpdate | None = None
         # An optimizer may call the `step` of its base class, or that of one which it wraps.
         self._depth = 0
         self._is_in_closure = False
@@ -139,7 +139,7 @@ class Optimizers:
             return (args[0], checked_closure, *args[2:]), kwargs
         return args, kwargs | {"closure": checked_closure}
 
-    def _check(self, update: Update) -> None:
+    def _check(self, update: WeightUpdate) -> None:
         __tracebackhide__ = True
         self._sight.lift()
         try:
@@ -151,7 +151,7 @@ class Optimizers:
         self._cycle.phase = Phase.UPDATE
 
     @guarded
-    def _begin(self, optimizer: Optimizer) -> Update | None:
+    def _begin(self, optimizer: Optimizer) -> WeightUpdate | None:
         if optimizer not in self._series and not self._adopt(optimizer):
             return None
         self._sight.lift()
@@ -163,7 +163,7 @@ class Optimizers:
         position = len(self._stepped)
         # DeepSpeed's ZeRO-3 calls one optimizer for each part of the weights in turn.
         self._stepped[optimizer] = self._stepped.get(optimizer, set()) | ids
-        return Update(
+        return WeightUpdate(
             optimizer, max(steps - bool(position), 0), ids, position, self._series[optimizer]
         )
 

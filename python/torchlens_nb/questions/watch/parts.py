@@ -33,7 +33,7 @@ from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.result import Run
 from torchlens_nb.questions.watch.sight import Sight
 from torchlens_nb.questions.watch.steps import Steps
-from torchlens_nb.questions.watch.tape import Entry, Tape
+from torchlens_nb.questions.watch.tape import Tape, TapedCall
 from torchlens_nb.questions.watch.validation import Validation
 
 
@@ -129,7 +129,7 @@ class Parts:
     def _has_room(self) -> bool:
         return room_for_values(self.layers.devices) is not None
 
-    def _learnt_from(self, entries: list[Entry]) -> bool:
+    def _learnt_from(self, entries: list[TapedCall]) -> bool:
         if self.knowledge.has_targets_from_a_model(entries):
             self.experiments.note_moving_target()
         self.validation.note_training(entries)

@@ -33,7 +33,13 @@ from torchlens_nb.questions.watch.muting import muted
 from torchlens_nb.questions.watch.peers import Peers, own_rank
 from torchlens_nb.questions.watch.sight import default_device_modes
 from torchlens_nb.questions.watch.symptoms import Pass
-from torchlens_nb.questions.watch.tape import Copy, Entry, Result, Site, entries_behind
+from torchlens_nb.questions.watch.tape import (
+    CodePlace,
+    Copy,
+    TapedCall,
+    TapedResult,
+    entries_behind,
+)
 from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rerun.snapshots import rebuild
@@ -80,7 +86,7 @@ class Replayer:
 
     @contextmanager
     def prepared(
-        self, last: Entry, alone: bool = True, as_raised: bool = False
+        self, last: TapedCall, alone: bool = True, as_raised: bool = False
     ) -> Iterator["Replay"]:
         """alone: other ranks do not make this replay, so it must not wait for them.
         as_raised: tensors from an earlier step keep their graph, which may be what failed.
@@ -108,7 +114,7 @@ class Replayer:
             cycle.is_inside, calls.hooked, calls.is_sampling = before
 
     def trace(
-        self, last: Entry, alone: bool = True, as_raised: bool = False
+        self, last: TapedCall, alone: bool = True, as_raised: bool = False
     ) -> tuple[Trace, "Replay"]:
         with (
             self.prepared(last, alone, as_raised) as replay,
@@ -117,7 +123,7 @@ class Replayer:
             replay.run()
         return trace, replay
 
-    def value_of(self, made: Result) -> float:
+    def value_of(self, made: TapedResult) -> float:
         with self.prepared(made.entry) as replay:
             replay.run()
             return float(replay.tensor(made).detach().sum())
@@ -151,13 +157,13 @@ def _repaired(tensor: torch.Tensor) -> torch.Tensor:
 class Replay:
     """The calls that led to one entry. What they change is put back by the `Replayer`."""
 
-    def __init__(self, last: Entry, calls: ModelCalls, as_raised: bool) -> None:
+    def __init__(self, last: TapedCall, calls: ModelCalls, as_raised: bool) -> None:
         self.entries = entries_behind(last)
         self.losses: list[torch.Tensor] = []
         self._calls, self._as_raised = calls, as_raised
-        self._results: dict[Entry, dict[int, torch.Tensor]] = {}
+        self._results: dict[TapedCall, dict[int, torch.Tensor]] = {}
         self._copies: dict[Copy, torch.Tensor] = {}
-        self._callers: dict[Site, Callable[..., Any]] = {}
+        self._callers: dict[CodePlace, Callable[..., Any]] = {}
         self._weights: list[torch.Tensor] = []
         self._weight_memory: set[int | None] = set()
         self._gradients: list[torch.Tensor | None] = []
@@ -197,7 +203,7 @@ class Replay:
     def run(self) -> None:
         __tracebackhide__ = True
         for entry in self.entries:
-            args, kwargs = rebuild(entry.arguments, (Result, Copy), self.tensor)
+            args, kwargs = rebuild(entry.arguments, (TapedResult, Copy), self.tensor)
             with ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(entry.context.grad_enabled))
                 for device_type, dtype in entry.context.autocast:
@@ -207,12 +213,12 @@ class Replay:
                 call = self._call_model if entry.modules else self._call_function
                 self._results[entry] = call(entry, args, kwargs)
 
-    def tensor(self, operand: Result | Copy) -> torch.Tensor:
+    def tensor(self, operand: TapedResult | Copy) -> torch.Tensor:
         if isinstance(operand, Copy):
             return self._copies[operand]
         return self._results[operand.entry][operand.position]
 
-    def _call_model(self, entry: Entry, args: Any, kwargs: Any) -> dict[int, torch.Tensor]:
+    def _call_model(self, entry: TapedCall, args: Any, kwargs: Any) -> dict[int, torch.Tensor]:
         __tracebackhide__ = True
         assert entry.modules is not None
         for module, training in zip(entry.modules.modules, entry.modules.training, strict=True):
@@ -225,7 +231,7 @@ class Replay:
         output = self._caller(entry.context.site)(entry.func, args, kwargs)
         return _numbered([tensor for _, tensor in find_tensors(output)], hooked)
 
-    def _call_function(self, entry: Entry, args: Any, kwargs: Any) -> dict[int, torch.Tensor]:
+    def _call_function(self, entry: TapedCall, args: Any, kwargs: Any) -> dict[int, torch.Tensor]:
         __tracebackhide__ = True
         function = describe(entry.func)
         written = function.written(args, kwargs) + function.side_written(args, kwargs)
@@ -251,7 +257,7 @@ class Replay:
                 undo.enter_context(node.register_prehook(lambda grads: (None,)))
             yield
 
-    def _caller(self, site: Site) -> Callable[..., Any]:
+    def _caller(self, site: CodePlace) -> Callable[..., Any]:
         if site not in self._callers:
             place = {"co_filename": site.code.co_filename, "co_name": site.code.co_name}
             code = _CALL.replace(co_firstlineno=site.line, **place)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import torch
 
 from torchlens_nb.internals.torch_private import unobserved
 from torchlens_nb.questions.watch.norms import cells
-from torchlens_nb.questions.watch.tape import Entry, Tape, entries_behind
+from torchlens_nb.questions.watch.tape import Tape, TapedCall, entries_behind
 
 # What each of torch's tests answers for a number that is not finite.
 BAD_ANSWERS = {"isnan": True, "isinf": True, "isfinite": False}
@@ -33,7 +33,7 @@ class SuspectLoss:
 
     def __init__(self) -> None:
         # The call of the model, the entry that made the scalar, and its value.
-        self._found: tuple[Entry, Entry, torch.Tensor] | None = None
+        self._found: tuple[TapedCall, TapedCall, torch.Tensor] | None = None
         self._bad_calls: set[int] = set()
         self._next_number = 0
 
@@ -58,7 +58,7 @@ class SuspectLoss:
                 self._bad_calls.add(call.number)
                 return
 
-    def take(self, backward: Entry | None) -> tuple[Entry, torch.Tensor, int] | None:
+    def take(self, backward: TapedCall | None) -> tuple[TapedCall, torch.Tensor, int] | None:
         """The first loss, its entry and the count, unless this backward pass follows from it."""
         found, count, self._found, self._bad_calls = self._found, self.count, None, set()
         if found is None or (backward is not None and found[0] in entries_behind(backward)):

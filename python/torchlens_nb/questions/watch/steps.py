@@ -18,11 +18,11 @@ from torchlens_nb.questions.watch.faults import Faults
 from torchlens_nb.questions.watch.loss_code import LossCode
 from torchlens_nb.questions.watch.measures import SAMPLE_EVERY, Measures
 from torchlens_nb.questions.watch.norms import Among
-from torchlens_nb.questions.watch.optimizers import Optimizers, Update
+from torchlens_nb.questions.watch.optimizers import Optimizers, WeightUpdate
 from torchlens_nb.questions.watch.phases import Cycle
 from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS, SuspectLoss
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
-from torchlens_nb.questions.watch.tape import Entry, Tape
+from torchlens_nb.questions.watch.tape import Tape, TapedCall
 from torchlens_nb.records.run import RunState
 from torchlens_nb.tensors.facts import memory_of
 
@@ -62,7 +62,7 @@ class Steps:
         # How a loop without an optimizer writes its weights: by torch calls that we see, by others,
         # or from hooks inside the backward pass, where we hear of no optimizer either.
         self._writes: Literal["unknown", "seen", "unseen", "in_backward"] = "unknown"
-        self._by_hand: Update | None = None
+        self._by_hand: WeightUpdate | None = None
         self._passes_since_update = self._passes_before_write = 0
 
     @property
@@ -75,7 +75,7 @@ class Steps:
         if self._suspect.count + self._skips_in_a_row >= HOPELESS_SKIPS:
             self._note_dropped_loss(None)
 
-    def _note_dropped_loss(self, backward: Entry | None) -> None:
+    def _note_dropped_loss(self, backward: TapedCall | None) -> None:
         __tracebackhide__ = True
         if not self._suspect:
             return
@@ -130,7 +130,7 @@ class Steps:
         __tracebackhide__ = True
         if self._updates_in_backward:
             self._add_pass(coming)
-            self.gradients_ready(Update(None, self._state.steps))
+            self.gradients_ready(WeightUpdate(None, self._state.steps))
 
     @property
     def _updates_in_backward(self) -> bool:
@@ -155,7 +155,7 @@ class Steps:
         __tracebackhide__ = True
         step, tape = self._state.steps, self._tape
         if self._updates_in_backward:
-            self.update_done(Update(None, step))
+            self.update_done(WeightUpdate(None, step))
             return
         self._add_pass(done)
         if not (len(self._optimizers) or self.is_scaled or self._writes == "seen"):
@@ -163,7 +163,7 @@ class Steps:
             # This may be the last moment before an update that we cannot see coming.
             checked = self._check(step, None, takes_sample=True)
             if self._writes == "unseen":
-                self._raise_before_update(Update(None, step), checked.symptoms)
+                self._raise_before_update(WeightUpdate(None, step), checked.symptoms)
             elif has_moved and not checked.norms[0].any():
                 self._end_first_updates_in_backward(checked)
         is_full = tape.copied_bytes > CHECKED_BYTES and not self.is_scaled and len(self.passes) > 1
@@ -184,7 +184,7 @@ class Steps:
         )
         self._checker.updates.let_go()
         for each in self.passes:
-            update = Update(None, self._state.steps)
+            update = WeightUpdate(None, self._state.steps)
             self._measures.before_update(update, [each], checked, can_replay=False)
             self.update_done(update)
 
@@ -202,7 +202,7 @@ class Steps:
         elif "unscale" in function.name:
             self._checker.gradients_changed()
         if not len(self._optimizers) and self._is_weight(written[0]):
-            update = Update(None, self._state.steps)
+            update = WeightUpdate(None, self._state.steps)
             self.gradients_ready(update, is_certain=self._writes == "seen")
             self._by_hand, self._passes_before_write = update, len(self.passes)
 
@@ -221,17 +221,17 @@ class Steps:
             pass
         elif scaler is not None and self.is_scaled:
             if scaler_round(scaler) is not self._scaler_round:
-                update = Update(None, step, weights=set(), is_skipped_by_scaler=True)
+                update = WeightUpdate(None, step, weights=set(), is_skipped_by_scaler=True)
                 self.gradients_ready(update)
                 self.update_done(update)
         elif not len(self._optimizers) and self._checker.updates.has_come():
-            self._writes, update = "unseen", Update(None, step)
+            self._writes, update = "unseen", WeightUpdate(None, step)
             checked = self._check(step, None)
             self._raise_before_update(update, checked.symptoms)
             self._measures.before_update(update, self.passes, checked, can_replay=False)
             self.update_done(update)
 
-    def _end_update_by_hand(self, update: Update, is_last: bool) -> None:
+    def _end_update_by_hand(self, update: WeightUpdate, is_last: bool) -> None:
         """SAM moves the weights for a second pass, and only after that does its optimizer step."""
         __tracebackhide__ = True
         later = self.passes[self._passes_before_write :]
@@ -242,7 +242,7 @@ class Steps:
         self.update_done(update)
         if later:
             # No optimizer has stepped after all, so those passes were a step of their own.
-            self.passes, update = later, Update(None, update.step + 1)
+            self.passes, update = later, WeightUpdate(None, update.step + 1)
             self.gradients_ready(update)
             self.update_done(update)
 
@@ -251,7 +251,7 @@ class Steps:
         self._by_hand = None
         return self._state.steps
 
-    def gradients_ready(self, update: Update, is_certain: bool = True) -> None:
+    def gradients_ready(self, update: WeightUpdate, is_certain: bool = True) -> None:
         """is_certain: False when an optimizer may yet turn out to make this step's update."""
         __tracebackhide__ = True
         optimizer, is_first = update.optimizer, not update.checks
@@ -284,7 +284,7 @@ class Steps:
             self.passes = []
         self._cycle.charge(None)
 
-    def _leave_out_skipped(self, checked: Checked, update: Update) -> None:
+    def _leave_out_skipped(self, checked: Checked, update: WeightUpdate) -> None:
         """A loop that has seen a bad number and has finite gradients now has thrown those away."""
         symptoms = checked.symptoms
         if symptoms and not (symptoms.gradients or update.is_skipped_by_scaler):
@@ -308,7 +308,7 @@ class Steps:
                 each.is_noticed, self._first_skipped = True, self._first_skipped or each
                 self._measures.may_skip(each)
 
-    def _raise_before_update(self, update: Update, symptoms: Symptoms | None) -> None:
+    def _raise_before_update(self, update: WeightUpdate, symptoms: Symptoms | None) -> None:
         __tracebackhide__ = True
         try:
             self._faults.report(symptoms)
@@ -316,7 +316,7 @@ class Steps:
             self._end_failed_step(update, None)
             raise
 
-    def _end_failed_step(self, update: Update, checked: Checked | None) -> None:
+    def _end_failed_step(self, update: WeightUpdate, checked: Checked | None) -> None:
         """It counts as a step, unless the fault was one of the update before."""
         self._checkups.step_ended(update.step, None)
         self._loss_code.end_pass()
@@ -328,7 +328,7 @@ class Steps:
             self._end_step(update)
         self.passes = []
 
-    def update_done(self, update: Update) -> None:
+    def update_done(self, update: WeightUpdate) -> None:
         __tracebackhide__ = True
         if not update.is_skipped_by_scaler or update.optimizer is not None:
             recorded = update.weights if update.position else None
@@ -341,7 +341,7 @@ class Steps:
         self._faults.report(symptoms)
         self._cycle.charge(None)
 
-    def _end_step(self, update: Update) -> None:
+    def _end_step(self, update: WeightUpdate) -> None:
         self.passes, self._passes_since_update, self._loss_code.returned = [], 0, {}
         self._checker.gradients_changed()
         self._tape.copied_bytes = 0

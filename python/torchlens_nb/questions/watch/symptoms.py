@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchlens_nb.questions.watch.norms import Held
-from torchlens_nb.questions.watch.tape import Entry, Result
+from torchlens_nb.questions.watch.norms import ModelTensor
+from torchlens_nb.questions.watch.tape import TapedCall, TapedResult
 from torchlens_nb.rules.training.observed import Batch
 
 
@@ -15,7 +15,7 @@ from torchlens_nb.rules.training.observed import Batch
 class Pass:
     """One backward pass. `entry` is None when it cannot be replayed."""
 
-    entry: Entry | None
+    entry: TapedCall | None
     loss: torch.Tensor | None
     value: float | None = None
     # The loop has made this loss and then left out its backward pass.
@@ -27,7 +27,7 @@ class Pass:
     # False for a call of `autograd.grad`.
     accumulates: bool = True
     # Where the tape has the loss, before a scaler multiplied it.
-    made_by: Result | None = None
+    made_by: TapedResult | None = None
     batch: Batch = field(default_factory=Batch)
 
     def forget(self) -> None:
@@ -50,7 +50,7 @@ class Symptoms:
     gradients: list[str] = field(default_factory=list)
     buffers: list[str] = field(default_factory=list)
     # The weights that an update made non-finite, and the optimizer that applied it.
-    ruined: list[Held] = field(default_factory=list)
+    ruined: list[ModelTensor] = field(default_factory=list)
     optimizer: torch.optim.Optimizer | None = None
     # The entry of the optimizer's state, when it was ruined and the weights were not.
     state: str = ""

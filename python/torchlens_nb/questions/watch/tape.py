@@ -38,7 +38,7 @@ _HELD, _NUMBER = attrgetter("held"), attrgetter("number")
 _FLAT = PLAIN | {torch.Tensor, torch.Size, nn.Parameter}
 
 
-class Site(Struct, frozen=True, gc=False):
+class CodePlace(Struct, frozen=True, gc=False):
     """A place in the user's code."""
 
     code: CodeType
@@ -47,7 +47,7 @@ class Site(Struct, frozen=True, gc=False):
     line: int
 
     @classmethod
-    def of(cls, frame: FrameType) -> "Site":
+    def of(cls, frame: FrameType) -> "CodePlace":
         return cls(*position_of(users_frame(frame)))
 
     def __str__(self) -> str:
@@ -58,19 +58,19 @@ class Site(Struct, frozen=True, gc=False):
 class Context(Struct, frozen=True):
     """Where a call was made, and under which settings."""
 
-    site: Site
+    site: CodePlace
     grad_enabled: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
 
 
-class Entry(Struct, eq=False):
-    """One call. `arguments` has a `Result` or a `Copy` in the place of each tensor."""
+class TapedCall(Struct, eq=False):
+    """One call. `arguments` has a `TapedResult` or a `Copy` in the place of each tensor."""
 
     number: int
     func: Callable[..., Any]
     context: Context
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-    needs: list["Entry"] = []
+    needs: list["TapedCall"] = []
     copies: list["Copy"] = []
     random: RandomState | None = None
     modules: ModuleState | None = None
@@ -82,10 +82,10 @@ class Entry(Struct, eq=False):
     moves_inputs_to: torch.device | None = None
 
 
-class Result(Struct, eq=False):
+class TapedResult(Struct, eq=False):
     """A tensor that an entry returned. Negative positions are outputs of its hooked submodules."""
 
-    entry: Entry
+    entry: TapedCall
     position: int
 
 
@@ -104,27 +104,27 @@ class Tape:
 
     def __init__(self) -> None:
         self.copied_bytes = 0
-        self.latest: Entry | None = None
-        self.latest_backward: Entry | None = None
+        self.latest: TapedCall | None = None
+        self.latest_backward: TapedCall | None = None
         self.random_sources: list[RandomSource] = [torch.default_generator]
         self._device_types = {"cpu"}
         self._calls_since_backward = 0
         self._numbers = itertools.count()
-        self._made: dict[int, tuple[weakref.ref[torch.Tensor], Result]] = {}
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], TapedResult]] = {}
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Copy]] = {}
         # The latest entry that wrote to each block of memory, maybe through another view.
-        self._writes: dict[int | None, Entry] = {}
+        self._writes: dict[int | None, TapedCall] = {}
         # The latest entry of each module that was called from outside the model.
-        self._model_calls: dict[nn.Module, Entry] = {}
+        self._model_calls: dict[nn.Module, TapedCall] = {}
         # The latest call of a custom autograd function, whose results exist only once it is over.
-        self._custom: dict[type, Entry] = {}
+        self._custom: dict[type, TapedCall] = {}
 
     def use_devices(self, accelerators: list[torch.device]) -> None:
         self.random_sources = [torch.default_generator, *accelerators]
         kinds = {"cpu", *(device.type for device in accelerators)}
         self._device_types = set(filter(torch.amp.is_autocast_available, kinds))
 
-    def context(self, site: Site) -> Context:
+    def context(self, site: CodePlace) -> Context:
         if not any_autocast_enabled():
             return Context(site, torch.is_grad_enabled(), ())
         enabled = filter(torch.is_autocast_enabled, self._device_types)
@@ -138,9 +138,9 @@ class Tape:
         kwargs: dict[str, Any],
         context: Context,
         written: Sequence[torch.Tensor] = (),
-    ) -> Entry:
+    ) -> TapedCall:
         """Make the entry of a call, before the call can have changed its operands."""
-        entry = Entry(0, func, context)
+        entry = TapedCall(0, func, context)
         operand = partial(self._operand, entry)
         if _FLAT.issuperset(map(type, args)) and PLAIN.issuperset(map(type, kwargs.values())):
             # Nearly every call is of this kind, which needs no search for tensors.
@@ -157,7 +157,7 @@ class Tape:
 
     def add_model_call(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], context: Context
-    ) -> Entry:
+    ) -> TapedCall:
         self._calls_since_backward += 1
         if self._calls_since_backward % CALLS_WITHOUT_BACKWARD == 0:
             self.clear()
@@ -177,12 +177,12 @@ class Tape:
     def add_custom(self, kind: Any, args: tuple[Any, ...], context: Context) -> None:
         self._custom[kind] = self.add(kind.apply, args, {}, context)
 
-    def note_results(self, entry: Entry, results: Iterable[tuple[int, torch.Tensor]]) -> None:
+    def note_results(self, entry: TapedCall, results: Iterable[tuple[int, torch.Tensor]]) -> None:
         for position, tensor in results:
             if type(tensor) is torch.Tensor or not isinstance(tensor, nn.Parameter):
                 # A callback written in Python could swallow a Ctrl-C.
                 alive = weakref.ref(tensor, partial(self._made.pop, id(tensor)))
-                self._made[id(tensor)] = alive, Result(entry, position)
+                self._made[id(tensor)] = alive, TapedResult(entry, position)
 
     def forget(self, tensors: Iterable[torch.Tensor]) -> None:
         """Their values have changed in a way that no entry repeats."""
@@ -193,13 +193,13 @@ class Tape:
     def knows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._made
 
-    def add_earlier_backward(self, failed: Entry) -> None:
+    def add_earlier_backward(self, failed: TapedCall) -> None:
         """A backward pass through the same calls has freed their graph, which may be the fault."""
         earlier = self.latest_backward
         if earlier and not set(entries_behind(failed)).isdisjoint(entries_behind(earlier)):
             failed.needs.append(earlier)
 
-    def result_of(self, tensor: torch.Tensor) -> Result | None:
+    def result_of(self, tensor: torch.Tensor) -> TapedResult | None:
         made = self._made.get(id(tensor))
         return made[1] if made else None
 
@@ -208,10 +208,10 @@ class Tape:
         return getattr(self.latest_model_call, "number", 0)
 
     @property
-    def latest_model_call(self) -> Entry | None:
+    def latest_model_call(self) -> TapedCall | None:
         return max(self._model_calls.values(), key=_NUMBER, default=None)
 
-    def scalars_since(self, number: int) -> list[tuple[Entry, torch.Tensor]]:
+    def scalars_since(self, number: int) -> list[tuple[TapedCall, torch.Tensor]]:
         """The living scalars with a graph that this entry or a later one made, the latest first."""
         recent = [*itertools.islice(reversed(self._made.values()), RECENT_RESULTS)]
         return [
@@ -238,14 +238,14 @@ class Tape:
         for table in (self._made, self._copies, self._writes, self._model_calls, self._custom):
             table.clear()
 
-    def _operand(self, entry: Entry, tensor: torch.Tensor) -> Any:
+    def _operand(self, entry: TapedCall, tensor: torch.Tensor) -> Any:
         if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):
             return tensor
         made = self._made.get(id(tensor))
         result = made[1] if made else self._trace_back(tensor, entry)
         if result and (tensor.requires_grad or result.entry.held < CHAIN_BYTES):
             entry.needs.append(result.entry)
-            operand: Result | Copy = result
+            operand: TapedResult | Copy = result
         else:
             operand = self._copy(tensor, entry)
         if self._writes and (write := self._writes.get(memory_of(tensor))):
@@ -255,13 +255,13 @@ class Tape:
                 return self._copy(tensor, entry)
         return operand
 
-    def _trace_back(self, tensor: torch.Tensor, entry: Entry) -> Result | None:
+    def _trace_back(self, tensor: torch.Tensor, entry: TapedCall) -> TapedResult | None:
         """The maker of a tensor that has a graph but that no entry returned."""
         if tensor.grad_fn is None:
             return None
         for kind, custom in self._custom.items():
             if type(tensor.grad_fn).__name__ == f"{kind.__name__}Backward":
-                return Result(custom, tensor.output_nr)
+                return TapedResult(custom, tensor.output_nr)
         # A model may leave a side loss, such as a KL term, in an attribute.
         for call in self._model_calls.values():
             for module in call.modules.modules if call.modules else ():
@@ -269,13 +269,13 @@ class Tape:
                     if value is tensor:
                         read = self.add(getattr, (module, name), {}, entry.context)
                         read.needs.append(call)
-                        return Result(read, 0)
+                        return TapedResult(read, 0)
         # The model may have led to it, so a fault there must still show in the replay.
         entry.has_gap = True
         entry.needs += self._model_calls.values()
         return None
 
-    def _copy(self, tensor: torch.Tensor, entry: Entry) -> Copy:
+    def _copy(self, tensor: torch.Tensor, entry: TapedCall) -> Copy:
         known = self._copies.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version_of(tensor):
             entry.copies.append(known[2])
@@ -302,7 +302,7 @@ def _stored_bytes(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage().nbytes())
 
 
-def entries_behind(last: Entry) -> list[Entry]:
+def entries_behind(last: TapedCall) -> list[TapedCall]:
     """The entry and all that it needs, in the order in which they ran."""
     found, waiting = {last}, [last]
     while waiting:

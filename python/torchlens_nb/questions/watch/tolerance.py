@@ -8,10 +8,10 @@ import torch
 from torchlens_nb.internals.torch_private import unobserved
 from torchlens_nb.ops.masks import outside_mask
 from torchlens_nb.questions.watch.layers import Layers
-from torchlens_nb.questions.watch.norms import Held, Tensors, cells
+from torchlens_nb.questions.watch.norms import ModelTensor, Tensors, cells
 
 
-class Tolerance:
+class ToleratedTensors:
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
         # The tensors whose infinities are intended, as those of a mask. Only a NaN counts in them.
@@ -19,7 +19,7 @@ class Tolerance:
         # The buffers that are not looked at, and the tensors that have had their first look.
         self._ignored: set[object] = set()
         self._met: set[object] = set()
-        self.watched_buffers: list[Held] = []
+        self.watched_buffers: list[ModelTensor] = []
 
     @unobserved
     def meet_new_tensors(self) -> list[str]:
@@ -53,13 +53,13 @@ class Tolerance:
         self._ignored.update(held.key for held in buffers if held.address in addresses)
         self.watched_buffers = [held for held in buffers if held.key not in self._ignored]
 
-    def tolerate_masks(self, buffers: list[Held]) -> bool:
+    def tolerate_masks(self, buffers: list[ModelTensor]) -> bool:
         """Returns whether any of them has become a mask."""
         masks = {it.key for it in buffers if (got := cells(it.get())) is not None and _is_mask(got)}
         self.tolerated |= masks
         return bool(masks)
 
-    def is_spoiled(self, held: Held | None, tensor: torch.Tensor | None) -> bool:
+    def is_spoiled(self, held: ModelTensor | None, tensor: torch.Tensor | None) -> bool:
         if tensor is None or (value := cells(tensor)) is None:
             return False
         is_tolerated = held is not None and held.key in self.tolerated

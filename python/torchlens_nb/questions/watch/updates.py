@@ -23,7 +23,7 @@ from torchlens_nb.questions.watch.norms import (
     norms,
 )
 from torchlens_nb.questions.watch.symptoms import Symptoms
-from torchlens_nb.questions.watch.tolerance import Tolerance
+from torchlens_nb.questions.watch.tolerance import ToleratedTensors
 from torchlens_nb.tensors.bits import sum_of_bits
 
 # An optimizer's state is looked at in so few steps, unless a gradient was large enough to ruin it.
@@ -50,7 +50,7 @@ class Updates:
         self,
         layers: Layers,
         readings: Readings,
-        tolerance: Tolerance,
+        tolerance: ToleratedTensors,
         trained_now: Callable[[], Tensors],
         is_in_fault: Callable[[], bool],
     ) -> None:

@@ -17,7 +17,7 @@ from torchlens_nb.questions.watch.fingerprints import ScaleReading
 from torchlens_nb.questions.watch.model_calls import ModelCall
 from torchlens_nb.questions.watch.norms import Readings, cells, stacked
 from torchlens_nb.questions.watch.sight import Args, Kwargs
-from torchlens_nb.questions.watch.tape import Entry, Site
+from torchlens_nb.questions.watch.tape import CodePlace, TapedCall
 from torchlens_nb.rules.training.observed import Evaluation
 from torchlens_nb.tensors.containers import find_tensors
 
@@ -36,11 +36,11 @@ def depends_on_mode(module: nn.Module) -> bool:
 
 
 class Validation:
-    def __init__(self, readings: Readings, put_on_tape: Callable[[ModelCall], Entry]) -> None:
+    def __init__(self, readings: Readings, put_on_tape: Callable[[ModelCall], TapedCall]) -> None:
         # How the training makes its loss: torch's loss functions with their reductions, and the
         # line of the last op.
         self.loss_functions: dict[str, str] = {}
-        self.loss_site: Site | None = None
+        self.loss_site: CodePlace | None = None
         self.is_following = False
         self._readings, self._put_on_tape = readings, put_on_tape
         self._found: Evaluation | None = None
@@ -54,7 +54,7 @@ class Validation:
         self._losses: list[torch.Tensor | None] = []
         self._total, self._count = 0.0, 0
 
-    def note_training(self, entries: list[Entry]) -> None:
+    def note_training(self, entries: list[TapedCall]) -> None:
         for entry in entries if not self.loss_functions else ():
             if entry.modules is None and (name := describe(entry.func).name) in LOSSES:
                 self.loss_functions[name] = entry.arguments[1].get("reduction", "mean")
@@ -112,7 +112,7 @@ class Validation:
         self._found.is_scored |= is_score or (canonical(name) == "eq" and returned.ndim > 0)
         if returned.ndim or not returned.is_floating_point() or not self._losses:
             return
-        if Site.of(frame) == self.loss_site and name not in LOSSES:
+        if CodePlace.of(frame) == self.loss_site and name not in LOSSES:
             self._found.is_scored, self._losses[-1] = True, returned.detach()
         elif name in self.loss_functions:
             loss, arguments = returned.detach(), given(name, args, kwargs)

@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from torchlens_nb.internals.torch_private import unobserved
-from torchlens_nb.questions.watch.norms import Held, Reading, Readings, cells, norms
+from torchlens_nb.questions.watch.norms import ModelTensor, Reading, Readings, cells, norms
 
 # An optimizer that has not stepped for this many backward passes is out of use.
 MAX_PASSES = 1024
@@ -18,7 +18,7 @@ class Zeroing:
         self._carried: dict[int, list[Reading]] = {}
 
     @unobserved
-    def choose_probe(self, series: int, ids: set[int] | None, weights: list[Held]) -> None:
+    def choose_probe(self, series: int, ids: set[int] | None, weights: list[ModelTensor]) -> None:
         if series not in self._probes:
             own = [held for held in weights if ids is None or id(held.get()) in ids]
             if graded := [held for held in own if getattr(held.get(), "grad", None) is not None]:

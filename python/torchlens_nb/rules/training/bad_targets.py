@@ -15,7 +15,7 @@ import torch
 from torchlens_nb.ops.arguments import argument, literal
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Checkup, RunRule
-from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens, gap_in_tokens
+from torchlens_nb.rules.training.tokens import TokenBatch, embedded_tokens, gap_in_tokens
 
 RULE = define(
     "bad_targets",
@@ -54,7 +54,7 @@ class BadTargets(RunRule):
         return self._gap
 
 
-def _flaws(tokens: Tokens, predicts_next: bool) -> Iterator[Flaw]:
+def _flaws(tokens: TokenBatch, predicts_next: bool) -> Iterator[Flaw]:
     counted = tokens.targets != tokens.loss.ignored
     if tokens.shift == 2 and not predicts_next:
         yield (

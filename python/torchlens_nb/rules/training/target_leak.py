@@ -9,7 +9,7 @@ from torchlens_nb.analysis.propagate import propagate
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Checkup, RunRule
-from torchlens_nb.rules.training.tokens import Tokens, embedded_tokens, gap_in_tokens
+from torchlens_nb.rules.training.tokens import TokenBatch, embedded_tokens, gap_in_tokens
 
 RULE = define(
     "target_leak",
@@ -44,7 +44,7 @@ class TargetLeak(RunRule):
         return self._gap
 
 
-def _is_causal(checkup: Checkup, tokens: Tokens) -> bool:
+def _is_causal(checkup: Checkup, tokens: TokenBatch) -> bool:
     recording, scores = checkup.look.recording, checkup.look.operand(tokens.loss.op)
     rows, length = tokens.targets.shape
     if scores is None or length < 3:

@@ -16,7 +16,7 @@ FEWEST_TARGETS = 16
 
 
 @dataclass
-class Tokens:
+class TokenBatch:
     """`ids` and `targets` are by row and position. The targets may lack the last position."""
 
     call: int
@@ -48,12 +48,12 @@ class Tokens:
         return float((targets == ids)[counted].float().mean())
 
 
-def tokens_of(checkup: Checkup) -> list[Tokens] | None:
+def tokens_of(checkup: Checkup) -> list[TokenBatch] | None:
     """One for each loss over positions and each input of tokens that has its shape."""
     look, losses = checkup.look, checkup.memo(class_losses)
     if losses is None:
         return None
-    found: list[Tokens] = []
+    found: list[TokenBatch] = []
     for call, inputs in _model_inputs(look):
         for source, ids in inputs:
             if ids.dtype is torch.bool or ids.max() < 2:
@@ -70,13 +70,13 @@ def _layouts(
     given: torch.Tensor,
     loss: ClassLoss,
     inputs: list[tuple[OpRecord, torch.Tensor]],
-) -> Iterator[Tokens]:
+) -> Iterator[TokenBatch]:
     """With the positions on the second axis, and on the first."""
     for axis, ids in ((1, given), (0, given.T)):
         rows, length = ids.shape
         if loss.targets.numel() in (rows * length, rows * (length - 1)):
             targets = loss.targets.reshape(rows, -1) if axis else loss.targets.reshape(-1, rows).T
-            yield Tokens(call, source, ids, loss, targets, _padding(ids, inputs), axis)
+            yield TokenBatch(call, source, ids, loss, targets, _padding(ids, inputs), axis)
 
 
 def _model_inputs(look: Inspection) -> Iterator[tuple[int, list[tuple[OpRecord, torch.Tensor]]]]:
@@ -151,6 +151,6 @@ def gap_in_tokens(checkup: Checkup) -> str:
     return "the loss is not torch's cross entropy" * is_hidden
 
 
-def embedded_tokens(checkup: Checkup) -> list[Tokens] | None:
+def embedded_tokens(checkup: Checkup) -> list[TokenBatch] | None:
     found = checkup.memo(tokens_of)
     return found and [it for it in found if is_looked_up(checkup.look, it.source)]

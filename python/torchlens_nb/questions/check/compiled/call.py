@@ -13,8 +13,8 @@ from torchlens_nb.export.files import progress
 from torchlens_nb.internals.compiler import COMPILER_CACHE, has_compiled_code
 from torchlens_nb.ops.table import RANDOM
 from torchlens_nb.questions.check.compiled.graphs import Cut, NotCompiled, PartlyCompiled
-from torchlens_nb.questions.check.compiled.judging import Difference, Judge
-from torchlens_nb.questions.check.compiled.matching import Matcher
+from torchlens_nb.questions.check.compiled.judging import CompiledDifference, Judge
+from torchlens_nb.questions.check.compiled.matching import ValueMatcher
 from torchlens_nb.questions.check.compiled.runs import Arguments, Runs
 from torchlens_nb.records.findings import FindingRecord, RuleResult
 from torchlens_nb.records.recording import Recording
@@ -96,10 +96,10 @@ class _Search:
             return RuleResult((self._finding(what, stale, None, _STALE),))
         return RuleResult((), gap)
 
-    def _locate(self, difference: Difference) -> FindingRecord:
+    def _locate(self, difference: CompiledDifference) -> FindingRecord:
         plain = NotCompiled()
         captured = list(self._judge.differences(self._runs.compiled(plain)))
-        matcher = Matcher(self._look.recording, self._runs.rounding)
+        matcher = ValueMatcher(self._look.recording, self._runs.rounding)
         if captured:
             names = {each.key.name for each in captured if not each.key.is_gradient}
             ends = [
@@ -145,7 +145,7 @@ class _Search:
     def _finding(
         self,
         what: str,
-        difference: Difference,
+        difference: CompiledDifference,
         op: OpRecord | None,
         advice: str,
         remark: str = "",

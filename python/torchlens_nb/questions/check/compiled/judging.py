@@ -33,7 +33,7 @@ class Key(NamedTuple):
 Results = dict[Key, torch.Tensor]
 
 
-class Difference(NamedTuple):
+class CompiledDifference(NamedTuple):
     key: Key
     evidence: str
     numbers: dict[str, float]
@@ -52,7 +52,7 @@ class Judge:
         # Why the latest results could not be judged in full.
         self.gap = ""
 
-    def differences(self, compiled: Results) -> Iterator[Difference]:
+    def differences(self, compiled: Results) -> Iterator[CompiledDifference]:
         """Outputs come before gradients."""
         self.gap = ""
         for key in sorted({**self._eager, **compiled}, key=lambda key: key.is_gradient):
@@ -63,11 +63,13 @@ class Judge:
                 assert like is not None
                 eager, other = (torch.zeros_like(like) if t is None else t for t in (eager, other))
             if eager is None or other is None or _kind(eager) != _kind(other):
-                yield Difference(key, f"is {_kind(other)} in place of {_kind(eager)}", {})
+                yield CompiledDifference(key, f"is {_kind(other)} in place of {_kind(eager)}", {})
             elif not eager.equal(other) and (found := self._difference(key, eager, other)):
                 yield found
 
-    def _difference(self, key: Key, eager: torch.Tensor, other: torch.Tensor) -> Difference | None:
+    def _difference(
+        self, key: Key, eager: torch.Tensor, other: torch.Tensor
+    ) -> CompiledDifference | None:
         coarse = self._rounding > _FLOOR
         ordinary = _is_ordinary(eager) & _is_ordinary(other)
         same_kind = (_special(eager) == _special(other)).all()
@@ -90,13 +92,13 @@ class Judge:
             if not wrong or (coarse and wrong <= max(1, 0.05 * eager.numel())):
                 self.gap = f"rounding changes {key}" if wrong else self.gap
                 return None
-            return Difference(
+            return CompiledDifference(
                 key, f"differs in {wrong:,} of {eager.numel():,} cells", {"cells": wrong}
             )
         kinds = _special(other)
         if count := int(((kinds != _special(eager)) & (kinds != _special(wide))).sum()):
             words = f"differs in being finite or masked, in {count:,} of {eager.numel():,} cells"
-            return Difference(key, words, {"cells": count})
+            return CompiledDifference(key, words, {"cells": count})
         ordinary &= _is_ordinary(wide)
         for order, margin in _ALLOWED.items():
             scale = _error(wide, wide.new_zeros(()), ordinary, order)
@@ -114,7 +116,9 @@ class Judge:
                     f"is off by {error / size:.2g} of its size from a run in a wider float, where "
                     f"the eager pass is off by {own / size:.2g}"
                 )
-                return Difference(key, words, {"error": error / size, "eager_error": own / size})
+                return CompiledDifference(
+                    key, words, {"error": error / size, "eager_error": own / size}
+                )
             if order == 2 and allowed > _USELESS * scale:
                 self.gap = f"rounding alone moves {key} too far to tell"
         return None

@@ -23,14 +23,14 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _ROUNDINGS = 4
 
 
-class Summary(NamedTuple):
+class ValueSummary(NamedTuple):
     """Two sums of the cells with irregular weights, and their norm."""
 
     shape: Shape
     sums: tuple[float, float]
     norm: float
 
-    def is_near(self, other: "Summary", rounding: float) -> bool:
+    def is_near(self, other: "ValueSummary", rounding: float) -> bool:
         pairs = zip(self.sums, other.sums, strict=True)
         return all(abs(one - two) <= _ROUNDINGS * rounding * self.norm for one, two in pairs)
 
@@ -39,7 +39,7 @@ class Seen(NamedTuple):
     func: str
     # The lines that led to it, the innermost last.
     lines: list[tuple[str, int]]
-    summary: Summary | None
+    summary: ValueSummary | None
 
 
 def seen_in(node: Node, value: Any) -> list[Seen]:
@@ -58,7 +58,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-class Matcher:
+class ValueMatcher:
     def __init__(self, recording: Recording, rounding: float) -> None:
         self._ops, self._rounding = recording.document.ops, rounding
         self._children = recording.children
@@ -77,7 +77,7 @@ class Matcher:
 
     def first_not_captured(self, seen: Iterable[Seen], outputs: list[int]) -> OpRecord | None:
         """The first op behind these outputs whose value no graph had, and none made up for."""
-        by_shape: dict[Shape | None, list[Summary | None]] = defaultdict(list)
+        by_shape: dict[Shape | None, list[ValueSummary | None]] = defaultdict(list)
         for each in seen:
             by_shape[each.summary and each.summary.shape].append(each.summary)
         had = {op.index for op in self._ops if self._holds(op, by_shape[op.shape])}
@@ -95,7 +95,7 @@ class Matcher:
         inside = [op for op in ops if op.kind == "op" and not had.isdisjoint(op.parents)]
         return min(inside, key=lambda op: (op.func in MOVES_DATA, op.index), default=None)
 
-    def _holds(self, op: OpRecord, summaries: Iterable[Summary | None]) -> bool:
+    def _holds(self, op: OpRecord, summaries: Iterable[ValueSummary | None]) -> bool:
         own = self._summaries.get(op.index)
         return own is not None and any(
             other and other.shape == own.shape and own.is_near(other, self._rounding)
@@ -103,7 +103,7 @@ class Matcher:
         )
 
 
-def _summary(value: torch.Tensor) -> Summary | None:
+def _summary(value: torch.Tensor) -> ValueSummary | None:
     if not is_dense(value) or value.is_meta or value.is_complex():
         return None
     cells = value.detach().cpu().double().flatten().nan_to_num(3, 5, -7)
@@ -111,4 +111,4 @@ def _summary(value: torch.Tensor) -> Summary | None:
         cells = cells.masked_fill(cells <= mask_level(value.dtype), -7)
     angles = torch.arange(len(cells), dtype=torch.float64, device="cpu").square_() + 1
     sums = float(cells @ angles.cos()), float(cells @ angles.sin())
-    return Summary(tuple(value.shape), sums, float(cells.norm()))
+    return ValueSummary(tuple(value.shape), sums, float(cells.norm()))

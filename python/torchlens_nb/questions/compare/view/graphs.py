@@ -33,7 +33,7 @@ class Heatmap(Struct):
     caption: str
 
 
-class View(Struct, omit_defaults=True):
+class ComparisonView(Struct, omit_defaults=True):
     """Ops are given by their position in `after`, except in `Entry.before`."""
 
     status: Status
@@ -58,13 +58,13 @@ class View(Struct, omit_defaults=True):
     most_added: int | None = None
 
 
-def view_of(diff: Diff, heatmaps: int = 0) -> View:
+def view_of(diff: Diff, heatmaps: int = 0) -> ComparisonView:
     """With pictures of at most `heatmaps` differences, for a file that holds no values."""
     old, new = diff.before.by_label, diff.after.by_label
     skipped: dict[str, list[int]] = {}
     for index, reason in diff.skipped.items():
         skipped.setdefault(reason, []).append(index)
-    return View(
+    return ComparisonView(
         diff.status,
         diff.headline,
         diff.findings,

@@ -51,7 +51,7 @@ class Plot(Struct):
     left_out: int
 
 
-class Layer(Struct):
+class ChartLayer(Struct):
     address: str
     label: str
     # Given where the label is only a number.
@@ -60,11 +60,11 @@ class Layer(Struct):
     start: float
 
 
-class Heatmap(Struct):
+class LayerHeatmap(Struct):
     """`values` has a float32 for each layer and column, and `edges` are as in `Chart`."""
 
     name: str
-    layers: list[Layer]
+    layers: list[ChartLayer]
     edges: list[int]
     values: bytes
     # The factor against a layer's start that gets the full colour, or 0 for a share.
@@ -90,7 +90,7 @@ class Chart(Struct):
     # The loss, and those of which one stands below it.
     loss: Plot
     plots: list[Plot]
-    heatmaps: list[Heatmap]
+    heatmaps: list[LayerHeatmap]
     shown_plot: str
     shown_heatmap: str
     marks: list[Mark]
@@ -231,7 +231,7 @@ def _packed(values: Floats) -> bytes:
 
 def _heatmap(
     state: RunState, quantity: Quantity, edges: Steps, peaks_only: bool, marked: list[str]
-) -> Heatmap:
+) -> LayerHeatmap:
     history = state.history
     table = (history[quantity] if peaks_only else history.mean(quantity)).T.astype(float)
     positions = np.flatnonzero(~np.isnan(table).all(1))
@@ -261,7 +261,7 @@ def _heatmap(
         f"Of {len(table):,} layers, these {len(rows)} changed most among their neighbours."
         * (len(rows) < len(table)),
     ]
-    return Heatmap(
+    return LayerHeatmap(
         QUANTITY_NAMES[quantity],
         layers,
         edges.tolist(),
@@ -278,10 +278,10 @@ def _span(factors: Floats) -> int:
     return next((factor for factor in (2, 4, 10, 100) if largest <= factor), 1000)
 
 
-def _layer(state: RunState, position: int, start: float) -> Layer:
+def _layer(state: RunState, position: int, start: float) -> ChartLayer:
     address, kind = state.history.layers[position], state.history.layer_types[position]
     label = clip(address or state.name, 200)
-    return Layer(address, label, clip(kind, 40) * is_numbered(address), start)
+    return ChartLayer(address, label, clip(kind, 40) * is_numbered(address), start)
 
 
 def _marks(

@@ -18,7 +18,7 @@ from torchlens_nb.cards.plots import BLUE, INK, ORANGE, svg_uri
 from torchlens_nb.questions.watch.view.chart import (
     Chart,
     Floats,
-    Heatmap,
+    LayerHeatmap,
     Mark,
     Plot,
     Steps,
@@ -96,7 +96,7 @@ def picture_html(chart: Chart) -> str:
     return f'{image}<div style="font-size:13px;opacity:0.72">{caption}</div>'
 
 
-def _caption(chart: Chart, width: int, heatmap: Heatmap | None) -> str:
+def _caption(chart: Chart, width: int, heatmap: LayerHeatmap | None) -> str:
     points = "A point is one step."
     if chart.peaks_only:
         points = f"A point is the peak of {width:,} steps, since this file has no means."
@@ -219,7 +219,7 @@ def _flags(marks: list[Mark], axis: _Axis) -> Iterator[tuple[Mark, int, float]]:
 
 
 def _heatmap(
-    heatmap: Heatmap, peaks_only: bool, axis: _Axis, top: int, row_height: float
+    heatmap: LayerHeatmap, peaks_only: bool, axis: _Axis, top: int, row_height: float
 ) -> Iterator[str]:
     """One path for each shade, with a stroke for each run of cells that have it."""
     edges: Steps = np.array(heatmap.edges)

@@ -5,29 +5,29 @@ export interface Chart {
   edges: number[];
   loss: Plot;
   plots: Plot[];
-  heatmaps: Heatmap[];
+  heatmaps: LayerHeatmap[];
   shown_plot: string;
   shown_heatmap: string;
   marks: Mark[];
   peaks_only: boolean;
 }
 
+export interface ChartLayer {
+  address: string;
+  label: string;
+  type: string;
+  start: number;
+}
+
 /** `values` has a float32 for each layer and column, and `edges` are as in `Chart`. */
-export interface Heatmap {
+export interface LayerHeatmap {
   name: string;
-  layers: Layer[];
+  layers: ChartLayer[];
   edges: number[];
   values: string;
   span: number;
   marked: number[];
   remark: string;
-}
-
-export interface Layer {
-  address: string;
-  label: string;
-  type: string;
-  start: number;
 }
 
 export interface Mark {
