@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import torchlens_nb as tl
 from torchlens_nb.errors import UsageError
@@ -82,3 +83,9 @@ def test_a_file_that_windows_will_not_replace_stays_whole(tmp_path, monkeypatch)
         loaded.save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert loaded["neg_1"].out.tolist() == tl.load(path)["neg_1"].out.tolist() == [-1, -1]
+
+
+def test_a_progress_bar_ends_full_where_it_cannot_be_taken_back(monkeypatch, capsys):
+    monkeypatch.setattr(files, "tqdm", lambda *args, delay, **options: tqdm(*args, **options))
+    assert list(files.progress(range(3), "Saving", "value")) == [0, 1, 2]
+    assert capsys.readouterr().err.rpartition("\r")[2].startswith("Saving: 100%")

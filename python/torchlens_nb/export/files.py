@@ -5,6 +5,7 @@ import platform
 import re
 import secrets
 import shutil
+import sys
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Set
@@ -103,4 +104,5 @@ def write_text(
 
 def progress(items: Iterable[T], doing: str, unit: str) -> Iterable[T]:
     """The items, with a bar on standard error once they have taken two seconds."""
-    return tqdm(items, doing, unit=unit, delay=2, leave=False)
+    # Only a terminal can take a line back. A notebook would be left with an empty red band.
+    return tqdm(items, doing, unit=unit, delay=2, leave=not sys.stderr.isatty())

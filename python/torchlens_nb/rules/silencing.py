@@ -92,7 +92,7 @@ def _target(what: str | Found, where: str) -> tuple[str, str]:
     if not isinstance(what, str):
         raise UsageError(f"tl.silence takes a finding or a code, not a {type(what).__name__}")
     if what not in (known := codes_of()):
-        raise UsageError(f"{no_such('finding code', what, known)} A place is given as place=.")
+        raise UsageError(f"{no_such('finding code', what, known)}. A place is given as place=.")
     return what, where
 
 

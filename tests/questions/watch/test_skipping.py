@@ -12,6 +12,7 @@ import torchlens_nb as tl
 from tests.questions.watch.loops import seed, sgd
 from torchlens_nb.explorer.names import expression_for
 from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS
+from torchlens_nb.rules.training.skipped_batches import skipped_batches
 
 pytestmark = pytest.mark.compat
 
@@ -129,3 +130,8 @@ def test_gradients_whose_update_is_skipped_are_a_finding(guard):
     (finding,) = run.findings
     assert (run.fault, run.steps, finding.code, finding.step) == (None, 5, "skipped_batches", 3)
     assert finding.trace.health.first_bad.func_name == "sqrt"
+
+
+def test_the_steps_of_skipped_batches_cannot_be_misread():
+    evidence = skipped_batches([700, 1899, 1899], 3, None).evidence
+    assert evidence == "It skipped 3 batches, before steps 700, 1899"

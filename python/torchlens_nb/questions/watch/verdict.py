@@ -8,7 +8,7 @@ from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
-from torchlens_nb.records.wording import counted, listed
+from torchlens_nb.records.wording import counted, listed, plural
 from torchlens_nb.rules.survey import findings_headline
 
 GROWING_SHOWN = 3
@@ -33,8 +33,9 @@ def run_verdict(
 ) -> RunVerdict:
     if (fault := state.fault) is not None:
         verdict = fault_verdict(state, fault, trace)
-        steps = listed([f"{later.step:,}" for later in state.later_faults])
-        later = [f"There were later faults, at step {steps}."] if steps else []
+        steps = listed(later.step for later in state.later_faults)
+        noun = plural(len(state.later_faults), "step")
+        later = [f"There were later faults, at {noun} {steps}."] if steps else []
         return replace(verdict, of_run=(*verdict.of_run, *later))
     steps, found = counted(state.steps, "step"), findings_headline(findings)
     if (ending := state.ending) is not None:

@@ -40,7 +40,7 @@ class EvalMode(RunRule):
         if self._in_a_row == STEPS and self._evaluated_after >= since - 2:
             found = RULE.finding(
                 place=str(batch.place),
-                evidence=f"From step {since:,} on, its dropout or batch norm acts as in validation",
+                evidence=f"From step {since:,} on, dropout and batch norm act as in validation",
                 numbers={"since_step": since},
                 step=since,
             )

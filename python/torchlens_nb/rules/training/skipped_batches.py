@@ -7,7 +7,7 @@ the NaN is still there. A loop that skips 64 in a row has a fault instead.
 from torchlens_nb.analysis.health import describe_place, verdict_of
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
-from torchlens_nb.records.wording import counted, listed
+from torchlens_nb.records.wording import counted, listed, plural
 from torchlens_nb.rules.registry import define
 
 RULE = define(
@@ -20,8 +20,10 @@ RULE = define(
 
 
 def skipped_batches(steps: list[int], count: int, trace: Recording | None) -> FindingRecord:
-    when = listed([f"{step:,}" for step in steps])
-    evidence = f"It skipped {counted(count, 'batch', 'batches')}, before step {when}"
+    # In a list, a comma within a number would read as two steps.
+    distinct = dict.fromkeys(steps)
+    when = f"{plural(len(distinct), 'step')} {listed(distinct)}"
+    evidence = f"It skipped {counted(count, 'batch', 'batches')}, before {when}"
     numbers = {"steps": list(steps), "count": count}
     if trace is None or (first := verdict_of(trace).first_bad) is None:
         return RULE.finding(evidence=evidence, numbers=numbers, step=steps[0])
