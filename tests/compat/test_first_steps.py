@@ -11,6 +11,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def test_the_tour(tmp_path):
+def test_the_tour(tmp_path, forked, monkeypatch):
     tour = manual.ROOT / "notebooks/tour.ipynb"
-    manual.test_notebook_is_committed_clean_and_executes_offline(tour, tmp_path)
+    manual.test_notebook_is_committed_clean_and_executes_offline(
+        tour, tmp_path, forked, monkeypatch
+    )
