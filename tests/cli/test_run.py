@@ -177,3 +177,22 @@ def test_a_module_that_does_not_exist(python):
         2,
         "torchlens-nb: error: No module named tools.absent\n",
     )
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_script_that_closes_its_log_keeps_its_files_and_its_status(python, tmp_path, stream):
+    script = f"""
+        import sys, torch
+        with open("log.txt", "w") as sys.{stream}:
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for x in torch.randn(3, 4, 2):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+    """
+    flags = ["--check", "--save", "run.tl", "-o", "run.html"]
+    assert python(*COMMAND, *flags, "tools/train.py", script=script).returncode == 0
+    run = tl.load(tmp_path / "work/run.tl")
+    assert (run.steps, run.passed) == (3, True)
+    assert (tmp_path / "work/run.html").exists()

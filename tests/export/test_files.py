@@ -1,3 +1,4 @@
+import importlib
 import os
 import stat
 import subprocess
@@ -85,7 +86,8 @@ def test_a_file_that_windows_will_not_replace_stays_whole(tmp_path, monkeypatch)
     assert loaded["neg_1"].out.tolist() == tl.load(path)["neg_1"].out.tolist() == [-1, -1]
 
 
-def test_a_progress_bar_ends_full_where_it_cannot_be_taken_back(monkeypatch, capsys):
+def test_a_progress_bar_ends_full_in_a_notebook(monkeypatch, capsys):
+    importlib.import_module("ipykernel")
     monkeypatch.setattr(files, "tqdm", lambda *args, delay, **options: tqdm(*args, **options))
     assert list(files.progress(range(3), "Saving", "value")) == [0, 1, 2]
     assert capsys.readouterr().err.rpartition("\r")[2].startswith("Saving: 100%")

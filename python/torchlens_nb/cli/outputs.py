@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchlens_nb.errors import UsageError
@@ -23,4 +24,6 @@ def check_outputs(outputs: Sequence[str | None], targets: Sequence[str]) -> None
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    # A script that has closed stderr keeps its own exit status.
+    with suppress(OSError, ValueError):
+        print(text, file=sys.stderr, flush=True)

@@ -104,5 +104,8 @@ def write_text(
 
 def progress(items: Iterable[T], doing: str, unit: str) -> Iterable[T]:
     """The items, with a bar on standard error once they have taken two seconds."""
-    # Only a terminal can take a line back. A notebook would be left with an empty red band.
-    return tqdm(items, doing, unit=unit, delay=2, leave=not sys.stderr.isatty())
+    # A job may have closed the log that stood for either stream, and tqdm flushes both.
+    if any(getattr(stream, "closed", False) for stream in (sys.stdout, sys.stderr)):
+        return items
+    # A notebook cannot take the line back, and would be left with an empty red band.
+    return tqdm(items, doing, unit=unit, delay=2, leave="ipykernel" in sys.modules)

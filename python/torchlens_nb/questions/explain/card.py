@@ -136,8 +136,8 @@ def _legend(steps: WorkedExample, font: str) -> str:
         examples["adjoint"] = card.equation
     cell = "text-align:left;padding:0 18px 0 0;background:none"
     rows = "".join(
-        f'<tr style="background:none"><td style="{cell};white-space:nowrap">{_run(TextRun(name, role))}'
-        f'</td><td style="{cell};{_FAINT}">{meaning}</td>'
+        f'<tr style="background:none"><td style="{cell};white-space:nowrap">'
+        f'{_run(TextRun(name, role))}</td><td style="{cell};{_FAINT}">{meaning}</td>'
         f'<td style="{cell};{font}">{_equation(examples[role])}</td></tr>'
         for role, (name, _, _, meaning) in ROLES.items()
         if examples.get(role)

@@ -43,8 +43,8 @@ class OwnErrors:
     def say(self, code: str, notice: str, detail: str) -> None:
         if notice not in self._state.notices:
             self._state.notice(notice)
-            # A filter that turns warnings into errors is not meant to end the training for this.
-            with suppress(Warning):
+            # A filter that makes warnings errors, or a closed stderr, must not end the training.
+            with suppress(Warning, ValueError):
                 warn(code, f"{notice} {detail}")
 
 
