@@ -172,3 +172,24 @@ def test_modest_growth_from_the_start_is_learning_if_the_loss_falls(fall, codes)
     with tl.watch() as run:
         train(sgd(model), loss_at, 22)
     assert [it.code for it in run.findings if it.code == "growing"] == codes
+
+
+@pytest.mark.parametrize("is_moved_away", [False, True])
+def test_the_loss_leaves_out_passes_whose_gradients_were_discarded(is_moved_away):
+    model, expected = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if is_moved_away:
+        # As a sharded optimizer does, for which every pass counts.
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(lambda it: setattr(it, "grad", None))
+    with tl.watch(model, optimizer) as run:
+        for batches in torch.randn(4, 5, 8, 4):
+            losses = []
+            for number, x in enumerate(batches):
+                if number in (0, 3):
+                    optimizer.zero_grad()
+                losses.append(model(x).square().mean())
+                losses[-1].backward()
+            optimizer.step()
+            expected.append(sum(losses if is_moved_away else losses[3:]).item())
+    assert run.history.loss.tolist() == pytest.approx(expected)

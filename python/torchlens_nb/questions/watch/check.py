@@ -76,6 +76,10 @@ class Checker:
             self._trained = Tensors(self._layers.weights, self.tolerance.tolerated, trained=True)
         return self._trained
 
+    @unobserved
+    def has_gradients(self) -> bool:
+        return any(getattr(held.get(), "grad", None) is not None for held in self._layers.weights)
+
     def gradients_changed(self) -> None:
         self._before_clipping = None
 

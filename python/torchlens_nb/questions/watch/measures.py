@@ -150,7 +150,8 @@ class Measures:
     def record_loss(self, update: WeightUpdate, passes: list[Pass]) -> float | None:
         for each in passes:
             each.batch.loss = each.value
-        if not (values := [each.value for each in passes if each.value is not None]):
+        values = [each.value for each in passes if not (each.value is None or each.is_discarded)]
+        if not values:
             return None
         if update.position < OPTIMIZERS:
             self.record(update.step, series_name("loss", update.position), sum(values))

@@ -64,6 +64,8 @@ class Steps:
         self._writes: Literal["unknown", "seen", "unseen", "in_backward"] = "unknown"
         self._by_hand: WeightUpdate | None = None
         self._passes_since_update = self._passes_before_write = 0
+        # Whether the latest pass left gradients in `.grad`. Sharded optimizers move them elsewhere.
+        self._left_gradients = False
 
     @property
     def is_scaled(self) -> bool:
@@ -128,6 +130,9 @@ class Steps:
 
     def backward_starting(self, coming: Pass) -> None:
         __tracebackhide__ = True
+        if self.passes and self._left_gradients and not self._checker.has_gradients():
+            for each in self.passes:
+                each.is_discarded = True
         if self._updates_in_backward:
             self._add_pass(coming)
             self.gradients_ready(WeightUpdate(None, self._state.steps))
@@ -147,6 +152,7 @@ class Steps:
         self._checker.gradients_changed()
         self._note_dropped_loss(done.entry)
         self.passes.append(done)
+        self._left_gradients = done.accumulates and self._checker.has_gradients()
         self._measures.backward_done(done, self._passes_since_update)
         if (scaler := self._loss_code.scaler) is not None:
             self._scaler_round = scaler_round(scaler)
