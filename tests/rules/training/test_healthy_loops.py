@@ -20,3 +20,7 @@ def test_it_is_quiet(name, seed):
     assert ([*map(str, run.findings)], run.notices, run.fault) == ([], (), None)
     assert run.steps >= 12
     assert run.state.checkups
+
+
+def test_values_that_climb_towards_new_rewards_are_not_growing():
+    test_it_is_quiet("q_learning_with_a_replay_buffer", seed=18)

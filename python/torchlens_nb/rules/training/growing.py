@@ -26,6 +26,9 @@ RULE = define(
 ALARMING: dict[Quantity, float] = {"weight_norm": 4, "activation": 10, "grad_norm": 100}
 # Short of so many times that factor, it must also be even, and double within so many steps.
 BEYOND_DOUBT, FAST_DOUBLING = 5, 40
+# The latest rate over the greatest. A value that climbs towards a new target, as a Q-value does
+# once rewards arrive, keeps about a third of its rate, and noise can double that.
+ROUGHLY_EVEN, EVEN = 0.75, 0.9
 
 
 def growing(history: History) -> Iterator[FindingRecord]:
@@ -51,7 +54,7 @@ def growing(history: History) -> Iterator[FindingRecord]:
 
 def _is_alarming(growth: Growth, has_learnt: bool) -> bool:
     if growth.factor >= ALARMING[growth.quantity] * BEYOND_DOUBT:
-        return growth.evenness > 0.6
+        return growth.evenness > ROUGHLY_EVEN
     if has_learnt and growth.since == 0:
         return False
-    return growth.evenness > 0.9 and growth.doubling_steps <= FAST_DOUBLING
+    return growth.evenness > EVEN and growth.doubling_steps <= FAST_DOUBLING
