@@ -317,3 +317,19 @@ def test_a_relu_is_looked_at_when_its_operand_may_have_changed_unseen():
         return hidden.relu()
 
     assert tl.trace(run, torch.ones(10_000)).health.ok is False
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda mask, x: mask + x @ x.T,
+        lambda mask, x: torch.addmm(mask, x, x.T),
+        lambda mask, x: torch.baddbmm(batch1=x[None], batch2=x.T[None], input=mask)[0],
+    ],
+)
+def test_a_mask_that_is_added_to_a_product_is_still_a_mask(scores):
+    def attend(x, diagonal):
+        return scores(torch.full((3, 3), -torch.inf).triu(diagonal), x).softmax(-1)
+
+    assert tl.trace(attend, torch.randn(3, 2), 1).health.ok
+    assert tl.trace(attend, torch.randn(3, 2), 0).health.first_bad.func_name == "softmax"

@@ -24,7 +24,9 @@ from torchlens_nb.capture.nonfinite.reach import (
     spread,
     swallows,
 )
+from torchlens_nb.ops.arguments import argument_names
 from torchlens_nb.ops.table import (
+    ADDS_TO_INPUT,
     AFFINE,
     CONVOLUTIONS,
     KEEPS_NAN,
@@ -114,7 +116,7 @@ class OriginFinder:
         for known in maps.values():
             new = new & ~known
         if bool(new.any()):
-            intended = _intended(result, cells, masked)
+            intended = _intended(result, cells, masked, incoming.get(MASK, {}))
             if intended is not None:
                 if bool((new & intended).any()):
                     maps[MASK] = new & intended
@@ -294,7 +296,7 @@ def _rows_read(result: OpResult, bad: torch.Tensor) -> torch.Tensor:
 
 
 def _intended(
-    result: OpResult, cells: torch.Tensor, masked: torch.Tensor | None
+    result: OpResult, cells: torch.Tensor, masked: torch.Tensor | None, masks: Marked
 ) -> torch.Tensor | None:
     """The cells that hold an infinity on purpose, if there can be any."""
     op = result.op
@@ -302,6 +304,12 @@ def _intended(
         return cells.isinf()
     if op.kind == "input" or result.arguments.has_array:
         return cells.isinf() if looks_like_mask(cells) else None
-    if masked is None or op.func in _SUMMING:
+    if masked is None or any(_is_summed(op, position) for position in masks):
         return None
     return masked & cells.isinf()
+
+
+def _is_summed(op: OpRecord, position: int) -> bool:
+    """Attention adds its mask to the scores in one call with their product, as `baddbmm`."""
+    is_added = op.func in ADDS_TO_INPUT and argument_names(op)[position] == "input"
+    return op.func in _SUMMING and not is_added
