@@ -67,7 +67,9 @@ class OptimizerSteps:
             tensor = inventory.tensors[index]
             if param.kind != "parameter" or not tensor.requires_grad or not math.prod(param.shape):
                 continue
-            if index not in self._samples and _can_sample(value := value_of(tensor)):
+            # A weight that is computed from another, as in meta-learning, is not updated itself.
+            is_new = tensor.is_leaf and index not in self._samples
+            if is_new and _can_sample(value := value_of(tensor)):
                 # A prime stride spreads the sample over rows and columns alike.
                 count = value.numel()
                 cells = torch.arange(min(count, SAMPLE), device=value.device) * 1_000_003 % count

@@ -20,19 +20,19 @@ def move(weights, directions, rate):
 
 def test_the_two_passes_of_sam_are_one_step():
     model = nn.Linear(4, 1)
-    optimizer, weights, sums = sgd(model), list(model.parameters()), []
+    optimizer, weights, losses = sgd(model), list(model.parameters()), []
     with tl.watch() as run:
         for x in torch.randn(5, 8, 4):
-            (first := model(x).square().mean()).backward()
+            model(x).square().mean().backward()
             move(weights, uphill := [weight.grad.clone() for weight in weights], 0.05)
             optimizer.zero_grad()
             (second := model(x).square().mean()).backward()
             move(weights, uphill, -0.05)
             optimizer.step()
             optimizer.zero_grad()
-            sums.append((first + second).item())
+            losses.append(second.item())
     assert (run.steps, run.passed, run.state.prints["step"].tolist()) == (5, True, [*range(5)])
-    np.testing.assert_allclose(run.history.loss, sums, rtol=1e-6)
+    np.testing.assert_allclose(run.history.loss, losses, rtol=1e-6)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])

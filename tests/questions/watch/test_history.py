@@ -174,11 +174,11 @@ def test_modest_growth_from_the_start_is_learning_if_the_loss_falls(fall, codes)
     assert [it.code for it in run.findings if it.code == "growing"] == codes
 
 
-@pytest.mark.parametrize("is_moved_away", [False, True])
-def test_the_loss_leaves_out_passes_whose_gradients_were_discarded(is_moved_away):
+@pytest.mark.parametrize("fate", ["discarded", "moved away", "combined by the loop"])
+def test_the_loss_leaves_out_passes_whose_gradients_were_discarded(fate):
     model, expected = nn.Linear(4, 1), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    if is_moved_away:
+    if fate == "moved away":
         # As a sharded optimizer does, for which every pass counts.
         for weight in model.parameters():
             weight.register_post_accumulate_grad_hook(lambda it: setattr(it, "grad", None))
@@ -190,6 +190,8 @@ def test_the_loss_leaves_out_passes_whose_gradients_were_discarded(is_moved_away
                     optimizer.zero_grad()
                 losses.append(model(x).square().mean())
                 losses[-1].backward()
+            if fate == "combined by the loop":
+                model.weight.grad = model.weight.grad / 2
             optimizer.step()
-            expected.append(sum(losses if is_moved_away else losses[3:]).item())
+            expected.append(sum(losses[3:] if fate == "discarded" else losses).item())
     assert run.history.loss.tolist() == pytest.approx(expected)

@@ -77,8 +77,10 @@ class Checker:
         return self._trained
 
     @unobserved
-    def has_gradients(self) -> bool:
-        return any(getattr(held.get(), "grad", None) is not None for held in self._layers.weights)
+    def first_gradient(self) -> torch.Tensor | None:
+        return next(
+            (grad for held in self._layers.weights if (grad := held.grad) is not None), None
+        )
 
     def gradients_changed(self) -> None:
         self._before_clipping = None
@@ -212,7 +214,7 @@ class Checker:
             [
                 held.address
                 for held in graded
-                if is_spoiled(None, returned.get(id(held.get()), held.get().grad))
+                if is_spoiled(None, returned.get(id(held.get()), held.grad))
             ],
             [
                 held.address

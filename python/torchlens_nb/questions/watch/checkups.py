@@ -83,8 +83,13 @@ class Checkups:
     def out_of_sight(self) -> AbstractContextManager[object]:
         return nullcontext() if self._session is None else self._session.unobserved()
 
-    def model_starting(self, step: int, optimizers: int, frame: FrameType) -> None:
-        """Of a call that a backward pass may follow. The watcher's own mode is lifted."""
+    def model_starting(
+        self, step: int, optimizers: int, frame: FrameType, is_under_way: bool
+    ) -> None:
+        """Of a call that a backward pass may follow. The watcher's own mode is lifted.
+
+        is_under_way: it is too late for a new hook to see the start of this call.
+        """
         if self._session is not None:
             self._model_calls += 1
             if self._model_calls > MAX_MODEL_CALLS or self._session.op_count > MAX_OPS:
@@ -102,7 +107,7 @@ class Checkups:
             self._rounds += 1
         # A mode of the user's would take ours off the stack at the end of its block.
         is_in_mode = len(function_modes()) > len(default_device_modes()) or count_dispatch_modes()
-        if is_in_mode or has_compiled_anything() or self._models.has_hidden_calls:
+        if is_in_mode or is_under_way or has_compiled_anything() or self._models.has_hidden_calls:
             self._will_replay = True
         elif session := self._new_session():
             session.start(frame, gives_way=lambda: self.stop("the loop made a capture of its own"))

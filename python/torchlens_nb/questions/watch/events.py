@@ -89,7 +89,9 @@ class Events:
         if call.phase is Phase.LOSS and has_gradients:
             self._begin_pass()
             if not parts.checker.is_in_fault:
-                parts.checkups.model_starting(state.steps, len(parts.optimizers), frame)
+                parts.checkups.model_starting(
+                    state.steps, len(parts.optimizers), frame, call.is_under_way
+                )
         self._set_followers()
         if begins_pass:
             cycle.charge(None)

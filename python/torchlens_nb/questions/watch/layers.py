@@ -19,6 +19,7 @@ from torchlens_nb.questions.watch.norms import (
     Reading,
     Readings,
     cells,
+    gradient_of,
     stacked,
 )
 from torchlens_nb.questions.watch.outlets import Outlets
@@ -173,7 +174,7 @@ def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]
 
 
 def _gradient(weight: torch.Tensor | None) -> torch.Tensor | None:
-    return None if weight is None or weight.grad is None else cells(weight.grad)
+    return None if (grad := gradient_of(weight)) is None else cells(grad)
 
 
 def _is_one_sided_by_name(module: nn.Module) -> bool:

@@ -59,6 +59,8 @@ class ModelCall:
     phase: Phase
     # Whether DataParallel spreads it over several devices.
     is_spread: bool
+    # Whether torch has begun to call its hooks, as in the first call of a model.
+    is_under_way: bool
     # Whether a DataLoader has handed out a batch since the call before.
     is_loaded: bool = False
     entry: TapedCall | None = None
@@ -90,10 +92,10 @@ class _Wrapper(CallWrapper):
         if is_compiling():
             return as_compiled(self)(*args, **kwargs)
         module, calls = called_module(self), self.calls
-        if id(module) != id(self.module()):
-            return unwrapped_call(module)(*args, **kwargs)
-        run = self.replaced or unwrapped_call(module)
-        if threading.get_ident() != calls.sight.thread:
+        # A shallow copy, as meta-learning makes for each task, has the wrapper of its original.
+        is_copy = module is not self.module()
+        run = (not is_copy and self.replaced) or unwrapped_call(module)
+        if threading.get_ident() != calls.sight.thread or (is_copy and calls.cycle.is_inside):
             return run(*args, **kwargs)
         is_outermost = not calls.cycle.is_inside
         call = calls.begin(module, self.model, args, kwargs, caller()) if is_outermost else None
@@ -159,10 +161,8 @@ class ModelCalls:
             self.cycle.is_inside = False
         if isinstance(module, DistributedDataParallel) or not (model := models.model_of(module)):
             return
-        call, thread = (
-            self.begin(module, model, args, keywords_of_module_call(frame), frame),
-            self.sight.thread,
-        )
+        keywords, thread = keywords_of_module_call(frame), self.sight.thread
+        call = self.begin(module, model, args, keywords, frame, is_under_way=True)
 
         @never_compiled
         def ended(called: nn.Module, args: Args, *rest: Any) -> None:
@@ -195,13 +195,19 @@ class ModelCalls:
 
     @outside_compiler
     def begin(
-        self, module: nn.Module, model: Model, args: Args, kwargs: Kwargs, frame: FrameType
+        self,
+        module: nn.Module,
+        model: Model,
+        args: Args,
+        kwargs: Kwargs,
+        frame: FrameType,
+        is_under_way: bool = False,
     ) -> ModelCall | None:
         __tracebackhide__ = True
         self.sight.lift()
         self.cycle.is_inside = True
         try:
-            return self._begin(module, model, args, kwargs, frame)
+            return self._begin(module, model, args, kwargs, frame, is_under_way)
         except BaseException:
             # A fault of the step before is raised here.
             self.cycle.is_inside = False
@@ -210,7 +216,13 @@ class ModelCalls:
 
     @guarded
     def _begin(
-        self, module: nn.Module, model: Model, args: Args, kwargs: Kwargs, frame: FrameType
+        self,
+        module: nn.Module,
+        model: Model,
+        args: Args,
+        kwargs: Kwargs,
+        frame: FrameType,
+        is_under_way: bool,
     ) -> ModelCall | None:
         __tracebackhide__ = True
         cycle = self.cycle
@@ -225,7 +237,14 @@ class ModelCalls:
             return None
         phase, is_spread = self._phase_after(model), isinstance(module, nn.DataParallel)
         call = ModelCall(
-            innermost(module), model, args, kwargs, CodePlace.of(frame), phase, is_spread
+            innermost(module),
+            model,
+            args,
+            kwargs,
+            CodePlace.of(frame),
+            phase,
+            is_spread,
+            is_under_way,
         )
         self._events.model_starting(call, frame)
         has_gradients = torch.is_grad_enabled()

@@ -28,6 +28,11 @@ _NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
 _NO_DATA = np.empty(0)
 
 
+def gradient_of(weight: torch.Tensor | None) -> torch.Tensor | None:
+    """Meta-learning puts computed tensors in the place of weights, and their `.grad` warns."""
+    return weight.grad if weight is not None and weight.is_leaf else None
+
+
 class ModelTensor(NamedTuple):
     """A parameter or a buffer, found anew in each step because wrappers replace the tensor."""
 
@@ -38,6 +43,10 @@ class ModelTensor(NamedTuple):
 
     def get(self) -> Any:
         return self.table.get(self.name)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return gradient_of(self.get())
 
     @property
     def key(self) -> tuple[int, str]:
@@ -185,6 +194,9 @@ class Tensors:
         for each in held:
             tensor = each.get()
             if tensor is None or trained not in (None, tensor.requires_grad):
+                continue
+            if trained and not tensor.is_leaf:
+                # It is computed from the weight that is trained, as under `functional_call`.
                 continue
             if (value := cells(tensor)) is not None:
                 if each.key in tolerated:

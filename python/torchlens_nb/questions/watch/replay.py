@@ -22,6 +22,7 @@ from torchlens_nb.capture.gradients import accumulators_behind
 from torchlens_nb.capture.session import is_capturing
 from torchlens_nb.internals.torch_private import (
     function_modes,
+    own_parameters,
     set_function_modes,
     unobserved,
     without_step_hooks,
@@ -178,6 +179,8 @@ class Replay:
         for entry in reversed(self.entries):
             for table, name, value in entry.modules.buffers if entry.modules else ():
                 table[name] = value.clone()
+            for module in entry.modules.modules if entry.modules else ():
+                _detach_computed_weights(own_parameters(module))
             weights += entry.func.parameters() if isinstance(entry.func, nn.Module) else ()
             rebuild(entry.arguments, nn.Parameter, weights.append)
             for copy in entry.copies:
@@ -263,6 +266,13 @@ class Replay:
             code = _CALL.replace(co_firstlineno=site.line, **place)  # type: ignore[arg-type]
             self._callers[site] = FunctionType(code, {"__builtins__": builtins})
         return self._callers[site]
+
+
+def _detach_computed_weights(table: Any) -> None:
+    """The graph behind them is the loop's own, which the replay's backward pass would free."""
+    for name, weight in list(table.items()):
+        if weight is not None and not weight.is_leaf:
+            table[name] = weight.detach().requires_grad_()
 
 
 @unobserved

@@ -4,6 +4,7 @@ A step ends when an optimizer steps. One that a loss scaler skips calls no optim
 noticed when the next begins. So is the end of an update that the loop applies by hand.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -50,7 +51,9 @@ class Steps:
         # The backward passes since the latest update, and how many the run has had.
         self.passes: list[Pass] = []
         self.backward_passes = 0
-        self.has_seen_loss = self.has_seen_bad_scalar = False
+        self.has_seen_bad_scalar = False
+        # The step of the latest backward pass from a scalar.
+        self.latest_with_loss: int | None = None
         self._state, self._cycle, self._tape, self._loss_code = state, cycle, tape, loss_code
         self._checker, self._optimizers, self._measures = checker, optimizers, measures
         self._checkups, self._faults, self._waiting_is_free = checkups, faults, waiting_is_free
@@ -64,8 +67,8 @@ class Steps:
         self._writes: Literal["unknown", "seen", "unseen", "in_backward"] = "unknown"
         self._by_hand: WeightUpdate | None = None
         self._passes_since_update = self._passes_before_write = 0
-        # Whether the latest pass left gradients in `.grad`. Sharded optimizers move them elsewhere.
-        self._left_gradients = False
+        # One that the latest pass left in `.grad`. Sharded optimizers move theirs elsewhere.
+        self._left_gradient: weakref.ref[torch.Tensor] | None = None
 
     @property
     def is_scaled(self) -> bool:
@@ -130,7 +133,7 @@ class Steps:
 
     def backward_starting(self, coming: Pass) -> None:
         __tracebackhide__ = True
-        if self.passes and self._left_gradients and not self._checker.has_gradients():
+        if self.passes and self._left_gradient and self._checker.first_gradient() is None:
             for each in self.passes:
                 each.is_discarded = True
         if self._updates_in_backward:
@@ -143,7 +146,8 @@ class Steps:
 
     def _add_pass(self, done: Pass) -> None:
         __tracebackhide__ = True
-        self.has_seen_loss |= done.loss is not None
+        if done.loss is not None:
+            self.latest_with_loss = self._state.steps
         self.backward_passes += 1
         if done.accumulates and self.passes and not self.passes[0].accumulates:
             # The calls of `autograd.grad` were loss code after all, as in an inner loop.
@@ -152,7 +156,8 @@ class Steps:
         self._checker.gradients_changed()
         self._note_dropped_loss(done.entry)
         self.passes.append(done)
-        self._left_gradients = done.accumulates and self._checker.has_gradients()
+        left = self._checker.first_gradient() if done.accumulates else None
+        self._left_gradient = None if left is None else weakref.ref(left)
         self._measures.backward_done(done, self._passes_since_update)
         if (scaler := self._loss_code.scaler) is not None:
             self._scaler_round = scaler_round(scaler)
@@ -265,6 +270,7 @@ class Steps:
         self._cycle.charge("update")
         self._note_dropped_loss(None)
         if is_first:
+            self._count_combined_passes()
             self._checkups.before_update(optimizer)
             self._measures.before_check(update)
         checked = self._check(
@@ -289,6 +295,14 @@ class Steps:
         if is_certain:
             self.passes = []
         self._cycle.charge(None)
+
+    def _count_combined_passes(self) -> None:
+        """A loop that sets `.grad` itself has kept the gradients that it seemed to discard."""
+        if self.passes and self.passes[0].is_discarded:
+            left = self._left_gradient() if self._left_gradient else None
+            if left is not self._checker.first_gradient():
+                for each in self.passes:
+                    each.is_discarded = False
 
     def _leave_out_skipped(self, checked: Checked, update: WeightUpdate) -> None:
         """A loop that has seen a bad number and has finite gradients now has thrown those away."""

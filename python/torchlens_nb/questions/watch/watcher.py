@@ -27,6 +27,9 @@ from torchlens_nb.results.trace import Trace
 from torchlens_nb.tensors.devices import is_dead_device
 from torchlens_nb.tensors.facts import is_out_of_memory
 
+# A loop may well end with a few updates that have no backward pass, as to flush its gradients.
+UNSEEN_STEPS = 8
+
 _running: weakref.WeakSet["Watcher"] = weakref.WeakSet()
 
 
@@ -136,7 +139,7 @@ class Watcher:
 
     def _add_notices(self) -> None:
         parts = self.parts
-        state, steps = parts.state, parts.steps
+        state, steps, latest = parts.state, parts.steps, parts.steps.latest_with_loss
         if parts.checker.has_hidden_weights:
             state.notice(
                 "Some weights hide their values, so they and their gradients were not checked."
@@ -152,13 +155,15 @@ class Watcher:
                     "No step was seen: no backward pass ran and no optimizer stepped on the thread "
                     "that began the watch. Another thread or process needs a tl.watch of its own."
                 )
-        elif not self._events.has_seen_model and not steps.has_seen_loss:
+        elif not self._events.has_seen_model and latest is None:
             state.notice(
                 "No call of the model was seen, as when a whole step is compiled. Gradients, "
                 "weights and buffers were checked, but not the loss."
             )
-        elif not steps.has_seen_loss and state.fault is None:
+        elif latest is None and state.fault is None:
             state.notice("No backward pass from a scalar was seen, so the loss was not checked.")
+        elif latest is not None and state.steps > latest + UNSEEN_STEPS:
+            state.notice(f"The loss was not seen after step {latest:,}.")
 
     def trace_latest(self) -> Trace | None:
         """For the graph of a run that has no fault."""

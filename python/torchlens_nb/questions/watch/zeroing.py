@@ -21,7 +21,7 @@ class Zeroing:
     def choose_probe(self, series: int, ids: set[int] | None, weights: list[ModelTensor]) -> None:
         if series not in self._probes:
             own = [held for held in weights if ids is None or id(held.get()) in ids]
-            if graded := [held for held in own if getattr(held.get(), "grad", None) is not None]:
+            if graded := [held for held in own if held.grad is not None]:
                 self._probes[series] = graded[-1].address, weakref.ref(graded[-1].get())
         if series in self._probes:
             self._carried[series] = []
