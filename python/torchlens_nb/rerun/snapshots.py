@@ -97,6 +97,10 @@ class RandomState:
         self.states = [random_state(source) for source in self.sources]
         self._others = (random.getstate(), np.random.get_state(legacy=False)) if others else None
 
+    def has_moved(self) -> bool:
+        """Whether one of torch's generators has been drawn from since."""
+        return not all(map(torch.equal, map(random_state, self.sources), self.states))
+
     def restore(self) -> None:
         for source, state in zip(self.sources, self.states, strict=True):
             set_random_state(source, state)

@@ -288,3 +288,34 @@ def accuracy_on_the_batch_just_trained_on():
         update(optimizer, F.cross_entropy(model(x), y))
         with torch.no_grad():
             (model(x).argmax(1) == y).float().mean()
+
+
+@healthy
+def adversarial_training():
+    model, data = mlp(8, 4), torch.utils.data.TensorDataset(*points(640, torch.randn(8, 4)))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for x, y in torch.utils.data.DataLoader(data, 32):
+        change = torch.zeros_like(x, requires_grad=True)
+        for _ in range(4):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x + change), y).backward()
+            change.data += 0.02 * change.grad.sign()
+        optimizer.step()
+
+
+class AlwaysNoisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.1, training=True) + 0.01 * torch.randn_like(x))
+
+
+@healthy
+def noise_that_is_meant_for_validation_too():
+    model, rule = AlwaysNoisy(8, 4), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(30):
+        x, y = points(32, rule)
+        update(optimizer, F.cross_entropy(model.train()(x), y))
+        if step % 10 == 9:
+            x, y = points(32, rule)
+            with torch.no_grad():
+                F.cross_entropy(model.eval()(x), y)

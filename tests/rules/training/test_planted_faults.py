@@ -338,3 +338,50 @@ def test_a_scheduler_that_is_stepped_late_is_cleared():
                 schedule.step()
     assert list(run.findings) == []
     assert "learning_rate was withdrawn" in run.notices[0]
+
+
+def test_zeroing_between_micro_batches():
+    def loop():
+        model = mlp(8, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        for at, (x, y) in enumerate(DataLoader(TensorDataset(*points(256, torch.randn(8, 4))), 16)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            if at % 4 == 3:
+                optimizer.step()
+
+    found, _ = found_in(loop)
+    assert [(it.code, it.step) for it in found.values()] == [("discarded_gradients", 0)]
+    assert found["discarded_gradients"].numbers == {"discarded": 3, "passes": 4}
+
+
+class Forgetful(nn.Linear):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.25))
+
+
+def test_a_dropout_function_that_eval_does_not_reach():
+    def loop():
+        model, (x, y) = Forgetful(8, 4), points(64, torch.randn(8, 4))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        for step in range(12):
+            update(optimizer, F.cross_entropy(model.train()(x), y))
+            if step % 4 == 3:
+                with torch.no_grad():
+                    F.cross_entropy(model.eval()(x + 0.1), y)
+
+    found, _ = found_in(loop)
+    assert [(it.code, it.step) for it in found.values()] == [("train_mode", 3)]
+    assert found["train_mode"].op.source.text == "return super().forward(F.dropout(x, 0.25))"
+
+
+def test_a_softmax_over_one_class_teaches_nothing():
+    def loop():
+        model = mlp(8, 1)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        for x in torch.randn(12, 32, 8):
+            update(optimizer, F.cross_entropy(model(x), (x[:, :1] > 0).float()))
+
+    found, _ = found_in(loop)
+    assert list(found) == ["no_gradient"]
+    assert "it becomes 0 at cross_entropy" in str(found["no_gradient"])

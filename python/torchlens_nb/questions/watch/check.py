@@ -51,7 +51,7 @@ class Checker:
         self.readings = Readings()
         # True from a fault after which the loop goes on, until a check finds nothing.
         self.is_in_fault = False
-        # The ids of the weights that have had a gradient in any step.
+        # The ids of the weights that have had a gradient other than zero in any step.
         self.ever_graded: set[int] = set()
         self._layers = layers
         self._trained = self._buffers = Tensors([], (), None)
@@ -153,9 +153,10 @@ class Checker:
             norms[0] = np.where(has_gradient & (not is_skipped), norms[0], 0)
         if takes_sample:
             self.updates.note_norms(norms[0], norms[1])
-        if self._graded != (trained, has_gradient.tobytes()):
-            self._graded = trained, has_gradient.tobytes()
-            self.ever_graded.update(id(trained.objects[at]) for at in np.flatnonzero(has_gradient))
+        is_graded = has_gradient if is_skipped else norms[0] != 0
+        if self._graded != (trained, is_graded.tobytes()):
+            self._graded = trained, is_graded.tobytes()
+            self.ever_graded.update(id(trained.objects[at]) for at in np.flatnonzero(is_graded))
         self._record_outputs(step, outputs)
         symptoms = self.updates.take_symptoms()
         alarm = any(each.is_bad for each in passes)

@@ -1,7 +1,8 @@
 """The findings of a run: who looks for them, which are reported, and what was not checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -26,9 +27,12 @@ KEPT_TRACES, FINDINGS_OF_A_CODE = 16, 8
 _NEED_TIME, WAITING_STEPS = ("no_gradient",), 20
 
 
-class _Waiting(NamedTuple):
+@dataclass
+class _Waiting:
     finding: FindingRecord
     trace: Recording
+    # As of the latest step, since the model may be gone by the end of the block.
+    is_borne_out: bool
 
 
 def _identity(finding: FindingRecord) -> tuple[str, ...]:
@@ -119,19 +123,20 @@ class Ledger:
         for finding in found:
             finding = replace(finding, step=step)
             if finding.code in _NEED_TIME:
-                self._waiting.append(_Waiting(finding, trace))
+                self._waiting.append(_Waiting(finding, trace, self._is_borne_out(finding)))
             elif self._is_borne_out(finding):
                 self._add(finding, trace)
         self.refresh()
 
     def release_waiting(self, step: int | None) -> None:
         """None releases all, at the end of the run."""
+        for waiting in () if step is None else self._waiting:
+            waiting.is_borne_out = self._is_borne_out(waiting.finding)
         while self._waiting and (
             step is None or step >= (self._waiting[0].finding.step or 0) + WAITING_STEPS
         ):
-            finding, trace = self._waiting.pop(0)
-            if self._is_borne_out(finding):
-                self._add(finding, trace)
+            if (waiting := self._waiting.pop(0)).is_borne_out:
+                self._add(waiting.finding, waiting.trace)
 
     def refresh(self) -> None:
         gaps = {code: why for code, why in self._gaps.items() if why}

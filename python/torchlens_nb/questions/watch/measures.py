@@ -150,7 +150,9 @@ class Measures:
     def record_loss(self, update: WeightUpdate, passes: list[Pass]) -> float | None:
         for each in passes:
             each.batch.loss = each.value
-        values = [each.value for each in passes if not (each.value is None or each.is_discarded)]
+        values = [
+            each.value for each in passes if not (each.value is None or each.batch.is_discarded)
+        ]
         if not values:
             return None
         if update.position < OPTIMIZERS:

@@ -135,7 +135,7 @@ class Steps:
         __tracebackhide__ = True
         if self.passes and self._left_gradient and self._checker.first_gradient() is None:
             for each in self.passes:
-                each.is_discarded = True
+                each.batch.is_discarded = True
         if self._updates_in_backward:
             self._add_pass(coming)
             self.gradients_ready(WeightUpdate(None, self._state.steps))
@@ -298,11 +298,11 @@ class Steps:
 
     def _count_combined_passes(self) -> None:
         """A loop that sets `.grad` itself has kept the gradients that it seemed to discard."""
-        if self.passes and self.passes[0].is_discarded:
+        if self.passes and self.passes[0].batch.is_discarded:
             left = self._left_gradient() if self._left_gradient else None
             if left is not self._checker.first_gradient():
                 for each in self.passes:
-                    each.is_discarded = False
+                    each.batch.is_discarded = False
 
     def _leave_out_skipped(self, checked: Checked, update: WeightUpdate) -> None:
         """A loop that has seen a bad number and has finite gradients now has thrown those away."""

@@ -24,8 +24,6 @@ class Pass:
     is_noticed: bool = False
     # The loop has read any number after it, and may have tested that in a way that we cannot tell.
     was_read: bool = False
-    # The loop has let go of its gradients before the next pass, as after a step of an attack.
-    is_discarded: bool = False
     # False for a call of `autograd.grad`.
     accumulates: bool = True
     # Where the tape has the loss, before a scaler multiplied it.

@@ -148,11 +148,14 @@ class Validation:
         return found
 
     def note_modes(self, call: ModelCall, named: Callable[[nn.Module], str]) -> None:
-        if self._found is not None and self._found.calls == 1 and call.module.training:
+        if (found := self._found) is None or found.calls > 1:
+            return
+        if call.module.training:
             active = (it for it in call.module.modules() if it.training and depends_on_mode(it))
             if (first := next(active, None)) is not None:
-                self._found.active_module = named(first)
-                self._found.active_type = type(first).__name__
+                found.active_module, found.active_type = named(first), type(first).__name__
+        elif call.entry is not None and call.entry.random is not None:
+            found.draws_in_eval_mode = unobserved(call.entry.random.has_moved)()
 
     def discard(self) -> None:
         """A backward pass has followed after all."""

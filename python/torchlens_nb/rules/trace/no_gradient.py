@@ -77,7 +77,8 @@ def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRec
     last = next((op for op in look.ops if op.grad and op.grad.norm), None)
     users = [look.ops[user] for index in starved for user in look.recording.users_of[index]]
     # A loss of 0, as of a margin that is met, has nothing to teach.
-    if last is None or not any(look.ops[seed].absmax for seed in look.seeds()):
+    is_met = not any(look.ops[seed].absmax for seed in look.seeds())
+    if last is None or (is_met and not _has_one_class(look, last)):
         return
     if any(look.params[index].grad for index in starved):
         why = f"it becomes 0 at {last.func}"
@@ -97,6 +98,11 @@ def _nothing_learns(look: Inspection, starved: list[int]) -> Iterator[FindingRec
         advice=advice,
         weights=weights,
     )
+
+
+def _has_one_class(look: Inspection, op: OpRecord) -> bool:
+    scores = look.operand(op, "input") if canonical(op.func) == "cross_entropy" else None
+    return scores is not None and (scores.shape or ())[1:2] == (1,)
 
 
 def _cuts(look: Inspection, seeds: tuple[int, ...]) -> dict[int, int | None]:

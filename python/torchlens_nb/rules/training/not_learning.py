@@ -193,9 +193,12 @@ class NotLearning(RunRule):
             since = "they have all but stopped" if ratio < TOO_SMALL else "the input has no effect"
             why = f"Early steps moved the weights by {largest:.1g} of their norm, and now {since}"
             return why, _LOWER
+        if ratio == 0:
+            advice = "check that the optimizer's weights get gradients, or raise the learning rate"
+            return "The weights do not move", advice
         if ratio < TOO_SMALL:
             why = f"A step moves the weights by only {ratio:.1g} of their norm"
-            return why if ratio else "The weights do not move", "raise the learning rate"
+            return why, "raise the learning rate"
         if self._ignores_input:
             advice = "look for dead units, and for an input that is constant or cut off"
             return "The outputs are the same for every input", advice

@@ -32,6 +32,8 @@ class Batch:
     rows: int = 0
     # Whether a DataLoader that has other batches too has handed one out since the pass before.
     is_newly_loaded: bool = False
+    # Whether the loop threw its gradients away before a later pass of the step.
+    is_discarded: bool = False
     # Whether a model with dropout or batch norm, which had been in train mode, was in eval mode.
     left_train_mode: bool = False
     # The line that called the model. `str()` gives its text.
@@ -81,6 +83,8 @@ class Evaluation:
     # A dropout or batch norm that was in train mode.
     active_module: str = ""
     active_type: str = ""
+    # Whether its first call drew random numbers, although the model was in eval mode.
+    draws_in_eval_mode: bool = False
     scale: Scale | None = None
     # Of its first bad call, or else of its first.
     handle: Any = None
