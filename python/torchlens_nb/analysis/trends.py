@@ -77,14 +77,14 @@ def growth_before(history: History, step: int, near: str = "") -> list[Growth]:
 
 
 def named_growth(
-    history: History, fault: FaultRecord | None, trace: Recording | None, most: int
+    history: History, fault: FaultRecord, trace: Recording | None, most: int
 ) -> list[Growth]:
     """The few layers that a verdict names, the earliest first.
 
     What grew first may lie after the op that went bad, and so cannot have made its operands large.
     The first layer that can is always among them.
     """
-    found = growth_before(history, fault.step, fault.module) if fault and most else []
+    found = growth_before(history, fault.step, fault.module)
     if trace is not None and (bad := verdict_of(trace).first_bad) is not None:
         feeding = _layers_that_feed(trace, bad)
         for at, growth in enumerate(found):

@@ -141,8 +141,8 @@ SATURATES = functions(
 TOTALS = functions("sum mean nansum nanmean norm linalg_norm linalg_vector_norm")
 MOMENTS = functions("mean sum var std var_mean std_mean")
 PRODUCTS = functions("matmul einsum tensordot inner vdot")
-# A product with a sum or a bias.
 ADDS_TO_INPUT = functions("addmm addmv addbmm baddbmm")
+# A product with a sum or a bias.
 AFFINE = ADDS_TO_INPUT | functions("linear bilinear")
 CONVOLUTIONS = functions("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 ATTENTION = functions("scaled_dot_product_attention flex_attention")

@@ -26,7 +26,7 @@ from torchlens_nb.observe.shared_hooks import optimizer_hooks
 from torchlens_nb.rerun import parts, reach
 from torchlens_nb.rerun.iterators import Position, is_iterator
 from torchlens_nb.rerun.writes import SavedValues, WriteGuard, span_of
-from torchlens_nb.tensors.facts import is_dense, memory_of
+from torchlens_nb.tensors.facts import gradient_of, is_dense, memory_of
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ class State(Listener):
             if issubclass(kind, np.ndarray | torch.Tensor):
                 self._copy_if_small(value)
             if issubclass(kind, torch.Tensor):
-                grad = value.grad if value.is_leaf else None
+                grad = gradient_of(value)
                 self._reached.update(_memory(it) for it in (value, grad) if it is not None)
             if not reach.is_enterable(value):
                 return reach.lent_by(value)

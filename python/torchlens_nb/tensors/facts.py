@@ -46,6 +46,11 @@ def memory_of(value: torch.Tensor) -> int | None:
     return storage_key(value) if is_dense(value) else None
 
 
+def gradient_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The `.grad` of a computed tensor warns, and one may stand in the place of a weight."""
+    return tensor.grad if tensor is not None and tensor.is_leaf else None
+
+
 def bytes_of(value: torch.Tensor) -> int:
     if value.layout is torch.strided and type(value) in ORDINARY:
         return value.nbytes

@@ -19,13 +19,12 @@ from torchlens_nb.questions.watch.norms import (
     Reading,
     Readings,
     cells,
-    gradient_of,
     stacked,
 )
 from torchlens_nb.questions.watch.outlets import Outlets
 from torchlens_nb.records.history import Quantity
 from torchlens_nb.tensors.containers import find_tensors
-from torchlens_nb.tensors.facts import holds_packed_bytes
+from torchlens_nb.tensors.facts import gradient_of, holds_packed_bytes
 
 # A layer that runs many times in a step, as a recurrent cell does, is measured this often.
 CALLS_MEASURED = 4

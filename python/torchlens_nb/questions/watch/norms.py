@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchlens_nb.internals.torch_private import foreach_norm, local_part
-from torchlens_nb.tensors.facts import ORDINARY, name_of, stored_numbers, value_of
+from torchlens_nb.tensors.facts import ORDINARY, gradient_of, name_of, stored_numbers, value_of
 
 # The cells of each weight from which its update is estimated. A smaller weight is measured whole.
 SAMPLED_CELLS = 2048
@@ -26,11 +26,6 @@ Among = Container[int] | None
 _PLAIN = frozenset({torch.float32, torch.float64, torch.float16, torch.bfloat16})
 _NOTHING = torch.zeros(0, dtype=torch.float32, device="cpu")
 _NO_DATA = np.empty(0)
-
-
-def gradient_of(weight: torch.Tensor | None) -> torch.Tensor | None:
-    """Meta-learning puts computed tensors in the place of weights, and their `.grad` warns."""
-    return weight.grad if weight is not None and weight.is_leaf else None
 
 
 class ModelTensor(NamedTuple):

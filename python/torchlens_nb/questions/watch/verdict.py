@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.analysis.trends import named_growth
+from torchlens_nb.analysis.trends import Growth, named_growth
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import FaultRecord, RunState
@@ -21,8 +21,9 @@ class RunVerdict:
     of_trace: tuple[str, ...] = ()
     # What the watcher knows beside that.
     of_run: tuple[str, ...] = ()
-    # The layers that grew before the fault.
+    # The layers that grew before the fault, in words and as the chart marks them.
     growing: tuple[str, ...] = ()
+    growths: tuple[Growth, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join((self.headline, *self.of_trace, *self.of_run, *self.growing))
@@ -95,8 +96,8 @@ def fault_verdict(state: RunState, fault: FaultRecord, trace: Recording | None) 
         of_run.append(f"The trace is of backward pass {fault.micro_batch + 1} of the step.")
     is_relevant = _may_come_from_growth(fault, trace)
     growing = named_growth(state.history, fault, trace, GROWING_SHOWN) if is_relevant else []
-    grown = [growth.describe(growth.layer or state.name) for growth in growing[:GROWING_SHOWN]]
-    return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run), tuple(grown))
+    grown = [growth.describe(growth.layer or state.name) for growth in growing]
+    return RunVerdict(f"{where}: {what}", of_trace, tuple(of_run), tuple(grown), tuple(growing))
 
 
 def _may_come_from_growth(fault: FaultRecord, trace: Recording | None) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchlens_nb.analysis.health import verdict_of
-from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.cards.advice import advice_on_fault
 from torchlens_nb.cards.blocks import Block, Fold, Line, Rows, Sheet, Span, Text, Tone, clip, joined
 from torchlens_nb.cards.findings import caveat_rows, finding_blocks
@@ -65,8 +64,7 @@ def run_sheet(
     if trace is not None:
         where: Text = [Span(".fault.trace", "mono"), f" has {counted(len(ops), 'op')}"]
         blocks.append(Fold(where, folded) if folded else Line(where))
-    growing = named_growth(state.history, state.fault, trace, len(verdict.growing))
-    if picture and (chart := chart_of(state, findings, (), growing, all_heatmaps=False)):
+    if picture and (chart := chart_of(state, findings, (), verdict.growths, all_heatmaps=False)):
         blocks.append(picture_of(chart))
     return Sheet(verdict.headline, blocks, _tone(state, findings))
 

@@ -4,7 +4,6 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torchlens_nb.analysis.trends import named_growth
 from torchlens_nb.graph.edges import fault_of
 from torchlens_nb.questions.watch.view.chart import Chart, chart_of, trace_name
 from torchlens_nb.results.finding import Findings
@@ -24,9 +23,7 @@ class MarkedTrace:
 
 
 def chart_with_traces(run: "Run", findings: Findings, traces: Container[str]) -> Chart | None:
-    trace = run.fault.trace.recording if run.fault and run.fault.trace else None
-    named = len(run.verdict.growing) if run.fault else 0
-    growing = named_growth(run.history, run.state.fault, trace, named)
+    growing = run.fault.verdict.growths if run.fault else ()
     return chart_of(run.state, findings.records, traces, growing)
 
 
