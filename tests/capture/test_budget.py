@@ -51,6 +51,17 @@ def test_a_value_that_the_budget_cannot_protect_is_marked():
     assert torch.equal(log["neg_1"].out, -(X + 1))
 
 
+def test_a_value_is_paid_for_though_it_lies_where_a_freed_one_did():
+    def run(x):
+        for _ in range(20):
+            (x[:5000] + 1).untyped_storage()
+            x + 2
+
+    log = tl.trace(run, torch.ones(100_000), options=CaptureOptions(max_saved_bytes=2_000_000))
+    kept = [op.out for op in log.ops if op.has_saved_activation and op.func_name != "getitem"]
+    assert 1_600_000 < sum(value.nbytes for value in kept) <= 2_000_000
+
+
 @pytest.mark.parametrize(("free", "kept"), [(8, 4), (20, 10)])
 def test_the_default_budget_is_half_of_the_free_memory(monkeypatch, free, kept):
     memory = psutil.virtual_memory()._replace(available=free * X.nbytes)

@@ -155,6 +155,16 @@ def test_a_value_written_unseen_is_marked_and_not_shown():
         _ = log["add_1"].out
 
 
+def test_a_weight_that_was_cast_and_cast_back_has_changed():
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(20)])
+    log = tl.trace(model, torch.ones(4))
+    assert not any(param.changed for param in log.params.values())
+    for weight in model.parameters():
+        weight.data = weight.data.half()
+        weight.data = weight.data.float()
+    assert all(param.changed for param in log.params.values())
+
+
 def test_a_training_step_replays_with_the_weights_that_it_had():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())
     before = model[0].weight.clone()

@@ -7,7 +7,8 @@ Other views of that memory keep their record, and name the write when they are n
 import math
 import reprlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,18 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
+from torchlens_nb.internals.torch_private import reserve_storage_key
 from torchlens_nb.records.recording import Invocation, Operand
 from torchlens_nb.records.schema import Arg, Geometry, OpRecord, Write
 from torchlens_nb.rerun.invoke import extent, substitute
-from torchlens_nb.tensors.facts import ORDINARY, geometry_of, is_causal_bias, value_of
+from torchlens_nb.tensors.facts import ORDINARY, geometry_of, is_causal_bias, memory_of, value_of
 
 _SCALARS = frozenset({int, float, bool, type(None)})
+_CONSTANTS = frozenset({str, torch.dtype, torch.device})
 _NO_KEYWORDS: dict[str, Any] = {}
-_INTERNED = 64
-_POSITIONS = tuple(map(str, range(_INTERNED)))
-_MARKERS = tuple(map(Operand, range(_INTERNED)))
+# All records share the names and the markers of the usual positions.
+_NAMES: dict[int | str, str] = {position: str(position) for position in range(64)}
+_MARKERS = {position: Operand(position) for position in range(64)}
 _DEFAULT_REPR: object = object.__repr__
 _BRIEF = reprlib.Repr()
 _BRIEF.maxlist = _BRIEF.maxtuple = 16
@@ -50,9 +53,9 @@ class Binding(Struct, eq=False, gc=False):
 class Arguments(Struct, gc=False):
     """The arguments of one call: as records, as a template for replay, and as tensors."""
 
-    records: list[Arg] = []
+    records: tuple[Arg, ...] = ()
     operands: list[tuple[int, torch.Tensor, Binding]] = []
-    parents: list[int] = []
+    parents: tuple[int, ...] = ()
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
     param: int | None = None
@@ -91,6 +94,7 @@ class Dataflow:
         # The handles of the collectives that were started with `async_op=True`, by op.
         self.handles: dict[int, torch.distributed.Work] = {}
         self._introduce = introduce
+        self._reserved: dict[int, object] = {}
         self._writes: dict[int, dict[Geometry, tuple[int, torch.dtype]]] = {}
 
     def known(self, tensor: torch.Tensor) -> Binding | None:
@@ -105,6 +109,13 @@ class Dataflow:
         twin = replace(binding, ref=weakref.ref(tensor), twin=binding.twin or binding)
         self.bindings[id(tensor)] = twin
         return twin
+
+    def reserve(self, tensor: torch.Tensor) -> int | None:
+        """The tensor's memory. What is noted of it now will not pass to a later block."""
+        value = tensor if type(tensor) in ORDINARY else value_of(tensor)
+        if (memory := memory_of(value)) is not None and memory not in self._reserved:
+            self._reserved[memory] = reserve_storage_key(value)
+        return memory
 
     def note_write(self, value: torch.Tensor, binding: Binding) -> None:
         if binding.memory is None or binding.op is None or not value.numel():
@@ -125,69 +136,88 @@ class Dataflow:
     def encode(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], reflected: bool = False
     ) -> Arguments:
-        found = Arguments([], [], [], (), _NO_KEYWORDS)
-        template = []
-        for position, value in enumerate(args[::-1] if reflected else args):
-            name = _POSITIONS[position] if position < _INTERNED else str(position)
-            if type(value) in ORDINARY:
-                template.append(self._add_tensor(found, name, value))
-            else:
-                template.append(self._add(found, name, value))
-        found.args = tuple(template[::-1] if reflected else template)
+        found = Arguments((), [], (), (), _NO_KEYWORDS)
+        records: list[Arg] = []
+        if reflected:
+            found.args = self._add(found, records, enumerate(args[::-1]))[::-1]
+        else:
+            found.args = self._add(found, records, enumerate(args))
         if kwargs:
-            found.kwargs = {name: self._add(found, name, value) for name, value in kwargs.items()}
+            template = self._add(found, records, kwargs.items())
+            found.kwargs = dict(zip(kwargs, template, strict=True))
+        found.records = tuple(records)
         return found
 
-    def _add(self, found: Arguments, name: str, value: Any) -> Any:
-        """Record one argument, and return what stands for it in the template."""
+    def _add(
+        self, found: Arguments, records: list[Arg], given: Iterable[tuple[int | str, Any]]
+    ) -> tuple[Any, ...]:
+        """Record arguments by position or by name, and return what stands for each in a replay."""
+        template = []
+        for key, value in given:
+            name = _NAMES.get(key) or str(key)
+            if (kind := type(value)) not in ORDINARY:
+                if kind in _SCALARS:
+                    records.append(Arg(name, None, None, repr(value)))
+                    template.append(value)
+                    continue
+                if not isinstance(value, torch.Tensor) or is_causal_bias(kind):
+                    template.append(self._add_other(found, records, name, value))
+                    continue
+            binding = self.bindings.get(id(value))
+            if binding is None or binding.ref() is not value:
+                binding = self._introduce(value)
+            op, position = binding.op, len(records)
+            if found.param is None:
+                found.param = binding.param
+            if op is not None and op not in found.parents:
+                found.parents += (op,)
+            if binding.memory in self._writes:
+                writes = self._writes_since(value_of(value), binding)
+                found.parents += tuple([it.op for it in writes if it.op not in found.parents])
+                records.append(Arg(name, op, binding.param, None, writes))
+            else:
+                records.append(Arg(name, op, binding.param))
+            found.operands.append((position, value, binding))
+            if binding.untracked:
+                template.append(value_of(value).clone())
+            else:
+                template.append(_MARKERS.get(position) or Operand(position))
+        return tuple(template)
+
+    def _add_other(self, found: Arguments, records: list[Arg], name: str, value: Any) -> Any:
+        """An argument that is neither a tensor nor a scalar."""
         kind = type(value)
         # Strides, paddings and shapes are common enough to skip the searches below.
-        if kind in _SCALARS or (
+        if (
             kind is tuple
             and len(value) <= _BRIEF.maxtuple
             and _SCALARS.issuperset(map(type, value))
         ):
-            found.records.append(Arg(name, None, None, repr(value)))
-            return value
-        if is_causal_bias(kind):
+            text = repr(value)
+        elif kind in _CONSTANTS:
+            text = _text_of_constant(value)
+        elif is_causal_bias(kind):
             text = f"causal_{value.variant.name.lower()}({value.seq_len_q}, {value.seq_len_kv})"
-            found.records.append(Arg(name, None, None, text))
-            return value
-        if isinstance(value, torch.Tensor):
-            return self._add_tensor(found, name, value)
-        if _holds_tensor(value):
-            if kind is dict:
-                return {key: self._add(found, f"{name}[{key!r}]", v) for key, v in value.items()}
-            if kind is slice:
-                parts = ("start", "stop", "step")
-                return slice(*(self._add(found, f"{name}.{p}", getattr(value, p)) for p in parts))
-            items = [self._add(found, f"{name}[{at}]", item) for at, item in enumerate(value)]
-            return items if kind is list else tuple(items)
-        found.records.append(Arg(name, None, None, _text(value)))
+        elif _holds_tensor(value):
+            return self._add_container(found, records, name, value)
+        else:
+            text = _text(value)
+        records.append(Arg(name, None, None, text))
         if isinstance(value, np.ndarray):
             found.has_array = True
             return value.copy()
         return list(value) if kind is list else value
 
-    def _add_tensor(self, found: Arguments, name: str, tensor: torch.Tensor) -> Any:
-        binding = self.bindings.get(id(tensor))
-        if binding is None or binding.ref() is not tensor:
-            binding = self._introduce(tensor)
-        parents = found.parents
-        if found.param is None:
-            found.param = binding.param
-        if binding.op is not None and binding.op not in parents:
-            parents.append(binding.op)
-        writes: tuple[Write, ...] = ()
-        if binding.memory in self._writes:
-            writes = self._writes_since(value_of(tensor), binding)
-            parents += [write.op for write in writes if write.op not in parents]
-        position = len(found.records)
-        found.records.append(Arg(name, binding.op, binding.param, None, writes))
-        found.operands.append((position, tensor, binding))
-        if binding.untracked:
-            return value_of(tensor).clone()
-        return _MARKERS[position] if position < _INTERNED else Operand(position)
+    def _add_container(self, found: Arguments, records: list[Arg], name: str, value: Any) -> Any:
+        kind = type(value)
+        if kind is slice:
+            parts = [(f"{name}.{it}", getattr(value, it)) for it in ("start", "stop", "step")]
+            return slice(*self._add(found, records, parts))
+        members = value.items() if kind is dict else enumerate(value)
+        items = self._add(found, records, [(f"{name}[{key!r}]", it) for key, it in members])
+        if kind is dict:
+            return dict(zip(value, items, strict=True))
+        return list(items) if kind is list else items
 
     def _writes_since(self, value: torch.Tensor, binding: Binding) -> tuple[Write, ...]:
         assert binding.memory is not None
@@ -243,3 +273,6 @@ def _text(value: Any) -> str:
     if callable(value) or torch.is_storage(value) or type(value).__repr__ is _DEFAULT_REPR:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return _BRIEF.repr(value)
+
+
+_text_of_constant = lru_cache(maxsize=1024, typed=True)(_text)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from string import digits
+from typing import Literal
 
 import torch
 from torch.utils.flop_counter import conv_flop_count, sdpa_flop_count
@@ -126,16 +127,20 @@ _KEYWORD_ORDER = {"input": 1, "query": 1, "mat": 2, "mat1": 2, "batch1": 2, "key
 _KEYWORD_ORDER |= {"value": 3}
 
 
-_COUNTED = MOVES_DATA | functions(" ".join(FORMULAS))
+_COUNTED = functions(" ".join(FORMULAS))
+
+
+@lru_cache(maxsize=4096)
+def _work_of(func: str) -> Literal["none", "counted", "unknown"]:
+    return "none" if func in MOVES_DATA else "counted" if func in _COUNTED else "unknown"
 
 
 class FlopCounter(OpListener):
     def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
         op = result.op
-        if op.func in _COUNTED:
+        if (work := _work_of(op.func)) != "unknown":
             # A call's work is counted at its first result.
-            is_free = op.result or op.func in MOVES_DATA
-            op.flops = 0 if is_free else _flops_of(op, result.arguments)
+            op.flops = 0 if op.result or work == "none" else _flops_of(op, result.arguments)
 
 
 def _flops_of(op: OpRecord, arguments: Arguments) -> int | None:

@@ -20,7 +20,9 @@ WAITING_BYTES = 16 << 20
 
 # Below this norm, the squares of cells may have been lost.
 _TINY = 1e-15
-_DOT_CELLS = 1 << 17
+_FEW_CELLS = 1 << 15
+_DOT_CELLS = 1 << 18
+_PIECE_CELLS = 1 << 17
 _MAX_PIECES = 16
 
 
@@ -40,13 +42,17 @@ def size_of(grad: torch.Tensor) -> Gradient:
 
 def _norm_on_cpu(grad: torch.Tensor) -> float:
     """In pieces, because one running sum over millions of cells loses digits."""
-    if grad.numel() <= _DOT_CELLS // 4:
+    if grad.numel() <= _FEW_CELLS:
         return float(vector_norm(grad))
-    cells = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
-    if not cells.is_contiguous():
-        return float(vector_norm(vector_norm(grad, dim=-1)))
+    cells = grad
+    if not grad.is_contiguous():
+        cells = grad.permute(sorted(range(grad.dim()), key=grad.stride, reverse=True))
+        if not cells.is_contiguous():
+            return float(vector_norm(vector_norm(grad, dim=-1)))
+    cells = cells.view(-1)
+    pieces = (cells,) if grad.numel() <= _DOT_CELLS else cells.split(_DOT_CELLS)
     with without_autocast():
-        return math.sqrt(sum(float(it.dot(it)) for it in cells.view(-1).split(_DOT_CELLS)))
+        return math.sqrt(sum(float(it.dot(it)) for it in pieces))
 
 
 def _closer_look(grad: torch.Tensor) -> Gradient:
@@ -54,7 +60,7 @@ def _closer_look(grad: torch.Tensor) -> Gradient:
         return Gradient(0.0)
     grad = torch.atleast_1d(grad)
     wide = torch.float64 if grad.is_cpu or grad.dtype == torch.float64 else torch.float32
-    count = min(1 + grad.numel() // _DOT_CELLS, _MAX_PIECES)
+    count = min(1 + grad.numel() // _PIECE_CELLS, _MAX_PIECES)
     norms, finite_counts = [], []
     for piece in grad.chunk(count, grad.shape.index(max(grad.shape))):
         finite = piece.isfinite()

@@ -258,6 +258,9 @@ class GradientListener(Listener, OpListener):
             )
 
     def _add_end(self, tensor: torch.Tensor) -> None:
+        if self._recorder.open_ended:
+            # The user's own code runs the backward pass of a block.
+            return
         with torch.inference_mode(False), torch.enable_grad():
             if tensor.layout is torch.strided or not tensor.is_leaf:
                 self._ends.append(get_gradient_edge(tensor))

@@ -91,26 +91,30 @@ class Inventory:
         if index == len(self.modules):
             self.modules.append(ModuleRecord(address, type_name(module), (), module.training))
             self.objects.append(module)
+            if unpacked := packed_weights(module):
+                self._unpacked[index] = unpacked
         else:
             self.modules[index].aliases += (address,)
-        self._add_own_tensors(index, module, address)
+        prefix = f"{address}." if address else ""
+        self.modules[index].params = self._add_own_tensors(index, module, prefix)
         if index not in above:
+            above = (*above, index)
             for name, child in children_of(module).items():
                 if child is not None:
-                    self._add_tree(child, _join(address, name), (*above, index))
+                    self._add_tree(child, prefix + name, above)
 
-    def _add_own_tensors(self, index: int, module: nn.Module, address: str) -> None:
-        prefix = _join(address, "")
+    def _add_own_tensors(self, index: int, module: nn.Module, prefix: str) -> tuple[int, ...]:
         owned: dict[int, None] = {}
-        if index not in self._unpacked:
-            self._unpacked[index] = packed_weights(module)
-        for name, tensor in (*own_parameters(module).items(), *self._unpacked[index].items()):
+        weights = own_parameters(module)
+        if index in self._unpacked:
+            weights = {**weights, **self._unpacked[index]}
+        for name, tensor in weights.items():
             if tensor is not None:
                 owned[self._add(tensor, prefix + name, "parameter")] = None
         for name, tensor in own_buffers(module).items():
             if tensor is not None:
                 owned[self._add(tensor, prefix + name, "buffer")] = None
-        self.modules[index].params = tuple(owned)
+        return tuple(owned)
 
     def _own(self, module: int, param: int) -> int:
         if param not in self.modules[module].params:
@@ -120,9 +124,9 @@ class Inventory:
     def _add(self, tensor: torch.Tensor, address: str, kind: ParamKind) -> int:
         index = self.param_index.setdefault(id(tensor), len(self.params))
         if index == len(self.params):
-            self.params.append(_describe(tensor, address, kind))
+            self.params.append(record := _describe(tensor, address, kind))
             self.tensors.append(tensor)
-            if self.params[index].placements:
+            if record.placements:
                 self._shards.append(local_part(tensor))
                 self.param_index[id(self._shards[-1])] = index
         elif index in self._nameless:

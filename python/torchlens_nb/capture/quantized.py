@@ -1,5 +1,6 @@
 """The weights of torch's quantized layers, which are packed for a kernel and not registered."""
 
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -25,10 +26,16 @@ _RECURRENT = _classes(f"{_LAYERS}.dynamic", "LSTM GRU RNNCell LSTMCell GRUCell")
 _QUANTIZED = (*_PACKED, *_RECURRENT, *_classes(_LAYERS, "PReLU"))
 
 
+@lru_cache(maxsize=256)
+def _is_quantized(kind: type) -> bool:
+    """These classes are abstract, which makes the test slow, and every module is put to it."""
+    return issubclass(kind, _QUANTIZED)
+
+
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Unpacked copies, under the names that the layer's parameters had before quantization."""
-    # This runs for every module of every capture, so most are turned away cheaply.
-    if not issubclass(type(module), _QUANTIZED):
+    kind: type = type(module)
+    if not _is_quantized(kind):
         return {}
     if isinstance(module, _RECURRENT):
         layer: Any = module

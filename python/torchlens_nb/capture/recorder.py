@@ -91,19 +91,12 @@ class Recorder:
         kind: OpKind = "op",
     ) -> OpRecord:
         call = self.stack[-1]
-        if kind == "input" or kind == "output":
+        if kind in ("input", "output"):
             label = self._labeller.next_end(kind)
         else:
             place = (call.module, location.place, func, result, arguments.param)
             label = self._labeller.next_op(func, place)
-        op = OpRecord(
-            len(self.ops),
-            label,
-            func,
-            call.index,
-            tuple(arguments.records),
-            tuple(arguments.parents),
-        )
+        op = OpRecord(len(self.ops), label, func, call.index, arguments.records, arguments.parents)
         # Keywords are slow to match against so many fields.
         op.kind, op.result, op.source = kind, result, location.source
         op.autograd_function = location.autograd_function or call.autograd_function
@@ -201,6 +194,7 @@ class Recorder:
         arguments = Arguments()
         op = self.new_op("input", arguments, location, kind="input")
         op.name = name
+        self.flow.reserve(tensor)
         for listener in self.listeners:
             listener.input_added(op, tensor)
         return self.add_result(op, tensor, arguments, rules=rules)
@@ -220,21 +214,22 @@ class Recorder:
 
     def before_write(self, tensor: torch.Tensor) -> Binding:
         binding = self.flow.lookup(tensor)
+        self.flow.reserve(tensor)
         for listener in self.listeners:
             listener.before_write(tensor, binding)
         return binding
 
     def expose(self, tensor: torch.Tensor) -> None:
-        memory = memory_of(value_of(tensor))
+        memory = self.flow.reserve(tensor)
         for listener in self.listeners:
             listener.memory_exposed(memory)
 
-    def escape(self, tensor: torch.Tensor) -> list[int]:
+    def escape(self, tensor: torch.Tensor) -> tuple[int, ...]:
         """Note that the tensor's value left the graph, and return the ops that made it."""
         param = self.inventory.param_index.get(id(tensor))
         if param is not None and self.flow.lookup(tensor).op is None:
             self.python_reads.setdefault(param, len(self.ops))
-        ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else []
+        ops = self.flow.encode((tensor,), {}).parents if self.flow.known(tensor) else ()
         self.escaped.update(ops)
         return ops
 
@@ -259,7 +254,7 @@ class Recorder:
         binding = Binding(weakref.ref(tensor), None, index, memory, len(self.ops) - 1)
         self.flow.bindings[id(tensor)] = binding
         if inventory.is_temporary(index, tensor):
-            self.flow.temporary_weights[index] = memory
+            self.flow.temporary_weights[index] = self.flow.reserve(tensor)
         for param_found in self._on_param:
             param_found(index, tensor, memory)
         return binding

@@ -132,7 +132,7 @@ class Session:
             on_error=self._note_own_error,
             stands_aside=in_graph,
         )
-        self._steps = OptimizerSteps(inventory, recorder.ops, self._observer.pause)
+        self._steps = OptimizerSteps(inventory, recorder.ops, self._observer.lifted)
         self._observer.also_install(self._steps.installed())
 
         # Until `finish`, hooks are on the model's weights even when the observer has stopped.
@@ -221,7 +221,7 @@ class Session:
             seed = recorder.escape(loss)
             if not seed:
                 raise UsageError("backward= needs a scalar that the recorded run has computed")
-            self._backward.start([loss], seed[:1], None)
+            self._backward.start([loss], [seed[0]], None)
             try:
                 # A checkpoint must recompute its block as it ran the first time.
                 with eager_compiler:

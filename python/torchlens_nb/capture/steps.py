@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,12 +35,15 @@ class _Sample:
 
 
 class OptimizerSteps:
-    """`pause` keeps the sampling out of the capture."""
+    """`unobserved` keeps the sampling out of the capture."""
 
     def __init__(
-        self, inventory: Inventory, ops: Sized, pause: Callable[[], AbstractContextManager[Any]]
+        self,
+        inventory: Inventory,
+        ops: Sized,
+        unobserved: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        self._inventory, self._ops, self._pause = inventory, ops, pause
+        self._inventory, self._ops, self._unobserved = inventory, ops, unobserved
         self._samples: dict[int, _Sample] = {}
         self._steps: list[int] = []
         self._held: set[int] = set()
@@ -53,7 +57,7 @@ class OptimizerSteps:
     def _hook(self, handler: Callable[[Optimizer], None]) -> Callable[..., None]:
         def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
             try:
-                with self._pause():
+                with self._unobserved():
                     handler(optimizer)
             except Exception:
                 # The user's step must go on. The rule then says that it saw none.
@@ -62,7 +66,7 @@ class OptimizerSteps:
         return hook
 
     def before(self, optimizer: Optimizer) -> None:
-        inventory = self._inventory
+        inventory, sampled_cells = self._inventory, cache(_sampled_cells)
         for index, param in enumerate(inventory.params):
             tensor = inventory.tensors[index]
             if param.kind != "parameter" or not tensor.requires_grad or not math.prod(param.shape):
@@ -70,9 +74,7 @@ class OptimizerSteps:
             # A weight that is computed from another, as in meta-learning, is not updated itself.
             is_new = tensor.is_leaf and index not in self._samples
             if is_new and _can_sample(value := value_of(tensor)):
-                # A prime stride spreads the sample over rows and columns alike.
-                count = value.numel()
-                cells = torch.arange(min(count, SAMPLE), device=value.device) * 1_000_003 % count
+                cells = sampled_cells(value.numel(), value.device)
                 self._samples[index] = _Sample(cells, _cells_of(value, cells))
         self._note_gradients()
 
@@ -105,7 +107,7 @@ class OptimizerSteps:
     def finish(self) -> tuple[tuple[int, ...], dict[int, Update]]:
         samples, self._samples = self._samples, {}
         # The observer holds the hooks, and this cycle would keep the model alive.
-        self._pause = nullcontext
+        self._unobserved = nullcontext
         if self._failed or not self._steps:
             return (), {}
         if self._optimises_input and not any(it.update.optimizer for it in samples.values()):
@@ -140,10 +142,15 @@ class OptimizerSteps:
         return found
 
 
+def _sampled_cells(count: int, device: torch.device) -> torch.Tensor:
+    """A prime stride spreads the sample over rows and columns alike."""
+    return torch.arange(min(count, SAMPLE), device=device) * 1_000_003 % count
+
+
 def _cells_of(value: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
     """As `take`, which MPS lacks. Flattening a tensor that is not contiguous would copy it."""
     if value.is_contiguous():
-        return value.view(-1)[cells]
+        return value.view(-1).index_select(0, cells)
     return value[torch.unravel_index(cells, value.shape)]
 
 

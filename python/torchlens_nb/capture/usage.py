@@ -24,7 +24,8 @@ class ModuleUsage(Listener):
         self._ops = ops
         self._models = {id(model): model for model in models}
         self._known = set(inventory.module_index)
-        # For each running module, whether it is in eval mode, and whether it runs inside a model.
+        # For running modules, whether each is in eval mode, and whether it runs inside a model.
+        # Most modules are in the state of the one that calls them, and get no entry.
         self._stack: list[tuple[nn.Module | None, bool, bool]] = [(None, False, False)]
         # The unknown modules that ran inside a model. The inventory keeps them alive.
         self._strangers: set[int] = set()
@@ -35,35 +36,32 @@ class ModuleUsage(Listener):
             self._stack.append((None, not models[0].training, True))
 
     def module_entered(self, module: nn.Module, args: Args, frame: FrameType) -> None:
-        _, outer_eval, inside = self._stack[-1]
-        if not inside and id(module) not in self._known:
+        outer, outer_eval, inside = self._stack[-1]
+        in_eval = not module.training
+        is_unknown = id(module) not in self._known
+        if is_unknown and inside:
+            self._strangers.add(id(module))
+            # `eval()` does not reach a module that no model lists, so it follows its caller.
+            in_eval = in_eval or outer_eval
+        elif is_unknown:
             self._models[id(module)] = module
             self._known.update(map(id, module.modules()))
-        is_stranger = id(module) not in self._known
-        if is_stranger:
-            self._strangers.add(id(module))
-        # `eval()` does not reach a module that no model lists, so it follows the one that calls it.
-        in_eval = not module.training or (outer_eval and is_stranger)
-        if in_eval != outer_eval or not inside:
+        if in_eval != outer_eval or not inside or module is outer:
             self._close_span()
-        self._stack.append((module, in_eval, True))
+            self._stack.append((module, in_eval, True))
 
     def module_returned(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
-        self._leave(module)
+        if self._stack[-1][0] is module:
+            self._close_span()
+            self._stack.pop()
 
     def module_raised(self, module: nn.Module, args: Args, error: BaseException | None) -> None:
-        self._leave(module)
+        self.module_returned(module, args, {}, None)
 
     def leave_root(self) -> None:
         """The traced call has returned, and what follows is the loss."""
         self._close_span()
         del self._stack[1:]
-
-    def _leave(self, module: nn.Module) -> None:
-        if self._stack[-1][0] is module:
-            if self._stack[-1][1:] != self._stack[-2][1:]:
-                self._close_span()
-            self._stack.pop()
 
     def _close_span(self) -> None:
         """Ends the range of ops that ran in the present state."""

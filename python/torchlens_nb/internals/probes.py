@@ -28,6 +28,14 @@ def views_share_a_key(storage_key: Any) -> bool:
     return bool(storage_key(x[1:]) == storage_key(x) != storage_key(other))
 
 
+def keys_are_reserved(reserve: Any) -> bool:
+    x = _ones(2)
+    reserved = reserve(x)
+    was_alive = not reserved.expired()
+    del x
+    return bool(was_alive and reserved.expired())
+
+
 def views_share_memory(shares_memory: Any) -> bool:
     x = _ones(2)
     return shares_memory(x, x[1:]) and not shares_memory(x, _ones(2))

@@ -73,6 +73,7 @@ current_transform: Callable[[], object] = probed_now(
 storage_key: Callable[[torch.Tensor], int] = probed_now(
     "how it identifies a tensor's memory", probes.views_share_a_key
 )(private("torch:_C._storage_id"))
+_weak_storage = private("torch.multiprocessing.reductions:StorageWeakRef")
 next_node_number: Callable[[], int] = probed_now(
     "how autograd counts its nodes", probes.nodes_count_up
 )(private("torch:_C._autograd._get_sequence_nr"))
@@ -187,6 +188,15 @@ def fused_cpu_attention(
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     result: torch.Tensor = kernel(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
     return result
+
+
+@probed_now("how it holds a tensor's memory weakly", probes.keys_are_reserved)
+def reserve_storage_key(tensor: torch.Tensor) -> object:
+    """A key is an address, which is given out again once the memory is freed.
+
+    While the result lives, the memory can still be freed, but no other gets its key.
+    """
+    return _weak_storage(tensor.untyped_storage())
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -92,7 +92,12 @@ class Function:
         """The tensors that this call fills with its results."""
         if kwargs.get("out") is not None:
             return _tensors_at(((len(args), "out"),), args, kwargs)
-        return _tensors_at(_FIRST if kwargs.get("inplace") else self.writes, args, kwargs)
+        places = _FIRST if kwargs.get("inplace") else self.writes
+        return _tensors_at(places, args, kwargs) if places else []
+
+    def may_draw(self, kwargs: dict[str, Any]) -> bool:
+        """Dropout that is turned off draws no random numbers, and most models have much of it."""
+        return self.random and kwargs.get("training") is not False and kwargs.get("dropout_p") != 0
 
     def side_written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         if not kwargs.get(self.side_writes_when, True):

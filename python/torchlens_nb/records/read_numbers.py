@@ -8,6 +8,7 @@ also have been read before the capture, so it needs that everywhere.
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from itertools import chain
 from math import prod
 
 import numpy as np
@@ -20,6 +21,7 @@ from torchlens_nb.records.schema import OpRecord
 NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 _NOT_CODE = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
 _MAX_REMEMBERED = 4096
+_NUMBERS_AND_SEQUENCES = (int, float, list, tuple)
 # Masks and guards against division by zero are made of these.
 _LIMITS = frozenset(
     limit
@@ -52,9 +54,9 @@ class PythonReads:
     def quoting(
         self, ops: Sequence[OpRecord], modules: Iterable[object] | None = None
     ) -> tuple[int, ...]:
-        found = [] if modules is None else _with_unexplained_floats(ops, modules)
+        found = set() if modules is None else _with_unexplained_floats(ops, modules)
         if self.first is None:
-            return tuple(found)
+            return tuple(sorted(found))
 
         def is_trusted(number: float, op: OpRecord) -> bool:
             if number in self._numbers:
@@ -87,23 +89,24 @@ def quoting_ops(recording: Recording) -> frozenset[int]:
     )
 
 
-def _with_unexplained_floats(ops: Sequence[OpRecord], modules: Iterable[object]) -> list[int]:
+def _with_unexplained_floats(ops: Sequence[OpRecord], modules: Iterable[object]) -> set[int]:
     """A float is explained by the op's line, a module's attribute or the function's defaults."""
+    held = chain.from_iterable(vars(it).values() for it in modules if it is not None)
+    attributes = cache(lambda: _floats_among(held))
+
     # Large models repeat the same few arguments and lines.
-    floats_in, written_in = cache(_floats_in), cache(_written_in)
-    attributes = cache(
-        lambda: _floats_among(v for it in modules if it is not None for v in vars(it).values())
-    )
-    found = []
-    for op in ops:
-        for arg in op.args:
-            if arg.text and (floats := floats_in(arg.text)):
-                line = op.source.text if op.source else ""
-                floats = floats - written_in(line) - _defaults_of(op.func)
-                if floats and not floats <= attributes():
-                    found.append(op.index)
-                    break
-    return found
+    @cache
+    def is_unexplained(text: str, line: str, func: str) -> bool:
+        floats = _floats_in(text)
+        floats = floats and floats - _written_in(line) - _defaults_of(func)
+        return bool(floats) and not floats <= attributes()
+
+    return {
+        op.index
+        for op in ops
+        for arg in op.args
+        if arg.text and is_unexplained(arg.text, op.source.text if op.source else "", op.func)
+    }
 
 
 def _floats_in(text: str) -> set[float]:
@@ -112,8 +115,10 @@ def _floats_in(text: str) -> set[float]:
 
 def _floats_among(values: Iterable[object]) -> set[float]:
     """Also those in a short tuple or list, such as the factors of an upsampling."""
-    flat = (it for v in values for it in (v[:8] if isinstance(v, list | tuple) else [v]))
-    return {abs(value) for value in flat if isinstance(value, int | float)}
+    # Most of a module's attributes are torch's own dictionaries, so those are sifted out first.
+    wanted = [it for it in values if isinstance(it, _NUMBERS_AND_SEQUENCES)]
+    flat = (it for v in wanted for it in (v[:8] if isinstance(v, (list, tuple)) else [v]))
+    return {abs(value) for value in flat if isinstance(value, (int, float))}
 
 
 @cache

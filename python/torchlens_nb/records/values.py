@@ -1,12 +1,14 @@
 """Where one tensor of a trace is kept: in memory, on disk, or nowhere, for a stated reason."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+from msgspec import Struct
 
 from torchlens_nb.errors import ValueUnavailableError
-from torchlens_nb.internals.torch_private import storage_key, version_of
+from torchlens_nb.internals.torch_private import version_of
 
 # Generates TypeScript types.
 
@@ -39,32 +41,27 @@ WHY_MISSING: dict[Missing, str] = {
 }
 
 
-class Slot:
+class Slot(Struct, eq=False):
     """Holds a tensor without copying it, and notices when something has written to it since."""
 
-    __slots__ = ("cache", "live", "loader", "memory", "reason", "tensor", "version")
+    tensor: torch.Tensor | None = None
+    # Set for a parameter, which `.to()` and `.data =` move without counting a write. An address
+    # would not do, because a second move often gets the first one again.
+    storage: weakref.ref[torch.UntypedStorage] | None = None
+    # A live slot follows its tensor, as for a parameter, so a write marks it but keeps it.
+    live: bool = False
+    loader: Callable[[], torch.Tensor] | None = None
+    reason: Missing = "unsaved"
+    # Free for the statistics of the value, with the version they were computed at.
+    cache: Any = None
+    version: int | None = None
 
-    def __init__(
-        self,
-        tensor: torch.Tensor | None = None,
-        *,
-        loader: Callable[[], torch.Tensor] | None = None,
-        reason: Missing = "unsaved",
-        live: bool = False,
-    ) -> None:
-        self.loader = loader
-        self.reason = reason
-        # A live slot follows its tensor, as for a parameter, so a write marks it but keeps it.
-        self.live = live
-        # Free for the statistics of the value, with the version they were computed at.
-        self.cache: Any = None
-        # Set for a parameter, which `.to()` and `.data =` move without counting a write.
-        self.memory: int | None = None
-        self.tensor = tensor
-        self.version = None if tensor is None else version_of(tensor)
+    def __post_init__(self) -> None:
+        if self.tensor is not None:
+            self.version = version_of(self.tensor)
 
     def hold(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.memory = tensor, None
+        self.tensor, self.storage = tensor, None
         self.version = version_of(tensor)
 
     def drop(self, reason: Missing) -> None:
@@ -79,7 +76,7 @@ class Slot:
     def changed(self) -> bool:
         if self.tensor is None:
             return False
-        moved = self.memory is not None and storage_key(self.tensor) != self.memory
+        moved = self.storage is not None and self.storage() is not self.tensor.untyped_storage()
         return moved or version_of(self.tensor) != self.version
 
     @property
@@ -91,7 +88,7 @@ class Slot:
 
     def _freed(self) -> bool:
         """Offloading empties a parameter's storage, and to read it then would crash the process."""
-        if self.memory is None or self.tensor is None or not self.tensor.numel():
+        if self.storage is None or self.tensor is None or not self.tensor.numel():
             return False
         return not self.tensor.untyped_storage().nbytes()
 

@@ -321,6 +321,20 @@ def test_a_micro_batch_is_found_though_the_loader_reuses_its_buffers(in_backward
     assert run.fault.trace["input_1"].out.eq(22).all()
 
 
+def test_a_write_to_memory_that_was_freed_is_no_part_of_the_loss():
+    model = nn.Linear(4, 1)
+
+    def loss_at(step):
+        out = model(torch.ones(2, 4))
+        for _ in range(10):
+            out.exp().neg_()
+            out = out.sin()
+        return out.sum() / (step != 3)
+
+    ran = [op.func_name for op in fault_of(model, loss_at).fault.trace.ops]
+    assert ran == ["input", "linear", *["sin"] * 10, "sum", "div", "output"]
+
+
 def test_the_error_comes_before_the_update_and_its_message_is_the_verdict():
     model, loss_at = in_the_backward_pass()
     optimizer = torch.optim.Adam(model.parameters())

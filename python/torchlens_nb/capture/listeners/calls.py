@@ -187,7 +187,8 @@ class CallListener(Listener):
         recorder, function, args, kwargs = self._recorder, call.function, call.args, call.kwargs
         written = function.written(args, kwargs)
         side_written = function.side_written(args, kwargs) if function.side_writes else []
-        if not (written or side_written or function.random or function.opaque):
+        draws = function.may_draw(kwargs)
+        if not (written or side_written or draws or function.opaque):
             return _NOTHING_NOTED
         before = _Before(written)
         if before.written or side_written:
@@ -196,7 +197,7 @@ class CallListener(Listener):
                 recorder.before_write(tensor)
             for tensor in side_written:
                 recorder.before_write(tensor).untracked = True
-        if function.random and (source := _random_source(args, kwargs)) is not None:
+        if draws and (source := _random_source(args, kwargs)) is not None:
             before.random = source, random_state(source)
         if function.opaque:
             before.captured = note_captured_tensors(call, self._is_of_the_run)

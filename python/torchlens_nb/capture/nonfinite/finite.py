@@ -35,6 +35,8 @@ FREE_TO_READ = frozenset({"cpu"})
 WINDOW_OPS = 128
 WINDOW_BYTES = 256 << 20
 SMALL_BYTES = 4096
+# So few values are read faster one by one, as between the writes of an optimizer's step.
+FEW_OPS = 4
 
 _COMMON = frozenset({"float32", "float16", "bfloat16", "float64"})
 _RELUS = (torch.nn.functional.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_)
@@ -308,7 +310,7 @@ class FiniteCheck(OpListener):
         try:
             with without_autocast():
                 self._wait_for_other_streams()
-                self._read_even_if_full(window)
+                self._read(window)
                 for result in views:
                     if not self._inherit(result.op):
                         self._settle(result, _magnitude(result.value))
@@ -325,18 +327,24 @@ class FiniteCheck(OpListener):
             if stream != torch.accelerator.current_stream(stream.device):
                 stream.synchronize()
 
-    def _read_even_if_full(self, window: list[OpResult]) -> None:
+    def _read(self, window: list[OpResult]) -> None:
+        if len(window) <= FEW_OPS and all(it.op.device in FREE_TO_READ for it in window):
+            self._read_each(window)
+            return
         try:
-            self._read(window)
+            self._read_together(window)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            # A copy to the host needs no room on the device.
-            for result in window:
-                if result.extremes is not None:
-                    self._settle(result, _magnitude(result.extremes.cpu()))
+            self._read_each(window)
 
-    def _read(self, window: list[OpResult]) -> None:
+    def _read_each(self, window: list[OpResult]) -> None:
+        for result in window:
+            if result.extremes is not None:
+                # A copy to the host needs no room on the device.
+                self._settle(result, _magnitude(result.extremes.cpu()))
+
+    def _read_together(self, window: list[OpResult]) -> None:
         groups: dict[tuple[str, str, Shape | None], list[OpResult]] = defaultdict(list)
         for result in window:
             if result.extremes is not None:

@@ -32,10 +32,10 @@ _TAKING_MASKS = functions("*softmax *logsumexp *attention cross_entropy")
 
 def shown_finite(op: OpRecord, ops: Sequence[OpRecord], params: Sequence[ParamRecord]) -> list[int]:
     """The weights that this op's result shows to be finite, provided that all of them are dense."""
-    read = [it.param for it in op.args if it.param is not None and it.op is None if not it.writes]
-    if not (read and op.check == "finite" and op.func in _SHOWING and _uses_every_cell(op, ops)):
+    if not (op.check == "finite" and op.func in _SHOWING and _uses_every_cell(op, ops)):
         return []
-    if op.func not in _CONVOLUTIONS:
+    read = [it.param for it in op.args if it.param is not None and it.op is None if not it.writes]
+    if not read or op.func not in _CONVOLUTIONS:
         return read
     # The stride can pass over cells of the input.
     read = [index for index in read if index != op.args[0].param]

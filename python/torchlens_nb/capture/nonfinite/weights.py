@@ -145,13 +145,15 @@ class WeightCheck(OpListener):
 
     def _close_shown_finite(self) -> None:
         """Strike off the weights that a finite result has vouched for."""
-        inventory = self._inventory
+        inventory, still_open = self._inventory, self._open
         start, self._ops_examined = self._ops_examined, len(self._ops)
-        for op in self._ops[start:] if self._open else ():
+        # The test is made as each op's turn comes, so an op that has nothing to add is passed over.
+        readers = (op for op in self._ops[start:] for arg in op.args if arg.param in still_open)
+        for op in readers if still_open else ():
             shown = shown_finite(op, self._ops, inventory.params)
-            if shown and all(is_dense(inventory.tensors[index]) for index in shown):
+            if all(is_dense(inventory.tensors[index]) for index in shown):
                 for index in shown:
-                    self._open.pop(index, None)
+                    still_open.pop(index, None)
 
     def _look_at_side_write(self, index: int, copy: bool = False) -> None:
         """No op's result shows what a call wrote beside it, as `batch_norm` does."""

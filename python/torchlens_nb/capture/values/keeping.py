@@ -1,5 +1,6 @@
 """Decides which values a trace keeps, and lets go of the user's memory at the end."""
 
+import weakref
 from typing import Literal
 
 import torch
@@ -13,7 +14,7 @@ from torchlens_nb.records.options import CaptureOptions
 from torchlens_nb.records.schema import OpRecord, Saving
 from torchlens_nb.records.selectors import Selectable, Selector, as_selector
 from torchlens_nb.records.values import Slot, ValueKind
-from torchlens_nb.tensors.facts import ORDINARY, memory_of, value_of
+from torchlens_nb.tensors.facts import ORDINARY, is_dense, memory_of, value_of
 
 SavePolicy = Literal["all", "none"] | Selectable
 
@@ -89,9 +90,7 @@ class ValueKeeper(OpListener):
     def param_found(self, index: int, tensor: torch.Tensor, memory: int | None) -> None:
         wanted = self._policy != "none" and index not in self._flow.temporary_weights
         if wanted and index not in self.initial_params:
-            slot = Slot(tensor if type(tensor) in ORDINARY else value_of(tensor))
-            slot.memory = memory
-            self.initial_params[index] = slot
+            slot = self.initial_params[index] = _slot_of_weight(tensor)
             self.store.add_users_memory(memory, slot)
 
     def save_gradient(self, kind: ValueKind, index: int, grad: torch.Tensor) -> Slot | None:
@@ -172,9 +171,7 @@ class ValueKeeper(OpListener):
                 initial.live = True
                 live[index] = self.initial_params.pop(index)
             elif not torch.nn.parameter.is_lazy(tensor):
-                value = tensor if type(tensor) in ORDINARY else value_of(tensor)
-                live[index] = Slot(value, live=True)
-                live[index].memory = memory_of(value)
+                live[index] = _slot_of_weight(tensor, live=True)
                 binding = self._flow.known(tensor)
                 if binding and binding.memory in self._written:
                     # No tensor has this version, so the slot reads as changed.
@@ -193,3 +190,8 @@ class ValueKeeper(OpListener):
             around_fault=len(self._around_fault),
             budget=self.store.budget if spilled or over_budget or self._around_fault else None,
         )
+
+
+def _slot_of_weight(tensor: torch.Tensor, live: bool = False) -> Slot:
+    value = tensor if type(tensor) in ORDINARY else value_of(tensor)
+    return Slot(value, weakref.ref(value.untyped_storage()) if is_dense(value) else None, live)

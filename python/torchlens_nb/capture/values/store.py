@@ -4,7 +4,6 @@ from typing import TypeVar
 
 import torch
 
-from torchlens_nb.capture.values.copies import Copier
 from torchlens_nb.capture.values.free_memory import free_memory
 from torchlens_nb.capture.values.spill import SpillFile
 from torchlens_nb.records.options import CaptureOptions
@@ -21,7 +20,6 @@ class ValueStore:
         self.spent = 0
         # Whether values were dropped because memory ran out, whatever the budget allowed.
         self.ran_out = False
-        self._copier = Copier()
         self._per_device = self.budget
         self._left: dict[str, int] = {}
         self._spill = None if options.spill_dir is None else SpillFile(options.spill_dir)
@@ -54,15 +52,13 @@ class ValueStore:
     def copy(self, value: _Copyable) -> _Copyable | None:
         """None when the copy does not fit in memory, which must not end the user's run."""
         try:
-            if isinstance(value, torch.UntypedStorage):
-                whole: torch.UntypedStorage = value.clone()
-                return whole
-            return self._copier.copy(value)
+            copy: _Copyable = value.clone()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self.ran_out = True
             return None
+        return copy
 
     def give_up(self, slots: list[Slot]) -> None:
         """Free these values for the model's own use, and keep no more in memory."""

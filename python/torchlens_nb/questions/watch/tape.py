@@ -18,7 +18,11 @@ from msgspec import Struct
 from torch import nn
 
 from torchlens_nb.capture.sites import source_at
-from torchlens_nb.internals.torch_private import any_autocast_enabled, version_of
+from torchlens_nb.internals.torch_private import (
+    any_autocast_enabled,
+    reserve_storage_key,
+    version_of,
+)
 from torchlens_nb.internals.training import position_of, users_frame
 from torchlens_nb.rerun.invoke import RandomSource
 from torchlens_nb.rerun.reach import PLAIN
@@ -112,8 +116,9 @@ class Tape:
         self._numbers = itertools.count()
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], TapedResult]] = {}
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Copy]] = {}
-        # The latest entry that wrote to each block of memory, maybe through another view.
-        self._writes: dict[int | None, TapedCall] = {}
+        # The latest entry that wrote to each block of memory, maybe through another view, and what
+        # keeps that block's key from passing to a later one.
+        self._writes: dict[int | None, tuple[TapedCall, object]] = {}
         # The latest entry of each module that was called from outside the model.
         self._model_calls: dict[nn.Module, TapedCall] = {}
         # The latest call of a custom autograd function, whose results exist only once it is over.
@@ -152,7 +157,8 @@ class Tape:
         if entry.needs:
             entry.held += max(map(_HELD, entry.needs))
         for tensor in written:
-            self._writes[memory_of(tensor)] = entry
+            memory = memory_of(tensor)
+            self._writes[memory] = entry, memory and reserve_storage_key(tensor)
         return entry
 
     def add_model_call(
@@ -248,7 +254,8 @@ class Tape:
             operand: TapedResult | Copy = result
         else:
             operand = self._copy(tensor, entry)
-        if self._writes and (write := self._writes.get(memory_of(tensor))):
+        if self._writes and (written := self._writes.get(memory_of(tensor))):
+            write, _ = written
             if write.held < CHAIN_BYTES or tensor.requires_grad:
                 entry.needs.append(write)
             elif result:
