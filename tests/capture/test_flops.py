@@ -128,3 +128,4 @@ def test_a_quantized_convolution_does_the_work_of_a_plain_one(name):
     plain, packed = (getattr(kind, name)(4, 6, 3, groups=2) for kind in (nn, quantized))
     log = tl.trace(packed, torch.quantize_per_tensor(x, 0.1, 0, torch.quint8))
     assert log.flops == tl.trace(plain, x).flops > 0
+    assert log.ops[1].record.args[1].text == "<ScriptObject>"

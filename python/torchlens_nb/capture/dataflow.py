@@ -270,7 +270,8 @@ def _text(value: Any) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, np.ndarray):
         return f"ndarray({value.dtype}, shape={value.shape})"
-    if callable(value) or torch.is_storage(value) or type(value).__repr__ is _DEFAULT_REPR:
+    shows_address = type(value).__repr__ is _DEFAULT_REPR or isinstance(value, torch.ScriptObject)
+    if callable(value) or torch.is_storage(value) or shows_address:
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return _BRIEF.repr(value)
 

@@ -7,6 +7,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from torch import nn
+
 T = TypeVar("T")
 
 
@@ -21,6 +23,14 @@ def living(kind: type[T]) -> list[T]:
     """Every instance in the process. Nothing lists the models or optimizers that exist."""
     wanted = set(with_subclasses(kind))
     return [it for it in gc.get_objects() if type(it) in wanted]
+
+
+def living_models() -> list[nn.Module]:
+    """The modules in the process that are no part of another."""
+    # A module whose constructor has raised may not have its children yet.
+    modules = [it for it in living(nn.Module) if "_modules" in vars(it)]
+    parts = {id(child) for module in modules for child in module.children()}
+    return [it for it in modules if id(it) not in parts]
 
 
 def forget_unreachable() -> None:

@@ -8,11 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Protocol, Self
 
-from torch import nn
-
 from torchlens_nb.analysis.keys import no_such
 from torchlens_nb.errors import UsageError
-from torchlens_nb.internals.interpreter import forget_unreachable, living
+from torchlens_nb.internals.interpreter import forget_unreachable, living, living_models
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.run import RunState
 from torchlens_nb.records.schema import Document
@@ -137,10 +135,7 @@ def _recorded_names() -> Iterator[str]:
 
 
 def _addresses_in_models() -> Iterator[str]:
-    # A module whose constructor has raised may not have its children yet.
-    modules = [it for it in living(nn.Module) if "_modules" in vars(it)]
-    inner = {id(child) for module in modules for child in module.children()}
-    for model in (it for it in modules if id(it) not in inner):
+    for model in living_models():
         for address, _ in (*model.named_modules(), *model.named_parameters()):
             # In the trace of a function, an address starts with the class of its model.
             yield from (address, f"{type(model).__name__}.{address}")

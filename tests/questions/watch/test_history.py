@@ -195,3 +195,13 @@ def test_the_loss_leaves_out_passes_whose_gradients_were_discarded(fate):
             optimizer.step()
             expected.append(sum(losses[3:] if fate == "discarded" else losses).item())
     assert run.history.loss.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("steps", "ending"), [(5, "from 0 to 4."), (30, "from 0 to 28, the mean of the last 3 steps.")]
+)
+def test_the_account_says_when_its_last_loss_is_a_mean(steps, ending, capsys):
+    model = nn.Linear(1, 1)
+    with tl.watch():
+        train(sgd(model), lambda step: 0 * model(torch.ones(1)).sum() + step, steps)
+    assert f"The loss went {ending}" in capsys.readouterr().err

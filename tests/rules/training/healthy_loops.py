@@ -303,6 +303,17 @@ def adversarial_training():
         optimizer.step()
 
 
+@healthy
+def a_few_fixed_rows_beside_each_batch():
+    model, (rows, labels) = mlp(8, 4), points(1024, torch.randn(8, 4))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for x, y in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows, labels), 32):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        F.cross_entropy(model(rows[:8]), labels[:8]).backward()
+        optimizer.step()
+
+
 class AlwaysNoisy(nn.Linear):
     def forward(self, x):
         return super().forward(F.dropout(x, 0.1, training=True) + 0.01 * torch.randn_like(x))

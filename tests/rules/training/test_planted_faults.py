@@ -340,19 +340,56 @@ def test_a_scheduler_that_is_stepped_late_is_cleared():
     assert "learning_rate was withdrawn" in run.notices[0]
 
 
-def test_zeroing_between_micro_batches():
+@pytest.mark.parametrize("how", ["to None", "in place", "through data"])
+def test_zeroing_between_micro_batches(how):
     def loop():
         model = mlp(8, 4)
         optimizer = torch.optim.Adam(model.parameters(), 1e-2)
         for at, (x, y) in enumerate(DataLoader(TensorDataset(*points(256, torch.randn(8, 4))), 16)):
-            optimizer.zero_grad()
+            if how == "through data" and at:
+                for weight in model.parameters():
+                    weight.grad.data.zero_()
+            else:
+                optimizer.zero_grad(set_to_none=how == "to None")
             F.cross_entropy(model(x), y).backward()
             if at % 4 == 3:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
 
     found, _ = found_in(loop)
     assert [(it.code, it.step) for it in found.values()] == [("discarded_gradients", 0)]
     assert found["discarded_gradients"].numbers == {"discarded": 3, "passes": 4}
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "put",
+    [
+        lambda weight, total: setattr(weight, "grad", total.clone()),
+        lambda weight, total: setattr(weight.grad, "data", total.clone()),
+        lambda weight, total: weight.grad.copy_(total),
+        lambda weight, total: weight.grad.zero_().add_(total),
+    ],
+    ids=["assigned", "as data", "copied", "added"],
+)
+def test_gradients_that_the_loop_adds_up_itself_are_not_discarded(put, set_to_none):
+    model, losses = mlp(8, 4), []
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    totals = {weight: torch.zeros_like(weight) for weight in model.parameters()}
+    with tl.watch() as run:
+        for at, (x, y) in enumerate(DataLoader(TensorDataset(*points(256, torch.randn(8, 4))), 16)):
+            optimizer.zero_grad(set_to_none)
+            losses.append(F.cross_entropy(model(x), y))
+            losses[-1].backward()
+            for weight, total in totals.items():
+                total += weight.grad.clamp(-1, 1)
+                if at % 4 == 3:
+                    put(weight, total)
+                    total.zero_()
+            if at % 4 == 3:
+                optimizer.step()
+    assert not run.findings
+    assert run.history["loss"][0] == pytest.approx(sum(losses[:4]).item())
 
 
 class Forgetful(nn.Linear):

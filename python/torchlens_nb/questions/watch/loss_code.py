@@ -34,6 +34,7 @@ from torchlens_nb.questions.watch.sight import Args, Kwargs
 from torchlens_nb.questions.watch.skipping import BAD_ANSWERS, is_alarming
 from torchlens_nb.questions.watch.symptoms import Pass
 from torchlens_nb.questions.watch.tape import CodePlace, Context, Tape, TapedCall
+from torchlens_nb.questions.watch.zeroing import ZEROING
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rerun.snapshots import RandomState
 from torchlens_nb.tensors.facts import bytes_of
@@ -43,7 +44,6 @@ SMALL_BYTES = 1 << 16
 
 _TAKES_PART = VIEWS | functions("getitem index_select data detach")
 _CUTS = functions("data detach")
-_ZEROING = functions("zero foreach_zero")
 _MAY_REMOVE_NAN = functions("nan_to_num where masked_fill setitem clamp* foreach_clamp* *sign")
 _OP, _OPEN, _BACKWARD = Role.OP, Role.OPEN, Role.BACKWARD
 _READS = (Role.READ, Role.EXPOSE)
@@ -151,7 +151,7 @@ class LossCode:
                 if phase is _GRADIENTS and (written := function.written(args, kwargs)):
                     self._events.writing_after_backward(function, written)
                 return None
-        if function.name in _ZEROING and not any(map(self._tape.knows, results_of(args, ()))):
+        if function.name in ZEROING and not any(map(self._tape.knows, results_of(args, ()))):
             self._tape.forget(results_of(args, ()))
             return None
         if is_our_call(frame) or self.is_in_custom_function(frame):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from torchlens_nb.internals.interpreter import living
+from torchlens_nb.internals.interpreter import living_models
 from torchlens_nb.internals.torch_private import (
     CallWrapper,
     call_wrapper_of,
@@ -107,10 +107,8 @@ class Models:
         wanted -= {id(weight) for outer in self._outers for weight in outer.parameters()}
         if not wanted:
             return
-        modules = [each for each in living(nn.Module) if hasattr(each, "training")]
-        children = {id(child) for module in modules for child in module.children()}
-        for module in modules:
-            own = () if id(module) in children else set(map(id, module.parameters()))
+        for module in living_models():
+            own = set(map(id, module.parameters()))
             if not wanted.isdisjoint(own):
                 wanted.difference_update(own)
                 self._add(module, is_measured=True)

@@ -164,12 +164,14 @@ class Outlets:
 
 
 def _course_of_loss(run: Run) -> str:
+    """One step's loss is noisy, so a long run ends with the mean of its last few."""
     losses = run.history.mean("loss")
     losses = losses[~np.isnan(losses)]
     if not len(losses):
         return ""
     last = losses[-max(1, min(20, len(losses) // 10)) :]
-    return f" The loss went from {losses[0]:.4g} to {last.mean():.4g}."
+    averaged = f", the mean of the last {len(last)} steps" * (len(last) > 1)
+    return f" The loss went from {losses[0]:.4g} to {last.mean():.4g}{averaged}."
 
 
 def _next_time(began: float, soonest: float) -> float:

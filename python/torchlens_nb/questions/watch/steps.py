@@ -4,7 +4,6 @@ A step ends when an optimizer steps. One that a loss scaler skips calls no optim
 noticed when the next begins. So is the end of an update that the loop applies by hand.
 """
 
-import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -24,6 +23,7 @@ from torchlens_nb.questions.watch.phases import Cycle
 from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS, SuspectLoss
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
 from torchlens_nb.questions.watch.tape import Tape, TapedCall
+from torchlens_nb.questions.watch.zeroing import LeftGradient
 from torchlens_nb.records.run import RunState
 from torchlens_nb.tensors.facts import memory_of
 
@@ -68,7 +68,7 @@ class Steps:
         self._by_hand: WeightUpdate | None = None
         self._passes_since_update = self._passes_before_write = 0
         # One that the latest pass left in `.grad`. Sharded optimizers move theirs elsewhere.
-        self._left_gradient: weakref.ref[torch.Tensor] | None = None
+        self._left_gradient: LeftGradient | None = None
 
     @property
     def is_scaled(self) -> bool:
@@ -133,7 +133,8 @@ class Steps:
 
     def backward_starting(self, coming: Pass) -> None:
         __tracebackhide__ = True
-        if self.passes and self._left_gradient and self._checker.first_gradient() is None:
+        left = self._left_gradient
+        if self.passes and left and left.is_discarded(self._checker.first_gradient()):
             for each in self.passes:
                 each.batch.is_discarded = True
         if self._updates_in_backward:
@@ -157,7 +158,7 @@ class Steps:
         self._note_dropped_loss(done.entry)
         self.passes.append(done)
         left = self._checker.first_gradient() if done.accumulates else None
-        self._left_gradient = None if left is None else weakref.ref(left)
+        self._left_gradient = None if left is None else LeftGradient(left)
         self._measures.backward_done(done, self._passes_since_update)
         if (scaler := self._loss_code.scaler) is not None:
             self._scaler_round = scaler_round(scaler)
@@ -208,6 +209,8 @@ class Steps:
         __tracebackhide__ = True
         if not self.passes or self._by_hand:
             return
+        if self._left_gradient:
+            self._left_gradient.writing(function.name, written)
         if function.name in _CLIPPING:
             self._checker.before_clipping(written)
         elif "unscale" in function.name:
@@ -299,8 +302,8 @@ class Steps:
     def _count_combined_passes(self) -> None:
         """A loop that sets `.grad` itself has kept the gradients that it seemed to discard."""
         if self.passes and self.passes[0].batch.is_discarded:
-            left = self._left_gradient() if self._left_gradient else None
-            if left is not self._checker.first_gradient():
+            left = self._left_gradient
+            if left is None or left.is_replaced(self._checker.first_gradient()):
                 for each in self.passes:
                     each.batch.is_discarded = False
 

@@ -1,14 +1,22 @@
-"""Notices a gradient that stays from step to step, by following one weight of each optimizer."""
+"""Notices a gradient that stays from step to step, and one that is gone before its step.
+
+Both are told by following one weight.
+"""
 
 import weakref
+from typing import Literal
 
 import torch
 
 from torchlens_nb.internals.torch_private import unobserved
+from torchlens_nb.ops.table import functions
 from torchlens_nb.questions.watch.norms import ModelTensor, Reading, Readings, cells, norms
+from torchlens_nb.tensors.facts import memory_of
 
 # An optimizer that has not stepped for this many backward passes is out of use.
 MAX_PASSES = 1024
+ZEROING = functions("zero foreach_zero")
+_SCALING = functions("mul div foreach_mul foreach_div clamp* foreach_clamp*")
 
 
 class Zeroing:
@@ -39,3 +47,32 @@ class Zeroing:
         carried = self._carried.pop(series, [])
         stayed = bool(carried) and all(reading.values[0] > 0 for reading in carried)
         return self._probes[series][0] if stayed else ""
+
+
+class LeftGradient:
+    """What becomes of a gradient that a backward pass has left in `.grad`."""
+
+    def __init__(self, gradient: torch.Tensor) -> None:
+        self._gradient, self._memory = weakref.ref(gradient), _memory_of(gradient)
+        self._fate: Literal["kept", "zeroed", "rewritten"] = "kept"
+
+    def writing(self, func: str, written: list[torch.Tensor]) -> None:
+        if func not in _SCALING and any(map(self._holds_it, written)):
+            self._fate = "zeroed" if func in ZEROING else "rewritten"
+
+    def _holds_it(self, tensor: torch.Tensor) -> bool:
+        if tensor is (gradient := self._gradient()):
+            return True
+        return gradient is not None and _memory_of(tensor) == self._memory is not None
+
+    def is_discarded(self, present: torch.Tensor | None) -> bool:
+        return present is None or self._fate == "zeroed"
+
+    def is_replaced(self, present: torch.Tensor | None) -> bool:
+        """Whether the loop has put numbers of its own there."""
+        if present is None or present is not self._gradient():
+            return True
+        return self._fate == "rewritten" or _memory_of(present) != self._memory
+
+
+_memory_of = unobserved(memory_of)

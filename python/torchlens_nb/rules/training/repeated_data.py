@@ -6,11 +6,12 @@ meant, so sameness alone is no finding. It takes one of three things:
 - A DataLoader hands out a new batch, and yet the step uses the one from before. With two workers
   that read the same stream, that happens in half of the steps, so 40% is the limit.
 - One batch keeps coming back between others, in a quarter of the steps, while no other comes twice
-  as often as its share would be.
+  as often as its share would be. A line that has only that batch, as for an anchor, means it.
 - Every rank of a data-parallel job has the same batch, in three reports of different batches.
 """
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Batch, RankReport, RunRule, Step, WatchedRun
@@ -25,32 +26,44 @@ RULE = define(
 BATCHES, STALE_SHARE, RETURNING_SHARE, REPORTS = 48, 0.4, 0.25, 3
 
 
+class _Use(NamedTuple):
+    checksum: int
+    is_new: bool
+    place: object
+
+
 @RULE.implement
 class RepeatedData(RunRule):
     def __init__(self, run: WatchedRun) -> None:
         super().__init__(run)
-        self._seen: dict[int, list[tuple[int, bool]]] = defaultdict(list)
+        self._seen: dict[int, list[_Use]] = defaultdict(list)
         self._shared: set[int] = set()
         self._has_looked = False
 
     def before_update(self, step: Step) -> None:
         seen = self._seen[step.series]
-        seen += [(it.checksum, it.is_newly_loaded) for it in step.batches if it.checksum > 1]
+        seen += [
+            _Use(it.checksum, it.is_newly_loaded, it.place)
+            for it in step.batches
+            if it.checksum > 1
+        ]
         if len(seen) >= BATCHES:
             self._has_looked = True
             self._judge(self._seen.pop(step.series), step.number, step.batches[-1])
 
-    def _judge(self, seen: list[tuple[int, bool]], step: int, batch: Batch) -> None:
-        sums = [checksum for checksum, _ in seen]
+    def _judge(self, seen: list[_Use], step: int, batch: Batch) -> None:
+        sums = [use.checksum for use in seen]
         same = [sums[at] == sums[at - 1] for at in range(1, len(sums))]
-        stale = sum(is_same and is_new for is_same, (_, is_new) in zip(same, seen[1:], strict=True))
+        stale = sum(is_same and use.is_new for is_same, use in zip(same, seen[1:], strict=True))
         (top, most), *others = Counter(sums).most_common()
         returns = sum(sums[at] == top and not same[at - 1] for at in range(1, len(sums)))
+        lines = {use.place for use in seen if use.checksum == top}
+        takes_turns = any(use.checksum != top and use.place in lines for use in seen)
         if stale >= STALE_SHARE * len(sums):
             evidence = f"In {stale} of {len(sums)} passes the DataLoader had moved on, and the "
             evidence, count = evidence + "batch was that of the pass before", stale
             advice = RULE.advice + ", and that an IterableDataset gives each worker its own part"
-        elif returns >= RETURNING_SHARE * len(sums) and others and most > 4 * others[0][1]:
+        elif returns >= RETURNING_SHARE * len(sums) and takes_turns and most > 4 * others[0][1]:
             evidence = f"One batch was used in {most} of {len(sums)} passes, and no other in more "
             evidence, count, advice = evidence + f"than {others[0][1]}", most, ""
         else:

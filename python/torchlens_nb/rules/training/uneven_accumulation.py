@@ -3,6 +3,7 @@
 A target in a short batch then weighs more than one in a long batch, so the step is not that of one
 large batch. The loss must be the mean, or that over the number of micro-batches; any other factor
 is taken for a weighting. Below 1.5 times as many targets the effect is small, and is left alone.
+A pass from another line, with no batch loaded for it, is a term of its own and no micro-batch.
 """
 
 import math
@@ -49,11 +50,13 @@ class UnevenAccumulation(RunRule):
         factor, ignored, place = seen
         if not any(math.isclose(factor, it, rel_tol=1e-2) for it in (1, len(step.batches))):
             return
-        counts = [count for batch in step.batches if (count := _targets(batch, ignored))]
+        first = step.batches[0].place
+        parts = [it for it in step.batches if it.place == first or it.is_newly_loaded]
+        counts = [count for batch in parts if (count := _targets(batch, ignored))]
         if len(counts) > 1 and max(counts) >= RATIO * min(counts):
             found = RULE.finding(
                 place=place,
-                evidence=f"Step {step.number:,} has {len(step.batches)} of them, with between "
+                evidence=f"Step {step.number:,} has {len(parts)} of them, with between "
                 f"{min(counts):,} and {max(counts):,} targets",
                 numbers={"fewest": min(counts), "most": max(counts)},
                 step=step.number,
