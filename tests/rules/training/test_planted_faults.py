@@ -90,6 +90,26 @@ def test_the_wait_for_a_loader_is_measured(monkeypatch):
     assert found_in(classifier, "slow", 4)[0]["slow_data"].numbers["seconds"] > 0.018
 
 
+@pytest.mark.parametrize("change", ["a factor", "a term", "the labels"])
+def test_a_spike_is_not_laid_on_the_batch_alone_when_the_loss_code_has_changed(change):
+    def loop():
+        model, rule = mlp(8, 4), torch.randn(8, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+        for step in range(82):
+            (x, y), now = points(64 + step % 3, rule), change if step >= 80 else None
+            y = (y + 1) % 4 if now == "the labels" else y
+            loss = F.cross_entropy(scores := model(x).view(len(x), 4), y)
+            loss = loss + (now == "a factor") * scores.square().mean()
+            if now == "a term":
+                loss = loss + scores.abs().sum()
+            update(optimizer, loss)
+
+    said = str(found_in(loop)[0]["loss_spike"])
+    line = loop.__code__.co_firstlineno + (7 if change == "a factor" else 9)
+    assert ("or the loss code" in said) == (change != "the labels")
+    assert (f"look at test_planted_faults.py:{line}," in said) == (change != "the labels")
+
+
 def test_a_spike_names_its_rows_and_where_the_data_set_has_them():
     found, (x, _) = found_in(classifier, "rows", 6)
     spike = found["loss_spike"]

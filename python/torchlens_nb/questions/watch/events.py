@@ -33,6 +33,9 @@ class Events:
         # The latest backward pass, for whoever wants to draw the model's graph from it.
         self.latest: TapedCall | None = None
         self._trained_on: weakref.ref[torch.Tensor] | None = None
+        # Whether a backward pass has followed an update with no call of a model between them, as
+        # that of a critic follows the update of its actor.
+        self._goes_on_after_update = False
 
     def follow_bare_tensors(self, follows: bool) -> None:
         parts = self.parts
@@ -86,6 +89,7 @@ class Events:
         # One rank may evaluate the model by itself.
         if call.phase is Phase.LOSS or not parts.peers.is_parallel:
             parts.steps.end_unannounced_step()
+        parts.steps.clear_spent_tape()
         if call.phase is Phase.LOSS and has_gradients:
             self._begin_pass()
             if not parts.checker.is_in_fault:
@@ -104,8 +108,10 @@ class Events:
             audit.end_if_over(step)
         if audit.is_due(step):
             parts.ledger.tell("memory_audited", step, audit.begin(step, parts.loaders.epochs))
+        # The first step and each audit show whether the loop goes on after its update.
+        follows = audit.is_running or self._goes_on_after_update or not step
         # A mode that is there in some steps only would make compiled code compile again.
-        follows = audit.is_running and not has_compiled_anything()
+        follows = parts.steps.keeps_tape = follows and not has_compiled_anything()
         parts.sight.follows_data = follows or parts.loss_code.starts_passes
 
     def weights_read(self) -> None:
@@ -170,6 +176,7 @@ class Events:
         __tracebackhide__ = True
         parts = self.parts
         parts.cycle.charge("forward")
+        self._goes_on_after_update |= parts.cycle.phase is Phase.DATA and parts.state.steps > 0
         if parts.loss_code.calls_backward:
             parts.measures.backward_starting()
         is_bare = not (self.has_seen_model or len(parts.optimizers))

@@ -1,15 +1,18 @@
 """The run as its rules see it: what they may ask of it, and the replays that they may have made."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
+from torch import nn
 
+from torchlens_nb.ops.functions import describe
+from torchlens_nb.ops.table import POINTWISE
 from torchlens_nb.questions.watch.ledger import Ledger
 from torchlens_nb.questions.watch.loaders import Loaders
 from torchlens_nb.questions.watch.own_errors import OwnErrors
 from torchlens_nb.questions.watch.replay import Replayer
-from torchlens_nb.questions.watch.tape import TapedCall
+from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import RunState
@@ -108,8 +111,27 @@ class Experiments:
             self._errors.note(error, "An earlier batch could not be tried again")
             return None
 
+    def changed_code(self, batch: Batch, earlier: Batch) -> str:
+        before = set(map(_code_of, _entries_of(earlier)))
+        changed = (it for it in _entries_of(batch) if _code_of(it) not in before)
+        return next((str(entry.context.site) for entry in changed), "")
+
     def is_loaded(self, tensor: torch.Tensor) -> bool:
         return tensor.ndim > 1 and self._loaders.indices_of([tensor], len(tensor)) is not None
 
     def indices_of(self, batch: Batch) -> list[int] | None:
         return self._loaders.indices_of(batch.tensors, batch.rows)
+
+
+def _entries_of(batch: Batch) -> list[TapedCall]:
+    made_by = batch.handle[1] if batch.handle else None
+    return [] if made_by is None else entries_behind(made_by.entry)
+
+
+def _code_of(entry: TapedCall) -> Hashable:
+    """Outside arithmetic an integer is most likely a size, which goes with the batch."""
+    site, (args, kwargs) = entry.context.site, entry.arguments
+    is_arithmetic = not isinstance(entry.func, nn.Module) and describe(entry.func).name in POINTWISE
+    kinds = (int, float) if is_arithmetic else (float,)
+    numbers = tuple(it for it in (*args, *kwargs.values()) if isinstance(it, kinds))
+    return site.code, site.line, numbers

@@ -136,7 +136,7 @@ class Measures:
             self._exchange_reports(update.step, checked, data)
         if update.is_skipped_by_scaler or self._checker.is_in_fault:
             return
-        kept = self._zeroing.kept_gradient(update.series)
+        kept = self._zeroing.kept_gradient(update.series, bool(passes))
         seconds = self._loaders.take_seconds(), self._seconds
         step = Step(
             update.step, update.optimizer, update.series, loss, batches, rates, kept, *seconds

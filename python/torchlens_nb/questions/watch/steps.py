@@ -52,6 +52,8 @@ class Steps:
         self.passes: list[Pass] = []
         self.backward_passes = 0
         self.has_seen_bad_scalar = False
+        # Whether the tape outlasts an update, for a backward pass before the next call of a model.
+        self.keeps_tape = self._is_tape_spent = False
         # The step of the latest backward pass from a scalar.
         self.latest_with_loss: int | None = None
         self._state, self._cycle, self._tape, self._loss_code = state, cycle, tape, loss_code
@@ -369,9 +371,17 @@ class Steps:
         self._checker.gradients_changed()
         self._tape.copied_bytes = 0
         # A generator's output may yet lead to the loss of an optimizer that steps after this one.
-        if self._optimizers.have_all_stepped:
-            self._tape.clear()
+        self._is_tape_spent = self._optimizers.have_all_stepped
+        if self._is_tape_spent:
+            self._tape.end_step()
+        if not self.keeps_tape:
+            self.clear_spent_tape()
         self._measures.step_ended(update)
+
+    def clear_spent_tape(self) -> None:
+        if self._is_tape_spent:
+            self._is_tape_spent = False
+            self._tape.clear()
 
     def _check(self, step: int, gradients: Among, **options: Any) -> Checked:
         is_sampled = step % SAMPLE_EVERY == 0

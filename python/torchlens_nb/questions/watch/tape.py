@@ -239,10 +239,15 @@ class Tape:
             if result.entry.number < before and not getattr(alive(), "requires_grad", False):
                 self._made.pop(key, None)
 
-    def clear(self) -> None:
+    def end_step(self) -> None:
+        """What is left lives only as long as the loop holds its results."""
         self.copied_bytes, self.latest, self.latest_backward = 0, None, None
-        for table in (self._made, self._copies, self._writes, self._model_calls, self._custom):
+        for table in (self._copies, self._writes, self._model_calls, self._custom):
             table.clear()
+
+    def clear(self) -> None:
+        self.end_step()
+        self._made.clear()
 
     def _operand(self, entry: TapedCall, tensor: torch.Tensor) -> Any:
         if type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter):

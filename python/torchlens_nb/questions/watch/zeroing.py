@@ -11,7 +11,7 @@ import torch
 from torchlens_nb.internals.torch_private import unobserved
 from torchlens_nb.ops.table import functions
 from torchlens_nb.questions.watch.norms import ModelTensor, Reading, Readings, cells, norms
-from torchlens_nb.tensors.facts import memory_of
+from torchlens_nb.tensors.facts import gradient_of, memory_of
 
 # An optimizer that has not stepped for this many backward passes is out of use.
 MAX_PASSES = 1024
@@ -24,6 +24,7 @@ class Zeroing:
         self._probes: dict[int, tuple[str, weakref.ref[torch.Tensor]]] = {}
         # The norm of the probe's gradient at the start of each backward pass since its step.
         self._carried: dict[int, list[Reading]] = {}
+        self._latest: dict[int, weakref.ref[torch.Tensor]] = {}
 
     @unobserved
     def choose_probe(self, series: int, ids: set[int] | None, weights: list[ModelTensor]) -> None:
@@ -42,10 +43,15 @@ class Zeroing:
                 del self._carried[series]
             else:
                 carried.append(readings.add(norms([value])))
+                self._latest[series] = weakref.ref(grad)
 
-    def kept_gradient(self, series: int) -> str:
-        carried = self._carried.pop(series, [])
+    @unobserved
+    def kept_gradient(self, series: int, has_own_pass: bool) -> str:
+        carried, latest = self._carried.pop(series, []), self._latest.pop(series, None)
         stayed = bool(carried) and all(reading.values[0] > 0 for reading in carried)
+        if stayed and latest and not has_own_pass:
+            # The loop may have zeroed it and made another in a pass that was out of sight.
+            stayed = (old := latest()) is not None and old is gradient_of(self._probes[series][1]())
         return self._probes[series][0] if stayed else ""
 
 
@@ -70,9 +76,7 @@ class LeftGradient:
 
     def is_replaced(self, present: torch.Tensor | None) -> bool:
         """Whether the loop has put numbers of its own there."""
-        if present is None or present is not self._gradient():
-            return True
-        return self._fate == "rewritten" or _memory_of(present) != self._memory
+        return present is None or present is not self._gradient() or self._fate == "rewritten"
 
 
 _memory_of = unobserved(memory_of)

@@ -2,7 +2,8 @@
 
 A leap is to three times the greatest of the last 64 losses, and to at least half of where the loss
 began, so the jitter of a model that has converged is none. An earlier batch is then tried with the
-weights of now. If its loss has leapt too the weights did it, and otherwise the data.
+weights of now. If its loss has leapt too the weights did it, and otherwise the data, or the
+loss code if that has changed.
 
 Heavy tails also give leaps, which one or two rows carry. Such a leap counts only when it is five
 times as far out as any before it, on a logarithmic scale, which a power law all but never gives.
@@ -129,10 +130,11 @@ class LossSpike(RunRule):
                 if indices := self.run.indices_of(batch):
                     numbers["indices"] = [indices[row] for row in numbers["rows"]]
                     evidence += f", which the data set has at {listed(indices[row] for row in bad)}"
-            what, advice = (
-                "The loss leapt because of the batch",
-                "look at those rows and their labels",
-            )
+            what = "The loss leapt because of the batch"
+            advice = "look at those rows and their labels"
+            if line := self.run.changed_code(batch, earlier):
+                what, advice = f"{what} or the loss code", f"look at {line}, or {advice}"
+                evidence += f". For that earlier batch, {line} had other numbers or did not run"
             self._say("data", what, advice, step, batch, evidence, numbers, trace)
 
     def _look_for_climb(self, course: _Course, step: Step, batch: Batch) -> None:

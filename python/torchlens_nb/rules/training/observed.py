@@ -151,6 +151,9 @@ class WatchedRun(Protocol):
     def loss_now(self, batch: Batch) -> float | None:
         """The loss of that batch with the weights of now."""
 
+    def changed_code(self, batch: Batch, earlier: Batch) -> str:
+        """The first line that the earlier pass did not run, or ran with other Python numbers."""
+
     def indices_of(self, batch: Batch) -> list[int] | None:
         """The data set's index of each row."""
 
