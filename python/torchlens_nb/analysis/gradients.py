@@ -58,7 +58,9 @@ def _assess(recording: Recording) -> GradientVerdict:
     document = recording.document
     ops, harm = document.ops, harm_of(recording)
     trainable = [p for p in document.params if p.kind == "parameter" and p.requires_grad]
-    missing = listed("No gradient reached", [p.address for p in trainable if p.grad is None])
+    # The weights behind a cut did get gradients in the run itself.
+    unreached = () if recording.has_notice("cut_graph") else trainable
+    missing = listed("No gradient reached", [p.address for p in unreached if p.grad is None])
     origins = [op for op in reversed(ops) if op.grad and op.grad.began_here]
     spoiled = _names(recording, spoiled_leaves(recording))
     if harm.skipped_step:

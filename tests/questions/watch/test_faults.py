@@ -401,6 +401,15 @@ def test_a_bad_input_is_said_to_come_from_code_that_is_not_replayed():
     assert "the code that made it is not replayed" in str(run.fault)
 
 
+def test_a_weight_that_is_used_before_the_call_is_not_said_to_lack_a_gradient():
+    model = nn.ModuleDict({"layer": nn.Linear(4, 1)})
+    model.scale = nn.Parameter(torch.ones(4))
+    run = fault_of(model, lambda step: model.layer(model.scale * 2).sum() / (step != 3))
+    assert run.fault.trace.health.first_bad.func_name == "div"
+    assert model.scale.grad is not None
+    assert ("No gradient" in str(run.fault), list(run.fault.trace.findings)) == (False, [])
+
+
 def test_a_fault_born_in_the_optimizer_names_the_weight_and_eps():
     model = nn.Sequential(nn.Linear(4, 2)).half()
     optimizer = torch.optim.Adam(model.parameters())

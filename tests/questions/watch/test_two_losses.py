@@ -9,6 +9,7 @@ from torch import nn
 
 import torchlens_nb as tl
 from tests.questions.watch.loops import sgd
+from tests.rules.training.healthy_loops import update
 
 
 def actor_and_critic(bad_step=None, is_loss_late=False, critic_from=0, zeroes_critic=True):
@@ -49,6 +50,18 @@ def test_a_fault_in_the_second_loss_has_its_op(step, is_loss_late):
     with contextlib.suppress(tl.TrainingFault), tl.watch() as run:
         actor_and_critic(step, is_loss_late)
     assert (run.fault.step, run.fault.trace.health.first_bad.func_name) == (step, "div")
+
+
+def test_a_third_loss_that_calls_no_model_has_its_op():
+    actor, critic = nn.Linear(4, 1), nn.Linear(4, 1)
+    temperature = torch.ones(1, requires_grad=True)
+    of_actor, of_critic, of_temperature = sgd(actor), sgd(critic), torch.optim.SGD([temperature])
+    with contextlib.suppress(tl.TrainingFault), tl.watch() as run:
+        for step, x in enumerate(torch.randn(8, 16, 4)):
+            update(of_critic, critic(x).square().mean())
+            update(of_actor, spread := actor(x).square().mean())
+            update(of_temperature, (temperature * spread.detach()).sum() / (step != 5))
+    assert (run.fault.step, run.fault.trace.health.first_bad.func_name) == (5, "div")
 
 
 def test_a_second_loss_that_begins_out_of_sight_is_not_taken_for_a_stale_gradient():

@@ -108,8 +108,9 @@ class Events:
             audit.end_if_over(step)
         if audit.is_due(step):
             parts.ledger.tell("memory_audited", step, audit.begin(step, parts.loaders.epochs))
-        # The first step and each audit show whether the loop goes on after its update.
-        follows = audit.is_running or self._goes_on_after_update or not step
+        # The first step and each audit show whether the loop goes on after its update. A step is
+        # counted once the first of its optimizers is done.
+        follows = audit.is_running or self._goes_on_after_update or step <= 1
         # A mode that is there in some steps only would make compiled code compile again.
         follows = parts.steps.keeps_tape = follows and not has_compiled_anything()
         parts.sight.follows_data = follows or parts.loss_code.starts_passes

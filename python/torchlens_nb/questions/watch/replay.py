@@ -42,6 +42,7 @@ from torchlens_nb.questions.watch.tape import (
     entries_behind,
 )
 from torchlens_nb.records.options import CaptureOptions
+from torchlens_nb.records.schema import Notice
 from torchlens_nb.rerun.invoke import results_of
 from torchlens_nb.rerun.snapshots import rebuild
 from torchlens_nb.rerun.undo import State
@@ -122,6 +123,9 @@ class Replayer:
             record(*self._models.roots, options=_OPTIONS) as trace,
         ):
             replay.run()
+        if replay.has_gap:
+            text = "Gradients end at a tensor whose making was not replayed."
+            trace.recording.document.notices.append(Notice("cut_graph", text))
         return trace, replay
 
     def value_of(self, made: TapedResult) -> float:
