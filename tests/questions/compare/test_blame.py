@@ -172,3 +172,24 @@ def test_accumulation_is_judged_by_the_gradients_of_the_weights():
     model[1] = nn.BatchNorm1d(4)
     result = tl.compare(accumulated(model, 1, 1), accumulated(model, 2, 2))
     assert blamed(result).func_name == "batch_norm"
+
+
+@pytest.mark.parametrize("change", ["added", "removed"])
+@pytest.mark.parametrize("kind", ["plain", "llama"])
+def test_a_block_that_shifts_the_others_is_not_taken_for_badly_loaded_weights(kind, change):
+    torch.manual_seed(0)
+    if kind == "plain":
+        longer = nn.Sequential(*[nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(5)])
+        shorter, x, block = copy.deepcopy(longer), X, "2: Sequential"
+        del shorter[2]
+    else:
+        from transformers import LlamaConfig, LlamaModel
+
+        sizes = dict(vocab_size=9, hidden_size=16, intermediate_size=16, num_attention_heads=2)
+        longer = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=4, use_cache=False))
+        shorter, x = copy.deepcopy(longer), torch.arange(8)[None]
+        block = "layers.2: LlamaDecoderLayer"
+        del shorter.layers[2]
+    result = compare(*((shorter, longer) if change == "added" else (longer, shorter)), x)
+    assert (result.status, result.diff.findings["change"]) == ("different", f"{change} {block}")
+    assert result.diff.findings["cause"].endswith("has no partner in the other run.")

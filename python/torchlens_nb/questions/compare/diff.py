@@ -164,9 +164,38 @@ def _take_blame(found: Diff, other: Diff) -> None:
         return
     if is_same and not found.section("computation", "wiring", "unmatched"):
         return
+    block = _whole_block_at(found, other)
+    if block and other.first_divergence in found.pairs:
+        found.findings["change"] = str(block)
+        return
+    advice = found.findings["try"]
     found.take_blame(other)
+    if block:
+        found.findings |= {"cause": "It has no partner in the other run.", "try": advice}
+        found.findings.pop("error", None)
+        found.blamed_error = None
     for change in changes_at(other.first_divergence)[:1]:
         found.findings["change"] = str(change)
+
+
+def _whole_block_at(found: Diff, other: Diff) -> Change | None:
+    """The added or removed block that values have paired with its neighbour, as having its place.
+
+    They blame its weights, though structure has found an equal for every weight outside it.
+    """
+    b = other.first_divergence
+    has_other_weights = any(it.kind == "parameter" for it in found.section("observation"))
+    if b is None or b not in other.pairs or has_other_weights:
+        return None
+    a, ops = other.pairs[b], found.after.document.ops
+    if not any(arg.param is not None for arg in ops[b].args):
+        return None
+    if b in found.pairs and a not in found.pairs.values():
+        label = found.before.document.ops[a].label
+        return next((it for it in found.section("computation") if label in it.before), None)
+    if b not in found.pairs and a in found.pairs.values():
+        return next((it for it in found.section("computation") if ops[b].label in it.after), None)
+    return None
 
 
 def _dismiss_blame(found: Diff, other: Diff) -> None:
