@@ -211,3 +211,16 @@ def test_a_move_that_moves_nothing_changes_no_weight_and_hides_no_name():
     log = tl.trace(lambda: layer.to("cpu")(torch.ones(2)))
     assert list(log.params.keys()) == ["Linear.weight", "Linear.bias"]
     assert not log.notices
+
+
+def test_a_helper_that_all_layers_share_lies_in_the_layer_that_calls_it():
+    helper = nn.Tanh()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return helper(helper(x))
+
+    log = tl.trace(nn.Sequential(Layer(), Layer()), torch.ones(2))
+    places = [op.module for op in log.ops if op.func_name == "tanh"]
+    assert places == ["0.Tanh", "0.Tanh", "1.Tanh", "1.Tanh"]
+    assert log["1.Tanh"].num_passes == 2

@@ -57,6 +57,8 @@ class Inventory:
         self.param_index: dict[int, int] = {}
         # Adopted modules that hold nothing, such as an `nn.ReLU()` that `forward` makes.
         self.throwaways: set[int] = set()
+        # For the id of such a module, its record under each module that has called it.
+        self._by_caller: dict[int, dict[int, int]] = {}
         # Addresses for tensors that are not records yet, by id.
         self.names: dict[int, str] = {}
         # A lazy module that is filling its parameters, which is no part of the computation.
@@ -72,13 +74,28 @@ class Inventory:
             self._add_tree(root, "", ())
 
     def adopt(self, module: nn.Module, parent: int) -> int:
-        """Address a module that no known module has registered, by its class name."""
-        if id(module) not in self.module_index:
-            name = _join(self.modules[parent].address, type_name(module))
-            self._add_tree(module, _unique(name, self._module_addresses), ())
-            if not children_of(module) and not self.modules[-1].params:
-                self.throwaways.add(len(self.modules) - 1)
-        return self.module_index[id(module)]
+        """Address a module that no known module has registered, by its class name.
+
+        One that holds nothing gets an address under each module that calls it. Otherwise the ops of
+        a helper that all layers share would be said to lie in the first layer.
+        """
+        known = self.index_of(module, parent)
+        if known is not None:
+            return known
+        index = self.module_index[id(module)] = len(self.modules)
+        name = _join(self.modules[parent].address, type_name(module))
+        self._add_tree(module, _unique(name, self._module_addresses), ())
+        if not children_of(module) and not self.modules[index].params:
+            self.throwaways.add(index)
+            if parent or id(module) in self._by_caller:
+                self._by_caller.setdefault(id(module), {})[parent] = index
+        return index
+
+    def index_of(self, module: nn.Module, parent: int) -> int | None:
+        """None when the module has yet to be adopted."""
+        if (by_caller := self._by_caller.get(id(module))) is not None:
+            return by_caller.get(parent)
+        return self.module_index.get(id(module))
 
     def class_of(self, index: int) -> type | None:
         """A scripted module keeps only the name of its class, and a function has none."""

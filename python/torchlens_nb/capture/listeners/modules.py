@@ -76,7 +76,7 @@ class ModuleListener(Listener):
         parent = recorder.stack[-1]
         if self._kernels.region:
             self._kernels.close()
-        index = inventory.module_index.get(id(module))
+        index = inventory.index_of(module, parent.module)
         if index is None:
             self._on_adopt(module)
             index = inventory.adopt(module, parent.module)
