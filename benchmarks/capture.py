@@ -10,6 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import torchlens_nb as tl
 from benchmarks import common
+from torchlens_nb.observe.observer import Listener, Observer
 
 WORKLOADS = {
     "GPT-2, 128 tokens": (common.gpt2, "1.1x"),
@@ -38,6 +39,34 @@ def bare(model: torch.nn.Module, x: torch.Tensor) -> BareMode:
     return mode
 
 
+class KeepsOnly(Listener):
+    """Hears the events that a capture needs, and does with them what the bare mode does."""
+
+    def __init__(self) -> None:
+        self.kept: list[torch.Tensor] = []
+
+    def module_entered(self, module, args, frame):
+        pass
+
+    def module_returned(self, module, args, kwargs, output):
+        pass
+
+    def kernel_starting(self, call):
+        pass
+
+    def call_returned(self, call, returned):
+        for value in returned if isinstance(returned, tuple) else (returned,):
+            if isinstance(value, torch.Tensor):
+                self.kept += (value, value.sum())
+        return returned
+
+
+def observed(model: torch.nn.Module, x: torch.Tensor) -> KeepsOnly:
+    with Observer([listener := KeepsOnly()]):
+        model(x)
+    return listener
+
+
 def judged(log: tl.Trace) -> tl.Trace:
     """The trace is handed back so that freeing it is not timed, as with the bare mode."""
     assert log.health.ok
@@ -62,13 +91,14 @@ def own_times(model: torch.nn.Module, x: torch.Tensor) -> list[float]:
     runs = {
         "plain": lambda: model(x),
         "bare": lambda: bare(model, x),
+        "observed": lambda: observed(model, x),
         "ours": lambda: judged(tl.trace(model, x)),
         "with its card": lambda: shown(tl.trace(model, x)),
     }
     return list(common.interleaved(runs, 20).values())
 
 
-def training_step() -> list[str]:
+def training_step() -> list[list[str]]:
     sizes = dict(n_layer=4, n_embd=256, n_head=4, n_positions=128, vocab_size=2048)
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(2048, (8, 128))
@@ -78,13 +108,17 @@ def training_step() -> list[str]:
         model(ids, labels=ids).loss.backward()
         optimizer.step()
 
-    def recorded() -> tl.Trace:
-        with tl.record(model) as log:
+    def recorded(save: str) -> tl.Trace:
+        with tl.record(model, save=save) as log:
             step()
         return judged(log)
 
-    plain, ours = common.interleaved({"plain": step, "ours": recorded}).values()
-    return ["tl.record of a training step", f"{plain:.2f} s", f"{ours / plain:.2f}x", "1.6x"]
+    runs = {"plain": step, "all": lambda: recorded("all"), "none": lambda: recorded("none")}
+    plain, ours, unsaved = common.interleaved(runs).values()
+    return [
+        ["tl.record of a training step", f"{plain:.2f} s", f"{ours / plain:.2f}x", "1.6x"],
+        ['the same with save="none"', f"{plain:.2f} s", f"{unsaved / plain:.2f}x", ""],
+    ]
 
 
 @torch.no_grad()
@@ -103,10 +137,11 @@ def main() -> None:
     rows = {}
     with torch.no_grad():
         for name, (model, x) in built.items():
-            plain, least, ours, with_card = own_times(model, x)
+            plain, least, unrecorded, ours, with_card = own_times(model, x)
             over_bare = [f"{ours / least:.2f}x", WORKLOADS[name][1], f"{with_card / least:.2f}x"]
+            over_bare.append(f"{unrecorded / least:.2f}x")
             rows[name] = [name, f"{plain * 1e3:.1f} ms", *over_bare, f"{ours / plain:.2f}x"]
-    others = [training_step(), first_card()]
+    others = [*training_step(), first_card()]
     common.print_table(["work", "plain step, or capture", "ratio", "target"], others)
     with torch.no_grad():
         # TorchLens comes last, because it patches torch for the rest of the process.
@@ -122,6 +157,7 @@ def main() -> None:
         "over bare mode",
         "target",
         "with the first card",
+        "observing alone",
         "over plain",
     ]
     common.print_table([*header, "torchview", "TorchLens"], list(rows.values()))

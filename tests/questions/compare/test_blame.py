@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import torchlens_nb as tl
 from tests.questions.compare.rewrites import Attend, Block, Rotate, random_case
@@ -175,21 +176,33 @@ def test_accumulation_is_judged_by_the_gradients_of_the_weights():
 
 
 @pytest.mark.parametrize("change", ["added", "removed"])
+@pytest.mark.parametrize("at", [0, 2, 3])
 @pytest.mark.parametrize("kind", ["plain", "llama"])
-def test_a_block_that_shifts_the_others_is_not_taken_for_badly_loaded_weights(kind, change):
+def test_a_block_more_or_less_is_not_taken_for_badly_loaded_weights(kind, at, change):
     torch.manual_seed(0)
     if kind == "plain":
-        longer = nn.Sequential(*[nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(5)])
-        shorter, x, block = copy.deepcopy(longer), X, "2: Sequential"
-        del shorter[2]
+        longer = nn.Sequential(*[nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(4)])
+        shorter, x, block = copy.deepcopy(longer), X, f"{at}: Sequential"
+        del shorter[at]
     else:
         from transformers import LlamaConfig, LlamaModel
 
         sizes = dict(vocab_size=9, hidden_size=16, intermediate_size=16, num_attention_heads=2)
         longer = LlamaModel(LlamaConfig(**sizes, num_hidden_layers=4, use_cache=False))
         shorter, x = copy.deepcopy(longer), torch.arange(8)[None]
-        block = "layers.2: LlamaDecoderLayer"
-        del shorter.layers[2]
+        block = f"layers.{at}: LlamaDecoderLayer"
+        del shorter.layers[at]
     result = compare(*((shorter, longer) if change == "added" else (longer, shorter)), x)
     assert (result.status, result.diff.findings["change"]) == ("different", f"{change} {block}")
-    assert result.diff.findings["cause"].endswith("has no partner in the other run.")
+    assert "loaded" not in result.diff.findings["try"]
+
+
+@pytest.mark.parametrize("match", ["auto", "values"])
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_a_pruned_weight_is_named_by_the_op_that_makes_it(side, match):
+    whole = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh())
+    pruned = copy.deepcopy(whole)
+    prune.l1_unstructured(pruned[2], "weight", 0.3)
+    result = compare(*((whole, pruned) if side == "after" else (pruned, whole)), X, match=match)
+    assert (blamed(result).module, blamed(result).func_name) == ("2", "linear")
+    assert result.diff.findings["cause"].startswith(f"In {side} it depends on mul_1_3 in 2 ")

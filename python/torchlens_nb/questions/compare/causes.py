@@ -222,6 +222,18 @@ def built_up(stretch: Stretch) -> str | None:
     return None
 
 
+@cause("look at the code that makes that operand")
+def computed_weight(stretch: Stretch) -> str | None:
+    """As under pruning or a parametrization, where the stored weight may well be the same."""
+    sides = ("after", stretch.after, stretch.new), ("before", stretch.before, stretch.old)
+    for name, graph, roots in sides:
+        for op in (graph.ops[root] for root in reversed(roots[:-1]) if not graph.varies[root]):
+            if any(arg.param is not None for arg in op.args):
+                place = describe_place(graph.side.recording, op)
+                return f"In {name} it depends on {place}, which is computed from weights."
+    return None
+
+
 @cause("compute it in the same dtype")
 def other_dtype(stretch: Stretch) -> str | None:
     now, *was = dict.fromkeys(op.dtype for op in stretch.ends())

@@ -164,13 +164,12 @@ def _take_blame(found: Diff, other: Diff) -> None:
         return
     if is_same and not found.section("computation", "wiring", "unmatched"):
         return
-    block = _whole_block_at(found, other)
-    if block and other.first_divergence in found.pairs:
-        found.findings["change"] = str(block)
+    if removal := _removal_before_divergence(found):
+        found.findings["change"] = str(removal)
         return
-    advice = found.findings["try"]
+    advice, is_inserted = found.findings["try"], _blames_inserted_weights(found, other)
     found.take_blame(other)
-    if block:
+    if is_inserted:
         found.findings |= {"cause": "It has no partner in the other run.", "try": advice}
         found.findings.pop("error", None)
         found.blamed_error = None
@@ -178,24 +177,32 @@ def _take_blame(found: Diff, other: Diff) -> None:
         found.findings["change"] = str(change)
 
 
-def _whole_block_at(found: Diff, other: Diff) -> Change | None:
-    """The added or removed block that values have paired with its neighbour, as having its place.
+def _removal_before_divergence(found: Diff) -> Change | None:
+    """The module that after lacks, if the first op to diverge used to read its result.
 
-    They blame its weights, though structure has found an equal for every weight outside it.
+    Values would pair that module's ops with those of the next, and blame the weights of those.
     """
+    assert found.first_divergence is not None
+    if _has_other_weights(found):
+        return None
+    ops = found.before.document.ops
+    read = {ops[parent].label for parent in ops[found.pairs[found.first_divergence]].parents}
+    modules = {module.address for module in found.before.document.modules}
+    lost = (it for it in found.section("computation") if it.subject in modules and not it.after)
+    return next((it for it in lost if not read.isdisjoint(it.before)), None)
+
+
+def _blames_inserted_weights(found: Diff, other: Diff) -> bool:
+    """Whether values have paired an added layer with the one whose place it has taken."""
     b = other.first_divergence
-    has_other_weights = any(it.kind == "parameter" for it in found.section("observation"))
-    if b is None or b not in other.pairs or has_other_weights:
-        return None
-    a, ops = other.pairs[b], found.after.document.ops
-    if not any(arg.param is not None for arg in ops[b].args):
-        return None
-    if b in found.pairs and a not in found.pairs.values():
-        label = found.before.document.ops[a].label
-        return next((it for it in found.section("computation") if label in it.before), None)
-    if b not in found.pairs and a in found.pairs.values():
-        return next((it for it in found.section("computation") if ops[b].label in it.after), None)
-    return None
+    if b is None or b in found.pairs or b not in other.pairs or _has_other_weights(found):
+        return False
+    has_weights = any(arg.param is not None for arg in found.after.document.ops[b].args)
+    return has_weights and other.pairs[b] in found.pairs.values()
+
+
+def _has_other_weights(found: Diff) -> bool:
+    return any(change.kind == "parameter" for change in found.section("observation"))
 
 
 def _dismiss_blame(found: Diff, other: Diff) -> None:
@@ -240,9 +247,8 @@ def _pairs_more(pairing: Pairing, matching: Matching) -> bool:
 
 def _is_merged(found: Diff, matching: Matching) -> bool:
     """Whether one run has adapters, and the other gets the same outputs from other weights."""
-    has_other_weights = any(change.kind == "parameter" for change in found.section("observation"))
     is_agreed = found.outputs_agree and found.first_divergence is None
-    return bool(matching.adapters) and has_other_weights and is_agreed
+    return bool(matching.adapters) and _has_other_weights(found) and is_agreed
 
 
 def _is_rewritten(found: Diff, matching: Matching) -> bool:
