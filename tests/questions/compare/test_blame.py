@@ -206,3 +206,16 @@ def test_a_pruned_weight_is_named_by_the_op_that_makes_it(side, match):
     result = compare(*((whole, pruned) if side == "after" else (pruned, whole)), X, match=match)
     assert (blamed(result).module, blamed(result).func_name) == ("2", "linear")
     assert result.diff.findings["cause"].startswith(f"In {side} it depends on mul_1_3 in 2 ")
+
+
+def test_a_module_that_was_written_out_is_not_taken_for_removed():
+    class Scaled(nn.Module):
+        factor = 2.0
+
+        def forward(self, x):
+            return (x * self.factor).sin()
+
+    model = nn.Sequential(nn.Linear(6, 6), Scaled(), nn.Linear(6, 6), Scaled(), nn.Linear(6, 2))
+    other = copy.deepcopy(model)
+    other[1].factor = 3.0
+    assert blamed(compare(model, torch.fx.symbolic_trace(other), X)).func_name == "mul"

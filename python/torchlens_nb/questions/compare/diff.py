@@ -183,7 +183,9 @@ def _removal_before_divergence(found: Diff) -> Change | None:
     Values would pair that module's ops with those of the next, and blame the weights of those.
     """
     assert found.first_divergence is not None
-    if _has_other_weights(found):
+    parents = found.after.document.ops[found.first_divergence].parents
+    # Ops without a partner on this side too may be the same module, written in another way.
+    if _has_other_weights(found) or any(parent not in found.pairs for parent in parents):
         return None
     ops = found.before.document.ops
     read = {ops[parent].label for parent in ops[found.pairs[found.first_divergence]].parents}
