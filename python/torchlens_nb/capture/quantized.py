@@ -1,6 +1,5 @@
 """The weights of torch's quantized layers, which are packed for a kernel and not registered."""
 
-from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -23,19 +22,13 @@ _PACKED = _classes(
     _LAYERS, "Linear Embedding Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d"
 )
 _RECURRENT = _classes(f"{_LAYERS}.dynamic", "LSTM GRU RNNCell LSTMCell GRUCell")
-_QUANTIZED = (*_PACKED, *_RECURRENT, *_classes(_LAYERS, "PReLU"))
-
-
-@lru_cache(maxsize=256)
-def _is_quantized(kind: type) -> bool:
-    """These classes are abstract, which makes the test slow, and every module is put to it."""
-    return issubclass(kind, _QUANTIZED)
+_QUANTIZED = frozenset((*_PACKED, *_RECURRENT, *_classes(_LAYERS, "PReLU")))
 
 
 def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Unpacked copies, under the names that the layer's parameters had before quantization."""
-    kind: type = type(module)
-    if not _is_quantized(kind):
+    # This runs for every module of every capture, and `isinstance` is slow for abstract classes.
+    if _QUANTIZED.isdisjoint(type(module).__mro__):
         return {}
     if isinstance(module, _RECURRENT):
         layer: Any = module

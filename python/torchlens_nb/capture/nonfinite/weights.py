@@ -147,7 +147,7 @@ class WeightCheck(OpListener):
         """Strike off the weights that a finite result has vouched for."""
         inventory, still_open = self._inventory, self._open
         start, self._ops_examined = self._ops_examined, len(self._ops)
-        # The test is made as each op's turn comes, so an op that has nothing to add is passed over.
+        # As a generator, this passes over an op whose weights have been struck off meanwhile.
         readers = (op for op in self._ops[start:] for arg in op.args if arg.param in still_open)
         for op in readers if still_open else ():
             shown = shown_finite(op, self._ops, inventory.params)

@@ -171,7 +171,8 @@ def _take_blame(found: Diff, other: Diff) -> None:
     found.take_blame(other)
     if is_inserted:
         found.findings |= {"cause": "It has no partner in the other run.", "try": advice}
-        found.findings.pop("error", None)
+        for of_wrong_partner in ("before", "error"):
+            found.findings.pop(of_wrong_partner, None)
         found.blamed_error = None
     for change in changes_at(other.first_divergence)[:1]:
         found.findings["change"] = str(change)

@@ -69,7 +69,8 @@ class LeftGradient:
     def _holds_it(self, tensor: torch.Tensor) -> bool:
         if tensor is (gradient := self._gradient()):
             return True
-        return gradient is not None and _memory_of(tensor) == self._memory is not None
+        is_followed = gradient is not None and self._memory is not None
+        return is_followed and _memory_of(tensor) == self._memory
 
     def is_discarded(self, present: torch.Tensor | None) -> bool:
         return present is None or self._fate == "zeroed"
