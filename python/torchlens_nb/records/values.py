@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from msgspec import Struct
 
 from torchlens_nb.errors import ValueUnavailableError
 from torchlens_nb.internals.torch_private import version_of
@@ -41,24 +40,30 @@ WHY_MISSING: dict[Missing, str] = {
 }
 
 
-class Slot(Struct, eq=False):
+class Slot:
     """Holds a tensor without copying it, and notices when something has written to it since."""
 
-    tensor: torch.Tensor | None = None
-    # Set for a parameter, which `.to()` and `.data =` move without counting a write. An address
-    # would not do, because a second move often gets the first one again.
-    storage: weakref.ref[torch.UntypedStorage] | None = None
-    # A live slot follows its tensor, as for a parameter, so a write marks it but keeps it.
-    live: bool = False
-    loader: Callable[[], torch.Tensor] | None = None
-    reason: Missing = "unsaved"
-    # Free for the statistics of the value, with the version they were computed at.
-    cache: Any = None
-    version: int | None = None
+    __slots__ = ("cache", "live", "loader", "reason", "storage", "tensor", "version")
 
-    def __post_init__(self) -> None:
-        if self.tensor is not None:
-            self.version = version_of(self.tensor)
+    def __init__(
+        self,
+        tensor: torch.Tensor | None = None,
+        *,
+        loader: Callable[[], torch.Tensor] | None = None,
+        reason: Missing = "unsaved",
+        live: bool = False,
+    ) -> None:
+        self.loader = loader
+        self.reason = reason
+        # A live slot follows its tensor, as for a parameter, so a write marks it but keeps it.
+        self.live = live
+        # Free for the statistics of the value, with the version they were computed at.
+        self.cache: Any = None
+        # Set for a parameter, which `.to()` and `.data =` move without counting a write. An address
+        # would not do, because a second move often gets the first one again.
+        self.storage: weakref.ref[torch.UntypedStorage] | None = None
+        self.tensor = tensor
+        self.version = None if tensor is None else version_of(tensor)
 
     def hold(self, tensor: torch.Tensor) -> None:
         self.tensor, self.storage = tensor, None

@@ -194,4 +194,7 @@ class ValueKeeper(OpListener):
 
 def _slot_of_weight(tensor: torch.Tensor, live: bool = False) -> Slot:
     value = tensor if type(tensor) in ORDINARY else value_of(tensor)
-    return Slot(value, weakref.ref(value.untyped_storage()) if is_dense(value) else None, live)
+    slot = Slot(value, live=live)
+    if is_dense(value):
+        slot.storage = weakref.ref(value.untyped_storage())
+    return slot
