@@ -112,7 +112,7 @@ class Inventory:
                 self._unpacked[index] = unpacked
         else:
             self.modules[index].aliases += (address,)
-        prefix = f"{address}." if address else ""
+        prefix = _join(address, "")
         self.modules[index].params = self._add_own_tensors(index, module, prefix)
         if index not in above:
             above = (*above, index)

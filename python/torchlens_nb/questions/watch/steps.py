@@ -11,7 +11,6 @@ import torch
 
 from torchlens_nb.internals.torch_private import local_part, scaler_round, unobserved
 from torchlens_nb.ops.functions import Function
-from torchlens_nb.ops.table import functions
 from torchlens_nb.questions.watch.check import Checked, Checker
 from torchlens_nb.questions.watch.checkups import Checkups
 from torchlens_nb.questions.watch.faults import Faults
@@ -23,7 +22,7 @@ from torchlens_nb.questions.watch.phases import Cycle
 from torchlens_nb.questions.watch.skipping import HOPELESS_SKIPS, SuspectLoss
 from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
 from torchlens_nb.questions.watch.tape import Tape, TapedCall
-from torchlens_nb.questions.watch.zeroing import LeftGradient
+from torchlens_nb.questions.watch.zeroing import CLIPPING, LeftGradient
 from torchlens_nb.records.run import RunState
 from torchlens_nb.tensors.facts import memory_of
 
@@ -31,7 +30,6 @@ from torchlens_nb.tensors.facts import memory_of
 # have to wait for that, so it keeps them up to the second.
 CHECKED_BYTES, KEPT_BYTES = 1 << 24, 1 << 30
 KEPT_PASSES = 1024
-_CLIPPING = functions("mul foreach_mul clamp* foreach_clamp*")
 
 
 class Steps:
@@ -213,7 +211,7 @@ class Steps:
             return
         if self._left_gradient:
             self._left_gradient.writing(function.name, written)
-        if function.name in _CLIPPING:
+        if function.name in CLIPPING:
             self._checker.before_clipping(written)
         elif "unscale" in function.name:
             self._checker.gradients_changed()
@@ -372,10 +370,10 @@ class Steps:
         self._tape.copied_bytes = 0
         # A generator's output may yet lead to the loss of an optimizer that steps after this one.
         self._is_tape_spent = self._optimizers.have_all_stepped
-        if self._is_tape_spent:
-            self._tape.end_step()
         if not self.keeps_tape:
             self.clear_spent_tape()
+        elif self._is_tape_spent:
+            self._tape.end_step()
         self._measures.step_ended(update)
 
     def clear_spent_tape(self) -> None:

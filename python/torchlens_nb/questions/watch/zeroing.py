@@ -16,7 +16,8 @@ from torchlens_nb.tensors.facts import gradient_of, memory_of
 # An optimizer that has not stepped for this many backward passes is out of use.
 MAX_PASSES = 1024
 ZEROING = functions("zero foreach_zero")
-_SCALING = functions("mul div foreach_mul foreach_div clamp* foreach_clamp*")
+CLIPPING = functions("mul foreach_mul clamp* foreach_clamp*")
+_SCALING = CLIPPING | functions("div foreach_div")
 
 
 class Zeroing:
