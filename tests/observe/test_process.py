@@ -19,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 import torchlens_nb as tl
 from tests.capture.helpers import Net, assert_nothing_installed, codes, labels
 from tests.scripts import run_script
-from torchlens_nb.capture import recorder
 from torchlens_nb.capture.nonfinite import finite
+from torchlens_nb.capture.recorder import Recorder
+from torchlens_nb.capture.values.keeping import ValueKeeper
 from torchlens_nb.observe import interrupts
 from torchlens_nb.observe.observer import Listener, Observer
 from torchlens_nb.options import CaptureOptions
@@ -220,11 +221,14 @@ def test_a_check_that_fails_is_told_and_is_not_called_healthy(size, monkeypatch)
     assert (log.outcome, codes(log), log.health.ok) == ("complete", ["check_failed"], None)
 
 
-def test_a_fault_in_recording_does_not_end_the_run(monkeypatch):
-    describe = recorder.describe_value
-    monkeypatch.setattr(
-        recorder, "describe_value", lambda op, v: fail() if op.func == "exp" else describe(op, v)
-    )
+@pytest.mark.parametrize("method", [(Recorder, "add_plain_result"), (ValueKeeper, "op_recorded")])
+def test_a_fault_in_recording_does_not_end_the_run(method, monkeypatch):
+    sound = getattr(*method)
+
+    def fail_at_exp(self, first, *rest):
+        return fail() if getattr(first, "op", first).func == "exp" else sound(self, first, *rest)
+
+    monkeypatch.setattr(*method, fail_at_exp)
     log = tl.trace(lambda x: x.exp() + 1, torch.zeros(1))
     assert (log.output, log.outcome, codes(log)) == (2, "partial", ["recording_failed"])
     assert not str(log.health).startswith("Healthy")
@@ -273,5 +277,5 @@ def test_results_from_another_stream_are_waited_for(monkeypatch):
         current[0] = main
         return x + 1
 
-    assert tl.trace(run, torch.ones(1)).health.ok
+    assert tl.trace(run, torch.ones(1), save="none").health.ok
     assert (main.waits, side.waits) == (0, 1)

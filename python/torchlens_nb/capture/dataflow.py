@@ -58,7 +58,6 @@ class Arguments(Struct, gc=False):
     parents: tuple[int, ...] = ()
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}
-    param: int | None = None
     has_array: bool = False
 
     def has_infinite_literal(self) -> bool:
@@ -78,6 +77,8 @@ class OpResult(Struct, gc=False):
     value: torch.Tensor
     # False while a collective may still be filling it; None for a wrapper around such a result.
     arrived: bool | None = True
+    # How often the value had been written when its call returned, if it had to wait since.
+    version: int | None = None
     # What has the value's least and greatest cell: the value itself, or a reduction of it.
     extremes: torch.Tensor | None = None
 
@@ -167,8 +168,6 @@ class Dataflow:
             if binding is None or binding.ref() is not value:
                 binding = self._introduce(value)
             op, position = binding.op, len(records)
-            if found.param is None:
-                found.param = binding.param
             if op is not None and op not in found.parents:
                 found.parents += (op,)
             if binding.memory in self._writes:

@@ -136,7 +136,7 @@ def _work_of(func: str) -> Literal["none", "counted", "unknown"]:
 
 
 class FlopCounter(OpListener):
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+    def op_recorded(self, result: OpResult) -> None:
         op = result.op
         if (work := _work_of(op.func)) != "unknown":
             # A call's work is counted at its first result.

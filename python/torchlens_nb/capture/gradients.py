@@ -16,7 +16,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.capture.gradient_sizes import GradientSizes
 from torchlens_nb.capture.listeners.backward import ACCUMULATOR, nodes_behind
 from torchlens_nb.capture.listeners.tracked_inputs import InputTracking
@@ -61,8 +60,7 @@ class GradientListener(Listener, OpListener):
         # A custom function gets hold of gradients, and may write to them or call backward itself.
         self._has_custom_function = False
 
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
-        op = result.op
+    def op_returned(self, op: OpRecord, tensor: torch.Tensor) -> None:
         if (op.requires_grad or op.autograd_function) and op.kind != "output":
             self._follow(op, tensor)
 

@@ -9,8 +9,11 @@ from torchlens_nb.records.schema import OpRecord
 class OpListener:
     """Override the events that you need. A block of memory is known by its `memory_of` key."""
 
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
-        """An op has its result. `tensor` is the object that the model goes on with."""
+    def op_returned(self, op: OpRecord, tensor: torch.Tensor) -> None:
+        """The model is about to go on with this tensor. The record may not describe it yet."""
+
+    def op_recorded(self, result: OpResult) -> None:
+        """An op's record describes its result. Later ops may have run, but none has spoilt it."""
 
     def input_added(self, op: OpRecord, tensor: torch.Tensor) -> None:
         """A tensor from outside has become an input."""

@@ -1,7 +1,7 @@
 """Makes the op records and their edges.
 
-The files in `listeners/` tell it what ran. It hands each result on
-to its op listeners, which count, keep and check it and follow its gradient.
+The files in `listeners/` tell it what ran. It hands each result on, by way of `backlog.py`, to its
+op listeners, which count, keep and check it and follow its gradient.
 """
 
 import weakref
@@ -12,13 +12,19 @@ import torch
 from msgspec import Struct
 from torch import nn
 
+from torchlens_nb.capture.backlog import Backlog
 from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, OpResult
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.selection import Selection
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
-from torchlens_nb.internals.torch_private import is_pending_collective, local_part, next_node_number
+from torchlens_nb.internals.torch_private import (
+    is_pending_collective,
+    local_part,
+    next_node_number,
+    version_of,
+)
 from torchlens_nb.records.recording import Invocation
 from torchlens_nb.records.schema import CallRecord, Notice, OpKind, OpRecord
 from torchlens_nb.tensors.facts import (
@@ -44,7 +50,13 @@ class OpenCall(Struct):
 
 
 class Recorder:
-    def __init__(self, inventory: Inventory, rules: list[Intervention], open_ended: bool) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        rules: list[Intervention],
+        open_ended: bool,
+        on_error: Callable[[Exception], None],
+    ) -> None:
         self.inventory = inventory
         self.open_ended = open_ended
         self.ops: list[OpRecord] = []
@@ -56,25 +68,33 @@ class Recorder:
         self.notices: dict[Notice, None] = {}
         self.flow = Dataflow(self._introduce)
         self.locator = Locator(inventory.objects)
-        self.selection = Selection(inventory, self.calls, rules)
-        self.listeners: list[OpListener] = []
+        self.labeller = Labeller(self.ops, self.calls)
+        self.selection = Selection(inventory, self.calls, rules, self.labeller.label_ops)
+        self.backlog = Backlog(on_error)
         # The ops whose values left the graph for Python or for the model's state.
         self.escaped: set[int] = set()
         # For each weight that Python read, as with `item`, how many ops had run before it did.
         self.python_reads: dict[int, int] = {}
         # Gives the binding of a tensor that unseen code made, if it made it.
         self.claim_unseen: Callable[[torch.Tensor], Binding | None] = lambda tensor: None
-        self._labeller = Labeller(self.ops)
+        self._listeners: list[OpListener] = []
         # These run for every op and weight, so only the listeners that override them are called.
-        self._on_op: list[Callable[[OpResult, torch.Tensor], None]] = []
+        self._on_return: list[Callable[[OpRecord, torch.Tensor], None]] = []
         self._on_param: list[Callable[[int, torch.Tensor, int | None], None]] = []
 
     def add_listener(self, listener: OpListener) -> None:
-        self.listeners.append(listener)
+        self._listeners.append(listener)
+        if type(listener).op_returned is not OpListener.op_returned:
+            self._on_return.append(listener.op_returned)
         if type(listener).op_recorded is not OpListener.op_recorded:
-            self._on_op.append(listener.op_recorded)
+            self.backlog.listeners.append(listener.op_recorded)
         if type(listener).param_found is not OpListener.param_found:
             self._on_param.append(listener.param_found)
+
+    def listeners(self) -> list[OpListener]:
+        """They have heard of every op so far, and are ready for another event."""
+        self.backlog.work_off()
+        return self._listeners
 
     def notice(self, code: str, text: str) -> None:
         self.notices[Notice(code, text)] = None
@@ -91,16 +111,12 @@ class Recorder:
         kind: OpKind = "op",
     ) -> OpRecord:
         call = self.stack[-1]
-        if kind in ("input", "output"):
-            label = self._labeller.next_end(kind)
-        else:
-            place = (call.module, location.place, func, result, arguments.param)
-            label = self._labeller.next_op(func, place)
-        op = OpRecord(len(self.ops), label, func, call.index, arguments.records, arguments.parents)
+        op = OpRecord(len(self.ops), "", func, call.index, arguments.records, arguments.parents)
         # Keywords are slow to match against so many fields.
         op.kind, op.result, op.source = kind, result, location.source
         op.autograd_function = location.autograd_function or call.autograd_function
         self.ops.append(op)
+        self.labeller.places.append(location.place)
         self.node_numbers.append(next_node_number())
         return op
 
@@ -149,14 +165,43 @@ class Recorder:
         if op.mutates is not None:
             flow.note_write(value, binding)
         op.requires_grad = tensor.requires_grad
-        result = OpResult(op, binding, arguments, invocation, value, arrived)
-        for op_recorded in self._on_op:
-            op_recorded(result, tensor)
+        self.backlog.tell_now(OpResult(op, binding, arguments, invocation, value, arrived))
+        for op_returned in self._on_return:
+            op_returned(op, tensor)
         if op.kind != "output":
             if not ordinary and (local := local_part(tensor)) is not tensor:
                 flow.share(local, binding)
             flow.bindings[id(tensor)] = binding
             (flow.filled if op.aliases is None else flow.viewed)[memory] = binding
+        return tensor
+
+    def add_plain_result(
+        self, op: OpRecord, tensor: torch.Tensor, arguments: Arguments, invocation: Invocation
+    ) -> torch.Tensor:
+        """As `add_result`, for a call that wrote nothing and gave one tensor of torch's own class.
+
+        It notes only what would otherwise be lost, and leaves the rest to the backlog.
+        """
+        flow = self.flow
+        # On an accelerator, the check has to know on which stream the result was made.
+        may_wait = tensor.is_cpu and not (self.selection.rules or flow.temporary_weights)
+        if not may_wait or (memory := memory_of(tensor)) is None:
+            return self.add_result(op, tensor, arguments, invocation)
+        index, value = op.index, tensor.detach()
+        self.invocations[index] = invocation
+        binding = flow.bindings[id(tensor)] = Binding(
+            weakref.ref(tensor), index, None, memory, index
+        )
+        for position, operand, before in arguments.operands:
+            if before.memory == memory or operand is tensor:
+                self._relate(op, binding, position, before, operand is tensor, False)
+        (flow.filled if op.aliases is None else flow.viewed)[memory] = binding
+        op.requires_grad = tensor.requires_grad
+        for op_returned in self._on_return:
+            op_returned(op, tensor)
+        self.backlog.add(
+            OpResult(op, binding, arguments, invocation, value, True, version_of(value))
+        )
         return tensor
 
     def _relate(
@@ -195,7 +240,7 @@ class Recorder:
         op = self.new_op("input", arguments, location, kind="input")
         op.name = name
         self.flow.reserve(tensor)
-        for listener in self.listeners:
+        for listener in self.listeners():
             listener.input_added(op, tensor)
         return self.add_result(op, tensor, arguments, rules=rules)
 
@@ -215,13 +260,13 @@ class Recorder:
     def before_write(self, tensor: torch.Tensor) -> Binding:
         binding = self.flow.lookup(tensor)
         self.flow.reserve(tensor)
-        for listener in self.listeners:
+        for listener in self.listeners():
             listener.before_write(tensor, binding)
         return binding
 
     def expose(self, tensor: torch.Tensor) -> None:
         memory = self.flow.reserve(tensor)
-        for listener in self.listeners:
+        for listener in self.listeners():
             listener.memory_exposed(memory)
 
     def escape(self, tensor: torch.Tensor) -> tuple[int, ...]:
@@ -266,6 +311,7 @@ class Recorder:
         filled, viewed = self.flow.filled.get(memory), self.flow.viewed.get(memory)
         if memory is None or filled is None:
             return None
+        self.backlog.work_off()
         for binding in (viewed, filled) if viewed and viewed.since > filled.since else (filled,):
             assert binding.op is not None
             op, source = self.ops[binding.op], binding.ref()

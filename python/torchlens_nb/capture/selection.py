@@ -1,6 +1,6 @@
 """Applies selectors and interventions to ops while the model runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -9,12 +9,16 @@ from torchlens_nb.capture.inventory import Inventory
 from torchlens_nb.internals.torch_private import spare_saved_result
 from torchlens_nb.records.module_calls import ModuleCall, ModuleTable
 from torchlens_nb.records.schema import CallRecord, OpRecord
-from torchlens_nb.records.selectors import Sites
+from torchlens_nb.records.selectors import Site, Sites
 
 
 class Selection:
     def __init__(
-        self, inventory: Inventory, calls: list[CallRecord], rules: list[Intervention]
+        self,
+        inventory: Inventory,
+        calls: list[CallRecord],
+        rules: list[Intervention],
+        label_ops: Callable[[], None],
     ) -> None:
         self.rules = rules
         # The ops that each rule has changed.
@@ -22,9 +26,14 @@ class Selection:
         self.sites = Sites(ModuleTable(inventory.modules, inventory.class_of), calls)
         # The ops that are being changed as the input or the output of a module.
         self.places: dict[int, ValuePlace] = {}
+        self._label_ops = label_ops
+
+    def site_of(self, op: OpRecord, input_of: tuple[ModuleCall, ...] | None = None) -> Site:
+        self._label_ops()
+        return self.sites.of(op, input_of)
 
     def rules_for(self, op: OpRecord, input_of: tuple[ModuleCall, ...] = ()) -> list[Intervention]:
-        site = self.sites.of(op, input_of)
+        site = self.site_of(op, input_of)
         return [
             rule
             for rule in self.rules

@@ -90,7 +90,9 @@ class Session:
         root = models[0] if len(models) == 1 else None
         self._name = name if root is None else type_name(root)
         inventory = self.inventory = Inventory(root, self._name)
-        recorder = self.recorder = Recorder(inventory, as_rules(intervene), open_ended)
+        recorder = self.recorder = Recorder(
+            inventory, as_rules(intervene), open_ended, self._note_own_error
+        )
         in_graph = notice_of_graph_capture(recorder)
         self._state = State(copies=False) if options.restore_state else None
         self._wrappers = WrapperWork(recorder)
@@ -210,10 +212,12 @@ class Session:
         try:
             self.start(frame)
             self.output = func(*args, **kwargs)
-            with self._observer.pause():
+            with self._observer.lifted():
                 self._add_outputs()
                 self._usage.leave_root()
             loss = None if loss_of is None else loss_of(self.output)
+            with self._observer.lifted():
+                recorder.backlog.work_off()
         finally:
             self._stop()
         if loss is not None and self._gradients:
@@ -294,6 +298,7 @@ class Session:
             failure = self._failures.add_failed_op(error)
             self.failure_facts = self._failures.facts(error)
             values.slots[failure.op] = Slot(reason="failed")
+        recorder.labeller.label_ops()
         values.add_live_params()
         recorder.notices.update(dict.fromkeys(self._check.notices()))
         tables = (*values.values.values(), values.initial_params)
@@ -319,6 +324,7 @@ class Session:
         recorder = self.recorder
         recorder.inventory.still_initialising()
         self._kernels.close()
+        recorder.backlog.work_off()
         if succeeded and recorder.open_ended:
             del recorder.stack[1:]
             self.output = self._modules.last_output

@@ -19,7 +19,7 @@ from msgspec import Struct
 from torchlens_nb.internals.frames import ACCELERATE_HOOKS, TORCH_FOLDER, autograd_function_of
 from torchlens_nb.internals.interpreter import position_in_source
 from torchlens_nb.internals.torch_private import is_compiler_entry
-from torchlens_nb.records.schema import OpRecord, Source
+from torchlens_nb.records.schema import CallRecord, OpRecord, Source
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (str(TORCH_FOLDER) + os.sep, _OURS, "<frozen ")
@@ -202,26 +202,36 @@ def source_of_exception(traceback: TracebackType | None) -> Source | None:
 
 
 class Labeller:
-    def __init__(self, ops: list[OpRecord]) -> None:
-        self._ops = ops
+    """Only selectors read labels while the model runs, so ops get theirs when someone asks."""
+
+    def __init__(self, ops: list[OpRecord], calls: list[CallRecord]) -> None:
+        # The `Location.place` of each op that has no label yet.
+        self.places: list[int] = []
+        self._ops, self._calls = ops, calls
         self._uses: dict[str, int] = defaultdict(int)
-        # For each place: its label, its first op and its passes so far.
-        self._layers: dict[Hashable, tuple[str, int, int]] = {}
+        # For each layer: its label, its first op and its passes so far.
+        self._layers: dict[Hashable, tuple[str, OpRecord, int]] = {}
 
-    def next_end(self, kind: str) -> str:
-        """The label of the next input or output."""
-        self._uses[kind] += 1
-        return f"{kind}_{self._uses[kind]}"
-
-    def next_op(self, func: str, place: Hashable) -> str:
-        known = self._layers.get(place)
-        if known is None:
-            self._uses[func] += 1
-            layer = f"{func}_{self._uses[func]}_{len(self._layers) + 1}"
-            self._layers[place] = (layer, len(self._ops), 1)
-            return layer
-        layer, first, passes = known
-        self._layers[place] = (layer, first, passes + 1)
-        if passes == 1:
-            self._ops[first].label = f"{layer}:1"
-        return f"{layer}:{passes + 1}"
+    def label_ops(self) -> None:
+        places, self.places = self.places, []
+        uses, layers = self._uses, self._layers
+        for op, place in zip(self._ops[len(self._ops) - len(places) :], places, strict=True):
+            if op.kind in ("input", "output"):
+                uses[op.kind] += 1
+                op.label = f"{op.kind}_{uses[op.kind]}"
+                continue
+            weight = None
+            for arg in op.args:
+                if (weight := arg.param) is not None:
+                    break
+            key = (self._calls[op.call].module, place, op.func, op.result, weight)
+            if (known := layers.get(key)) is None:
+                uses[op.func] += 1
+                op.label = f"{op.func}_{uses[op.func]}_{len(layers) + 1}"
+                layers[key] = (op.label, op, 1)
+                continue
+            layer, first, passes = known
+            layers[key] = (layer, first, passes + 1)
+            op.label = f"{layer}:{passes + 1}"
+            if passes == 1:
+                first.label = f"{layer}:1"

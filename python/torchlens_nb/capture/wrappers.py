@@ -56,7 +56,7 @@ class WrapperWork:
             op.shape, op.nbytes = tuple(received.shape), received.nbytes
             op.dtype, op.device = name_of(received.dtype), name_of(received.device)
             op.collective, op.flops = True, 0
-            for listener in recorder.listeners:
+            for listener in recorder.listeners():
                 listener.op_withheld(op)
         return True
 

@@ -83,10 +83,13 @@ class Function:
     copies: bool = field(init=False)
     # Whether anything must be noted before a call, even one without keywords.
     needs_preparing: bool = field(init=False)
+    # Whether its result is there when it returns, and the same call would make it again.
+    is_plain: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.copies = self.name in ("to", "copy", "type", "to_copy", "foreach_copy")
         self.needs_preparing = bool(self.writes or self.side_writes or self.random or self.opaque)
+        self.is_plain = not (self.copies or self.collective or self.name == "deepcopy")
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call fills with its results."""

@@ -41,13 +41,17 @@ WHY_MISSING: dict[Missing, str] = {
 
 
 class Slot:
-    """Holds a tensor without copying it, and notices when something has written to it since."""
+    """Holds a tensor without copying it, and notices when something has written to it since.
+
+    version: the tensor's count of writes when it had the value, if that was earlier than now.
+    """
 
     __slots__ = ("cache", "live", "loader", "reason", "storage", "tensor", "version")
 
     def __init__(
         self,
         tensor: torch.Tensor | None = None,
+        version: int | None = None,
         *,
         loader: Callable[[], torch.Tensor] | None = None,
         reason: Missing = "unsaved",
@@ -63,7 +67,7 @@ class Slot:
         # would not do, because a second move often gets the first one again.
         self.storage: weakref.ref[torch.UntypedStorage] | None = None
         self.tensor = tensor
-        self.version = None if tensor is None else version_of(tensor)
+        self.version = version_of(tensor) if version is None and tensor is not None else version
 
     def hold(self, tensor: torch.Tensor) -> None:
         self.tensor, self.storage = tensor, None

@@ -22,7 +22,7 @@ class PackedWeights(OpListener):
         if holds_packed_bytes(tensor, recorder.inventory.objects[recorder.stack[-1].module]):
             self.params.add(index)
 
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+    def op_recorded(self, result: OpResult) -> None:
         op = result.op
         if self.params and op.args and op.func in REARRANGES:
             source = op.args[0]

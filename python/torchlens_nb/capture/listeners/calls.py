@@ -97,7 +97,7 @@ class CallListener(Listener):
             self._end_backward(error)
         repeatable = function.role is _OP and before.arguments is None and not function.collective
         if repeatable and is_out_of_memory(error):
-            freed = [listener.make_room() for listener in self._recorder.listeners]
+            freed = [listener.make_room() for listener in self._recorder.listeners()]
             if any(freed):
                 if before.random:
                     set_random_state(*before.random)
@@ -116,9 +116,7 @@ class CallListener(Listener):
             self._before is not _NOTHING_NOTED
             or type(returned) is not torch.Tensor
             or call.types not in _NO_SUBCLASS
-            or function.copies
-            or function.collective
-            or function.name == "deepcopy"
+            or not function.is_plain
             or id(returned) in recorder.inventory.param_index
         ):
             return self._add_ops(call, returned, location)
@@ -131,7 +129,7 @@ class CallListener(Listener):
             call.func, arguments.args, arguments.kwargs, autocast, None, torch.is_grad_enabled()
         )
         op = recorder.new_op(function.name, arguments, location)
-        return recorder.add_result(op, returned, arguments, invocation)
+        return recorder.add_plain_result(op, returned, arguments, invocation)
 
     def _add_ops(self, call: Call, returned: Any, location: Location) -> Any:
         recorder, function, func = self._recorder, call.function, call.func
@@ -270,7 +268,7 @@ class CallListener(Listener):
         if role is Role.REQUIRE_GRAD and tensor.requires_grad:
             binding = recorder.flow.known(tensor)
             if binding and binding.op is not None:
-                for listener in recorder.listeners:
+                for listener in recorder.listeners():
                     listener.requires_grad_set(recorder.ops[binding.op], tensor)
         if role is Role.GET_GRAD and returned is not None:
             if not recorder.flow.known(returned):
@@ -283,7 +281,7 @@ class CallListener(Listener):
         recorder = self._recorder
         seeds = [op for tensor in losses for op in recorder.escape(tensor)[:1]]
         self._backward.start(losses, seeds, location.source)
-        for listener in recorder.listeners:
+        for listener in recorder.listeners():
             listener.backward_starting(seeds)
         # The backward pass adds to each `.grad` where no mode sees it.
         for key in self._gradient_ids:
@@ -293,7 +291,7 @@ class CallListener(Listener):
 
     def _end_backward(self, error: Exception | None) -> None:
         self._backward.end(error)
-        for listener in self._recorder.listeners:
+        for listener in self._recorder.listeners():
             listener.backward_ended()
 
     def _add_returned_gradients(

@@ -121,12 +121,11 @@ class ModuleListener(Listener):
         return args
 
     def _made_by_ops(self, args: Args, keywords: Kwargs) -> list[tuple[torch.Tensor, int]]:
-        known = self._recorder.flow.known
-        return [
-            (tensor, binding.op)
-            for tensor in tensors_given(args, keywords)
-            if (binding := known(tensor)) and binding.op is not None
-        ]
+        found = []
+        for tensor in tensors_given(args, keywords):
+            if (binding := self._recorder.flow.known(tensor)) and binding.op is not None:
+                found.append((tensor, binding.op))
+        return found
 
     def _select_input(
         self, tensor: torch.Tensor, call: ModuleCall, frame: FrameType

@@ -112,7 +112,7 @@ class FiniteCheck(OpListener):
         self._latest: tuple[int, float] | None = None
         self._exposed: set[int | None] = set()
 
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+    def op_recorded(self, result: OpResult) -> None:
         if result.op.dtype not in FLOATING:
             result.op.check = "not_float"
         if self._in_flight.blocks or not result.arrived:

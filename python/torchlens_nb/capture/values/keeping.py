@@ -41,19 +41,21 @@ class ValueKeeper(OpListener):
         self._policy = str(policy)
         self._flow = recorder.flow
         self._inventory = recorder.inventory
-        self._site = recorder.selection.sites.of
+        self._site = recorder.selection.site_of
         self._written: set[int | None] = set()
         self._faults: set[int] = set()
         self._around_fault: list[int] = []
         # The operand that the latest in-place op destroyed, in case that op is the fault.
         self._before_write: tuple[int, torch.Tensor] | None = None
+        if self._policy == "all":
+            recorder.backlog.ask_for_room = self.store.room_on_cpu
 
-    def op_recorded(self, result: OpResult, tensor: torch.Tensor) -> None:
+    def op_recorded(self, result: OpResult) -> None:
         op, memory, temporary = result.op, result.binding.memory, self._flow.temporary_weights
         if temporary and op.aliases is not None and memory in temporary.values():
             self.op_withheld(op)
         elif op.kind == "op" and self._policy == "all":
-            self.slots[op.index] = self.store.keep(result.value, memory, op)
+            self.slots[op.index] = self.store.keep(result.value, memory, op, result.version)
         else:
             self._save(op, result.value, memory)
             if op.kind == "output":

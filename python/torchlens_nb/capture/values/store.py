@@ -20,14 +20,21 @@ class ValueStore:
         self.spent = 0
         # Whether values were dropped because memory ran out, whatever the budget allowed.
         self.ran_out = False
+        self._has_refused = False
         self._per_device = self.budget
         self._left: dict[str, int] = {}
         self._spill = None if options.spill_dir is None else SpillFile(options.spill_dir)
         # The slots that lie in each block of memory. A block is paid for when it is entered here.
         self._slots: dict[int, list[Slot]] = {}
 
-    def keep(self, value: torch.Tensor, memory: int | None, op: OpRecord | None = None) -> Slot:
-        """The value's record, if it has one, saves asking the tensor."""
+    def keep(
+        self,
+        value: torch.Tensor,
+        memory: int | None,
+        op: OpRecord | None = None,
+        version: int | None = None,
+    ) -> Slot:
+        """The value's record, if it has one, saves asking the tensor. `version` is as in `Slot`."""
         if memory is None:
             # Writes to sparse and other special tensors cannot be followed, so copy at once.
             return self.keep_copy(value)
@@ -40,9 +47,13 @@ class ValueStore:
             if not is_paid:
                 return self._past_budget(value, Slot(reason="over_budget"))
             sharing = self._slots[memory] = []
-        slot = Slot(value)
+        slot = Slot(value, version)
         sharing.append(slot)
         return slot
+
+    def room_on_cpu(self) -> int:
+        """0 once any value has been turned away, since a small result would hold on to it."""
+        return 0 if self._has_refused else self._left.get("cpu", 0)
 
     def keep_copy(self, value: torch.Tensor) -> Slot:
         if self._pay(str(value.device), bytes_of(value)) and (copy := self.copy(value)) is not None:
@@ -134,6 +145,7 @@ class ValueStore:
             self._left[device] = left
             self.budget = max(self.budget or 0, left)
         if size > left:
+            self._has_refused = True
             return False
         self._left[device] = left - size
         self.spent += size
