@@ -311,7 +311,7 @@ def test_a_leap_is_not_laid_at_updates_that_moved_nothing():
             model.weight.data *= 100 if step == 30 else 1
             update(optimizer, model(x).square().mean())
     [spike] = [finding for finding in run.findings if finding.code == "loss_spike"]
-    assert "moved no weight. Try: look for other code that writes" in str(spike)
+    assert "other code has moved the model by 9" in str(spike)
 
 
 def by_token(scores, targets, **options):
@@ -442,3 +442,50 @@ def test_a_softmax_over_one_class_teaches_nothing():
     found, _ = found_in(loop)
     assert list(found) == ["no_gradient"]
     assert "it becomes 0 at cross_entropy" in str(found["no_gradient"])
+
+
+@pytest.mark.parametrize("write", ["load", "reset", "prune"])
+def test_a_leap_after_other_code_wrote_the_weights_is_not_laid_on_the_rate(write):
+    def loop():
+        model, rule = mlp(8, 4), torch.randn(8, 4)
+        first = {name: weight.clone() for name, weight in model[-1].state_dict().items()}
+        optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+        for step in range(122):
+            if step == 120:
+                {
+                    "load": lambda: model[-1].load_state_dict(first),
+                    "reset": model[-1].reset_parameters,
+                    "prune": model[-1].weight.data.zero_,
+                }[write]()
+            x, y = points(64, rule)
+            update(optimizer, F.cross_entropy(model(x), y))
+        return len(model) - 1
+
+    found, last = found_in(loop)
+    spike = found["loss_spike"]
+    assert (spike.step, "learning rate" in str(spike)) == (120, False)
+    assert f"other code has moved Linear {last}" in str(spike)
+    assert spike.numbers["overwritten_ratio"] == pytest.approx(0.9, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("make", "steps", "loads", "is_found"),
+    [
+        (torch.optim.Adam, 1, False, True),
+        (lambda weights: torch.optim.SGD(weights, momentum=0.9), 1, False, True),
+        (torch.optim.SGD, 1, False, False),
+        (torch.optim.Adam, 2, False, False),
+        (torch.optim.Adam, 1, True, False),
+    ],
+)
+def test_a_new_optimizer_in_each_step(make, steps, loads, is_found):
+    model = nn.Linear(4, 1)
+    with tl.watch() as run:
+        for batches in torch.randn(24, steps, 8, 4):
+            if loads:
+                model.load_state_dict(nn.Linear(4, 1).state_dict())
+            optimizer = make(model.parameters())
+            for x in batches:
+                update(optimizer, model(x).square().mean())
+    assert [(it.code, it.step) for it in run.findings] == [("optimizer_reset", 0)] * is_found
+    assert run.state.not_checked["loss_spike"] == "too few steps with one optimizer"

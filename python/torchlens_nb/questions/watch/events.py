@@ -111,6 +111,8 @@ class Events:
         # The first step and each audit show whether the loop goes on after its update. A step is
         # counted once the first of its optimizers is done.
         follows = audit.is_running or self._goes_on_after_update or step <= 1
+        # The graph of a loss has begun unseen, maybe in code that runs before the model's call.
+        follows |= parts.tape.has_met_gap
         # A mode that is there in some steps only would make compiled code compile again.
         follows = parts.steps.keeps_tape = follows and not has_compiled_anything()
         parts.sight.follows_data = follows or parts.loss_code.starts_passes

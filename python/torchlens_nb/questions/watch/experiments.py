@@ -13,6 +13,7 @@ from torchlens_nb.questions.watch.loaders import Loaders
 from torchlens_nb.questions.watch.own_errors import OwnErrors
 from torchlens_nb.questions.watch.replay import Replayer
 from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
+from torchlens_nb.questions.watch.updates import Updates
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.run import RunState
@@ -29,18 +30,26 @@ class Experiments:
         ledger: Ledger,
         loaders: Loaders,
         replayer: Replayer,
+        updates: Updates,
         has_room: Callable[[], bool],
         errors: OwnErrors,
     ) -> None:
         # Calls of a trained model whose output was not scored and whose input no loader gave.
         self.acting_calls = 0
+        self.too_few_steps = "too few steps"
+        self._series = 0
         self._state, self._ledger, self._loaders = state, ledger, loaders
         self._replayer, self._has_room, self._errors = replayer, has_room, errors
+        self._updates = updates
         self._has_moving_target = False
         self._can_replay = True
 
     def note_step(self, step: Step, position: int, can_replay: bool) -> None:
         self._can_replay = can_replay
+        if not position:
+            self._series = self._series or step.series
+            if step.series != self._series:
+                self.too_few_steps = "too few steps with one optimizer"
         if step.loss is not None:
             self._has_moving_target |= bool(position) or step.loss < 0
 
@@ -79,6 +88,13 @@ class Experiments:
         row, column = np.unravel_index(np.nanargmax(ratios), ratios.shape)
         step = int(history.steps[-RECENT_STEPS:][row])
         return step, history.layers[column], history.layer_types[column], float(ratios[row, column])
+
+    def most_overwritten_layer(self) -> tuple[str, str, float] | None:
+        ratios, history = self._updates.ratios_since_update(), self._state.history
+        if ratios is None or not np.isfinite(ratios).any():
+            return None
+        column = int(np.nanargmax(ratios))
+        return history.layers[column], history.layer_types[column], float(ratios[column])
 
     def report(self, finding: FindingRecord, trace: Recording | None = None) -> None:
         self._ledger.report(finding, trace)

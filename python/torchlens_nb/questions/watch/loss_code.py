@@ -142,9 +142,9 @@ class LossCode:
         if self.asserts.is_needed and can_assert(function.name) and not is_our_call(frame):
             self.asserts.before_call(function.name, args, kwargs, CodePlace.of(frame))
         if not (phase is _LOSS or (phase is _EVALUATION and self.is_taping)):
-            if self.starts_passes and function.name not in _CUTS and _reads_weight(args):
+            if self.starts_passes and _reads_weight(function, args):
                 self._events.weights_read()
-            elif not _continues_graph(args):
+            elif not self._may_lead_to_loss(function, args):
                 self._bad_answer = BAD_ANSWERS.get(function.name, self._bad_answer)
                 if self.returned and function.name in _MAY_REMOVE_NAN:
                     self.returned = {}
@@ -157,6 +157,16 @@ class LossCode:
         if is_our_call(frame) or self.is_in_custom_function(frame):
             return None
         return self._add_call(func, function, args, kwargs, self._tape.context(CodePlace.of(frame)))
+
+    def _may_lead_to_loss(self, function: Function, args: Args) -> bool:
+        """Whether a call outside the loss code adds to a graph that a later loss may use.
+
+        That may be a second loss from the same outputs. Once a graph has begun unseen, it may also
+        be a soft prompt, a learnt pose or a penalty that is computed before the model's call.
+        """
+        if torch.is_grad_enabled() and any(it.grad_fn for it in results_of(args, ())):
+            return True
+        return self._tape.has_met_gap and not function.writes and _reads_weight(function, args)
 
     @guarded
     def _after_call(
@@ -305,12 +315,6 @@ def _stand_in_for(kind: type) -> type:
     return type(kind.__name__, (), {"apply": staticmethod(lambda *outputs: outputs)})
 
 
-def _continues_graph(args: Args) -> bool:
-    """Whether a call after a backward pass may lead to a second loss from the same outputs."""
-    return torch.is_grad_enabled() and any(getattr(arg, "grad_fn", None) for arg in args)
-
-
-def _reads_weight(args: Args) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(arg, torch.Tensor) and arg.is_leaf and arg.requires_grad for arg in args
-    )
+def _reads_weight(function: Function, args: Args) -> bool:
+    is_tracked = torch.is_grad_enabled() and function.name not in _CUTS
+    return is_tracked and any(it.is_leaf and it.requires_grad for it in results_of(args, ()))

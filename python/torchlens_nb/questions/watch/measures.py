@@ -94,7 +94,8 @@ class Measures:
         batch.tensors = [copy.value for copy in copies][:CHECKED_TENSORS]
         calls = [entry for entry in entries if isinstance(entry.func, nn.Module)]
         learning = next((it for it in calls if it.context.grad_enabled), done.entry)
-        inputs = [copy.value for copy in (calls[0] if calls else entries[0]).copies]
+        first = (calls or entries)[0]
+        inputs = first.inputs or [copy.value for copy in first.copies]
         batch.place, batch.handle = learning.context.site, (done.entry, done.made_by)
         batch.rows = len(inputs[0]) if inputs and inputs[0].ndim and not inputs[0].is_nested else 0
         step = self._state.steps

@@ -83,7 +83,7 @@ class Parts:
             self.models, self.calls, self.peers, self.checkups.stop, lambda: self.steps.passes
         )
         self.experiments = Experiments(
-            state, self.ledger, self.loaders, replayer, self._has_room, errors
+            state, self.ledger, self.loaders, replayer, self.checker.updates, self._has_room, errors
         )
         self.measures = Measures(
             *(state, history, cycle, self.layers, self.checker, self.loaders, self.peers),

@@ -370,16 +370,16 @@ class Steps:
         self._tape.copied_bytes = 0
         # A generator's output may yet lead to the loss of an optimizer that steps after this one.
         self._is_tape_spent = self._optimizers.have_all_stepped
+        if self._is_tape_spent:
+            self._tape.end_step()
         if not self.keeps_tape:
             self.clear_spent_tape()
-        elif self._is_tape_spent:
-            self._tape.end_step()
         self._measures.step_ended(update)
 
     def clear_spent_tape(self) -> None:
         if self._is_tape_spent:
             self._is_tape_spent = False
-            self._tape.clear()
+            self._tape.forget_earlier_steps()
 
     def _check(self, step: int, gradients: Among, **options: Any) -> Checked:
         is_sampled = step % SAMPLE_EVERY == 0

@@ -27,6 +27,7 @@ from torchlens_nb.internals.training import position_of, users_frame
 from torchlens_nb.rerun.invoke import RandomSource
 from torchlens_nb.rerun.reach import PLAIN
 from torchlens_nb.rerun.snapshots import ModuleState, RandomState, rebuild
+from torchlens_nb.tensors.containers import find_tensors
 from torchlens_nb.tensors.facts import bytes_of, memory_of
 
 # A sum that a loop keeps adding to would hold on to every batch, so its history is cut here.
@@ -39,6 +40,7 @@ RECENT_RESULTS = 256
 # followed for the first number of further calls of a model, and any result for the second.
 FOLLOWED_CALLS, CALLS_WITHOUT_BACKWARD = 8, 256
 _HELD, _NUMBER = attrgetter("held"), attrgetter("number")
+_IS_FROM_MODEL = attrgetter("is_from_model")
 _FLAT = PLAIN | {torch.Tensor, torch.Size, nn.Parameter}
 
 
@@ -76,12 +78,16 @@ class TapedCall(Struct, eq=False):
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
     needs: list["TapedCall"] = []
     copies: list["Copy"] = []
+    # Copies of all tensors of a model's call, where no model but other entries made some of them.
+    inputs: list[torch.Tensor] = []
     random: RandomState | None = None
     modules: ModuleState | None = None
     # The bytes that this entry and the longest chain of those before it keep alive.
     held: int = ENTRY_BYTES
     # Whether an operand has a gradient function that no entry accounts for.
     has_gap: bool = False
+    # Whether it is the call of a model, or needs one.
+    is_from_model: bool = False
     # DataParallel spreads the inputs over its devices, and a replay uses the model's own alone.
     moves_inputs_to: torch.device | None = None
 
@@ -111,8 +117,10 @@ class Tape:
         self.latest: TapedCall | None = None
         self.latest_backward: TapedCall | None = None
         self.random_sources: list[RandomSource] = [torch.default_generator]
+        # Whether any operand has had a gradient function that no entry accounts for.
+        self.has_met_gap = False
         self._device_types = {"cpu"}
-        self._calls_since_backward = 0
+        self._calls_since_backward = self._step_began = 0
         self._numbers = itertools.count()
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], TapedResult]] = {}
         self._copies: dict[int, tuple[weakref.ref[torch.Tensor], int | None, Copy]] = {}
@@ -156,6 +164,7 @@ class Tape:
         entry.number, self.latest = next(self._numbers), entry
         if entry.needs:
             entry.held += max(map(_HELD, entry.needs))
+            entry.is_from_model = any(map(_IS_FROM_MODEL, entry.needs))
         for tensor in written:
             memory = memory_of(tensor)
             self._writes[memory] = entry, memory and reserve_storage_key(tensor)
@@ -178,6 +187,14 @@ class Tape:
         }
         entry = self._model_calls[module] = self.add(module, args, kwargs, context)
         entry.held += RANDOM_STATE_BYTES
+        if entry.needs and not entry.is_from_model:
+            given = (
+                it for _, it in find_tensors((args, kwargs)) if not isinstance(it, nn.Parameter)
+            )
+            entry.inputs = [*map(_clone, given)]
+            size = sum(map(bytes_of, entry.inputs))
+            entry.held, self.copied_bytes = entry.held + size, self.copied_bytes + size
+        entry.is_from_model = True
         return entry
 
     def add_custom(self, kind: Any, args: tuple[Any, ...], context: Context) -> None:
@@ -242,8 +259,21 @@ class Tape:
     def end_step(self) -> None:
         """What is left lives only as long as the loop holds its results."""
         self.copied_bytes, self.latest, self.latest_backward = 0, None, None
+        self._step_began = next(self._numbers)
         for table in (self._copies, self._writes, self._model_calls, self._custom):
             table.clear()
+
+    def forget_earlier_steps(self) -> None:
+        """Keeps what the loop has computed since `end_step` without their results."""
+        for key, (_, result) in list(self._made.items()):
+            entry, began = result.entry, self._step_began
+            if entry.number < began or entries_behind(entry)[0].number < began:
+                self._made.pop(key, None)
+        self._writes = {
+            memory: write
+            for memory, write in self._writes.items()
+            if entries_behind(write[0])[0].number >= self._step_began
+        }
 
     def clear(self) -> None:
         self.end_step()
@@ -280,10 +310,10 @@ class Tape:
                 for name, value in vars(module).items():
                     if value is tensor:
                         read = self.add(getattr, (module, name), {}, entry.context)
-                        read.needs.append(call)
+                        read.needs, read.is_from_model = [call], True
                         return TapedResult(read, 0)
         # The model may have led to it, so a fault there must still show in the replay.
-        entry.has_gap = True
+        entry.has_gap = self.has_met_gap = True
         entry.needs += self._model_calls.values()
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -45,6 +45,14 @@ class _Update:
     may_ruin_state: bool
 
 
+class _Sampled(NamedTuple):
+    """What tells an update from later writes. It keeps neither model nor optimizer alive."""
+
+    sample_before: list[torch.Tensor]
+    norms_before: Numbers
+    changes: Reading
+
+
 class Updates:
     def __init__(
         self,
@@ -63,10 +71,11 @@ class Updates:
         self._weight_norms: Numbers = np.empty(0)
         self._largest_gradient = 0.0
         self._updates: list[_Update] = []
+        self._latest: _Sampled | None = None
         self._ruined_states: WeakSet[torch.optim.Optimizer] = WeakSet()
 
     def let_go(self) -> None:
-        self._before, self._updates = None, []
+        self._before, self._updates, self._latest = None, [], None
 
     def take_sample(self, trained: Tensors) -> None:
         self._before = trained.sample()
@@ -93,6 +102,7 @@ class Updates:
         self, step: int, optimizer: torch.optim.Optimizer | None, recorded: Among = None
     ) -> None:
         before, self._before, weights = self._before, None, self._trained_now()
+        self._latest = None
         if not before or len(self._weight_norms) != len(weights.held):
             return
         if (changes := weights.change_since(before)) is not None:
@@ -107,6 +117,21 @@ class Updates:
             self._updates.append(
                 _Update(step, optimizer, groups, weights, kept, self._weight_norms, *norms, at_risk)
             )
+            self._latest = _Sampled(before, self._weight_norms, norms[1])
+
+    @unobserved
+    def ratios_since_update(self) -> Numbers | None:
+        """By what share of its norm other code has moved each layer, at the least. This waits."""
+        latest, weights = self._latest, self._trained_now()
+        if latest is None or len(latest.norms_before) != len(weights.held):
+            return None
+        if (changes := weights.change_since(latest.sample_before)) is None:
+            return None
+        whole = self._readings.add(changes)
+        self._readings.fetch()
+        rest = np.maximum(whole.values - latest.changes.values, 0)
+        sizes = weights.factors, rest, latest.norms_before
+        return self._ratios(weights.layers, *sizes, weights.everything)
 
     @unobserved
     def check(self) -> Symptoms | None:

@@ -141,4 +141,4 @@ class LearningRate(RunRule):
         if not self._courses:
             return "no learning rate was seen"
         longest = max(course.steps for course in self._courses.values())
-        return "" if longest >= FEWEST_STEPS else "too few steps"
+        return "" if longest >= FEWEST_STEPS else self.run.too_few_steps

@@ -183,7 +183,15 @@ class LossSpike(RunRule):
         if "weights" in self._said:
             return
         module, advice = "", "lower the learning rate or warm it up, or clip the gradients"
-        if (largest := self.run.most_changed_layer()) and largest[-1]:
+        largest, written = self.run.most_changed_layer(), self.run.most_overwritten_layer()
+        if written and written[-1] > (largest[-1] if largest else 0):
+            module, kind, ratio = written
+            numbers |= {"overwritten_ratio": ratio}
+            layer = layer_name(module, kind) or "the model"
+            evidence += f". Since the latest update, other code has moved {layer}"
+            evidence += f" by {ratio:.3g} of its norm"
+            advice = "look for what loads, resets or prunes weights between these two steps"
+        elif largest and largest[-1]:
             update, module, kind, ratio = largest
             numbers |= {"update_step": update, "update_ratio": ratio}
             layer = layer_name(module, kind) or "the model"
@@ -222,4 +230,4 @@ class LossSpike(RunRule):
     def not_checked(self) -> str:
         if self.run.has_moving_target:
             return "in such a loop only a thousandfold leap counts"
-        return "" if self._longest > FEWEST_STEPS else "too few steps"
+        return "" if self._longest > FEWEST_STEPS else self.run.too_few_steps

@@ -209,7 +209,7 @@ class NotLearning(RunRule):
         if self.run.has_moving_target:
             return "the loss of such a loop need not fall"
         if self._steps < 2 * STEPS:
-            return "too few steps"
+            return self.run.too_few_steps
         return "" if self._can_judge else "it is not known what guessing gives for this loss"
 
 

@@ -126,6 +126,9 @@ class RankReport(NamedTuple):
 
 
 class WatchedRun(Protocol):
+    # Why a rule that follows each optimizer by itself has not looked yet.
+    too_few_steps: str
+
     @property
     def steps(self) -> int: ...
     @property
@@ -162,6 +165,9 @@ class WatchedRun(Protocol):
 
     def most_changed_layer(self) -> tuple[int, str, str, float] | None:
         """Of the latest updates: the step, the layer, its type and the ratio of the largest."""
+
+    def most_overwritten_layer(self) -> tuple[str, str, float] | None:
+        """The same for what other code has done to the weights since the latest update."""
 
 
 class RunRule:

@@ -88,4 +88,4 @@ class RepeatedData(RunRule):
             self.run.report(found)
 
     def not_checked(self) -> str:
-        return "" if self._has_looked else "too few steps"
+        return "" if self._has_looked else self.run.too_few_steps
