@@ -1,5 +1,6 @@
 """Plain facts about any tensor, whatever its class, layout or device."""
 
+import math
 from functools import cache
 
 import torch
@@ -110,6 +111,14 @@ def placements_of(tensor: torch.Tensor) -> str:
 
 def geometry_of(value: torch.Tensor) -> Geometry:
     return Geometry(tuple(value.shape), value.stride(), int(value.storage_offset()))
+
+
+def sampling_stride(cells: int, most: int) -> int:
+    """A stride that shares a factor with the length of a row would miss whole columns."""
+    stride = -(-cells // most) or 1
+    while math.gcd(stride, cells) > 1:
+        stride += 1
+    return stride
 
 
 def stored_numbers(value: torch.Tensor) -> torch.Tensor:

@@ -251,3 +251,18 @@ def test_a_replayed_checkup_has_the_loss_of_its_own_trace():
         )
     (found,) = (it for it in run.findings if it.code == "not_learning")
     assert found.numbers["loss"] == pytest.approx(run.history.loss[100:].mean(), rel=1e-3)
+
+
+def test_an_optimizer_that_is_given_new_weights_goes_on_counting_its_steps():
+    points, losses = nn.Parameter(torch.randn(4, 2)), []
+    optimizer = torch.optim.SGD([points], 0.1)
+    with tl.watch() as run:
+        for step in range(12):
+            (loss := points.square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if step % 4 == 3:
+                points = nn.Parameter(torch.cat([points.detach(), torch.randn(2, 2)]))
+                optimizer.param_groups[0]["params"] = [points]
+    assert run.history["loss"].tolist() == losses

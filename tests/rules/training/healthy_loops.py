@@ -330,3 +330,91 @@ def noise_that_is_meant_for_validation_too():
             x, y = points(32, rule)
             with torch.no_grad():
                 F.cross_entropy(model.eval()(x), y)
+
+
+def train_on(loss_of, steps, model=None):
+    """`loss_of(model, step)` gives the loss of each step."""
+    model = model or mlp(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(steps):
+        update(optimizer, loss_of(model, step))
+
+
+def noisy_loss(model, rows, rule, **options):
+    x, y = points(rows, rule)
+    y[::4] = torch.randint_like(y[::4], 4)
+    return F.cross_entropy(model(x), y, **options)
+
+
+@healthy
+def saliency_maps_between_epochs():
+    model, rule = mlp(8, 4), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(2):
+        for _ in range(40):
+            update(optimizer, noisy_loss(model, 32, rule))
+        model(torch.randn(256, 8, requires_grad=True)).amax(1).sum().backward()
+
+
+@healthy
+def a_short_last_group_of_micro_batches():
+    model, rule = mlp(8, 4), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for group in ([8] * 29 + [1]) * 2 + [1] * 4:
+        for _ in range(group):
+            (noisy_loss(model, 64, rule) / group).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@healthy
+def a_sum_over_a_batch_that_grows():
+    rule = torch.randn(8, 4)
+    train_on(
+        lambda model, at: noisy_loss(model, 16 if at < 200 else 768, rule, reduction="sum"), 400
+    )
+
+
+@healthy
+def a_weight_on_the_loss_that_rises():
+    rule = torch.randn(8, 4)
+    train_on(lambda model, at: noisy_loss(model, 64, rule) * (1 + at**2 / 200), 140)
+
+
+@healthy
+def segmentation_whose_top_is_background():
+    def loss_of(model, step):
+        labels = torch.zeros(4, 24, 24).long()
+        labels[:, 12:] = torch.rand(4, 12, 24) > 0.5
+        return F.cross_entropy(model(labels[:, None] + torch.randn(4, 1, 24, 24) / 2), labels)
+
+    train_on(loss_of, 300, nn.Conv2d(1, 2, 1))
+
+
+@healthy
+def a_rare_class_with_a_weight():
+    def loss_of(model, step):
+        x, weight = torch.randn(64, 8), torch.tensor(20.0)
+        labels = (x[:, :1] + torch.randn(64, 1) > 2.5).float()
+        return F.binary_cross_entropy_with_logits(model(x), labels, pos_weight=weight)
+
+    train_on(loss_of, 300, mlp(8, 1))
+
+
+@healthy
+def a_rare_class_with_smoothed_labels():
+    def loss_of(model, step):
+        labels = (torch.rand(64) < 0.02).long()
+        return F.cross_entropy(model(F.one_hot(labels, 8) * 3.0), labels, label_smoothing=0.1)
+
+    train_on(loss_of, 300, mlp(8, 2))
+
+
+@healthy
+def more_negatives_later_on():
+    def loss_of(model, step):
+        x = torch.randn(8 if step < 200 else 256, 8)
+        first, second = (F.normalize(model(it)) for it in (x, x + 0.8 * torch.randn_like(x)))
+        return F.cross_entropy(first @ second.T * 5, torch.arange(len(x)))
+
+    train_on(loss_of, 400, mlp(8, 16))

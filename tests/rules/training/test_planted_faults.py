@@ -489,3 +489,29 @@ def test_a_new_optimizer_in_each_step(make, steps, loads, is_found):
                 update(optimizer, model(x).square().mean())
     assert [(it.code, it.step) for it in run.findings] == [("optimizer_reset", 0)] * is_found
     assert run.state.not_checked["loss_spike"] == "too few steps with one optimizer"
+
+
+def test_a_segmentation_that_cannot_be_learnt_has_the_entropy_of_all_its_labels():
+    def loop():
+        model = nn.Conv2d(1, 2, 1)
+        optimizer = torch.optim.Adam(model.parameters(), 5e-2)
+        for x in torch.randn(200, 4, 1, 24, 24):
+            labels = torch.zeros(4, 24, 24).long()
+            labels[:, 12:] = torch.rand(4, 12, 24) > 0.5
+            update(optimizer, F.cross_entropy(model(x), labels))
+
+    # A quarter of the cells are of the second class.
+    assert found_in(loop)[0]["not_learning"].numbers["guess"] == pytest.approx(0.562, abs=0.015)
+
+
+def test_the_scale_of_a_table_is_that_of_all_its_columns():
+    model = nn.Linear(15, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    sizes = torch.tensor([1e3] + [1.0] * 14)
+    with tl.watch() as run:
+        for x in torch.randn(6, 2048, 15) * sizes:
+            update(optimizer, F.mse_loss(model(x), x[:, 1:2]))
+        with torch.no_grad():
+            x = torch.randn(16_384, 15) * sizes
+            F.mse_loss(model.eval()(x), x[:, 1:2])
+    assert (list(run.findings), "input_shift" in run.state.not_checked) == ([], False)

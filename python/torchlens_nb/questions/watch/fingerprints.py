@@ -17,10 +17,11 @@ from torchlens_nb.questions.watch.norms import (
 )
 from torchlens_nb.rules.training.observed import Scale
 from torchlens_nb.tensors.bits import INTEGERS, sum_of_bits
-from torchlens_nb.tensors.facts import ORDINARY, is_dense
+from torchlens_nb.tensors.facts import ORDINARY, is_dense, sampling_stride
 
 # Of a larger tensor, so many cells are read, and the sum of the bits of all.
 READ_CELLS = 2048
+SCALE_CELLS = 1 << 15
 
 
 class DeferredChecksum:
@@ -91,7 +92,8 @@ class ScaleReading:
         self._reading = None
         value = next((found for it in tensors if (found := cells(it)) is not None), None)
         if value is not None and value.numel() >= 64:
-            rows = value.detach().reshape(-1)[:: value.numel() // 16384 | 1].float()
+            stride = sampling_stride(value.numel(), SCALE_CELLS)
+            rows = value.detach().reshape(-1)[::stride].float()
             mean = rows.mean()
             self._reading = readings.add(torch.stack([mean, (rows - mean).abs().mean()]))
 

@@ -14,7 +14,14 @@ import torch
 from numpy.typing import NDArray
 
 from torchlens_nb.internals.torch_private import foreach_norm, local_part
-from torchlens_nb.tensors.facts import ORDINARY, gradient_of, name_of, stored_numbers, value_of
+from torchlens_nb.tensors.facts import (
+    ORDINARY,
+    gradient_of,
+    name_of,
+    sampling_stride,
+    stored_numbers,
+    value_of,
+)
 
 # The cells of each weight from which its update is estimated. A smaller weight is measured whole.
 SAMPLED_CELLS = 2048
@@ -263,10 +270,7 @@ class Tensors:
         views = []
         for weight in self._cells:
             size = weight.numel()
-            stride = -(-size // SAMPLED_CELLS) or 1
-            # A stride that shares a factor with the length of a row would miss whole columns.
-            while math.gcd(stride, size) > 1:
-                stride += 1
+            stride = sampling_stride(size, SAMPLED_CELLS)
             dense = weight if weight.is_contiguous() or 0 not in weight.stride() else weight.clone()
             views.append(dense.as_strided((-(-size // stride),), (stride,)))
         return views

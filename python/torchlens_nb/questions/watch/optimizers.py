@@ -108,9 +108,10 @@ class Optimizers:
         if self._depth:
             self._depth += 1
             return None
-        if (update := self._begin(optimizer)) is None:
-            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        has_own_pass = callable(closure) or self._cycle.phase is not Phase.DATA
+        if (update := self._begin(optimizer, has_own_pass)) is None:
+            return None
         if not callable(closure):
             self._check(update)
             self._running, self._depth = update, 1
@@ -151,14 +152,16 @@ class Optimizers:
         self._cycle.phase = Phase.UPDATE
 
     @guarded
-    def _begin(self, optimizer: Optimizer) -> WeightUpdate | None:
+    def _begin(self, optimizer: Optimizer, has_own_pass: bool) -> WeightUpdate | None:
         if optimizer not in self._series and not self._adopt(optimizer):
             return None
         self._sight.lift()
         steps = self._events.update_starting()
         ids = set(map(id, weights_of(optimizer)))
         # Optimizers of other weights that step in turn, as the two of a GAN do, make one step.
-        if not all(map(ids.isdisjoint, self._stepped.values())):
+        # The loop may have given this one new weights, as when it adds points to a scene.
+        is_repeated = has_own_pass and optimizer in self._stepped
+        if is_repeated or not all(map(ids.isdisjoint, self._stepped.values())):
             self._stepped.clear()
         position = len(self._stepped)
         # DeepSpeed's ZeRO-3 calls one optimizer for each part of the weights in turn.

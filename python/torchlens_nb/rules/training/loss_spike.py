@@ -8,10 +8,13 @@ loss code if that has changed.
 Heavy tails also give leaps, which one or two rows carry. Such a leap counts only when it is five
 times as far out as any before it, on a logarithmic scale, which a power law all but never gives.
 Where the target moves, as in a GAN or in reinforcement learning, only a thousandfold leap counts.
+A sum that merely has more terms has not leapt. Nor has the last step of an epoch, if it has fewer
+micro-batches and each therefore gets a larger share of the loss.
 
 A climb is a median over 20 steps that is ten times both its best and the loss at the start. It is
 also one that has doubled and has lost half of all progress, twice in a row and without falling.
-Harder data does that too, so a batch from the best time must fare as badly with the weights of now.
+Harder data, larger batches and a rising weight on the loss do that too, so a batch from the start
+or from the best time must fare as badly with the weights of now.
 """
 
 import math
@@ -21,10 +24,11 @@ from statistics import median
 from typing import Any
 
 from torchlens_nb.analysis.trends import layer_name
+from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.wording import listed
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import Batch, RunRule, Step, WatchedRun
-from torchlens_nb.rules.training.row_losses import row_losses
+from torchlens_nb.rules.training.row_losses import loss_terms, row_losses
 
 RULE = define(
     "loss_spike",
@@ -47,11 +51,15 @@ class _Course:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))
     rates: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=16))
     earlier: Batch | None = None
+    of_start: Batch | None = None
     # The least median so far with a batch of that time, and the latest median.
     best: float = math.inf
     of_best: Batch | None = None
     level: float = 0.0
     steps: int = 0
+    # The micro-batches of the latest step that counted, and whether one with far fewer came next.
+    passes: int = 0
+    was_short: bool = False
 
 
 @RULE.implement
@@ -65,17 +73,25 @@ class LossSpike(RunRule):
         self._tries = 0
 
     def before_update(self, step: Step) -> None:
-        batches = [batch for batch in step.batches if batch.loss is not None]
+        batches = step.learnt_from
         if step.loss is None or not math.isfinite(step.loss) or not batches:
             return
         if (course := self._courses.get(step.series)) is None:
             self._courses = dict(list(self._courses.items())[-3:])
             course = self._courses[step.series] = _Course()
+        if 2 * len(batches) <= course.passes:
+            if not course.was_short:
+                course.was_short = True
+                return
+            course = self._courses[step.series] = _Course()
+        course.passes, course.was_short = len(batches), False
         worst = max(batches, key=lambda batch: abs(batch.loss or 0))
         loss = abs(worst.loss or 0)
         course.steps += 1
         self._longest = max(self._longest, course.steps)
         course.rates.append((step.number, max(step.rates, default=0.0)))
+        if not course.first:
+            course.of_start = worst
         if len(course.first) < 5:
             course.first.append(loss)
         if course.steps > FEWEST_STEPS and self._is_leap(course, loss) and self._tries < 16:
@@ -88,7 +104,7 @@ class LossSpike(RunRule):
 
     def let_go(self) -> None:
         for course in self._courses.values():
-            course.earlier = course.of_best = None
+            course.earlier = course.of_start = course.of_best = None
 
     def _is_leap(self, course: _Course, loss: float) -> bool:
         if loss <= LEAP * course.recent[-1]:
@@ -123,6 +139,8 @@ class LossSpike(RunRule):
             is_broad = len(rows) > 2 * tail and sum(shares[tail:]) / len(rows) > 1.5 * greatest
             if not (is_broad or is_beyond_tail):
                 return
+            if trace and self._is_only_longer(trace, earlier, loss / greatest):
+                return
             evidence = f"{leap}, while the batch before gives {again:.3g} with the same weights"
             if bad := [row for row, it in zip(ranked, shares, strict=True) if it > LEAP * greatest]:
                 numbers["rows"] = bad[:LISTED_ROWS]
@@ -137,13 +155,27 @@ class LossSpike(RunRule):
                 evidence += f". For that earlier batch, {line} had other numbers or did not run"
             self._say("data", what, advice, step, batch, evidence, numbers, trace)
 
+    def _is_only_longer(self, trace: Recording, earlier: Batch, leap: float) -> bool:
+        """Whether the loss is a sum that has more terms now, and not greater ones."""
+        if (terms := loss_terms(trace)) is None or not (before := self.run.trace(earlier)):
+            return False
+        if (old := loss_terms(before)) is None or terms.numel() * LEAP < leap * old.numel():
+            return False
+        return bool(terms.abs().mean() < math.sqrt(leap) * old.abs().mean())
+
     def _look_for_climb(self, course: _Course, step: Step, batch: Batch) -> None:
         level, start = median(list(course.recent)[-FEWEST_STEPS:]), course.first[0]
         # A loss that is wild in its first steps often recovers.
         if (
             course.steps > FEWEST_STEPS
+            and "weights" not in self._said
             and level > CLIMB * max(start, min(course.best, CLIMB * start)) > 0
         ):
+            again = course.of_start and self.run.loss_now(course.of_start)
+            if again is not None and abs(again) < math.sqrt(level * start):
+                # The loss is on another scale now, so its course begins anew.
+                course.first, course.best = [], math.inf
+                return
             evidence = (
                 f"It began at {start:.3g}, and its median over {FEWEST_STEPS} steps is {level:.3g}"
             )

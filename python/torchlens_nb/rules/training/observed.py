@@ -56,6 +56,7 @@ class Step:
     # The same in all steps of one optimizer, and never that of another.
     series: int
     loss: float | None
+    # All its backward passes. Those of a saliency map or an attack are among them.
     batches: list[Batch]
     rates: tuple[float, ...]
     # A weight that still had a gradient from the step before whenever a backward pass began.
@@ -63,6 +64,11 @@ class Step:
     # Since the step before: the time spent waiting for a DataLoader, and all time but validation.
     loader_seconds: float
     seconds: float
+
+    @property
+    def learnt_from(self) -> list[Batch]:
+        """The passes that have a loss, and whose gradients go into the update."""
+        return [it for it in self.batches if it.loss is not None and not it.is_discarded]
 
 
 @dataclass(slots=True)

@@ -12,9 +12,19 @@ from torchlens_nb.rerun.invoke import invoke
 
 
 def row_losses(recording: Recording, rows: int) -> list[float] | None:
-    """It goes back from the loss through its largest terms, to the op that reduced the batch."""
+    if not rows or (terms := loss_terms(recording)) is None:
+        return None
+    # Positions are flattened after their rows. With several axes, the rows must be the first.
+    if terms.shape[0] != rows and (terms.ndim > 1 or terms.shape[0] % rows):
+        return None
+    found: list[float] = terms.reshape(rows, -1).sum(1).abs().tolist()
+    return found
+
+
+def loss_terms(recording: Recording) -> torch.Tensor | None:
+    """It goes back from the loss through its largest parts, to the op that reduced the batch."""
     backward, ops = recording.document.backward, recording.document.ops
-    if backward is None or not backward.seeds or not rows:
+    if backward is None or not backward.seeds:
         return None
     op = ops[backward.seeds[0]]
     try:
@@ -25,13 +35,7 @@ def row_losses(recording: Recording, rows: int) -> list[float] | None:
         terms = _terms(recording, op)
     except ValueUnavailableError:
         return None
-    if terms is None or not terms.numel():
-        return None
-    # Positions are flattened after their rows. With several axes, the rows must be the first.
-    if terms.shape[0] != rows and (terms.ndim > 1 or terms.shape[0] % rows):
-        return None
-    found: list[float] = terms.detach().float().reshape(rows, -1).sum(1).abs().tolist()
-    return found
+    return None if terms is None or not terms.numel() else torch.atleast_1d(terms.detach().float())
 
 
 def _terms(recording: Recording, op: OpRecord) -> torch.Tensor | None:

@@ -45,13 +45,13 @@ class UnevenAccumulation(RunRule):
 
     def before_update(self, step: Step) -> None:
         seen, self._seen = self._seen, None
-        if seen is None or len(step.batches) < 2:
+        if seen is None or len(batches := step.learnt_from) < 2:
             return
         factor, ignored, place = seen
-        if not any(math.isclose(factor, it, rel_tol=1e-2) for it in (1, len(step.batches))):
+        if not any(math.isclose(factor, it, rel_tol=1e-2) for it in (1, len(batches))):
             return
-        first = step.batches[0].place
-        parts = [it for it in step.batches if it.place == first or it.is_newly_loaded]
+        first = batches[0].place
+        parts = [it for it in batches if it.place == first or it.is_newly_loaded]
         counts = [count for batch in parts if (count := _targets(batch, ignored))]
         if len(counts) > 1 and max(counts) >= RATIO * min(counts):
             found = RULE.finding(
