@@ -405,7 +405,8 @@ def a_rare_class_with_a_weight():
 def a_rare_class_with_smoothed_labels():
     def loss_of(model, step):
         labels = (torch.rand(64) < 0.02).long()
-        return F.cross_entropy(model(F.one_hot(labels, 8) * 3.0), labels, label_smoothing=0.1)
+        x = 3 * F.one_hot(labels, 8) + torch.randn(64, 8) / 100
+        return F.cross_entropy(model(x), labels, label_smoothing=0.1)
 
     train_on(loss_of, 300, mlp(8, 2))
 

@@ -171,7 +171,7 @@ class LossSpike(RunRule):
             and "weights" not in self._said
             and level > CLIMB * max(start, min(course.best, CLIMB * start)) > 0
         ):
-            again = course.of_start and self.run.loss_now(course.of_start)
+            again = self.run.loss_now(course.of_start) if course.of_start else None
             if again is not None and abs(again) < math.sqrt(level * start):
                 # The loss is on another scale now, so its course begins anew.
                 course.first, course.best = [], math.inf
