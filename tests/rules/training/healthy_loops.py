@@ -419,3 +419,21 @@ def more_negatives_later_on():
         return F.cross_entropy(first @ second.T * 5, torch.arange(len(x)))
 
     train_on(loss_of, 400, mlp(8, 16))
+
+
+@healthy
+def a_decoder_that_shifts_its_labels_itself():
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
+
+        def forward(self, source, labels):
+            seen = self.words(F.pad(labels[:, :-1], (1, 0))).cumsum(1)
+            scores = self.head(seen + self.words(source).mean(1, keepdim=True))
+            return F.cross_entropy(scores.mT, labels)
+
+    def loss_of(model, step):
+        return model(torch.randint(1, 20, (8, 12)), torch.randint(1, 20, (8, 7)))
+
+    train_on(loss_of, 12, Translator())

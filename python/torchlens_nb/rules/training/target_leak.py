@@ -2,7 +2,8 @@
 
 The model then learns to copy. An autoencoder is meant to, and a masked language model hides its
 targets, so the finding needs an experiment as well: a change of one token must move later outputs
-and no earlier ones, as it does in a model that predicts the next token.
+and no earlier ones, as it does in a model that predicts the next token. It must also move its own,
+which it does not where the model shifts the labels into its decoder, as T5 does.
 """
 
 from torchlens_nb.analysis.propagate import propagate
@@ -57,4 +58,5 @@ def _is_causal(checkup: Checkup, tokens: TokenBatch) -> bool:
     moved = changed.slot("op", scores.index).get() != recording.slot("op", scores.index).get()
     shape = (rows, length) if tokens.axis else (length, rows)
     by_position = moved.any(1).reshape(shape).any(1 - tokens.axis)
-    return bool(by_position[middle + 1 :].any() and not by_position[:middle].any())
+    before, own, after = by_position[:middle], by_position[middle], by_position[middle + 1 :]
+    return bool(own and after.any() and not before.any())
