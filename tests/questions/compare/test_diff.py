@@ -176,6 +176,21 @@ def test_uninitialised_memory_is_no_divergence():
     assert "mul_1_6" in result.errors
 
 
+@pytest.mark.parametrize("is_filled", [True, False])
+def test_a_nan_in_a_buffer_is_a_difference_only_once_it_is_used(is_filled):
+    def holding(garbage):
+        def run(x):
+            buffer = torch.empty(2, 4, out=garbage)
+            buffer[0] = x[0]
+            buffer[int(is_filled)] = x[1]
+            return buffer * 2
+
+        return tl.trace(run, X)
+
+    result = tl.compare(holding(torch.zeros(2, 4)), holding(torch.full((2, 4), math.nan)))
+    assert ("NaN or infinity only in after" in str(result)) == (not is_filled)
+
+
 @pytest.mark.parametrize("tolerance", [-1, math.nan, math.inf, "1e-3"])
 def test_a_bad_tolerance_is_refused(tolerance):
     log = tl.trace(torch.relu, X)

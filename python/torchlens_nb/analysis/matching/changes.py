@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from torchlens_nb.analysis.matching.match import Matching
 from torchlens_nb.analysis.matching.side import Side, is_quantized, literal, stem
-from torchlens_nb.ops.table import FLOAT_CASTS
+from torchlens_nb.ops.table import FLOAT_CASTS, UNINITIALISED
 from torchlens_nb.records.redaction import REDACTED
 from torchlens_nb.records.schema import Arg, ModuleRecord, OpRecord
 
@@ -282,7 +282,8 @@ class Changes:
             if was != now and "failed" not in (old.kind, new.kind):
                 detail = f"{_show(was)} → {_show(now)}"
                 self.add("observation", kind, "results", detail, [old.index], [new.index])
-        if {old.check, new.check} == {"finite", "nonfinite"}:
+        is_unfilled = _is_unfilled(self.before, old) or _is_unfilled(self.after, new)
+        if {old.check, new.check} == {"finite", "nonfinite"} and not is_unfilled:
             detail = f"NaN or infinity only in {'after' if new.check == 'nonfinite' else 'before'}"
             self.add("observation", "non-finite", "results", detail, [old.index], [new.index])
 
@@ -407,6 +408,14 @@ def _dtype_texts(side: Side) -> set[str | None]:
 
 def mode_of(module: ModuleRecord) -> str:
     return "train" if module.training else "eval"
+
+
+def _is_unfilled(side: Side, op: OpRecord) -> bool:
+    """Whether its only bad cells are those that a buffer happened to have before it was filled."""
+    is_buffer = op.func in UNINITIALISED or op.aliases is not None or op.mutates is not None
+    if not (is_buffer and op.nonfinite and op.nonfinite.origins):
+        return False
+    return all(side.ops[at].func in UNINITIALISED for at in op.nonfinite.origins)
 
 
 def _show(value: object) -> str:
