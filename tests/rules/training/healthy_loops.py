@@ -437,3 +437,12 @@ def a_decoder_that_shifts_its_labels_itself():
         return model(torch.randint(1, 20, (8, 12)), torch.randint(1, 20, (8, 7)))
 
     train_on(loss_of, 12, Translator())
+
+
+@healthy
+def a_warm_up_by_hand_from_next_to_nothing():
+    model, rule = mlp(8, 4), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(30):
+        optimizer.param_groups[0]["lr"] = 0.1 * (step / 1000) ** 3
+        update(optimizer, noisy_loss(model, 32, rule))

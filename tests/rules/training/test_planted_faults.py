@@ -515,3 +515,18 @@ def test_the_scale_of_a_table_is_that_of_all_its_columns():
             x = torch.randn(16_384, 15) * sizes
             F.mse_loss(model.eval()(x), x[:, 1:2])
     assert (list(run.findings), "input_shift" in run.state.not_checked) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate", "words"),
+    [(torch.bfloat16, 1e-5, "rounded away in bfloat16"), (torch.float32, 0, "rate is 0")],
+)
+def test_updates_that_stay_too_small(dtype, rate, words):
+    def loop():
+        model = mlp(8, 4).to(dtype)
+        optimizer = torch.optim.Adam(model.parameters(), rate)
+        for x in torch.randn(30, 32, 8, dtype=dtype):
+            update(optimizer, model(x).square().mean())
+
+    finding = found_in(loop)[0]["not_updated"]
+    assert (finding.step, words in str(finding)) == (1, True)

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,14 +16,24 @@ from torchlens_nb.questions.watch.optimizers import Optimizers, weights_of
 from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
 from torchlens_nb.questions.watch.validation import depends_on_mode
 from torchlens_nb.records.findings import FindingRecord
+from torchlens_nb.records.history import History
+from torchlens_nb.rules.trace.not_updated import is_about_the_rate
+
+# Updates that have grown so many times over, to this share of the weights, were those of a warm-up.
+WARM_UP_GROWTH, LEAST_UPDATE = 3, 1e-7
 
 
 class Knowledge:
     def __init__(
-        self, models: Models, optimizers: Optimizers, layers: Layers, checker: Checker
+        self,
+        models: Models,
+        optimizers: Optimizers,
+        layers: Layers,
+        checker: Checker,
+        history: History,
     ) -> None:
         self._models, self._optimizers = models, optimizers
-        self._layers, self._checker = layers, checker
+        self._layers, self._checker, self._history = layers, checker, history
         self._leaves: list[weakref.ref[torch.Tensor]] = []
         self._has_trained: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -84,10 +95,19 @@ class Knowledge:
         trained = [id(it) for it in root.parameters() if it.requires_grad]
         return len(self._optimizers) < 2 and bool(trained) and (not held or trained[0] in held)
 
+    def _have_updates_grown(self, since: int) -> bool:
+        ratios = self._history["update_ratio"][self._history.steps >= since]
+        if not len(rows := ratios[np.isfinite(ratios).any(1)]):
+            return False
+        first, latest = np.nanmedian(rows[[0, -1]], 1)
+        return bool(latest > max(WARM_UP_GROWTH * first, LEAST_UPDATE))
+
     def bears_out(self, finding: FindingRecord) -> bool:
         """Whether weights that one pass left out are left out by the run, and not on purpose."""
         if finding.code not in ("no_gradient", "not_updated") or not finding.params:
             return True
+        if is_about_the_rate(finding) and self._have_updates_grown(finding.step or 0):
+            return False
         weights = {held.address: held.get() for held in self._layers.weights}
         modules = dict(named_modules(self._models.roots))
         held = self.updated_weights()

@@ -15,6 +15,7 @@ from torchlens_nb.results.finding import Finding
 from torchlens_nb.results.trace import Trace
 from torchlens_nb.rules.registry import codes_of, rules_of
 from torchlens_nb.rules.survey import settle
+from torchlens_nb.rules.trace.not_updated import is_about_the_rate
 from torchlens_nb.rules.training.leaks import Leaks
 from torchlens_nb.rules.training.observed import Checkup, RunRule, WatchedRun
 from torchlens_nb.tensors.facts import is_dense
@@ -23,8 +24,9 @@ from torchlens_nb.tensors.facts import is_dense
 KEPT_BYTES = 1 << 24
 _LEAKS = "leaks"
 KEPT_TRACES, FINDINGS_OF_A_CODE = 16, 8
-# One pass may leave out weights that another trains, so these wait for so many further steps.
-_NEED_TIME, WAITING_STEPS = ("no_gradient",), 20
+# One pass may leave out weights that another trains, and a warm-up begins with steps that are too
+# small. So such findings wait for so many further steps.
+WAITING_STEPS = 20
 
 
 @dataclass
@@ -122,7 +124,7 @@ class Ledger:
             self._state.checkups.append(step)
         for finding in found:
             finding = replace(finding, step=step)
-            if finding.code in _NEED_TIME:
+            if finding.code == "no_gradient" or is_about_the_rate(finding):
                 self._waiting.append(_Waiting(finding, trace, self._is_borne_out(finding)))
             elif self._is_borne_out(finding):
                 self._add(finding, trace)

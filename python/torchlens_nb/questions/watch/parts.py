@@ -69,7 +69,7 @@ class Parts:
             optimizers, self.models, cycle, sight, events, self._invalidate, errors
         )
         self.validation = Validation(self.checker.readings, self.calls.put_on_tape)
-        self.knowledge = Knowledge(self.models, self.optimizers, self.layers, self.checker)
+        self.knowledge = Knowledge(self.models, self.optimizers, self.layers, self.checker, history)
         self.ledger = Ledger(run, outlets.finding_found, self.knowledge.bears_out)
         self.checkups = Checkups(
             self.models,

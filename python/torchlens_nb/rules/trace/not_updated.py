@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from typing import Any
 
 from torchlens_nb.records.findings import FindingRecord, Update
 from torchlens_nb.records.wording import counted, listed
@@ -22,6 +23,11 @@ STUCK_SHARE = 0.25
 NEGLIGIBLE = 0.03
 
 
+def is_about_the_rate(finding: FindingRecord) -> bool:
+    """Whether a larger step would have moved the weights, as it may once a warm-up is over."""
+    return finding.code == RULE.code and "moved" in finding.numbers
+
+
 @RULE.implement
 def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[FindingRecord]:
     usage = look.usage
@@ -35,7 +41,9 @@ def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[
     held = {at: update for at, update in updates.items() if update.optimizer}
     names = listed(sorted({update.optimizer for update in usage.updates.values()} - {""}))
 
-    def finding(params: list[int], why: str, more: str, advice: str) -> FindingRecord:
+    def finding(
+        params: list[int], why: str, more: str, advice: str, **numbers: Any
+    ) -> FindingRecord:
         weights, total = _size(look, params), _size(look, list(updates))
         return look.finding(
             RULE,
@@ -45,6 +53,7 @@ def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[
             advice=advice,
             weights=weights,
             with_gradient=total,
+            **numbers,
         )
 
     fixed = _fixed_models(look)
@@ -75,7 +84,9 @@ def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[
         yield finding(list(held), why, "had none left at the step", advice)
     elif held and all(update.rate == 0 and not update.scheduled_low for update in held.values()):
         if not any(update.changed for update in held.values()):
-            yield finding(list(held), "its learning rate is 0", "did not move", "set the rate")
+            yield finding(
+                list(held), "its learning rate is 0", "did not move", "set the rate", moved=0
+            )
     elif stuck := _rounded_away(look, held):
         moved, pushed = (sum(getattr(held[at], n) for at in stuck) for n in ("moved", "pushed"))
         dtypes = listed(sorted({look.params[at].dtype for at in stuck}))
@@ -90,6 +101,7 @@ def not_updated(look: Inspection, may_have_converged: bool = False) -> Iterator[
             f"are in tensors where {moved:,} of {pushed:,} sampled cells moved"
             + (f", at a learning rate of {rate:.3g}" if rate else ""),
             "keep the weights in float32 and use autocast" if "16" in dtypes else "raise the rate",
+            moved=moved,
         )
 
 
