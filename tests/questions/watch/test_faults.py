@@ -526,3 +526,26 @@ def test_what_goes_bad_after_the_last_update_is_a_fault(kind, address):
         loop()
     assert (run.fault.step, run.fault.kind, run.fault.parameter) == (2, kind, address)
     assert run.steps == 3
+
+
+def test_a_bad_loss_has_its_op_although_a_hook_refuses_a_second_backward_pass():
+    model, passes = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def only_once(grad):
+        if passes:
+            raise ValueError("one backward pass for each step")
+        passes.append(grad)
+
+    model.bias.register_hook(only_once)
+
+    def loop():
+        for step, x in enumerate(torch.randn(6, 8, 4)):
+            (model(x).square().mean() * (step != 4)).log().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            passes.clear()
+
+    with pytest.raises(tl.TrainingFault), tl.watch() as run:
+        loop()
+    assert (run.fault.reproduced, run.fault.trace.health.first_bad.func_name) == (True, "log")

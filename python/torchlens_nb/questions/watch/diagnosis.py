@@ -15,7 +15,7 @@ from torchlens_nb.export.report.ranks import NEVER, Moment, moment_of
 from torchlens_nb.questions.watch.norms import cells
 from torchlens_nb.questions.watch.peers import Peers
 from torchlens_nb.questions.watch.replay import Replay, Replayer, WouldWaitError
-from torchlens_nb.questions.watch.symptoms import Symptoms
+from torchlens_nb.questions.watch.symptoms import Pass, Symptoms
 from torchlens_nb.records.run import FaultKind, FaultRecord
 from torchlens_nb.records.schema import Notice
 from torchlens_nb.results.trace import Trace
@@ -136,11 +136,8 @@ def _find_pass(
         return None
     first = None
     for position in sorted(kept, key=lambda at: (at not in bad, at)):
-        entry = passes[position].entry
-        assert entry is not None
         try:
-            trace, replay = replayer.trace(entry, alone=not meeting, as_raised=bool(symptoms.error))
-            why = _why_not_reproduced(trace, replay, symptoms, passes[position].is_bad)
+            trace, why = _replay(replayer, passes[position], symptoms, alone=not meeting)
         except TorchVersionError as error:
             trace, why = None, f"The step could not be replayed, because {error}"
         except Exception as error:
@@ -157,6 +154,17 @@ def _find_pass(
     trace, fault.unexplained, fault.micro_batch = first
     fault.is_dropped = passes[first[2]].is_dropped
     return trace
+
+
+def _replay(replayer: Replayer, done: Pass, symptoms: Symptoms, alone: bool) -> tuple[Trace, str]:
+    """The trace of the pass, and why it does not show the fault if it does not."""
+    assert done.entry is not None
+    trace, replay = replayer.trace(done.entry, alone, as_raised=bool(symptoms.error))
+    is_refused = trace.outcome == "failed" and bool(replay.losses) and symptoms.error is None
+    if is_refused and alone and done.is_bad and done.made_by:
+        # A hook may refuse a second backward pass, as Opacus's does. A bad loss shows without one.
+        trace, replay = replayer.trace(done.made_by.entry)
+    return trace, _why_not_reproduced(trace, replay, symptoms, done.is_bad)
 
 
 def _why_not_reproduced(trace: Trace, replay: Replay, symptoms: Symptoms, bad_loss: bool) -> str:
