@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchlens_nb as tl
-from tests.rules.training.healthy_loops import mlp, points, update
+from tests.rules.training.healthy_loops import classify, mlp, points, update
 from torchlens_nb.rules.training import slow_data
 
 
@@ -530,3 +530,8 @@ def test_updates_that_stay_too_small(dtype, rate, words):
 
     finding = found_in(loop)[0]["not_updated"]
     assert (finding.step, words in str(finding)) == (1, True)
+
+
+def test_a_loss_that_barely_falls_is_not_laid_on_the_labels_alone():
+    finding = found_in(classify, 5e-4, None, 220, 32, torch.optim.SGD)[0]["not_learning"]
+    assert "the rate may be low" in str(finding)

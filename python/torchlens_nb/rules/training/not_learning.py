@@ -38,6 +38,8 @@ STEPS, NEAR, LEFT, SCALE_SLACK = 100, 0.97, 0.9, 1.25
 LABELS_OF_A_STEP, VARIANCE_EVERY = 256, 4
 # Updates below and above these shares of the weights are too small to tell and too large to keep.
 TOO_SMALL, TOO_LARGE = 1e-5, 0.05
+# Updates below this share suit a pretrained model, but leave a new one where it began for long.
+MODEST = 5e-4
 _LOWER = "lower the learning rate"
 
 
@@ -232,6 +234,9 @@ class NotLearning(RunRule):
         if self._ignores_input:
             advice = "look for dead units, and for an input that is constant or cut off"
             return "The outputs are the same for every input", advice
+        if ratio < MODEST:
+            why = f"A step moves the weights by {ratio:.1g} of their norm"
+            return f"{why}, so the rate may be low, or the inputs may not explain the labels", ""
         why = "The weights move and the outputs follow the input"
         return f"{why}, so the inputs may not explain the labels", ""
 
