@@ -11,8 +11,6 @@ from torchlens_nb.capture.dataflow import OpResult
 from torchlens_nb.tensors.facts import name_of
 
 MAX_OPS = 128
-# More would leave the processor's cache before the check reads it, which costs more than is saved.
-MAX_BYTES = 1 << 20
 
 
 class Backlog:
@@ -27,11 +25,11 @@ class Backlog:
         self._room = 0
 
     def add(self, result: OpResult) -> None:
-        """For a dense result on the CPU, whose record lacks its shape and dtype."""
+        """For a small, dense result on the CPU, whose record lacks its shape and dtype."""
         size = result.op.nbytes = result.value.nbytes
         if size >= self._room:
             self.work_off()
-            self._room = min(self.ask_for_room(), MAX_BYTES)
+            self._room = self.ask_for_room()
         self._results.append(result)
         self._room -= size
         if self._room <= 0 or len(self._results) >= MAX_OPS:

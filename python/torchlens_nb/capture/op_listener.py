@@ -13,7 +13,7 @@ class OpListener:
         """The model is about to go on with this tensor. The record may not describe it yet."""
 
     def op_recorded(self, result: OpResult) -> None:
-        """An op's record describes its result. Later ops may have run, but none has spoilt it."""
+        """An op's record describes its result. Later ops may have run, but no write has."""
 
     def input_added(self, op: OpRecord, tensor: torch.Tensor) -> None:
         """A tensor from outside has become an input."""

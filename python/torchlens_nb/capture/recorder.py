@@ -16,6 +16,7 @@ from torchlens_nb.capture.backlog import Backlog
 from torchlens_nb.capture.dataflow import Arguments, Binding, Dataflow, OpResult
 from torchlens_nb.capture.interventions import Intervention
 from torchlens_nb.capture.inventory import Inventory
+from torchlens_nb.capture.nonfinite.finite import SMALL_BYTES
 from torchlens_nb.capture.op_listener import OpListener
 from torchlens_nb.capture.selection import Selection
 from torchlens_nb.capture.sites import NOWHERE, Labeller, Location, Locator
@@ -183,8 +184,9 @@ class Recorder:
         It notes only what would otherwise be lost, and leaves the rest to the backlog.
         """
         flow = self.flow
-        # On an accelerator, the check has to know on which stream the result was made.
-        may_wait = tensor.is_cpu and not (self.selection.rules or flow.temporary_weights)
+        # The check reads a larger value at once, and on an accelerator it must know the stream.
+        is_small = tensor.is_cpu and tensor.numel() * tensor.itemsize <= SMALL_BYTES
+        may_wait = is_small and not (self.selection.rules or flow.temporary_weights)
         if not may_wait or (memory := memory_of(tensor)) is None:
             return self.add_result(op, tensor, arguments, invocation)
         index, value = op.index, tensor.detach()
