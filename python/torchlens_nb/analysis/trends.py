@@ -62,6 +62,13 @@ def is_numbered(address: str) -> bool:
     return address.rpartition(".")[2].isdigit()
 
 
+def typical_updates(history: History, since: int = 0) -> NDArray[np.floating]:
+    """The update ratio of the median layer, in each row from that step on that has any."""
+    ratios = history["update_ratio"][history.steps >= since]
+    rows = ratios[np.isfinite(ratios).any(1)]
+    return np.nanmedian(rows, 1) if len(rows) else np.empty(0)
+
+
 def layer_name(address: str, layer_type: str) -> str:
     """As `head`, or `Linear mlp.0`."""
     return f"{layer_type} {address}" if layer_type and is_numbered(address) else address

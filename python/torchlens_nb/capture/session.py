@@ -216,11 +216,12 @@ class Session:
                 self._add_outputs()
                 self._usage.leave_root()
             loss = None if loss_of is None else loss_of(self.output)
-            with self._observer.lifted():
-                recorder.backlog.work_off()
         finally:
             self._stop()
         if loss is not None and self._gradients:
+            # A gradient is kept only if its value is, and those of the loss may still be waiting.
+            with interrupts.deferred():
+                recorder.backlog.work_off()
             self._kernels.close()
             seed = recorder.escape(loss)
             if not seed:

@@ -48,6 +48,10 @@ def _members(value: object) -> Iterator[tuple[str, object]]:
     return ((f".{name}", item) for name, item in attributes.items() if type(item) not in _SCALARS)
 
 
+def weights_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
 def find_inputs(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[tuple[str, torch.Tensor]]:

@@ -282,8 +282,9 @@ class Changes:
             if was != now and "failed" not in (old.kind, new.kind):
                 detail = f"{_show(was)} → {_show(now)}"
                 self.add("observation", kind, "results", detail, [old.index], [new.index])
-        is_unfilled = _is_unfilled(self.before, old) or _is_unfilled(self.after, new)
-        if {old.check, new.check} == {"finite", "nonfinite"} and not is_unfilled:
+        if {old.check, new.check} == {"finite", "nonfinite"} and not (
+            _is_unfilled(self.before, old) or _is_unfilled(self.after, new)
+        ):
             detail = f"NaN or infinity only in {'after' if new.check == 'nonfinite' else 'before'}"
             self.add("observation", "non-finite", "results", detail, [old.index], [new.index])
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchlens_nb.analysis.trends import typical_updates
 from torchlens_nb.ops.functions import describe
 from torchlens_nb.ops.table import POINTWISE
 from torchlens_nb.questions.watch.ledger import Ledger
@@ -73,10 +74,8 @@ class Experiments:
         return self._has_moving_target or 2 * self.acting_calls > max(self.steps, 16)
 
     def update_ratios(self) -> tuple[float, float]:
-        ratios = self._state.history["update_ratio"]
-        if not len(rows := ratios[np.isfinite(ratios).any(1)]):
+        if not len(typical := typical_updates(self._state.history)):
             return np.nan, np.nan
-        typical = np.nanmedian(rows, 1)
         # The first updates of a layer that starts near zero are large in any run.
         return float(np.median(typical[-64:])), float(np.sort(typical)[-5:][0])
 

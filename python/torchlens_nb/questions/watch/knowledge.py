@@ -3,21 +3,22 @@
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from torchlens_nb.analysis.trends import typical_updates
 from torchlens_nb.capture.gradients import accumulators_behind
 from torchlens_nb.internals.torch_private import unobserved
 from torchlens_nb.questions.watch.check import Checker
 from torchlens_nb.questions.watch.layers import Layers, named_modules
 from torchlens_nb.questions.watch.models import Models
-from torchlens_nb.questions.watch.optimizers import Optimizers, weights_of
+from torchlens_nb.questions.watch.optimizers import Optimizers
 from torchlens_nb.questions.watch.tape import TapedCall, entries_behind
 from torchlens_nb.questions.watch.validation import depends_on_mode
 from torchlens_nb.records.findings import FindingRecord
 from torchlens_nb.records.history import History
 from torchlens_nb.rules.trace.not_updated import is_about_the_rate
+from torchlens_nb.tensors.containers import weights_of
 
 # Updates that have grown so many times over, to this share of the weights, were those of a warm-up.
 WARM_UP_GROWTH, LEAST_UPDATE = 3, 1e-7
@@ -96,11 +97,8 @@ class Knowledge:
         return len(self._optimizers) < 2 and bool(trained) and (not held or trained[0] in held)
 
     def _have_updates_grown(self, since: int) -> bool:
-        ratios = self._history["update_ratio"][self._history.steps >= since]
-        if not len(rows := ratios[np.isfinite(ratios).any(1)]):
-            return False
-        first, latest = np.nanmedian(rows[[0, -1]], 1)
-        return bool(latest > max(WARM_UP_GROWTH * first, LEAST_UPDATE))
+        typical = typical_updates(self._history, since)
+        return bool(len(typical) and typical[-1] > max(WARM_UP_GROWTH * typical[0], LEAST_UPDATE))
 
     def bears_out(self, finding: FindingRecord) -> bool:
         """Whether weights that one pass left out are left out by the run, and not on purpose."""

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,10 +15,7 @@ from torchlens_nb.questions.watch.models import Models
 from torchlens_nb.questions.watch.own_errors import OwnErrors, guarded
 from torchlens_nb.questions.watch.phases import Cycle, Phase
 from torchlens_nb.questions.watch.sight import Args, Kwargs, Sight
-
-
-def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    return (weight for group in optimizer.param_groups for weight in group["params"])
+from torchlens_nb.tensors.containers import weights_of
 
 
 @dataclass

@@ -40,6 +40,10 @@ def operand(recording: Recording, op: OpRecord, name: str) -> torch.Tensor | Non
     return value if is_dense(value) and not value.is_meta else None
 
 
+def ignored_label(op: OpRecord) -> int:
+    return int(literal(op, "ignore_index") or -100)
+
+
 def trained_losses(recording: Recording) -> list[OpRecord]:
     """The calls of torch's loss functions that the backward pass went through."""
     return [op for op in recording.document.ops if op.func in LOSSES and op.grad is not None]
@@ -55,7 +59,6 @@ def class_losses(checkup: Checkup) -> list[ClassLoss] | None:
         if (targets := operand(recording, op, "target")) is None:
             return None
         if not targets.is_floating_point():
-            ignored = int(literal(op, "ignore_index") or -100)
             classes = scores.shape[min(1, len(scores.shape) - 1)]
-            found.append(ClassLoss(op, targets.cpu(), ignored, classes))
+            found.append(ClassLoss(op, targets.cpu(), ignored_label(op), classes))
     return found

@@ -23,7 +23,7 @@ from torchlens_nb.ops.table import canonical
 from torchlens_nb.records.recording import Recording
 from torchlens_nb.records.schema import OpRecord
 from torchlens_nb.rules.registry import define
-from torchlens_nb.rules.training.losses import class_losses, operand, trained_losses
+from torchlens_nb.rules.training.losses import class_losses, ignored_label, operand, trained_losses
 from torchlens_nb.rules.training.observed import Batch, Checkup, RunRule, Step, WatchedRun
 from torchlens_nb.tensors.facts import sampling_stride
 
@@ -256,7 +256,7 @@ def _mean_loss(recording: Recording) -> tuple[float, torch.Tensor] | None:
     if slot.missing or targets is None:
         return None
     if not targets.is_floating_point():
-        targets = targets[targets != int(literal(op, "ignore_index") or -100)]
+        targets = targets[targets != ignored_label(op)]
     if not targets.numel():
         return None
     count = targets.numel() if literal(op, "reduction") == "'sum'" else 1

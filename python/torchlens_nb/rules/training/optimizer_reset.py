@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchlens_nb.internals.torch_private import version_of
 from torchlens_nb.rules.registry import define
 from torchlens_nb.rules.training.observed import RunRule, Step, WatchedRun
+from torchlens_nb.tensors.containers import weights_of
 
 RULE = define(
     "optimizer_reset",
@@ -72,5 +73,4 @@ class OptimizerReset(RunRule):
 
 
 def _first_weight(optimizer: Optimizer) -> torch.Tensor | None:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return next((weight for weight in weights if weight.requires_grad), None)
+    return next((weight for weight in weights_of(optimizer) if weight.requires_grad), None)
